@@ -1,0 +1,1 @@
+"""Images, their cache, and starting commands in them."""

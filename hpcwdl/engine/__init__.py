@@ -1,0 +1,1 @@
+"""Moves a run on: reads results, decides retries, groups shards, submits."""

@@ -1,0 +1,86 @@
+"""What a kind of document provides to the rest of hpcwdl.
+
+Each of the packages wdl, tes and tibanna has a module `frontend` that is a `FrontEnd`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from hpcwdl.model import CustomError, Json, Shard
+from hpcwdl.site.settings import Site
+from hpcwdl.store.folder import RunFolder
+
+Notify = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What the user handed to `submit`."""
+
+    files: list[Path]  # only Tibanna takes several
+    assignments: dict[str, str] = field(default_factory=dict)  # NAME=VALUE, as typed
+    inputs: Path | dict[str, Json] | None = None
+    task: str | None = None
+    rows: Path | None = None
+    repeat: int | None = None
+    partials: Path | None = None
+    containers: bool = True
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str  # of the workflow, task or batch
+    uses_images: bool  # some task that may run names an image
+    chained: bool  # a shard's result may make other shards ready
+    totals: dict[str, int] = field(default_factory=dict)  # shards per call, where known beforehand
+
+
+class Plan(Protocol):
+    """A run's documents, unfolding into shards as results arrive.
+
+    Given the same results, in any order, a new plan gives the same shards, each once: that is how a run
+    is picked up again. A plan is never told of failures; what depends on one just never becomes ready.
+    """
+
+    def take(self, limit: int) -> list[Shard]:
+        """Up to `limit` shards that have become ready; fewer means that no more are ready now.
+
+        The work done is in proportion to the shards returned, however large the run.
+        """
+
+    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
+        """Accept what the runner returned for a shard that `take` gave."""
+
+    def faults(self) -> list[str]:
+        """Failures outside any task so far, each with its file and line."""
+
+    def blocked(self) -> str | None:
+        """What outside the run the plan is waiting for, in plain words. `take` looks again."""
+
+    def outputs(self) -> dict[str, Json] | None:
+        """The content of outputs.json. Asked once nothing is ready or running; None after a fault."""
+
+    def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
+        """The document's own names for this shard's failures."""
+
+    def save(self) -> bytes:
+        """The plan's state, for `open_plan` of the same release. It is a cache and may be lost."""
+
+
+class FrontEnd(Protocol):
+    def check(self, file: Path, site: Site, notify: Notify) -> str:
+        """Validate a document without inputs and sum it up in a line. Raises BadInput."""
+
+    def template(self, file: Path, task: str | None) -> Json:
+        """A skeleton of its inputs."""
+
+    def images(self, submission: Submission, site: Site) -> list[tuple[str, ...]]:
+        """The images that can be told without running, as in `Shard.images`."""
+
+    def prepare(self, submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
+        """Validate everything and copy it into `run.documents`. Raises BadInput."""
+
+    def open_plan(self, run: RunFolder, site: Site, saved: bytes | None) -> Plan:
+        """The plan of a prepared run: new, or as it was saved."""

@@ -1,0 +1,86 @@
+"""The plain records that every layer shares."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hpcwdl.errors import ErrorType
+
+Json = Any
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """What a task asks for. None leaves the choice to the site."""
+
+    cpu: int | None = None
+    memory: int | None = None  # bytes
+    time: int | None = None  # seconds
+    gpus: int = 0
+    gpu_type: str | None = None
+    disks: tuple[tuple[str, int], ...] = ()  # mount point ("" is the working folder) and bytes
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    preemptible: int = 0  # attempts that may go to a preemptible partition
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    error_type: ErrorType
+    reason: str
+
+
+class Shard(Struct, omit_defaults=True):
+    """One execution of one task, with all that a node needs besides the run's documents."""
+
+    key: str  # as in the error JSON: wf.sub[3].align[17]
+    call: str  # the key without its indexes: wf.sub.align
+    name: str  # the task's name
+    kind: Literal["wdl", "tes"]  # whose runner carries it out
+    task: str  # tells that runner which task of the run's documents this is
+    index: tuple[int, ...] = ()
+    inputs: dict[str, Json] = {}  # a large value is a reference: see store.values
+    request: Request = Request()
+    images: tuple[tuple[str, ...], ...] = ()  # for each image it needs, the acceptable names, best first
+    max_retries: int = 0
+    hints: dict[str, Json] = {}
+    details: dict[str, Json] = {}  # private to the plan and its runner
+    problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
+
+
+class Image(Struct, frozen=True):
+    reference: str  # always with a protocol: docker://ubuntu:22.04, file:///images/tools.sif
+    path: str  # the local copy
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True):
+    """What an element was really granted."""
+
+    cpu: int
+    memory: int  # bytes
+    source: Literal["scontrol", "environment", "request", "local"]
+    gpu_ids: tuple[str, ...] = ()  # one for each GPU
+    end_time: int | None = None  # epoch seconds
+    node: str = ""
+    partition: str = ""
+
+
+class NodeSettings(Struct, frozen=True, omit_defaults=True):
+    """The site's settings that apply inside an allocation on one partition."""
+
+    scratch: str | None = None  # may hold $VARIABLES; None is the node's $TMPDIR, else /tmp
+    setup: str = ""  # shell text, run before each command that has no container
+    modules: tuple[str, ...] = ()
+    runtime: str | None = None  # the container program; None finds apptainer or singularity
+    container_options: tuple[str, ...] = ()
+    binds: tuple[str, ...] = ()
+    pack_window: int = 600  # seconds after its start in which an element may take another shard
+    linger: int = 2  # seconds that it waits for a later call's shard
+
+
+class CustomError(Struct, frozen=True, omit_defaults=True):
+    """Renames a failure whose logs match a pattern."""
+
+    error_type: str
+    pattern: str
+    multiline: bool = False

@@ -1,0 +1,1 @@
+"""Views of a run: error JSON, status, usage, the HTML page."""

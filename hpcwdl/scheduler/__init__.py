@@ -1,0 +1,1 @@
+"""Slurm and the local stand-in, behind one protocol."""

@@ -1,0 +1,148 @@
+"""What hpcwdl needs of a scheduler."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from hpcwdl.errors import ErrorType, HpcwdlError
+
+
+class NodeShape(Struct, frozen=True, omit_defaults=True):
+    cpu: int
+    memory: int  # bytes that jobs can have
+    gpus: tuple[tuple[str, int], ...] = ()  # type ("" if untyped) and count
+    features: tuple[str, ...] = ()
+    tmp: int = 0  # bytes
+
+
+class Partition(Struct, frozen=True, omit_defaults=True):
+    name: str
+    shapes: tuple[NodeShape, ...]  # its distinct kinds of node
+    default: bool = False
+    max_time: int | None = None  # seconds
+    default_time: int | None = None
+    exclusive: bool = False
+    preemptible: bool = False
+    closed: str | None = None  # why this user cannot run there
+
+
+class Cluster(Struct, frozen=True, omit_defaults=True):
+    """A cluster as this user sees it."""
+
+    name: str
+    partitions: tuple[Partition, ...]
+    max_array_size: int  # elements in one array
+    max_job_count: int | None = None  # of all users
+    max_submit_jobs: int | None = None  # of this user, by association or QOS
+    booted: int = 0  # when the controller last started, in epoch seconds
+
+
+class Placement(Struct, frozen=True, omit_defaults=True):
+    """A request fitted to a partition. Shards with equal placements can share elements."""
+
+    partition: str
+    cpu: int
+    memory: int  # bytes; whole MiB
+    time: int | None = None  # seconds; whole minutes. None leaves it to the partition
+    gpus: int = 0
+    gpu_type: str | None = None
+    tmp: int = 0  # bytes to ask for with --tmp
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    memory_option: Literal["mem", "mem-per-cpu", "none"] = "mem"
+    gpu_option: Literal["gres", "gpus", "gpus-per-node"] = "gres"
+    options: tuple[str, ...] = ()  # the site's further sbatch options
+    preemptible: bool = False
+
+
+class Start(Struct, frozen=True, omit_defaults=True):
+    """When a job may start: once any one of some jobs or elements has ended, and after a delay."""
+
+    after_any: tuple[str, ...] = ()
+    delay: int = 0  # seconds from now
+
+
+class Job(Struct, frozen=True):
+    name: str  # unique, of letters, digits and ._-
+    script: str
+    log_folder: str  # exists; element i logs to i.log in it, and a job that is no array to 0.log
+    placement: Placement
+    elements: int | None = None  # None for a job that is no array
+    max_parallel: int | None = None
+    start: Start = Start()
+    avoid_nodes: tuple[str, ...] = ()
+    requeue: bool = False
+
+
+class JobRef(Struct, frozen=True):
+    """Ids repeat after the controller loses its state; with the name they do not."""
+
+    id: str
+    name: str
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    cause: ErrorType | None  # None where the script exited with 0; LOST where nothing tells why it died
+    detail: str = ""  # the scheduler's own words
+
+
+class JobState(Struct, frozen=True, omit_defaults=True):
+    """One element, or several that have not started."""
+
+    job: JobRef  # the array's id
+    phase: Literal["pending", "running", "ended"]
+    index: int | None = None  # None for elements that never started and share a row; 0 if no array
+    count: int = 1  # 0 where the scheduler no longer tells how many
+    node: str = ""
+    waiting_for: str = ""  # why it pends, in plain words
+    stuck: bool = False  # it will pend for ever
+    ending: Ending | None = None
+
+
+class Refused(HpcwdlError):
+    """The job was not accepted and never will be."""
+
+
+class Full(HpcwdlError):
+    """The job was not accepted for now: a quota or the controller's job table is full."""
+
+
+class Unreachable(HpcwdlError):
+    """No answer. A job that was being submitted may exist."""
+
+
+class Scheduler(Protocol):
+    """Made by `scheduler.connect`. Every call that asks the controller may raise Unreachable."""
+
+    def describe(self) -> Cluster: ...
+
+    def directives(self, job: Job) -> list[str]:
+        """The options for the script's #SBATCH lines, each safely quoted."""
+
+    def command(self, job: Job) -> list[str]:
+        """The command line that `submit` runs."""
+
+    def submit(self, job: Job) -> str:
+        """The new job's id. Raises Refused, Full or Unreachable, and never blocks for long."""
+
+    def poll(self) -> list[JobState]:
+        """All jobs of this user that the scheduler still knows, in one query."""
+
+    def recall(self, jobs: Sequence[JobRef], since: float) -> list[JobState]:
+        """What accounting knows of jobs submitted after `since`; nothing where there is none."""
+
+    def read_ending(self, log_text: str) -> Ending | None:
+        """How an element died, if the scheduler said so in its log."""
+
+    def cancel(self, job: JobRef, *, pending_only: bool = False) -> None: ...
+
+    def reschedule(self, job: JobRef, start: Start) -> bool:
+        """Replace a pending job's start condition. False if it is no longer pending."""
+
+    def requeue(self, job: JobRef) -> bool:
+        """Send a running job back to the queue, which needs no room in a quota."""
+
+    def has_news(self) -> bool:
+        """Whether a job is known to have ended since the last poll, where that costs no query."""

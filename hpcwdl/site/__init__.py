@@ -1,0 +1,1 @@
+"""Settings, and placing a request on a partition."""

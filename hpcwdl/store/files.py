@@ -1,0 +1,53 @@
+"""Writing files so that a reader on another host sees all of one or none of it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+
+def unique_name() -> str:
+    return os.urandom(8).hex()
+
+
+@contextmanager
+def publishing(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A stream whose content appears at `path` when the block ends well."""
+    draft = os.path.join(os.path.dirname(path), f".draft-{unique_name()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
+            yield stream
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+def publish(path: str, content: bytes, mode: int = 0o666) -> None:
+    with publishing(path, mode) as stream:
+        stream.write(content)
+
+
+def read_bytes(path: str, offset: int = 0) -> bytes:
+    with open(path, "rb", buffering=0) as stream:
+        if offset:
+            stream.seek(offset)
+        return stream.read()
+
+
+def read_tail(path: str, size: int) -> str:
+    """The end of a log; empty if there is none."""
+    try:
+        return read_bytes(path, max(0, os.path.getsize(path) - size))[-size:].decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def mark(path: str) -> bool:
+    """Create an empty marker. True for the one caller that made it."""
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""TES tasks and batches: turns a template into shards, and carries one out."""

@@ -1,0 +1,1 @@
+"""Tibanna job descriptions, reduced to TES tasks and WDL runs."""

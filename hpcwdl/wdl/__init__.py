@@ -1,0 +1,1 @@
+"""WDL: turns a document into shards, and carries one out."""
