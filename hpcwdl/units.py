@@ -53,7 +53,7 @@ def show_size(size: float) -> str:
 def show_duration(seconds: float) -> str:
     """The two largest units, in a form that `parse_duration` reads."""
     rest = round(seconds)
-    parts = []
+    parts: list[str] = []
     for letter, unit in _SECONDS.items():
         count, rest = divmod(rest, unit)
         if count or parts:

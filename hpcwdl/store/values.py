@@ -18,7 +18,7 @@ def digest(content: bytes) -> str:
 
 
 def stow(run: RunFolder, value: Json) -> Json:
-    """The value itself if it is small, else a reference to it. Callers remember it for a value they repeat."""
+    """The value itself if it is small, else a reference to it. Remember it for a value that repeats."""
     content = msgspec.json.encode(value)
     if len(content) <= INLINE_BYTES and reference(value) is None:
         return value
