@@ -27,6 +27,7 @@ class Submission:
     repeat: int | None = None
     partials: Path | None = None
     containers: bool = True
+    parsed: dict[Path, Json] = field(default_factory=dict)  # JSON and YAML files that were read already
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Prepared:
     uses_images: bool  # some task that may run names an image
     chained: bool  # a shard's result may make other shards ready
     totals: dict[str, int] = field(default_factory=dict)  # shards per call, where known beforehand
+    # A stand-in shard for each later call that is sure to run and whose request needs no result.
+    foreseen: list[Shard] = field(default_factory=list)
 
 
 class Plan(Protocol):
@@ -64,6 +67,9 @@ class Plan(Protocol):
 
     def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
         """The document's own names for this shard's failures."""
+
+    def stopped(self, read_error: Callable[[], Json]) -> None:
+        """Called when the run is about to stand failed or cancelled, with a way to get its error JSON."""
 
     def save(self) -> bytes:
         """The plan's state, for `open_plan` of the same release. It is a cache and may be lost."""

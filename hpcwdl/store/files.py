@@ -3,7 +3,20 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from hpcwdl.errors import HpcwdlError
+
+T = TypeVar("T")
+
+
+class Damaged(HpcwdlError):
+    def __init__(self, path: str, cause: Exception) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}). Restore it, or submit again with --reuse to keep what finished"
+        )
 
 
 def unique_name() -> str:
@@ -34,6 +47,17 @@ def read_bytes(path: str, offset: int = 0) -> bytes:
         if offset:
             stream.seek(offset)
         return stream.read()
+
+
+def publish_record(path: str, record: object, mode: int = 0o666) -> None:
+    publish(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n", mode)
+
+
+def read_record(path: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(read_bytes(path), type=kind)
+    except msgspec.DecodeError as error:
+        raise Damaged(path, error) from None
 
 
 def read_tail(path: str, size: int) -> str:

@@ -1,5 +1,10 @@
 """The names in a run folder. Paths are plain strings, which are quicker than pathlib's on the hot path."""
 
+import re
+from zlib import crc32
+
+_FOLDER_WIDTH = 1000
+
 
 class ShardFolder:
     """One attempt of one shard."""
@@ -14,15 +19,74 @@ class ShardFolder:
         self.error = f"{path}/error.json"
 
 
+class JobFolder:
+    """One array or helper job. It also holds its elements' journals and the scheduler's logs."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.script = f"{path}/script.sbatch"
+        self.command = f"{path}/submitted-with"
+        self.manifest = f"{path}/manifest.json"
+        self.trimmed = f"{path}/trimmed"  # we cancelled its pending elements ourselves
+        self.closed = f"{path}/closed"  # nobody reads its journals any more
+
+    def log(self, index: int) -> str:
+        return f"{self.path}/{index}.log"
+
+    def journal(self, element: str) -> str:
+        return f"{self.path}/{element}.journal"
+
+    def woken(self, sleep: str) -> str:
+        return f"{self.path}/woken-{sleep}"
+
+
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = path  # absolute, with links resolved
+        self.info = f"{path}/run.json"
         self.outputs = f"{path}/outputs.json"
         self.error = f"{path}/error.json"
         self.calls = f"{path}/calls"  # calls/CALL/ holds the folders of that call's shards
+        self.jobs = f"{path}/jobs"
+        self.reuse_log = f"{path}/reuse.log"
+        self.reused = f"{path}/reused"  # what reused shards point to outside their own folders
         # The front ends fill these, making each when they first need it.
         self.documents = f"{path}/documents"  # copies of what was submitted
         self.downloads = f"{path}/downloads"
         self.written = f"{path}/written"  # files that workflow expressions write, named by content
-        self.values = f"{path}/state/values"
-        self.cache = f"{path}/state/cache"  # anything here may be lost
+
+        self.state = f"{path}/state"
+        self.settings = f"{self.state}/settings.json"
+        self.environment = f"{self.state}/environment.json"
+        self.ledger = f"{self.state}/ledger"
+        self.queues = f"{self.state}/queues"
+        self.values = f"{self.state}/values"
+        self.local = f"{self.state}/local"
+        self.lease = f"{self.state}/lease"
+        self.bell = f"{self.state}/bell"
+        self.sleeper = f"{self.state}/sleeper.json"
+        self.driver_log = f"{self.state}/background.log"
+        self.cache = f"{self.state}/cache"  # anything here may be lost
+        self.snapshot = f"{self.cache}/snapshot"
+        self.cluster = f"{self.cache}/cluster.json"
+
+    def job(self, number: int) -> JobFolder:
+        return JobFolder(f"{self.jobs}/{number}")
+
+    def shard(self, name: str) -> ShardFolder:
+        return ShardFolder(f"{self.calls}/{name}")
+
+    def announced(self, epoch: int) -> str:
+        return f"{self.state}/announced-{epoch}"
+
+
+def plain_name(text: str) -> str:
+    """A name for a folder or a job. Different texts give different names."""
+    plain = re.sub(r"[^\w.-]|^[.-]", "_", text, flags=re.ASCII)[-120:]
+    return text if plain == text != "" else f"{plain}-{crc32(text.encode(errors='replace')):08x}"
+
+
+def shard_name(call: str, index: tuple[int, ...], serial: int) -> str:
+    """An attempt's place under calls/, such as wf.align/17, wf.align/17.try2 or wf.align/12k/12345."""
+    parts = [f"{i // _FOLDER_WIDTH}k/{i}" if i >= _FOLDER_WIDTH else str(i) for i in index or (0,)]
+    return "/".join([plain_name(call), *parts]) + (f".try{serial + 1}" if serial else "")

@@ -1,0 +1,33 @@
+"""Tells a command that ended by itself from one that ended because the job is being stopped."""
+
+import signal
+import time
+from collections.abc import Callable
+from types import FrameType
+
+_SIGNALLED_CODES = (128 + signal.SIGTERM, 128 + signal.SIGCONT)
+_TERM_FOLLOWS_WITHIN = 1.0
+
+
+class Termination:
+    def __init__(self) -> None:
+        self.requested = False
+        self.on_request: Callable[[], None] = lambda: None
+        self._continued = -_TERM_FOLLOWS_WITHIN
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCONT):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGCONT:
+            self._continued = time.monotonic()
+        else:
+            self.requested = True
+            self.on_request()
+
+    def explains(self, exit_code: int) -> bool:
+        """Slurm sends CONT and then TERM to each process, and a command may get its TERM before we do."""
+        now = time.monotonic()
+        if exit_code in _SIGNALLED_CODES or now - self._continued < _TERM_FOLLOWS_WITHIN:
+            while not self.requested and time.monotonic() - now < _TERM_FOLLOWS_WITHIN:
+                time.sleep(0.02)
+        return self.requested

@@ -1,0 +1,114 @@
+"""Carries out one attempt and says how it went."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+
+from hpcwdl.attempt import Attempt, Command, Runner
+from hpcwdl.containers.launcher import Launcher
+from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
+from hpcwdl.model import Allocation, Failure
+from hpcwdl.node.oom import OomCounter
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.journal import Finished
+from hpcwdl.store.queue import Ticket
+from hpcwdl.store.stamps import stamp_files, stamp_images
+
+_NEARLY_FULL_BYTES = 1 << 20
+
+
+def load_runner(run: RunFolder, kind: str) -> Runner:
+    runner: Runner = import_module(f"hpcwdl.{kind}.runner").Runner(run)
+    return runner
+
+
+class Worker:
+    def __init__(
+        self, run: RunFolder, launcher: Launcher, allocation: Allocation, stopped: Callable[[int], bool]
+    ) -> None:
+        """`stopped` says, given a command's exit code, whether the job is being stopped."""
+        self._stopped = stopped
+        self._run = run
+        self._launcher = launcher
+        self._allocation = allocation
+        self._runners: dict[str, Runner] = {}
+        self._oom = OomCounter()
+
+    def carry_out(self, position: int, ticket: Ticket, folder: ShardFolder) -> Finished:
+        result = Finished(0, position)
+        try:
+            self._attempt(ticket, folder, result)
+        except ShardError as error:
+            result.failure = Failure(error.error_type, str(error) + _disk_note(folder))
+        except OSError as error:
+            kind = ErrorType.OUTPUT if result.duration >= 0 else ErrorType.INPUT
+            result.failure = Failure(kind, f"{error}{_disk_note(folder)}")
+        except MemoryError:
+            result.failure = Failure(ErrorType.OUT_OF_MEMORY, "")
+        except Exception as error:
+            # One shard's odd value must not take the element and its other shards down.
+            if not isinstance(error, HpcwdlError):
+                sys.excepthook(type(error), error, error.__traceback__)
+            result.failure = Failure(ErrorType.EVALUATION, f"{type(error).__name__}: {error}")
+        if self._oom.rose():
+            result.failure = Failure(ErrorType.OUT_OF_MEMORY, "")
+        result.killed = result.failure is not None and result.return_code == 128 + signal.SIGKILL
+        result.time = time.time()
+        return result
+
+    def execute(self, command: Command, result: Finished) -> int:
+        started = time.monotonic()
+        finished = self._launcher.execute(command)
+        result.return_code = finished.exit_code
+        result.duration = round(max(result.duration, 0) + time.monotonic() - started, 3)
+        result.peak_memory = max(result.peak_memory, finished.peak_memory)
+        result.cpu_seconds = round(result.cpu_seconds + finished.cpu_seconds, 3)
+        if self._stopped(finished.exit_code):
+            # Even after exit code 0 its outputs may be cut short, so none is read or delivered.
+            raise ShardError(ErrorType.CANCELLED, "the job was stopped")
+        return finished.exit_code
+
+    def _attempt(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
+        shard, allocation = ticket.shard, self._allocation
+        if shard.kind not in self._runners:
+            self._runners[shard.kind] = load_runner(self._run, shard.kind)
+        variables = {
+            "HPCWDL_CPU": str(allocation.cpu),
+            "HPCWDL_MEMORY": str(allocation.memory),
+            "HPCWDL_GPU": str(len(allocation.gpu_ids)),
+            "HPCWDL_ATTEMPT": str(ticket.tries.attempt),
+        }
+        if shard.index:
+            variables["TASK_INDEX"] = str(shard.index[-1])
+        os.mkdir(folder.work)
+        with self._launcher.shard(folder, variables) as tmpdir:
+            attempt = Attempt(
+                shard,
+                folder,
+                ticket.tries.attempt,
+                allocation,
+                ticket.images,
+                tmpdir,
+                lambda command: self.execute(command, result),
+            )
+            try:
+                self._runners[shard.kind].run(attempt)
+            finally:
+                result.outputs = attempt.outputs
+        result.output_paths = [path.removeprefix(f"{folder.path}/") for path in attempt.output_paths]
+        if attempt.fingerprint:
+            result.fingerprint = {**attempt.fingerprint, "image": stamp_images(ticket.images)}
+            result.output_stamp = stamp_files(folder.path, result.output_paths)
+
+
+def _disk_note(folder: ShardFolder) -> str:
+    """A full disk also swallows the message that would have said so."""
+    try:
+        disk = os.statvfs(folder.path)
+    except OSError:
+        return ""
+    full = disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES or (disk.f_files and not disk.f_favail)
+    return "; the run folder's disk is full, so free some space and resubmit" if full else ""

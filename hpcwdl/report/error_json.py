@@ -1,0 +1,121 @@
+"""The error JSON, as docs/error.schema.json describes it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Json
+from hpcwdl.store.files import read_tail
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import RunInfo
+from hpcwdl.store.journal import split_element_name
+from hpcwdl.store.ledger import Failed
+from hpcwdl.store.tally import Tally
+from hpcwdl.store.values import reference, unstow
+
+LOG_TAIL_BYTES = 8192
+# With more failures than this, a large input that many share is named by its file rather than repeated.
+_FAILURES_WITH_WHOLE_INPUTS = 100
+_CALLS_NAMED = 5
+
+
+def error_entry(
+    run: RunFolder, info: RunInfo, failed: Failed, *, whole_inputs: bool = True
+) -> dict[str, Json]:
+    shard, finished = failed.shard, failed.finished
+    folder = run.shard(failed.folder) if failed.folder else None
+    inputs = {
+        name: {"storedIn": f"{run.values}/{stored}.json"}
+        if (stored := reference(value)) and not whole_inputs
+        else unstow(run, value)
+        for name, value in shard.inputs.items()
+    }
+    return {
+        "name": shard.name,
+        "reason": failed.failure.reason,
+        "returnCode": finished.return_code if finished else -1,
+        "duration": round(failed.duration),
+        "stdout": read_tail(folder.stdout, LOG_TAIL_BYTES) if folder else "",
+        "stderr": read_tail(folder.stderr, LOG_TAIL_BYTES) if folder else "",
+        "inputs": inputs,
+        "outputs": finished.outputs if finished else {},
+        "runtime": _runtime(failed),
+        "hints": shard.hints,
+        "errorType": failed.label or failed.failure.error_type.value,
+        "index": list(shard.index),
+        "attempt": failed.tries.attempt,
+        "stdoutFile": folder.stdout if folder else None,
+        "stderrFile": folder.stderr if folder else None,
+        "slurm": _slurm(failed) if info.executor == "slurm" else None,
+    }
+
+
+def _runtime(failed: Failed) -> dict[str, Json]:
+    allocation, asked = failed.allocation, failed.placement or failed.shard.request
+    facts: dict[str, Json] = {
+        "cpu": (allocation or asked).cpu,
+        "memory": (allocation or asked).memory,
+        "gpu": len(allocation.gpu_ids) if allocation else asked.gpus,
+        "container": failed.images[0].reference if failed.images else None,
+        "timeLimit": asked.time,
+        "source": allocation.source if allocation else "request",
+    }
+    if failed.finished and failed.finished.duration >= 0:
+        facts |= {"peakMemory": failed.finished.peak_memory, "cpuSeconds": failed.finished.cpu_seconds}
+    return facts
+
+
+def _slurm(failed: Failed) -> dict[str, Json]:
+    job_id, index, _ = split_element_name(failed.element) if failed.element else ("", None, 0)
+    allocation, placement = failed.allocation, failed.placement
+    return {
+        "arrayJobId": int(job_id) if job_id.isdecimal() else None,
+        "arrayIndex": index,
+        "node": (allocation and allocation.node) or None,
+        "partition": (allocation and allocation.partition) or (placement and placement.partition),
+    }
+
+
+def run_reason(info: RunInfo, tally: Tally) -> str:
+    """One line on why the run failed, or on what has failed so far."""
+    counts = Counter(
+        (f.shard.call, f.failure.error_type is ErrorType.CANCELLED) for f in tally.failed.values()
+    )
+    unfinished = Counter(
+        slot.call for queue in tally.queues.values() for slot in (queue.waiting | queue.started).values()
+    )
+    parts = [tally.stopped.reason] if tally.stopped and tally.stopped.cancelled else []
+    parts += tally.faults[:_CALLS_NAMED]
+    for (call, cancelled), count in sorted(counts.items(), key=lambda item: item[0][1])[:_CALLS_NAMED]:
+        seen = tally.calls[call].succeeded + counts[call, True] + counts[call, False] + unfinished[call]
+        total = max(seen, info.totals.get(call, 0))
+        subject = call if total == 1 else f"{count} of {total} shards of {call}"
+        parts.append(
+            f"{subject} {('was', 'were')[count > 1]} cancelled" if cancelled else f"{subject} failed"
+        )
+    if len(counts) > _CALLS_NAMED or len(tally.faults) > _CALLS_NAMED:
+        parts.append("and more")
+    return "; ".join(parts) or ("unknown" if tally.state in ("failed", "cancelled") else "nothing has failed")
+
+
+def failures_in_order(tally: Tally) -> list[Failed]:
+    return sorted(tally.failed.values(), key=lambda failed: (failed.shard.call, failed.shard.index))
+
+
+def error_document(run: RunFolder, info: RunInfo, tally: Tally) -> Iterator[bytes]:
+    """In pieces, so that the logs of many failures are never in memory together."""
+    encode = msgspec.json.encode
+    yield b'{\n  "reason": ' + encode(run_reason(info, tally)) + b',\n  "tasks": {'
+    whole_inputs = len(tally.failed) <= _FAILURES_WITH_WHOLE_INPUTS
+    for number, failed in enumerate(failures_in_order(tally)):
+        entry = msgspec.json.format(encode(error_entry(run, info, failed, whole_inputs=whole_inputs)))
+        yield (
+            b"," * bool(number)
+            + b"\n    "
+            + encode(failed.shard.key)
+            + b": "
+            + entry.replace(b"\n", b"\n    ")
+        )
+    yield b"\n  }\n}\n"

@@ -1,0 +1,89 @@
+"""Every attempt that a run has made, for reports, logs and reuse."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from hpcwdl.model import Allocation, Failure
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.store import journal, ledger
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.queue import Ticket
+from hpcwdl.store.reader import read_batch
+
+
+class Visit(Struct, gc=False):
+    """What an element reported of an attempt."""
+
+    job: int
+    element: str
+    started: float
+    allocation: Allocation | None = None
+    finished: journal.Finished | None = None
+    ended: float | None = None  # also where it was killed
+
+
+class PastAttempt(Struct, gc=False):
+    ticket: Ticket
+    placement: Placement
+    queued: float
+    visit: Visit | None  # None if it has not started
+    verdict: ledger.Judged | None  # set if it does not count
+    judged: float | None
+
+    @property
+    def succeeded(self) -> bool:
+        finished = self.visit and self.visit.finished
+        return self.verdict is None and finished is not None and finished.failure is None
+
+    @property
+    def failure(self) -> Failure | None:
+        finished = self.visit and self.visit.finished
+        return self.verdict.failure if self.verdict else finished.failure if finished else None
+
+
+class History:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.reused: list[ledger.Reused] = []
+        self._placements: dict[int, Placement] = {}
+        self._batches: list[tuple[ledger.Queued, ledger.Entry]] = []
+        self._verdicts: dict[tuple[int, int], tuple[ledger.Judged, float]] = {}
+        self._visits: dict[tuple[int, int], Visit] = {}
+        for entry in ledger.read_entries(run):
+            for event in entry.events:
+                match event:
+                    case ledger.QueueOpened():
+                        self._placements[event.queue] = event.placement
+                    case ledger.Queued():
+                        self._batches.append((event, ledger.Entry(entry.time, moves=entry.moves)))
+                    case ledger.Judged():
+                        self._verdicts[event.queue, event.position] = (event, entry.time)
+                    case ledger.Reused():
+                        self.reused.append(event)
+                    case ledger.Submitting(queue=int(queue)):
+                        for element in journal.list_elements(run.job(event.job))[0]:
+                            self._read_visits(queue, event.job, element)
+
+    def _read_visits(self, queue: int, job: int, element: str) -> None:
+        allocation = visit = None
+        for record in journal.read_records(self._run.job(job), element)[0]:
+            match record:
+                case journal.Started():
+                    visit = Visit(job, element, record.time, allocation)
+                    self._visits[queue, record.position] = visit
+                case journal.Allocated() if visit:
+                    allocation = visit.allocation = record.allocation
+                case journal.Finished() if visit and self._visits.get((queue, record.position)) is visit:
+                    visit.finished, visit.ended = record, record.time
+                case journal.Left() if visit and visit.ended is None:
+                    visit.ended = record.time
+
+    def attempts(self) -> Iterator[PastAttempt]:
+        """In the order they were queued, so a shard's last attempt comes last."""
+        for event, entry in self._batches:
+            placement = self._placements[event.queue]
+            for position, ticket in enumerate(read_batch(self._run, event, entry), event.first):
+                verdict, judged = self._verdicts.get((event.queue, position), (None, None))
+                visit = self._visits.get((event.queue, position))
+                yield PastAttempt(ticket, placement, entry.time, visit, verdict, judged)

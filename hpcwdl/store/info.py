@@ -1,0 +1,62 @@
+"""What is fixed when a run is submitted."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from hpcwdl.errors import BadInput
+from hpcwdl.store.files import Damaged, publish, read_bytes, read_record
+from hpcwdl.store.folder import RunFolder
+
+FORMAT = 1
+
+
+class RunInfo(Struct):
+    format: int
+    id: str
+    token: str  # in the name of each of its jobs
+    name: str
+    kind: Literal["wdl", "tes", "tibanna"]
+    source: str
+    created: float
+    executor: Literal["slurm", "local"]
+    chained: bool
+    totals: dict[str, int]
+    containers: bool
+    fail_fast: bool
+    max_parallel: int | None
+    reuse: str | None
+    site_file: str | None
+    overrides: dict[str, str | int | None]  # the options that beat the site files
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def read_info(run: RunFolder) -> RunInfo:
+    try:
+        found = read_record(run.info, _Versioned).format
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadInput(f"{run.path} is not a run's folder; `hpcwdl list` shows your runs") from None
+    if found > FORMAT:
+        raise BadInput(f"{run.path} was made by a newer hpcwdl (format {found}); upgrade to open it")
+    return read_record(run.info, RunInfo)
+
+
+def save_environment(run: RunFolder, environment: Mapping[str, str]) -> None:
+    # The standard library's JSON, since a variable may hold bytes that are not UTF-8.
+    publish(run.environment, json.dumps(dict(environment)).encode(), mode=0o600)
+
+
+def read_environment(run: RunFolder) -> dict[str, str]:
+    """As it was at submission; this process's own once the run has succeeded, or for another user."""
+    try:
+        return dict(json.loads(read_bytes(run.environment)))
+    except (FileNotFoundError, PermissionError):
+        return dict(os.environ)
+    except ValueError as error:
+        raise Damaged(run.environment, error) from None

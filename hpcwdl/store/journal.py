@@ -1,0 +1,133 @@
+"""What an element reports: a file of its own with one record a line, and a bell that all of them ring.
+
+The bell only saves a reader from opening every journal. NFS may lose a ring, so readers sometimes open all.
+"""
+
+import os
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.model import Allocation, Failure, Json
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import JobFolder, RunFolder
+
+_SUFFIX = ".journal"
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
+
+class Record(Struct, tag=True, omit_defaults=True):
+    time: float
+
+
+class Began(Record):
+    pass
+
+
+class Allocated(Record):
+    allocation: Allocation
+
+
+class Started(Record):
+    position: int
+
+
+class Finished(Record):
+    position: int
+    failure: Failure | None = None
+    outputs: dict[str, Json] = {}
+    return_code: int = -1
+    duration: float = -1  # of the commands
+    peak_memory: int = 0
+    cpu_seconds: float = 0
+    killed: bool = False  # by a signal whose sender only the scheduler can name
+    fingerprint: dict[str, str] = {}
+    output_paths: list[str] = []  # relative to the shard's folder where they lie in it
+    output_stamp: str = ""
+
+
+class Idle(Record):
+    """It has nothing to run and lingers for more."""
+
+
+class Left(Record):
+    troubled: bool = False  # by a signal; the scheduler has more to say
+
+
+AnyRecord = Began | Allocated | Started | Finished | Idle | Left
+_decode = msgspec.json.Decoder(AnyRecord).decode
+
+
+def element_name(job_id: str, index: int, restart: int) -> str:
+    return f"{index}.{job_id}.{restart}"
+
+
+def split_element_name(name: str) -> tuple[str, int, int]:
+    index, _, rest = name.partition(".")
+    job_id, _, restart = rest.rpartition(".")
+    return job_id, int(index), int(restart)
+
+
+def list_elements(job: JobFolder) -> tuple[list[str], bool]:
+    """The elements that have a journal, and whether the job was trimmed."""
+    try:
+        names = os.listdir(job.path)
+    except FileNotFoundError:
+        names = []
+    elements = [name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)]
+    return elements, os.path.basename(job.trimmed) in names
+
+
+def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[AnyRecord], int]:
+    """The whole records from `offset` on, and the offset after them."""
+    lines, offset = _read_lines(job.journal(element), offset)
+    records = []
+    for line in lines:
+        # A write that a full disk cut short; the writer has said it again, or died.
+        with suppress(msgspec.DecodeError):
+            records.append(_decode(line))
+    return records, offset
+
+
+def read_bell(run: RunFolder, offset: int) -> tuple[set[tuple[int, str]], int]:
+    """The jobs and elements that rang since `offset`, and the offset after them."""
+    lines, offset = _read_lines(run.bell, offset)
+    rings = (line.decode(errors="replace").partition(" ") for line in set(lines))
+    return {(int(job), element) for job, _, element in rings if job.isdecimal()}, offset
+
+
+def _read_lines(path: str, offset: int) -> tuple[list[bytes], int]:
+    try:
+        content = read_bytes(path, offset)
+    except FileNotFoundError:
+        return [], offset
+    # NFS shows a page that has not arrived yet as zeros.
+    content = content.partition(b"\0")[0] if path.endswith(_SUFFIX) else content
+    *lines, partial = content.split(b"\n")
+    return lines, offset + len(content) - len(partial)
+
+
+class Journal:
+    def __init__(self, run: RunFolder, job: int, element: str) -> None:
+        self._file = os.open(run.job(job).journal(element), _APPEND, 0o666)
+        self._bell = run.bell
+        self._ring = f"{job} {element}\n".encode()
+        self._torn = False
+
+    def write(self, record: AnyRecord) -> None:
+        line = b"\n" * self._torn + msgspec.json.encode(record) + b"\n"
+        self._torn = True
+        while line:
+            line = line[os.write(self._file, line) :]
+        # Any close makes an NFS client send what it holds.
+        os.close(os.dup(self._file))
+        self._torn = False
+
+    def ring(self) -> None:
+        with suppress(OSError):
+            bell = os.open(self._bell, _APPEND, 0o666)
+            try:
+                os.write(bell, self._ring)
+            finally:
+                os.close(bell)

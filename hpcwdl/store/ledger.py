@@ -1,0 +1,226 @@
+"""The engine's decisions, as numbered files that never change.
+
+An entry is committed by linking it to the next free number, which only one process can do. So an engine
+that was paused, and has been replaced meanwhile, fails at its next commit, before it acts.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.model import Allocation, Failure, Image, Shard
+from hpcwdl.scheduler.protocol import Ending, Placement
+from hpcwdl.store.files import Damaged, read_bytes, unique_name
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.journal import Finished
+from hpcwdl.store.queue import Tries
+
+FinalState = Literal["succeeded", "failed", "cancelled"]
+
+
+class Event(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class QueueOpened(Event):
+    queue: int
+    placement: Placement
+    alone: bool = False  # each element runs one shard
+
+
+class Queued(Event):
+    queue: int
+    first: int
+    end: int
+
+
+class Halted(Event):
+    """The queue gets no more arrays; what its elements leave fails like this."""
+
+    queue: int
+    failure: Failure
+
+
+class Submitting(Event):
+    """Committed before sbatch, so that a job is never unknown."""
+
+    job: int
+    name: str
+    booted: int
+    queue: int | None = None  # None for a helper job
+    elements: int = 1
+    max_parallel: int | None = None
+    home: int = 0
+
+
+class Submitted(Event):
+    job: int
+    id: str
+
+
+class Noticed(Event):
+    """The scheduler no longer has an element (or, with no name, the job) that had not said goodbye."""
+
+    job: int
+    element: str = ""
+    ending: Ending | None = None
+    node: str = ""
+
+
+class Closed(Event):
+    job: int
+    barren: bool = False  # its elements died before they started any shard
+
+
+class Woke(Event):
+    job: int
+
+
+class Rested(Event):
+    """A helper job left in good order."""
+
+    job: int
+    requeued: bool = False
+
+
+class Judged(Event):
+    """An attempt does not count, whatever it reports later. A retry or a Failed comes with it."""
+
+    queue: int
+    position: int
+    failure: Failure | None = None  # None where it never started, or was killed for a neighbour's sake
+
+
+class Failed(Event):
+    """A shard's last attempt, with all that the error JSON says of it."""
+
+    shard: Shard
+    failure: Failure
+    tries: Tries
+    folder: str | None = None
+    label: str | None = None  # a custom error's type
+    images: tuple[Image, ...] = ()
+    placement: Placement | None = None
+    allocation: Allocation | None = None
+    element: str | None = None
+    finished: Finished | None = None
+    duration: float = -1
+
+
+class Reused(Event):
+    key: str
+    call: str
+    digest: str
+    folder: str
+    finished: Finished
+
+
+class Faulted(Event):
+    """A failure outside any task."""
+
+    reason: str
+
+
+class Stopped(Event):
+    reason: str
+    cancelled: bool
+
+
+class Ended(Event):
+    state: FinalState
+
+
+class Reopened(Event):
+    """The user resubmitted these shards."""
+
+    keys: list[str]
+    memory: int | None = None
+    time: int | None = None
+
+
+AnyEvent = (
+    QueueOpened
+    | Queued
+    | Halted
+    | Submitting
+    | Submitted
+    | Noticed
+    | Closed
+    | Woke
+    | Rested
+    | Judged
+    | Failed
+    | Reused
+    | Faulted
+    | Stopped
+    | Ended
+    | Reopened
+)
+
+
+class Entry(Struct, omit_defaults=True):
+    time: float
+    events: list[AnyEvent] = []
+    # Drafts and their places, relative to the run. A draft can be moved only once, so anyone may do it.
+    moves: list[tuple[str, str]] = []
+
+
+class Superseded(HpcwdlError):
+    """Another process has moved the run on since this one last read it."""
+
+
+_decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+def read_entries(run: RunFolder, first: int = 0) -> Iterator[Entry]:
+    while True:
+        path = f"{run.ledger}/{first}.json"
+        try:
+            entry = _decode_entry(read_bytes(path))
+        except FileNotFoundError:
+            return
+        except msgspec.DecodeError as error:
+            raise Damaged(path, error) from None
+        yield entry
+        first += 1
+
+
+def write_draft(run: RunFolder, chunks: Iterable[bytes]) -> str:
+    """A durable file that an entry can move into place; relative to the run."""
+    path = f"{run.state}/draft-{unique_name()}"
+    try:
+        with open(path, "xb") as stream:
+            stream.writelines(chunks)
+            stream.flush()
+            os.fsync(stream.fileno())
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(path)
+        raise
+    return os.path.relpath(path, run.path)
+
+
+def commit(run: RunFolder, number: int, entry: Entry) -> None:
+    draft = f"{run.path}/{write_draft(run, [msgspec.json.encode(entry)])}"
+    try:
+        os.link(draft, f"{run.ledger}/{number}.json")
+    except FileExistsError:
+        # NFS reports this also when it repeats a request that had succeeded.
+        if os.stat(draft).st_nlink == 1:
+            for unused, _ in entry.moves:
+                os.unlink(f"{run.path}/{unused}")
+            raise Superseded("another process is moving this run on") from None
+    finally:
+        os.unlink(draft)
+    finish_moves(run, entry.moves)
+
+
+def finish_moves(run: RunFolder, moves: Iterable[tuple[str, str]]) -> None:
+    for draft, place in moves:
+        with suppress(FileNotFoundError):
+            os.replace(f"{run.path}/{draft}", f"{run.path}/{place}")
