@@ -1,0 +1,104 @@
+"""Sending results out. Each file appears whole or not at all."""
+
+import os
+import shutil
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+
+from hpcwdl.store.files import unique_name
+from hpcwdl.transfer import urls
+from hpcwdl.transfer.trees import walk
+from hpcwdl.transfer.urls import TransferError, redact, scheme_of
+
+
+def deliver(
+    local_path: str,
+    url_or_path: str,
+    tags: Mapping[str, str] | str | None = None,
+    profile: str | None = None,
+    spent: bool = False,
+) -> None:
+    """Copy a file or a folder's content to a path, a file URL or S3.
+
+    `tags` (a map, or "k=v&k2=v2") apply to S3 alone. `spent` says that nobody will write to the source
+    again, so a hard link may stand for a copy.
+    """
+    target = urls.local_path(url_or_path)
+    try:
+        if target is not None:
+            _deliver_locally(local_path, os.path.abspath(target), spent)
+        elif scheme_of(url_or_path) == "s3":
+            _upload(local_path, url_or_path, tags, profile)
+        else:
+            raise TransferError(f"cannot deliver to {redact(url_or_path)}: use a path, file:// or s3://")
+    except OSError as error:
+        cause = f"{error.strerror}: {error.filename2 or error.filename}" if error.filename else error.strerror
+        raise TransferError(f"cannot deliver {local_path} to {redact(url_or_path)}: {cause}") from None
+
+
+def _upload(source: str, url: str, tags: Mapping[str, str] | str | None, profile: str | None) -> None:
+    from urllib.parse import quote, urlencode
+
+    from hpcwdl.transfer.remote import S3Object
+
+    tagging = tags if isinstance(tags, str) else urlencode(tags or {}, quote_via=quote)
+    if os.path.isdir(source):
+        files = {
+            f"{url.rstrip('/')}/{name}": entry.path for name, entry in walk(source) if not entry.is_dir()
+        }
+    elif url.endswith("/") or url.count("/") < 3:
+        raise TransferError(f"cannot deliver the file {source} to {redact(url)}: that names a folder")
+    else:
+        files = {url: source}
+    for path in files.values():
+        _require_regular(path)
+    for destination, path in files.items():
+        S3Object(destination, profile).upload(path, tagging)
+
+
+def _deliver_locally(source: str, target: str, spent: bool) -> None:
+    if not os.path.isdir(source):
+        _require_regular(source)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        _place(source, target, spent)
+        return
+    entries = list(walk(source))
+    for _, entry in entries:
+        if not entry.is_dir():
+            _require_regular(entry.path)
+    os.makedirs(target, exist_ok=True)
+    for name, entry in entries:
+        if entry.is_dir():
+            os.makedirs(f"{target}/{name}", exist_ok=True)
+        else:
+            _place(entry.path, f"{target}/{name}", spent)
+
+
+def _require_regular(path: str) -> None:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise TransferError(f"cannot deliver {path}: it is not a regular file")
+
+
+def _place(source: str, target: str, spent: bool) -> None:
+    draft = f"{os.path.dirname(target)}/.draft-{unique_name()}"
+    try:
+        if not (spent and _link(source, draft)):
+            shutil.copy(source, draft)
+        os.replace(draft, target)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def _link(source: str, draft: str) -> bool:
+    """Try a hard link, unless the file is also someone else's or a copy would get another group."""
+    file, folder = os.stat(source), os.stat(os.path.dirname(draft))
+    shared = file.st_nlink > 1 or os.path.realpath(source) != os.path.abspath(source)
+    if shared or (folder.st_mode & stat.S_ISGID and folder.st_gid != file.st_gid):
+        return False
+    try:
+        os.link(source, draft)
+    except OSError:
+        return False
+    return True

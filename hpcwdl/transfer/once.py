@@ -1,0 +1,101 @@
+"""Making a file or folder once, when processes on several hosts want it at the same moment.
+
+A lock folder spares the others the work. Nothing else rests on it: the result is published by rename.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from hpcwdl.store.files import mark, unique_name
+
+HEARTBEAT_SECONDS = 5.0
+SILENT_SECONDS = 90.0  # longer than NFS caches a folder's attributes
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
+
+
+def make_once(path: str, produce: Callable[[str], None], waiting: Callable[[], None] = lambda: None) -> None:
+    """See that `path` exists. `produce` makes it at the draft path it is given, in a folder of its own."""
+    folder, name = os.path.split(path)
+    lock = f"{folder}/.lock-{digest(name)}"
+    while not os.path.exists(path):
+        try:
+            os.mkdir(lock)
+        except FileExistsError:
+            waiting()
+            _wait_for_holder(lock)
+        else:
+            _produce_under(lock, path, produce)
+
+
+def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None:
+    own = f"{lock}/{os.uname().nodename}@{os.getpid()}@{unique_name()}"
+    token = f"{own}/held"  # gone if someone took us for dead and removed the draft
+    with suppress(OSError):  # whoever may write beside the lock may clear it
+        os.chmod(lock, stat.S_IMODE(os.stat(os.path.dirname(lock)).st_mode))
+    os.mkdir(own)
+    try:
+        mark(token)
+        if not os.path.exists(path):
+            with _heartbeat(lock):
+                produce(f"{own}/draft")
+            if os.path.exists(token) and not os.path.exists(path):
+                os.rename(f"{own}/draft", path)
+    except Exception:
+        lost_lock = not os.path.isdir(own)
+        if not (lost_lock or os.path.exists(path)):
+            raise
+    finally:
+        shutil.rmtree(own, ignore_errors=True)
+        with suppress(OSError):
+            os.rmdir(lock)
+
+
+@contextmanager
+def _heartbeat(lock: str) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(lock)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _wait_for_holder(lock: str) -> None:
+    """Return once the lock is gone, clearing it if its holder is dead. Hosts' clocks are never compared."""
+    last_beat, heard, pause = None, time.monotonic(), 0.02
+    with suppress(FileNotFoundError):
+        while not _holder_exited(lock):
+            beat = os.stat(lock).st_mtime_ns
+            if beat != last_beat:
+                last_beat, heard = beat, time.monotonic()
+            elif time.monotonic() - heard > SILENT_SECONDS:
+                break
+            time.sleep(pause)
+            pause = min(pause * 1.5, 2.0)
+        stale = f"{lock}-{unique_name()}"
+        os.rename(lock, stale)
+        shutil.rmtree(stale, ignore_errors=True)
+
+
+def _holder_exited(lock: str) -> bool:
+    import psutil
+
+    holders = [name.split("@") for name in os.listdir(lock) if name.count("@") == 2]
+    return bool(holders) and all(
+        host == os.uname().nodename and not psutil.pid_exists(int(pid)) for host, pid, _ in holders
+    )
