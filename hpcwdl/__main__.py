@@ -1,0 +1,3 @@
+from hpcwdl.cli.main import main
+
+main()

@@ -1,0 +1,91 @@
+"""Progress bars for a terminal. Users' text only ever enters as Text, which Rich does not read as markup."""
+
+from contextlib import suppress
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from hpcwdl.report.safe_text import one_line, printable
+from hpcwdl.report.status import CallStatus, Status
+from hpcwdl.report.status_text import call_counts, headline, remarks
+
+_STATE_STYLES = {"running": "bold", "succeeded": "bold green", "failed": "bold red", "cancelled": "bold"}
+_COUNT_STYLES = {"running": "cyan", "failed": "red", "retried": "yellow"}
+_BAR_WIDTHS = (8, 28)
+
+
+class LiveProgress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._live = Live(
+            console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+        )
+
+    def watch(self, status: Status) -> None:
+        if status.state == "running":
+            view = Group(_headline(status), *_calls(status, self._console, fit=True), *_remarks(status))
+        else:
+            view = Group(*_calls(status, self._console, fit=False))
+        # The terminal may be gone, and the run should still be moved on.
+        with suppress(OSError):
+            self._live.update(view)
+            self._live.start()
+            # A killed process would leave it hidden.
+            self._console.show_cursor()
+            self._live.refresh()
+
+    def notify(self, message: str) -> None:
+        with suppress(OSError):
+            self._console.print(Text(printable(message)), soft_wrap=True)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._live.stop()
+
+
+def print_status(status: Status) -> None:
+    console = Console()
+    console.print(Group(_headline(status), *_calls(status, console, fit=False), *_remarks(status)))
+    console.print(Text(printable(f"Folder: {status.folder}"), "dim"), soft_wrap=True)
+
+
+def _headline(status: Status) -> Text:
+    return Text(one_line(headline(status)), _STATE_STYLES[status.state])
+
+
+def _remarks(status: Status) -> list[Text]:
+    return [Text(remark, "yellow") for remark in remarks(status)]
+
+
+def _calls(status: Status, console: Console, *, fit: bool) -> list[RenderableType]:
+    """With `fit`, a long list keeps to the screen, and to the calls that have something going on."""
+    calls = status.calls
+    room = max(3, console.height - 8) if fit else len(calls)
+    pressing = sorted(calls, key=lambda call: (not call.running, not call.failed, not call.waiting))
+    kept = {call.name for call in pressing[:room]}
+    least, most = _BAR_WIDTHS
+    bar_width = min(most, max(least, console.width - 56 - max((len(name) for name in kept), default=0)))
+    table = Table.grid(
+        Column(overflow="fold"), Column(), Column(justify="right", no_wrap=True), Column(), padding=(0, 2)
+    )
+    for call in calls:
+        if call.name in kept:
+            done = Text(f"{call.succeeded:,}/{call.total:,}")
+            table.add_row(Text(f"  {one_line(call.name)}"), _bar(call, bar_width), done, _counts(call))
+    reasons = dict.fromkeys(reason for call in calls for reason in call.waiting_for)
+    notes = [f"  and {len(calls) - room} more calls"] * (len(calls) > room)
+    notes += [f"Pending: {one_line(reason)}" for reason in reasons]
+    return [table, *(Text(note, "dim") for note in notes)]
+
+
+def _bar(call: CallStatus, width: int) -> ProgressBar:
+    colour = "red" if call.failed else "cyan"
+    return ProgressBar(call.total or 1, call.succeeded, width, complete_style=colour, finished_style="green")
+
+
+def _counts(call: CallStatus) -> Text:
+    counts = call_counts(call).items()
+    return Text(", ").join(Text(f"{count:,} {word}", _COUNT_STYLES.get(word, "")) for word, count in counts)

@@ -1,0 +1,59 @@
+"""Arguments and options that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcwdl.errors import BadInput
+
+
+def _complete_run(incomplete: str) -> list[str]:
+    from hpcwdl.store.registry import registered
+
+    # With no id to offer, the shell falls back on file names.
+    runs = registered().items()
+    return sorted(name for name, run in runs if name.startswith(incomplete) and os.path.exists(run.info))
+
+
+_RUN = typer.Argument(metavar="RUN", help="A run's folder or its id.", autocompletion=_complete_run)
+RunName = Annotated[str, _RUN]
+OptionalRunName = Annotated[str | None, _RUN]
+Reuse = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RUN",
+        help="Take over the finished shards of an earlier run where task, inputs and image are unchanged.",
+        autocompletion=_complete_run,
+    ),
+]
+Inputs = Annotated[
+    Path | None, typer.Option("--inputs", "-i", metavar="FILE", help="Inputs as JSON or YAML.")
+]
+Task = Annotated[str | None, typer.Option(metavar="NAME", help="Take this task rather than the workflow.")]
+SiteFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file that wins over the others.")]
+Partition = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm partition.")]
+Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm account.")]
+Qos = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm quality of service.")]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="Stay until the end, then print the outputs JSON or the error JSON.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def split_words(words: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The files and the NAME=VALUE pairs among submit's arguments."""
+    files: list[str] = []
+    assignments: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (equals and name) or "/" in name or os.path.isfile(word):
+            files.append(word)
+        elif name in assignments:
+            raise BadInput(f'{name} is given twice; write an array as {name}=\'["a", "b"]\'')
+        else:
+            assignments[name] = value
+    if not files:
+        raise BadInput("name the file to run: hpcwdl submit FILE [NAME=VALUE ...]")
+    return files, assignments

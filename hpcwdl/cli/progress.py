@@ -1,0 +1,57 @@
+"""Showing progress while a command waits: redrawn on a terminal, else in occasional lines."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from typing import Protocol
+
+from hpcwdl.cli.terminal import is_fancy, say
+from hpcwdl.report.status import Status
+from hpcwdl.report.status_text import call_line, headline
+
+_LEAST_PAUSE = 5
+_MOST_PAUSE = 900
+_PAUSE_SHARE = 0.25  # of the time waited so far
+
+
+class Progress(Protocol):
+    def watch(self, status: Status) -> None: ...
+
+    def notify(self, message: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def following() -> AbstractContextManager[Progress]:
+    if is_fancy(sys.stderr):
+        from hpcwdl.cli.live import LiveProgress
+
+        return closing(LiveProgress())
+    return closing(PlainProgress())
+
+
+class PlainProgress:
+    """Says what has changed, ever less often, so that a log of a long run stays short."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._began = clock()
+        self._due = self._began
+        self._said: set[str] = set()
+
+    def watch(self, status: Status) -> None:
+        now = self._clock()
+        if now < self._due and status.state == "running":
+            return
+        lines = [*map(call_line, status.calls), *status.notes]
+        if news := [f"  {line}" for line in lines if line not in self._said]:
+            say("\n".join([headline(status), *news] if status.state == "running" else news))
+            self._said = set(lines)
+            self._due = now + min(max((now - self._began) * _PAUSE_SHARE, _LEAST_PAUSE), _MOST_PAUSE)
+
+    def notify(self, message: str) -> None:
+        say(message)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,271 @@
+"""The commands that start, follow and stop runs."""
+
+import shlex
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hpcwdl.cli import options
+from hpcwdl.cli.terminal import say, show, show_json, show_path, write_json_file
+from hpcwdl.errors import BadInput
+
+if TYPE_CHECKING:
+    from hpcwdl.api.run import Run
+    from hpcwdl.report.status import Status
+
+_GROUPS_AT_THE_END = 3
+
+
+class Executor(str, Enum):
+    SLURM = "slurm"
+    LOCAL = "local"
+
+
+def submit(
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE [NAME=VALUE ...]",
+            help="WDL, a TES task or batch, or Tibanna job descriptions; then any inputs.",
+        ),
+    ],
+    inputs: options.Inputs = None,
+    task: options.Task = None,
+    rows: Annotated[
+        Path | None,
+        typer.Option(metavar="TABLE", help="Run once for each row of CSV, TSV, xlsx, JSON or JSON Lines."),
+    ] = None,
+    repeat: Annotated[int | None, typer.Option(metavar="N", help="Run a TES template N times.")] = None,
+    partials: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Run a TES template once for each partial task.")
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir", metavar="RUN", help="The run's folder, new or empty. Default: one under hpcwdl-runs/."
+        ),
+    ] = None,
+    wait: options.Wait = False,
+    executor: Annotated[
+        Executor | None, typer.Option(help="Default: the site's choice, else Slurm where sbatch is found.")
+    ] = None,
+    no_container: Annotated[bool, typer.Option("--no-container", help="Run commands on the host.")] = False,
+    site: options.SiteFile = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="SPAN", help="The time limit of tasks that give none, like 2h.")
+    ] = None,
+    max_parallel: Annotated[
+        int | None, typer.Option(metavar="N", help="Run at most N shards at a time.")
+    ] = None,
+    reuse: options.Reuse = None,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the sbatch commands and scripts; submit nothing.")
+    ] = False,
+) -> None:
+    """Start a run and print its folder.
+
+    A Slurm run goes on by itself, also after Ctrl-C or a dropped connection.
+
+    \b
+    Examples:
+      hpcwdl submit pipeline.wdl -i inputs.json
+      hpcwdl submit align.wdl reference=ref.fa --rows samples.csv --wait
+      hpcwdl submit task.json --repeat 100 --max-parallel 10
+    """
+    from hpcwdl.api import submit as api
+    from hpcwdl.cli.progress import following
+
+    files, assignments = options.split_words(words)
+    choices: dict[str, Any] = {
+        "assignments": assignments,
+        "task": task,
+        "rows": rows,
+        "repeat": repeat,
+        "partials": partials,
+        "dir": folder,
+        "executor": executor.value if executor else None,
+        "containers": not no_container,
+        "site": site,
+        "partition": partition,
+        "account": account,
+        "qos": qos,
+        "time": time,
+        "max_parallel": max_parallel,
+        "reuse": reuse,
+        "fail_fast": fail_fast,
+    }
+    if dry_run:
+        for script in api.dry_run(files, inputs, **choices, notify=say):
+            show(f"{shlex.join(script.command)}\n{script.text}")
+    elif wait:
+        with following() as progress:
+            run = api.submit(
+                files, inputs, **choices, wait=True, watch=progress.watch, notify=progress.notify
+            )
+        _conclude(run, run.status())
+    else:
+        show_path(str(api.submit(files, inputs, **choices, notify=say).path))
+
+
+def wait(run: options.RunName) -> None:
+    """Follow a run to its end.
+
+    Prints the outputs JSON or the error JSON, as `submit --wait` does.
+
+    \b
+    Example:
+      hpcwdl wait RUN > outputs.json
+    """
+    from hpcwdl.api.run import open_run
+    from hpcwdl.cli.progress import following
+
+    opened = open_run(run)
+    with following() as progress:
+        status = opened.wait(watch=progress.watch, notify=progress.notify)
+    _conclude(opened, status)
+
+
+def _conclude(run: "Run", status: "Status") -> None:
+    """The explanation comes after the JSON, so that it is what stays on the screen."""
+    from hpcwdl.report.failure_text import explain_failures
+    from hpcwdl.report.status_text import headline
+
+    if status.state == "succeeded":
+        write_json_file(run.folder.outputs)
+        say(headline(status))
+        return
+    write_json_file(run.folder.error)
+    say(f"\n{headline(status)}: {explain_failures(run.folder, run.info, run.tally(), _GROUPS_AT_THE_END)}")
+    raise typer.Exit(1)
+
+
+def resubmit(
+    run: options.OptionalRunName = None,
+    every: Annotated[
+        bool,
+        typer.Option(
+            "--all", help="For cron: move all your unfinished runs on, and retry what the cluster broke."
+        ),
+    ] = False,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Memory for the shards that run again, like 16G.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="SPAN", help="Their time limit, like 4h.")] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="INDEXES", help="Only the shards with these indexes, like 3,7-9.")
+    ] = None,
+    wait: options.Wait = False,
+    site: options.SiteFile = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+) -> None:
+    """Run again what failed, was lost or was cancelled.
+
+    Then the rest of the workflow follows. Shards that succeeded are kept.
+
+    \b
+    Examples:
+      hpcwdl resubmit RUN --memory 16G --wait
+      hpcwdl resubmit RUN --only 3,7-9
+      hpcwdl resubmit --all
+    """
+    choices: dict[str, Any] = {"memory": memory, "time": time, "only": only, "site": site}
+    choices |= {"partition": partition, "account": account, "qos": qos}
+    if every and (run or wait or any(choice is not None for choice in choices.values())):
+        raise BadInput("--all takes no run and no other option")
+    if every:
+        return _sweep()
+    if run is None:
+        raise BadInput("name a run, or give --all; `hpcwdl list` shows your runs")
+
+    from hpcwdl.api.run import open_run
+    from hpcwdl.cli.progress import following
+
+    opened = open_run(run)
+    if wait:
+        with following() as progress:
+            opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)
+        return _conclude(opened, opened.status())
+    opened.resubmit(**choices, notify=say)
+    return show_path(str(opened.path))
+
+
+def _sweep() -> None:
+    from hpcwdl.api.sweep import resubmit_all
+
+    if problems := resubmit_all():
+        say("\n".join(problems))
+        raise typer.Exit(1)
+
+
+def cancel(run: options.RunName) -> None:
+    """Stop every job of a run.
+
+    What has finished is kept, and `hpcwdl resubmit` carries the run on.
+
+    \b
+    Example:
+      hpcwdl cancel RUN
+    """
+    from hpcwdl.api.run import open_run
+    from hpcwdl.report.status_text import headline
+
+    say(headline(open_run(run).cancel(notify=say)))
+
+
+def check(
+    files: Annotated[list[str], typer.Argument(metavar="FILE ...", help="WDL, TES or Tibanna documents.")],
+    template: Annotated[bool, typer.Option("--template", help="Print a skeleton of the inputs.")] = False,
+    task: options.Task = None,
+    site: options.SiteFile = None,
+) -> None:
+    """Validate documents without running them.
+
+    \b
+    Examples:
+      hpcwdl check pipeline.wdl tasks/*.wdl
+      hpcwdl check pipeline.wdl --template > inputs.json
+    """
+    from hpcwdl.api import documents
+
+    if template and len(files) > 1:
+        raise BadInput("--template takes one file")
+    if template:
+        return show_json(documents.template(files[0], task))
+    if task:
+        raise BadInput("--task goes with --template; without it, every task is checked")
+    sound = True
+    for file in files:
+        try:
+            show(f"{file}: {documents.check(file, site=site, notify=say)}")
+        except BadInput as error:
+            say(f"error: {error}")
+            sound = False
+    raise typer.Exit(0 if sound else 2)
+
+
+def pull(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A WDL, TES or Tibanna document.")],
+    inputs: options.Inputs = None,
+    task: options.Task = None,
+    site: options.SiteFile = None,
+) -> None:
+    """Fetch a document's container images ahead of time.
+
+    Prints each image's name and its local copy.
+
+    \b
+    Example:
+      hpcwdl pull pipeline.wdl -i inputs.json
+    """
+    from hpcwdl.api import documents
+
+    for image in documents.pull(file, inputs, task=task, site=site, notify=say):
+        show(f"{image.reference}\t{image.path}")

@@ -1,0 +1,81 @@
+"""A status in plain lines."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from hpcwdl.report.safe_text import one_line
+from hpcwdl.report.status import CallStatus, Status
+from hpcwdl.units import show_duration
+
+
+def elapsed(status: Status) -> str:
+    return show_duration(max(0, (status.ended or time.time()) - status.submitted))
+
+
+def headline(status: Status) -> str:
+    match status.state:
+        case "running":
+            left = "" if status.seconds_left is None else f", about {_rough(status.seconds_left)} left"
+            return f"Run {status.id} has been going for {elapsed(status)}{left}"
+        case "succeeded":
+            return f"Run {status.id} succeeded in {elapsed(status)}"
+        case "failed":
+            return f"Run {status.id} failed after {elapsed(status)}"
+        case "cancelled":
+            return f"Run {status.id} was cancelled after {elapsed(status)}"
+
+
+def _rough(seconds: float) -> str:
+    return show_duration(max(1, seconds) if seconds < 120 else round(seconds / 60) * 60)
+
+
+def call_counts(call: CallStatus) -> dict[str, int]:
+    """What there is to say of a call besides how many shards are done."""
+    counts = {"running": call.running, "waiting": call.waiting, "failed": call.failed}
+    counts |= {"reused": call.reused, "retried": call.retries}
+    return {word: count for word, count in counts.items() if count}
+
+
+def call_line(call: CallStatus) -> str:
+    counts = "".join(f", {count:,} {word}" for word, count in call_counts(call).items())
+    why = f" ({'; '.join(call.waiting_for)})" if call.waiting_for else ""
+    return one_line(f"{call.name}: {call.succeeded:,}/{call.total:,} done{counts}{why}", 1000)
+
+
+def status_lines(status: Status) -> Iterator[str]:
+    yield headline(status)
+    yield from (f"  {call_line(call)}" for call in status.calls)
+    yield from remarks(status)
+    yield f"Folder: {status.folder}"
+
+
+def remarks(status: Status) -> Iterator[str]:
+    yield from (one_line(note, 1000) for note in status.notes)
+    if status.reason:
+        yield one_line(status.reason, 1000)
+
+
+def run_table(runs: Sequence[Status]) -> list[str]:
+    rows = [("ID", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "FOLDER")]
+    for run in runs:
+        done, total = sum(call.succeeded for call in run.calls), sum(call.total for call in run.calls)
+        failed = sum(call.failed for call in run.calls)
+        submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.submitted))
+        folder = near_path(run.folder).replace("\n", "\\n")
+        rows.append((run.id, run.state, f"{done}/{total}", str(failed), submitted, elapsed(run), folder))
+    return aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def near_path(path: str) -> str:
+    """Relative where it lies under the current folder."""
+    try:
+        near = path.removeprefix(os.getcwd() + "/")
+    except FileNotFoundError:
+        return path
+    return f"./{near}" if near.startswith(("-", "~")) else near
