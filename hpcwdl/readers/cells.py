@@ -1,0 +1,156 @@
+"""Untyped text, and how it is read once the target's type is known.
+
+The `as_*` functions also take values that are typed already, and raise ValueError with the cause.
+"""
+
+import math
+import re
+from decimal import Decimal
+
+from hpcwdl.errors import BadInput
+from hpcwdl.model import Json
+
+_DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?", re.ASCII
+)
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+_TYPOGRAPHY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '")
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_PLAIN_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][+-]?[0-9]{1,2})?|e-[0-9]{1,2})")
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero"), True)
+_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0", "falsch", "faux", "falso"), False)
+
+
+class Cell(str):
+    """Text whose type the target decides: 007 is a String as written, or the Int 7."""
+
+    __slots__ = ()
+
+
+class SemicolonCell(Cell):
+    """A cell of a semicolon table, whose author may write one thousand as 1.000."""
+
+    __slots__ = ()
+
+
+def as_int(cell: Json) -> int:
+    if isinstance(cell, str) and cell.isascii() and cell.isdigit() and len(cell) < 19:
+        return int(cell)
+    number = _number(cell, "a whole number", doubtful_marks=",.")
+    if number != number.to_integral_value():
+        raise ValueError(f"{_shown(cell)} is not a whole number")
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{_shown(cell)} is too large for a whole number of 64 bits")
+    return int(number)
+
+
+def as_float(cell: Json) -> float:
+    number = float(_number(cell, "a number", doubtful_marks=",." if isinstance(cell, SemicolonCell) else ","))
+    if not math.isfinite(number):
+        raise ValueError(f"{_shown(cell)} is too large a number")
+    return number
+
+
+def as_bool(cell: Json) -> bool:
+    truth = _TRUTH.get(str(cell).strip().lower())
+    if truth is None:
+        raise ValueError(f"{_shown(cell)} is neither true nor false")
+    return truth
+
+
+def as_list(cell: Json) -> list[Json]:
+    """From ["a", "b"], [a, b], or items separated by line breaks, semicolons or commas."""
+    if isinstance(cell, str) and not cell.lstrip().startswith("["):
+        if isinstance(cell, SemicolonCell) and re.fullmatch(r"-?\d+,\d+", cell):
+            raise ValueError(
+                f"{_shown(cell)} could be one number or two; "
+                f"write [{cell.replace(',', '.')}] or [{cell.replace(',', ', ')}]"
+            )
+        kind = type(cell) if isinstance(cell, Cell) else Cell
+        return [kind(item) for item in _split(cell)]
+    value = _structure(cell)
+    if not isinstance(value, list):
+        raise ValueError(f'{_shown(cell)} is not a list; write it like ["a", "b"] or a;b')
+    return value
+
+
+def as_mapping(cell: Json) -> dict[str, Json]:
+    """From {"a": 1}, {a: 1}, or NAME=VALUE items separated as in a list."""
+    value = None
+    if isinstance(cell, str) and not cell.lstrip().startswith("{"):
+        pairs = [item.partition("=") for item in _split(cell)]
+        if all(name and equals for name, equals, _ in pairs):
+            kind = type(cell) if isinstance(cell, Cell) else Cell
+            value = {name.strip(): kind(text.strip()) for name, _, text in pairs}
+    else:
+        value = _structure(cell)
+    if not isinstance(value, dict):
+        raise ValueError(f'{_shown(cell)} is not a set of named values; write it like {{"a": 1}} or a=1;b=2')
+    return value
+
+
+def plain(value: Json) -> Json:
+    """The value with every Cell in it as an ordinary string, ready to be encoded."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def guess(value: Json) -> Json:
+    """The value for a target with no type: a Cell that is plainly a number or a Boolean becomes one."""
+    if isinstance(value, Cell):
+        if _PLAIN_INTEGER.fullmatch(value):
+            return int(value)
+        if _PLAIN_FLOAT.fullmatch(value):
+            return float(value)
+        return {"true": True, "false": False}.get(value.lower(), str(value))
+    if isinstance(value, dict):
+        return {plain(key): guess(item) for key, item in value.items()}
+    return [guess(item) for item in value] if isinstance(value, list) else value
+
+
+def _number(cell: Json, wanted: str, doubtful_marks: str) -> Decimal:
+    if isinstance(cell, int | float) and not isinstance(cell, bool) and cell == cell:
+        return Decimal(cell)
+    text = cell.strip().translate(_TYPOGRAPHY) if isinstance(cell, str) else ""
+    doubt = _THOUSANDS_OR_DECIMALS.fullmatch(text)
+    if doubt and doubt[1] in doubtful_marks:
+        whole, decimals = text.split(doubt[1])
+        fraction = f"{whole}.{decimals}0" if int(decimals) else whole
+        raise ValueError(
+            f"{_shown(cell)} could hold thousands or decimals; write {whole}{decimals} or {fraction}"
+        )
+    if not _DECIMAL.fullmatch(text):
+        grouped = _GROUPED.fullmatch(text)
+        if not grouped:
+            raise ValueError(f"{_shown(cell)} is not {wanted}")
+        text = text.replace(grouped["mark"], "")
+    return Decimal(text.replace(",", "."))
+
+
+def _split(text: str) -> list[str]:
+    separator = next((mark for mark in "\n;" if mark in text.strip()), ",")
+    return [item for item in map(str.strip, text.split(separator)) if item]
+
+
+def _structure(cell: Json) -> Json:
+    """What a cell spells in JSON or, more loosely, in YAML."""
+    from hpcwdl.readers.documents import parse_json, parse_yaml  # which import Cell
+
+    if not isinstance(cell, str):
+        return cell
+    try:
+        return parse_json(str(cell), _shown(cell))
+    except BadInput as error:
+        try:
+            return parse_yaml(str(cell), _shown(cell))
+        except BadInput:
+            raise ValueError(str(error)) from error
+
+
+def _shown(cell: Json) -> str:
+    text = repr(cell)
+    return text if len(text) <= 60 else f"{text[:57]}..."

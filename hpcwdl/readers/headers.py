@@ -1,0 +1,93 @@
+"""Finding a table's header, and matching its columns to the names that are wanted."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import NamedTuple
+
+_NOISE = re.compile(r"[\s_\-\u200b\ufeff]+")
+_DSUB_HEADER = re.compile(r"--(env|label|(in|out)put(-recursive)?)(\s|$)")
+
+
+@dataclass
+class ColumnMatch:
+    matched: dict[str, str] = field(default_factory=dict)  # column -> known name
+    unused: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class HeaderGuess(NamedTuple):
+    """Of two guesses, the greater is the likelier."""
+
+    known_names: int
+    uncommented: bool
+    several_columns: bool
+    earliness: int
+
+    @property
+    def position(self) -> int:
+        return -self.earliness
+
+
+def match_columns(columns: Sequence[str], known: Sequence[str]) -> ColumnMatch:
+    """Case, spaces, hyphens and underscores do not matter, unless two known names differ only so."""
+    spellings: dict[str, list[str]] = {}
+    for name in dict.fromkeys(known):
+        spellings.setdefault(_bare(name), []).append(name)
+    match = ColumnMatch()
+    column_of: dict[str, str] = {}
+    strangers = []
+    for column in columns:
+        names = spellings.get(_bare(column), [])
+        names = [column] if column in names else names
+        if not names:
+            strangers.append(column)
+        elif len(names) > 1:
+            match.problems.append(
+                f"column {column!r} could be {' or '.join(map(repr, names))}; spell it exactly"
+            )
+        elif names[0] in column_of:
+            match.problems.append(
+                f"columns {column_of[names[0]]!r} and {column!r} both give {names[0]!r}; keep one"
+            )
+        else:
+            column_of[names[0]] = column
+            match.matched[column] = names[0]
+    unfilled = {bare: name for bare, names in spellings.items() for name in names if name not in column_of}
+    for column in strangers:
+        if near := _nearest(_bare(column), list(unfilled)):
+            match.problems.append(
+                f"column {column!r} looks like a misspelling of {unfilled[near]!r}; correct it or remove it"
+            )
+        else:
+            match.unused.append(column)
+    return match
+
+
+def guess_header(rows: Sequence[Sequence[str]], known: Sequence[str]) -> HeaderGuess | None:
+    """Which of a table's first rows names its columns, below any title or comments. None if all are empty."""
+    wanted = {_bare(name) for name in known} - {""}
+    guesses = []
+    for position, row in enumerate(rows):
+        if names := [name for name in column_names(row) if name]:
+            hits = sum(_bare(name) in wanted or bool(_DSUB_HEADER.match(name)) for name in set(names))
+            guesses.append(HeaderGuess(hits, not row[0].lstrip().startswith("#"), len(names) > 1, -position))
+    return max(guesses, default=None)
+
+
+def column_names(row: Sequence[str]) -> list[str]:
+    """A header's names, without the # that BED and VCF files put before the first."""
+    names = [cell.strip() for cell in row]
+    if names and names[0].strip("# "):
+        names[0] = names[0].lstrip("# ")
+    return names
+
+
+def _bare(name: str) -> str:
+    return _NOISE.sub("", name).casefold()
+
+
+def _nearest(word: str, names: list[str]) -> str | None:
+    shuffled = [name for name in names if sorted(name) == sorted(word) and len(name) > 2]
+    return next(iter(get_close_matches(word, names, n=1, cutoff=0.8) or shuffled), None)

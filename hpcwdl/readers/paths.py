@@ -1,0 +1,67 @@
+"""Paths that users write in inputs files and tables."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import unquote
+
+
+class PathResolver:
+    """Looks for a relative path in the current folder, then beside the file that names it."""
+
+    def __init__(self, source_file: Path | None) -> None:
+        self._folders = [os.getcwd()]
+        if source_file is not None:
+            beside = os.path.dirname(_tidy(os.path.join(self._folders[0], source_file)))
+            if os.path.realpath(beside) != self._folders[0]:
+                self._folders.append(beside)
+        # A table repeats its reference files on every row, and each look costs a trip to a file server.
+        self._remembered = lru_cache(maxsize=4096)(self._find)
+
+    def resolve(self, text: str) -> str:
+        """The absolute path, with links left as they are. Raises ValueError."""
+        return self._remembered(str(text))
+
+    def _find(self, text: str) -> str:
+        path = _local_path(text)
+        places = [_tidy(path)] if path[0] == "/" else [_tidy(f"{folder}/{path}") for folder in self._folders]
+        found = [place for place in places if os.access(place, os.F_OK)]
+        if not found:
+            raise ValueError(_why_missing(text, places))
+        if len(found) == 2 and not os.path.samefile(*found):
+            raise ValueError(f"{text!r} could be {found[0]} or {found[1]}; write the whole path")
+        return found[0]
+
+
+def _local_path(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    if text[:7].lower() == "file://":
+        host, slash, rest = text[7:].partition("/")
+        if host not in ("", "localhost") or not slash:
+            raise ValueError(f"{text!r} does not name a local file; write it like file:///data/reads.fq")
+        return "/" + unquote(rest, errors="surrogateescape")
+    return os.path.expanduser(text) if text[0] == "~" else text
+
+
+def _tidy(path: str) -> str:
+    if "/." not in path and "//" not in path and path[-1] != "/":
+        return path
+    # The parent of a link is its target's parent, which only the filesystem knows.
+    head, up, tail = f"{path}/".rpartition("/../")
+    if up:
+        path = f"{os.path.realpath(head + up)}/{tail}"
+    return os.path.normpath("/" + path.lstrip("/"))
+
+
+def _why_missing(text: str, places: list[str]) -> str:
+    for place in places:
+        try:
+            return f"{place} is a link to {os.readlink(place)}, which is missing"
+        except PermissionError:
+            return f"{place} cannot be reached: permission denied"
+        except OSError:
+            continue
+    looked = "" if places == [text] else f" (looked for {' and '.join(places)})"
+    advice = "; write / between folders" if "\\" in text else ""
+    return f"{text!r} does not exist{looked}{advice}"
