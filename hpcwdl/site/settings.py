@@ -7,9 +7,23 @@ from msgspec import Meta, Struct, field
 from hpcwdl.model import CustomError
 from hpcwdl.units import GIB, MIB
 
-# Files spell these with units; here they are plain numbers.
+# "unit" names the function of site.spelling that reads the value from a file.
 Seconds = Annotated[int, Meta(ge=0, extra={"unit": "time"})]
+TimeLimit = Annotated[int, Meta(ge=1, extra={"unit": "time"})]
 Bytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Name = Annotated[str, Meta(extra={"unit": "name"})]  # goes on an #SBATCH line
+SbatchOption = Annotated[str, Meta(extra={"unit": "sbatch option"})]
+LocalPath = Annotated[str, Meta(extra={"unit": "path"})]
+NodePath = Annotated[str, Meta(extra={"unit": "node path"})]  # its $VARIABLES wait for the node
+Location = Annotated[str, Meta(extra={"unit": "path or url"})]
+Program = Annotated[str, Meta(extra={"unit": "program"})]
+Command = Annotated[list[str], Meta(extra={"unit": "command"})]
+Bind = Annotated[str, Meta(extra={"unit": "bind"})]
+
+MemoryOption = Literal["mem", "mem-per-cpu", "none"]
+GpuOption = Literal["gres", "gpus", "gpus-per-node"]
 
 
 class Table(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -17,58 +31,148 @@ class Table(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class Defaults(Table):
-    cpu: int = 1
+    cpu: Positive = 1
     memory: Bytes = 2 * GIB
-    time: Seconds | None = None
+    time: TimeLimit | None = None  # None leaves it to the partition
+    partition: Name | None = None  # tried first; may be several, with commas
+    account: Name | None = None
+    qos: Name | None = None
+    constraint: Name | None = None
 
 
 class Limits(Table):
-    max_submitted_jobs: int | None = None
+    max_submitted_jobs: Positive | None = None
+    max_cpu: Positive | None = None
+    max_memory: Bytes | None = None
+    max_time: TimeLimit | None = None
+    max_gpus: Count | None = None
     min_memory: Bytes = 256 * MIB
+    clamp: bool = False  # cut a request that nothing can hold, rather than refuse it
     poll_interval: Seconds = 1  # the least time between two queries of one run
     submit_interval: Seconds = 0  # the least time between two submissions of one run
     filesystem_delay: Seconds = 60  # how late a file written on a node may show elsewhere
 
 
+class Slurm(Table):
+    sbatch_options: list[SbatchOption] = []
+    memory_option: MemoryOption = "mem"
+    gpu_option: GpuOption = "gres"
+    request_tmp: bool = False  # ask for a task's disks with --tmp
+
+
+class Node(Table):
+    scratch: NodePath | None = None
+    setup: str = ""
+    modules: list[str] = []
+    pack_window: Seconds = 600
+    linger: Seconds = 2
+
+
 class Retries(Table):
-    cluster: int = 3  # for each shard: preemptions, node failures and lost jobs
-    node_failures: int = 2  # after this many on one node, the run avoids it
+    cluster: Count = 3  # for each shard: preemptions, node failures and lost jobs
+    node_failures: Positive = 2  # after this many on one node, the run avoids it
 
 
 class Helper(Table):
     enabled: bool = True  # false where compute nodes may not call sbatch
-    partition: str | None = None
+    partition: Name | None = None
+    account: Name | None = None
+    qos: Name | None = None
     memory: Bytes = 2 * GIB
-    time: Seconds = 1200
+    time: TimeLimit = 1200
 
 
 class Containers(Table):
-    runtime: str | None = None
-    cache: str | None = None  # None is hpcwdl/images in the user's cache folder
-    read_only_caches: list[str] = []
+    runtime: Program | None = None
+    cache: LocalPath | None = None  # None is hpcwdl/images in the user's cache folder
+    read_only_caches: list[LocalPath] = []
     offline: bool = False
     options: list[str] = []
     pull_options: list[str] = []
-    binds: list[str] = []
-    images: dict[str, str] = {}
+    binds: list[Bind] = []
+    images: dict[str, Location] = {}
+
+
+class PartitionSettings(Table):
+    """Where one partition differs from the site. Lists, maps and `setup` add to the site's own."""
+
+    account: Name | None = None
+    qos: Name | None = None
+    constraint: Name | None = None
+    preemptible: bool | None = None  # true sends `preemptible` tasks here; None goes by Slurm's report
+    default_cpu: Positive | None = None
+    default_memory: Bytes | None = None
+    default_time: TimeLimit | None = None
+    max_cpu: Positive | None = None
+    max_memory: Bytes | None = None
+    max_time: TimeLimit | None = None
+    max_gpus: Count | None = None
+    min_memory: Bytes | None = None
+    clamp: bool | None = None
+    sbatch_options: list[SbatchOption] = []
+    memory_option: MemoryOption | None = None
+    gpu_option: GpuOption | None = None
+    gpu_types: dict[str, Name] = {}
+    request_tmp: bool | None = None
+    scratch: NodePath | None = None
+    setup: str = ""
+    modules: list[str] = []
+    pack_window: Seconds | None = None
+    linger: Seconds | None = None
+    container_runtime: Program | None = None
+    container_options: list[str] = []
+    binds: list[Bind] = []
+    cluster_retries: Count | None = None
+
+
+class TaskOverride(Table):
+    """Replaces what a task asks for. All but max_retries are fields of Request."""
+
+    cpu: Positive | None = None
+    memory: Bytes | None = None
+    time: TimeLimit | None = None
+    gpus: Count | None = None
+    gpu_type: Name | None = None
+    partition: Name | None = None
+    account: Name | None = None
+    qos: Name | None = None
+    constraint: Name | None = None
+    preemptible: Count | None = None
+    max_retries: Count | None = None
 
 
 class InstanceType(Table):
-    cpu: int
+    cpu: Positive
     memory: Bytes
-    gpus: int = 0
+    gpus: Count = 0
+
+
+class Overrides(Table):
+    """The command line's options. Partition, account and QOS beat a task's own choice."""
+
+    executor: Literal["slurm", "local"] | None = None
+    partition: Name | None = None
+    account: Name | None = None
+    qos: Name | None = None
+    time: TimeLimit | None = None  # seconds, for tasks that give none
 
 
 class Site(Table):
     executor: Literal["slurm", "local"] | None = None
     client: Literal["commands", "pyslurm"] = "commands"
-    templates: str | None = None  # a folder whose templates extend ours
-    notify: list[str] = []  # a command, run once when a run ends
+    templates: LocalPath | None = None  # a folder whose templates extend ours
+    notify: Command = []  # run once when a run ends
     defaults: Defaults = field(default_factory=Defaults)
     limits: Limits = field(default_factory=Limits)
+    slurm: Slurm = field(default_factory=Slurm)
+    node: Node = field(default_factory=Node)
     retries: Retries = field(default_factory=Retries)
     helper: Helper = field(default_factory=Helper)
     containers: Containers = field(default_factory=Containers)
-    buckets: dict[str, str] = {}
+    partitions: dict[Name, PartitionSettings] = {}  # in order of preference
+    gpu_types: dict[str, Name] = {}  # a task's name for a GPU -> Slurm's; "" is any
+    tasks: dict[str, TaskOverride] = {}  # by task name, call name or glob
+    buckets: dict[str, Location] = {}
     instance_types: dict[str, InstanceType] = {}
     custom_errors: list[CustomError] = []
+    overrides: Overrides = field(default_factory=Overrides)  # no file can set these

@@ -1,0 +1,116 @@
+"""The settings in force: site files, Slurm's variables and options, each over those before it."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from hpcwdl.errors import BadInput, Problems
+from hpcwdl.model import Json
+from hpcwdl.site.settings import Overrides, Site
+from hpcwdl.site.spelling import read_name
+
+__all__ = ["Layer", "Overrides", "load_site", "merge_layers", "read_layers"]
+
+SYSTEM_FILE = Path("/etc/hpcwdl/site.toml")
+_CHOICES = ("partition", "account", "qos")
+
+
+class Layer(NamedTuple):
+    values: dict[str, Json]  # shaped like Site
+    origin: Callable[[tuple[str, ...]], str]  # where one of its keys was set
+    file: Path | None = None
+
+
+def load_site(file: Path | None = None, overrides: Overrides | None = None) -> Site:
+    """Raises BadInput, naming every fault in every file."""
+    return merge_layers(read_layers(file, overrides))
+
+
+def read_layers(file: Path | None = None, overrides: Overrides | None = None) -> list[Layer]:
+    """The weakest first."""
+    problems = Problems()
+    standing = [path for path in _standing_files() if file is None or path.absolute() != file.absolute()]
+    layers = [_file_layer(path, problems) for path in standing]
+    layers.append(_variables_layer(problems))
+    if file is not None:
+        layers.append(_file_layer(file, problems))
+    layers.append(_options_layer(overrides or Overrides(), problems))
+    problems.raise_any()
+    return layers
+
+
+def merge_layers(layers: list[Layer]) -> Site:
+    merged: dict[str, Json] = {}
+    for layer in layers:
+        merged = _merge(merged, layer.values)
+    return msgspec.convert(merged, Site)
+
+
+def _standing_files() -> Iterator[Path]:
+    if os.path.exists(SYSTEM_FILE):
+        yield SYSTEM_FILE
+    if named := os.environ.get("HPCWDL_SITE"):
+        if not os.path.exists(named):
+            raise BadInput(f"$HPCWDL_SITE names {named}, which does not exist; correct it or unset it")
+        yield Path(named)
+    config_home = os.environ.get("XDG_CONFIG_HOME", "")
+    own = Path(
+        config_home if os.path.isabs(config_home) else os.path.expanduser("~/.config"), "hpcwdl/site.toml"
+    )
+    if os.path.exists(own):
+        yield own
+
+
+def _file_layer(path: Path, problems: Problems) -> Layer:
+    from hpcwdl.site.site_file import SiteFile  # with no file, start-up needs no TOML parser
+
+    site_file = SiteFile(path, problems)
+    return Layer(site_file.values, site_file.place, path)
+
+
+def _variables_layer(problems: Problems) -> Layer:
+    def origin(key: tuple[str, ...]) -> str:
+        return f"$SBATCH_{key[-1].upper()}"
+
+    given = {name: value for name in _CHOICES if (value := os.environ.get(f"SBATCH_{name.upper()}"))}
+    _check_names(given, origin, problems)
+    return Layer({"defaults": given}, origin)
+
+
+def _options_layer(overrides: Overrides, problems: Problems) -> Layer:
+    def origin(key: tuple[str, ...]) -> str:
+        return f"--{key[-1]}"
+
+    given = msgspec.to_builtins(overrides)
+    _check_names(given, origin, problems)
+    if overrides.time is not None and not 0 < overrides.time < 2**63:
+        problems.add("--time: must be more than 0, like 30m or 2h")
+    if overrides.executor not in (None, "slurm", "local"):
+        problems.add(f"--executor: {overrides.executor!r} is neither slurm nor local")
+    values = {"overrides": given, "defaults": {name: given[name] for name in given if name != "executor"}}
+    return Layer(values | ({"executor": overrides.executor} if overrides.executor else {}), origin)
+
+
+def _check_names(
+    given: dict[str, Json], origin: Callable[[tuple[str, ...]], str], problems: Problems
+) -> None:
+    for name in _CHOICES:
+        try:
+            read_name(given.get(name, ""))
+        except ValueError as error:
+            problems.add(f"{origin((name,))}: {error}")
+
+
+def _merge(earlier: Json, later: Json) -> Json:
+    """Tables merge by key; any other value is replaced whole."""
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    # Order matters for partitions. The later file reorders those that it names; its new ones come last.
+    renamed = iter(later)
+    order = [next(renamed) if name in later else name for name in earlier | later]
+    return {
+        name: _merge(earlier.get(name), later[name]) if name in later else earlier[name] for name in order
+    }

@@ -1,0 +1,188 @@
+"""What one partition offers a request, under the site's settings for it."""
+
+import math
+import re
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
+
+from hpcwdl.model import Request
+from hpcwdl.scheduler.protocol import NodeShape, Partition, Placement
+from hpcwdl.site.features import satisfies
+from hpcwdl.site.settings import PartitionSettings, Site
+from hpcwdl.units import MIB, show_duration, show_size
+
+T = TypeVar("T")
+
+
+class Give(IntEnum):
+    """How much of a request may yield so that it fits."""
+
+    NOTHING = 0
+    DEFAULTS = 1  # what the task did not ask for itself, and a cloud's name for a GPU
+    ANYTHING = 2
+
+
+class Size(NamedTuple):
+    cpu: int
+    memory: int
+    time: float  # infinite where there is no limit, and 0 where none is asked for
+    gpus: int
+    tmp: int
+
+
+class Fit(NamedTuple):
+    placement: Placement
+    share: float  # of the request that it keeps; 1 is all
+
+
+def first_set(preferred: T | None, otherwise: T) -> T:
+    return otherwise if preferred is None else preferred
+
+
+class Offer:
+    def __init__(self, site: Site, partition: Partition, own: PartitionSettings) -> None:
+        self.site = site
+        self.partition = partition
+        self.own = own
+        self.name = partition.name
+        self.preemptible = first_set(own.preemptible, partition.preemptible)
+        self.clamps = first_set(own.clamp, site.limits.clamp)
+        self.only_gpu_nodes = all(shape.gpus for shape in partition.shapes)
+        self.gpu_types = {kind.lower(): kind for shape in partition.shapes for kind, _ in shape.gpus if kind}
+        site_time = first_set(own.max_time, site.limits.max_time)
+        self.max_time = min(partition.max_time or math.inf, site_time or math.inf)
+
+    def fit(self, request: Request, give: Give) -> Fit | None:
+        """The placement that keeps most of the request, if a node can hold it."""
+        wanted, least = self.wanted(request), self._least(request, give)
+        gpu_type = self._gpu_type(request, give)
+        best = None
+        for room in self._rooms(request, gpu_type):
+            if all(have >= need for have, need in zip(room, least, strict=True)):
+                size = Size(*map(min, room, wanted))  # type: ignore[arg-type]
+                share = math.prod(got / asked for got, asked in zip(size, wanted, strict=True) if asked)
+                if best is None or share > best.share:
+                    best = Fit(self._placement(request, size, gpu_type), share)
+        return best
+
+    def wanted(self, request: Request) -> Size:
+        """The request with its defaults, in whole MiB and minutes."""
+        site, own = self.site, self.own
+        memory = request.memory or first_set(own.default_memory, site.defaults.memory)
+        time = request.time or first_set(own.default_time, site.defaults.time) or 0
+        asks_tmp = first_set(own.request_tmp, site.slurm.request_tmp)
+        return Size(
+            cpu=request.cpu or first_set(own.default_cpu, site.defaults.cpu),
+            memory=_round_up(max(memory, first_set(own.min_memory, site.limits.min_memory), 1), MIB),
+            time=_round_up(time, 60),
+            gpus=request.gpus,
+            tmp=_round_up(sum(size for _, size in request.disks), MIB) if asks_tmp else 0,
+        )
+
+    def shortfall(self, request: Request) -> str:
+        """Why `fit` finds nothing, with the largest on offer."""
+        rooms = self._rooms(request, self._gpu_type(request, Give.NOTHING))
+        if not rooms:
+            constraint = self._constraint(request)
+            return f"has no node with the features {constraint}" if self.partition.shapes else "has no nodes"
+        wanted = self.wanted(request)
+        largest = [room for room in rooms if not any(_exceeds(other, room) for other in rooms)]
+        text = "offers at most " + ", or ".join(
+            show_resources(room._replace(tmp=room.tmp if wanted.tmp else 0), say_no_gpu=wanted.gpus > 0)
+            for room in dict.fromkeys(largest)
+        )
+        if wanted.gpus and (kind := self._gpu_type(request, Give.NOTHING)) and self.gpu_types:
+            text += f" of type {kind} (its types: {', '.join(self.gpu_types.values())})"
+        return text
+
+    def _least(self, request: Request, give: Give) -> Size:
+        wanted = self.wanted(request)
+        if give is Give.NOTHING:
+            return wanted
+        if give is Give.ANYTHING:
+            return Size(cpu=1, memory=MIB, time=0, gpus=min(wanted.gpus, 1), tmp=0)
+        return wanted._replace(
+            cpu=request.cpu or 1, memory=request.memory or MIB, time=wanted.time if request.time else 0
+        )
+
+    def _rooms(self, request: Request, gpu_type: str | None) -> list[Size]:
+        constraint = self._constraint(request)
+        shapes = [shape for shape in self.partition.shapes if satisfies(shape.features, constraint or "")]
+        return [self._room(shape, gpu_type) for shape in shapes]
+
+    def _room(self, shape: NodeShape, gpu_type: str | None) -> Size:
+        own, limits = self.own, self.site.limits
+        gpus = sum(count for kind, count in shape.gpus if gpu_type in (None, kind))
+        # Where Slurm does not hand out memory, nodes often report a token 1 MiB.
+        unmetered = self._memory_option() == "none" and shape.memory <= MIB
+        memory = 2**60 if unmetered else shape.memory
+        return Size(
+            cpu=min(shape.cpu, first_set(own.max_cpu, first_set(limits.max_cpu, shape.cpu))),
+            memory=min(memory, first_set(own.max_memory, first_set(limits.max_memory, memory))) // MIB * MIB,
+            time=self.max_time if self.max_time == math.inf else max(self.max_time // 60 * 60, 60),
+            gpus=min(gpus, first_set(own.max_gpus, first_set(limits.max_gpus, gpus))),
+            tmp=shape.tmp // MIB * MIB,
+        )
+
+    def _gpu_type(self, request: Request, give: Give) -> str | None:
+        """Slurm's name for the type that the task wants; None for any."""
+        asked = (request.gpu_type or "").lower()
+        if not (request.gpus and asked):
+            return None
+        names = {name.lower(): kind for name, kind in (self.site.gpu_types | self.own.gpu_types).items()}
+        if asked in names:
+            return self.gpu_types.get(names[asked].lower(), names[asked]) or None
+        if asked in self.gpu_types:
+            return self.gpu_types[asked]
+        model = re.sub(r"^(nvidia[-_ ])?(tesla[-_ ])?", "", asked)
+        if give is not Give.NOTHING and (model != asked or not self.gpu_types):
+            return None
+        alike = (kind for name, kind in self.gpu_types.items() if model in (name, *re.split("[-_]", name)))
+        return next(alike, asked)
+
+    def _constraint(self, request: Request) -> str | None:
+        return request.constraint or first_set(self.own.constraint, self.site.defaults.constraint) or None
+
+    def _memory_option(self) -> str:
+        return first_set(self.own.memory_option, self.site.slurm.memory_option)
+
+    def _placement(self, request: Request, size: Size, gpu_type: str | None) -> Placement:
+        site, own = self.site, self.own
+        # With no time given Slurm applies the partition's own default, which may be over the site's limit.
+        unasked = self.partition.default_time or self.partition.max_time or math.inf
+        time = size.time or (self.max_time // 60 * 60 or 60 if unasked > self.max_time else 0)
+        return Placement(
+            partition=self.name,
+            cpu=size.cpu,
+            memory=size.memory,
+            time=int(time) or None,
+            gpus=size.gpus,
+            gpu_type=gpu_type,
+            tmp=size.tmp,
+            account=request.account or first_set(own.account, site.defaults.account) or None,
+            qos=request.qos or first_set(own.qos, site.defaults.qos) or None,
+            constraint=self._constraint(request),
+            memory_option=own.memory_option or site.slurm.memory_option,
+            gpu_option=own.gpu_option or site.slurm.gpu_option,
+            options=(*site.slurm.sbatch_options, *own.sbatch_options),
+            preemptible=self.preemptible,
+        )
+
+
+def show_resources(size: Size, *, say_no_gpu: bool = False) -> str:
+    parts = [f"{size.cpu} CPU{'s' * (size.cpu != 1)}", show_size(size.memory)]
+    if size.tmp:
+        parts.append(f"{show_size(size.tmp)} of disk")
+    if 0 < size.time < math.inf:
+        parts.append(show_duration(size.time))
+    if size.gpus or say_no_gpu:
+        parts.append(f"{size.gpus or 'no'} GPU{'s' * (size.gpus != 1)}")
+    return f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def _exceeds(one: Size, other: Size) -> bool:
+    return one != other and all(a >= b for a, b in zip(one, other, strict=True))
+
+
+def _round_up(amount: int, unit: int) -> int:
+    return -(-amount // unit) * unit
