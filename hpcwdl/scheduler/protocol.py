@@ -25,6 +25,9 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     exclusive: bool = False
     preemptible: bool = False
     closed: str | None = None  # why this user cannot run there
+    max_submit_jobs: int | None = None  # of this user, by the partition's own QOS
+    needs_account: tuple[str, ...] = ()  # where the user's default account is not admitted, those that are
+    needs_qos: tuple[str, ...] = ()  # the same for QOS
 
 
 class Cluster(Struct, frozen=True, omit_defaults=True):

@@ -1,0 +1,125 @@
+"""What an element asks of its scheduler. Every element imports this, so it imports little."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Protocol
+
+from hpcwdl.model import Allocation
+from hpcwdl.scheduler.commands import Commands
+from hpcwdl.scheduler.protocol import JobRef, Placement, Start, Unreachable
+
+SCONTROL_TIMEOUT = 15
+_MIB = 1 << 20  # hpcwdl.units would bring in decimal
+
+
+class NodeClient(Protocol):
+    def cancel(self, job: JobRef, *, pending_only: bool = False) -> None: ...
+
+    def reschedule(self, job: JobRef, start: Start) -> bool: ...
+
+
+class _LocalClient:
+    """The driving process trims local arrays itself, and there is no helper job to wake."""
+
+    def cancel(self, job: JobRef, *, pending_only: bool = False) -> None:
+        pass
+
+    def reschedule(self, job: JobRef, start: Start) -> bool:
+        return False
+
+
+def node_client(executor: str) -> NodeClient:
+    """Its calls may raise Unreachable."""
+    return _LocalClient() if executor == "local" else Commands(os.environ)
+
+
+def element_identity(executor: str) -> tuple[str, int, int]:
+    """The array's id, this element's index (0 in a job that is no array), and how often it was requeued."""
+    env = os.environ
+    if executor == "local":
+        return env["HPCWDL_LOCAL_JOB"], int(env["HPCWDL_LOCAL_INDEX"]), 0
+    job_id = env.get("SLURM_ARRAY_JOB_ID") or env["SLURM_JOB_ID"]
+    return job_id, int(env.get("SLURM_ARRAY_TASK_ID", 0)), int(env.get("SLURM_RESTART_COUNT", 0))
+
+
+def read_allocation(executor: str, placement: Placement) -> Allocation:
+    env = os.environ
+    if executor == "local":
+        return _local_share(env, placement)
+    fallback = from_variables(env, placement)
+    # One element's own id is the whole array's, so an element is always named by its index.
+    job_id, index, _ = element_identity(executor)
+    element = f"{job_id}_{index}" if "SLURM_ARRAY_JOB_ID" in env else job_id
+    try:
+        text = Commands(env).ask("scontrol", "--details", "show", "job", element, timeout=SCONTROL_TIMEOUT)
+    except Unreachable:
+        return fallback
+    return from_scontrol(text, fallback)
+
+
+def from_scontrol(text: str, fallback: Allocation) -> Allocation:
+    cpu = re.search(r"^ +NumNodes=\S+ NumCPUs=(\d+)", text, re.MULTILINE)
+    share = re.search(r"^ +Nodes=\S+ CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", text, re.MULTILINE)
+    end = re.search(r"^ +StartTime=\S+ EndTime=(\d+) ", text, re.MULTILINE)
+    if not (cpu and share):
+        return fallback
+    gpu_ids = _gpu_indexes(share[2])
+    unlimited = re.search(r"^ +RunTime=\S+ TimeLimit=UNLIMITED", text, re.MULTILINE)
+    return Allocation(
+        cpu=int(cpu[1]),
+        memory=int(share[1]) * _MIB or fallback.memory,  # 0 where Slurm does not count memory
+        source="scontrol",
+        # Under cgroups a job sees its GPUs renumbered, and the variables have those numbers.
+        gpu_ids=fallback.gpu_ids if len(fallback.gpu_ids) == len(gpu_ids) else gpu_ids,
+        end_time=int(end[1]) if end and not unlimited else None,
+        node=fallback.node,
+        partition=fallback.partition,
+    )
+
+
+def from_variables(env: Mapping[str, str], placement: Placement) -> Allocation:
+    """Slurm's variables, and the request for whatever they leave out."""
+
+    def number(name: str) -> int:
+        return int(env[name]) if env.get(name, "").isdecimal() else 0
+
+    granted = number("SLURM_CPUS_ON_NODE")
+    cpu = granted or placement.cpu
+    mebibytes = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * cpu
+    gpus = number("SLURM_GPUS_ON_NODE") or placement.gpus
+    visible = _split(env.get("CUDA_VISIBLE_DEVICES") or env.get("SLURM_JOB_GPUS", ""))
+    return Allocation(
+        cpu=cpu,
+        memory=mebibytes * _MIB or placement.memory,
+        source="environment" if granted else "request",
+        gpu_ids=visible if len(visible) == gpus else tuple(map(str, range(gpus))),
+        end_time=number("SLURM_JOB_END_TIME") or None,
+        node=env.get("SLURMD_NODENAME") or os.uname().nodename,
+        partition=env.get("SLURM_JOB_PARTITION") or placement.partition,
+    )
+
+
+def _local_share(env: Mapping[str, str], placement: Placement) -> Allocation:
+    return Allocation(
+        cpu=int(env.get("HPCWDL_LOCAL_CPU", placement.cpu)),
+        memory=int(env.get("HPCWDL_LOCAL_MEMORY", placement.memory)),
+        source="local",
+        gpu_ids=_split(env.get("HPCWDL_LOCAL_GPUS", "")),
+        end_time=int(env.get("HPCWDL_LOCAL_END_TIME", 0)) or None,
+        node=os.uname().nodename,
+        partition=placement.partition,
+    )
+
+
+def _gpu_indexes(gres: str) -> tuple[str, ...]:
+    """From gpu:a100:3(IDX:0-1,3),nic:1(CNT:1), or gpu(CNT:2) where GPUs have no device files."""
+    indexes: list[int] = []
+    for kind, ranges in re.findall(r"(?:^|,)gpu(?::[^(,]*)?\((IDX|CNT):([\d,-]+)\)", gres):
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges):
+            indexes += range(int(first)) if kind == "CNT" else range(int(first), int(last or first) + 1)
+    return tuple(map(str, indexes))
+
+
+def _split(ids: str) -> tuple[str, ...]:
+    return tuple(filter(None, ids.split(",")))

@@ -1,0 +1,76 @@
+"""Running Slurm's commands, and those few that elements use too."""
+
+import re
+import subprocess
+from collections.abc import Mapping
+
+from hpcwdl.scheduler.environment import scrub
+from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
+
+TIMEOUT = 60
+# Times in epoch seconds, and index ranges at full length.
+_OUTPUT_FORMAT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+_JOB_MOVED_ON = re.compile("Invalid job id|no longer pending|already (finished|complet)|is pending|disabled")
+
+
+def own_words(stderr: str) -> str:
+    """Slurm's message on one line."""
+    lines = (re.sub(r"^\w+: (error|fatal): ", "", line).strip() for line in stderr.splitlines())
+    return "; ".join(dict.fromkeys(filter(None, lines)))
+
+
+def dependency(start: Start) -> str:
+    return "?".join(f"afterany:{job_id}" for job_id in start.after_any)
+
+
+class Commands:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = scrub(env) | _OUTPUT_FORMAT
+
+    def ask(self, *argv: str, timeout: float = TIMEOUT) -> str:
+        """A command's output. Any failure is Unreachable, so it is never taken for an empty answer."""
+        try:
+            done = subprocess.run(
+                argv,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=timeout,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unreachable(f"{argv[0]} gave no answer in {timeout:g} s") from None
+        except OSError as error:
+            raise Unreachable(f"cannot run {argv[0]}: {error.strerror}") from error
+        if done.returncode:
+            words = own_words(done.stderr or done.stdout) or f"exit status {done.returncode}"
+            raise Unreachable(f"{argv[0]} failed: {words}")
+        return done.stdout
+
+    def cancel(self, job: JobRef, *, pending_only: bool = False) -> None:
+        state = ["--state=PENDING"] * pending_only
+        self._ask_about_job("scancel", f"--name={job.name}", *state, job.id)
+
+    def reschedule(self, job: JobRef, start: Start) -> bool:
+        changes = (f"Dependency={dependency(start)}", f"StartTime=now+{start.delay}")
+        return self._change(job, "PENDING", "update", f"JobId={job.id}", *changes)
+
+    def requeue(self, job: JobRef) -> bool:
+        return self._change(job, "RUNNING", "requeue", job.id)
+
+    def _change(self, job: JobRef, state: str, *arguments: str) -> bool:
+        # scontrol goes by id alone, which may by now be another job's.
+        filters = (f"--jobs={job.id}", f"--name={job.name}", f"--states={state}")
+        if not self._ask_about_job("squeue", "--noheader", "--format=%i", *filters):
+            return False
+        return self._ask_about_job("scontrol", *arguments) is not None
+
+    def _ask_about_job(self, *argv: str) -> str | None:
+        """None where the job has left the state that the command needs."""
+        try:
+            return self.ask(*argv)
+        except Unreachable as error:
+            if _JOB_MOVED_ON.search(str(error)):
+                return None
+            raise

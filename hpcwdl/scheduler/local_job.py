@@ -1,0 +1,139 @@
+"""The local scheduler's record of one job, which its driver appends to and any process may read."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.errors import ErrorType
+from hpcwdl.scheduler.machine import ProcessId, Share
+from hpcwdl.scheduler.protocol import Ending, JobRef, JobState
+from hpcwdl.store.files import mark, read_bytes
+
+CANCELLED = Ending(ErrorType.CANCELLED, "CANCELLED")
+
+
+class Submitted(Struct, frozen=True, tag=True):
+    name: str
+    elements: int
+    log_folder: str
+    driver: ProcessId
+    booted: int
+
+
+class Started(Struct, frozen=True, tag=True):
+    index: int
+    process: ProcessId
+    share: Share
+    end_time: int | None
+
+
+class Ended(Struct, frozen=True, tag=True):
+    index: int
+    ending: Ending
+
+
+_decode = msgspec.json.Decoder(Submitted | Started | Ended).decode
+
+
+class LocalJob:
+    def __init__(self, path: str, header: Submitted) -> None:
+        self.path = path
+        self.header = header
+        self.job = JobRef(os.path.basename(path), header.name)
+        self.running: dict[int, Started] = {}
+        self.ended: dict[int, Ending] = {}
+        self.next_index = 0
+        self.driven = True  # whether its driver is alive
+        self.changed = time.time()
+
+    @classmethod
+    def create(cls, folder: str, header: Submitted) -> "LocalJob":
+        os.makedirs(folder, exist_ok=True)
+        job_id = max(map(int, job_ids(folder)), default=0) + 1
+        while not mark(path := os.path.join(folder, str(job_id))):
+            job_id += 1
+        _append(path, header)
+        return cls(path, header)
+
+    @classmethod
+    def load(cls, path: str) -> "LocalJob | None":
+        """All up to the first line that was cut short."""
+        record = None
+        with suppress(OSError, msgspec.DecodeError):
+            for event in map(_decode, read_bytes(path).splitlines()):
+                if isinstance(event, Submitted):
+                    record = cls(path, event)
+                    record.changed = os.path.getmtime(path)
+                elif record:
+                    record._apply(event)
+        if record and not record.header.driver.find():
+            # Nobody will start the rest, nor record how those ended that ran on.
+            record.driven = False
+            record.running = {index: each for index, each in record.running.items() if each.process.find()}
+        return record
+
+    def add(self, event: Started | Ended) -> None:
+        self._apply(event)
+        self.changed = time.time()
+        with suppress(OSError):  # on a full disk the driver still knows
+            _append(self.path, event)
+
+    def cancel(self, pending_only: bool) -> None:
+        """Markers, so that any process can tell the driver."""
+        mark(f"{self.path}.closed")
+        if not pending_only:
+            mark(f"{self.path}.cancelled")
+
+    def is_closed(self) -> bool:
+        return os.path.exists(f"{self.path}.closed")
+
+    def is_cancelled(self) -> bool:
+        return os.path.exists(f"{self.path}.cancelled")
+
+    def has_pending(self) -> bool:
+        return self.next_index < self.header.elements and not self.is_closed()
+
+    def log(self, index: int) -> str:
+        return os.path.join(self.header.log_folder, f"{index}.log")
+
+    def note_stop(self, index: int, cause: str = "") -> None:
+        """In Slurm's wording, so that one reader serves both."""
+        words = f"JOB {self.job.id}_{index} ON local CANCELLED AT {time.strftime('%Y-%m-%dT%H:%M:%S')}"
+        with suppress(OSError), open(self.log(index), "a") as log:
+            print("***", *filter(None, [words, cause]), "***", file=log)
+
+    def states(self) -> Iterator[JobState]:
+        node = os.uname().nodename
+        for index, ending in self.ended.items():
+            yield JobState(self.job, "ended", index, node=node, ending=ending)
+        for index in self.running:
+            yield JobState(self.job, "running", index, node=node)
+        rest = self.header.elements - self.next_index
+        if rest and self.is_closed():
+            yield JobState(self.job, "ended", count=rest, ending=CANCELLED)
+        elif rest and self.driven:
+            yield JobState(self.job, "pending", count=rest, waiting_for="other shards must end first")
+
+    def _apply(self, event: Started | Ended) -> None:
+        self.next_index = max(self.next_index, event.index + 1)
+        if isinstance(event, Started):
+            self.running[event.index] = event
+        else:
+            self.running.pop(event.index, None)
+            self.ended[event.index] = event.ending
+
+
+def job_ids(folder: str) -> list[str]:
+    try:
+        return sorted(filter(str.isdecimal, os.listdir(folder)), key=int)
+    except FileNotFoundError:
+        return []
+
+
+def _append(path: str, event: Struct) -> None:
+    with open(path, "ab", buffering=0) as stream:
+        stream.write(msgspec.json.encode(event) + b"\n")

@@ -1,0 +1,91 @@
+"""What accounting lets one user do: the accounts and QOS they may use, and the limits of each."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from hpcwdl.scheduler.records import Record, least, names, number
+from hpcwdl.units import parse_duration
+
+GRANT_COLUMNS = ("Account", "Partition", "QOS", "DefaultQOS")
+QOS_COLUMNS = ("Name", "MaxWall", "MaxSubmitPU", "MaxSubmitPA", "GrpSubmit", "Flags", "Preempt")
+
+
+class Qos(Struct, frozen=True):
+    name: str
+    max_time: int | None = None
+    max_submit_jobs: int | None = None
+    flags: tuple[str, ...] = ()
+    preemptible: bool = False
+
+
+class Right(Struct, frozen=True):
+    """One way to submit: an association with one of its QOS."""
+
+    accounts: tuple[str, ...]  # the account, then those above it
+    partition: str | None  # where the association is for one partition only
+    qos: Qos | None  # None where the database did not say
+    default_account: bool
+    default_qos: bool
+    max_time: int | None
+    max_submit_jobs: int | None
+
+
+class Rights(Struct, frozen=True):
+    """Empty where nothing is enforced or nothing can be read."""
+
+    held: tuple[Right, ...] = ()
+    qos: dict[str, Qos] = {}
+
+
+def read_rights(
+    user: str, associations: Sequence[Record], grants: Sequence[Record], qos_rows: Sequence[Record]
+) -> Rights:
+    """`associations` are the controller's; `grants` and `qos_rows` are the database's."""
+    victims = {name for row in qos_rows for name in names(row, "Preempt")}
+    qos = {row["Name"]: _qos(row, row["Name"] in victims) for row in qos_rows if "Name" in row}
+    accounts = {record["Account"]: record for record in associations if "UserName" not in record}
+    granted = {(row.get("Account"), row.get("Partition")): row for row in grants}
+    held: list[Right] = []
+    for association in associations:
+        if _without_id(association.get("UserName", "")) == user:
+            grant = granted.get((association["Account"], association.get("Partition")), {})
+            held += _rights(association, accounts, grant, qos)
+    return Rights(tuple(held), qos)
+
+
+def _qos(row: Record, preemptible: bool) -> Qos:
+    return Qos(
+        row["Name"],
+        parse_duration(row["MaxWall"]) if "MaxWall" in row else None,
+        least(*(number(row, field) for field in ("MaxSubmitPU", "MaxSubmitPA", "GrpSubmit"))),
+        tuple(names(row, "Flags")),
+        preemptible,
+    )
+
+
+def _rights(
+    association: Record, accounts: dict[str, Record], grant: Record, known: dict[str, Qos]
+) -> Iterator[Right]:
+    lineage = [association["Account"]]
+    while parent := accounts.get(lineage[-1], {}).get("ParentAccount"):
+        lineage.append(_without_id(parent))
+    shared = (number(accounts.get(name, {}), "GrpSubmitJobs") for name in lineage)
+    max_jobs = least(number(association, "MaxSubmitJobs"), number(association, "GrpSubmitJobs"), *shared)
+    minutes = number(association, "MaxWallPJ")
+    choices: list[Qos | None] = [known.get(name, Qos(name)) for name in names(grant, "QOS")]
+    for qos in choices or [None]:
+        # A QOS's limit replaces the association's, even a lower one.
+        yield Right(
+            tuple(lineage),
+            association.get("Partition"),
+            qos,
+            default_account=association.get("DefAssoc") == "Yes",
+            default_qos=not qos or len(choices) == 1 or qos.name == grant.get("DefaultQOS", "normal"),
+            max_time=(qos and qos.max_time) or (minutes and minutes * 60),
+            max_submit_jobs=qos.max_submit_jobs if qos and qos.max_submit_jobs is not None else max_jobs,
+        )
+
+
+def _without_id(name: str) -> str:
+    return name.partition("(")[0]

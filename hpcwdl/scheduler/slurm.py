@@ -1,0 +1,102 @@
+"""Slurm through its command-line programs."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from hpcwdl.scheduler.commands import Commands
+from hpcwdl.scheduler.endings import read_ending
+from hpcwdl.scheduler.environment import scrub
+from hpcwdl.scheduler.protocol import Cluster, Ending, Job, JobRef, JobState, Refused, Unreachable
+from hpcwdl.scheduler.records import Record, parse_config, parse_records, parse_table
+from hpcwdl.scheduler.rights import GRANT_COLUMNS, QOS_COLUMNS, Rights, read_rights
+from hpcwdl.scheduler.sbatch import Submitter
+from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows
+from hpcwdl.scheduler.survey import current_user, survey
+
+_DATABASE_TIMEOUT = 15
+_CLOCK_SKEW = 300
+_IDS_A_QUERY = 1000
+
+
+class Slurm(Commands):
+    def __init__(self, env: Mapping[str, str]) -> None:
+        super().__init__(env)
+        self._submitter = Submitter(scrub(env))
+        self._has_accounting = True
+
+    def describe(self) -> Cluster:
+        config, user = self._config(), current_user()
+        return survey(config, self._partitions(), self._nodes(), user, self._rights(config, user.name))
+
+    def directives(self, job: Job) -> list[str]:
+        return self._submitter.directives(job)
+
+    def command(self, job: Job) -> list[str]:
+        return self._submitter.command(job)
+
+    def submit(self, job: Job) -> str:
+        try:
+            return self._submitter.submit(job)
+        except Refused:
+            if not job.avoid_nodes:
+                raise
+        # A doubtful node is better than none.
+        return self._submitter.submit(replace(job, avoid_nodes=()))
+
+    def poll(self) -> list[JobState]:
+        text = self.ask("squeue", "--me", "--all", "--states=all", "--noheader", f"--Format={SQUEUE_FORMAT}")
+        return list(parse_rows(text))
+
+    def recall(self, jobs: Sequence[JobRef], since: float) -> list[JobState]:
+        ids = sorted({job.id for job in jobs})
+        states: list[JobState] = []
+        try:
+            for first in range(0, len(ids) if self._has_accounting else 0, _IDS_A_QUERY):
+                states += self._history(ids[first : first + _IDS_A_QUERY], since - _CLOCK_SKEW)
+        except Unreachable as error:
+            # Accounting only adds detail, so a run does not wait for a database that is down.
+            self._has_accounting = not any(words in str(error) for words in ("is disabled", "cannot run"))
+        return latest(states, set(jobs))
+
+    def read_ending(self, log_text: str) -> Ending | None:
+        return read_ending(log_text)
+
+    def has_news(self) -> bool:
+        return False
+
+    def _config(self) -> Record:
+        return parse_config(self.ask("scontrol", "show", "config"))
+
+    def _partitions(self) -> list[Record]:
+        return parse_records(self.ask("scontrol", "--all", "show", "partition"), "PartitionName")
+
+    def _nodes(self) -> list[Record]:
+        return parse_records(self.ask("scontrol", "--all", "show", "node"), "NodeName")
+
+    def _history(self, ids: Sequence[str], since: float) -> Iterator[JobState]:
+        options = ("--noheader", "--parsable2", "--allocations", "--duplicates", f"--format={SACCT_FORMAT}")
+        age = max(0, round(time.time() - since))
+        filters = (f"--user={os.getuid()}", f"--jobs={','.join(ids)}", f"--starttime=now-{age}")
+        return parse_rows(self.ask("sacct", *options, *filters, timeout=_DATABASE_TIMEOUT))
+
+    def _rights(self, config: Record, user: str) -> Rights:
+        if "associations" not in config.get("AccountingStorageEnforce", ""):
+            return Rights()
+        associations: list[Record] = []
+        grants: list[Record] = []
+        qos: list[Record] = []
+        with suppress(Unreachable):  # what stays unknown, sbatch will tell
+            text = self.ask("scontrol", "show", "assoc_mgr", "flags=assoc", f"users={user}")
+            associations = parse_records(text, "ClusterName")
+            qos = self._table("qos", QOS_COLUMNS)
+            grants = self._table("assoc", GRANT_COLUMNS, f"user={user}", f"cluster={config['ClusterName']}")
+        return read_rights(user, associations, grants, qos)
+
+    def _table(self, entity: str, columns: Sequence[str], *filters: str) -> list[Record]:
+        query = ("show", entity, *filters, f"format={','.join(columns)}")
+        text = self.ask("sacctmgr", "--noheader", "--parsable2", *query, timeout=_DATABASE_TIMEOUT)
+        return parse_table(text, columns)
