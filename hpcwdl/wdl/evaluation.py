@@ -1,0 +1,97 @@
+"""Computing the value of a formula."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import Json
+from hpcwdl.wdl.coercion import Convert, converter
+from hpcwdl.wdl.language import Error, Expr, Type
+from hpcwdl.wdl.language.functions import Files, Library
+from hpcwdl.wdl.language.types import fits
+from hpcwdl.wdl.language.values import Wrapped, unwrap, wrap
+from hpcwdl.wdl.program import Declaration, Formula
+
+
+class Place(Files, Protocol):
+    """The files around an evaluation."""
+
+    formula: Formula  # the one being evaluated
+
+    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+        """The value of a File or Directory that is declared with this text."""
+
+
+class _Environment:
+    """As much of miniwdl's Bindings as expressions use."""
+
+    def __init__(self, formula: Formula, values: Mapping[str, Json]) -> None:
+        self.types = formula.needs
+        self.values = values
+
+    def __getitem__(self, name: str) -> object:
+        return wrap(self.values[name], self.types[name])
+
+
+class Evaluator:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._libraries: dict[str, Library] = {}
+        self._converters: dict[int, tuple[Type.Base, Convert]] = {}
+
+    def evaluate(
+        self, formula: Formula, values: Mapping[str, Json], what: str, check_paths: bool = False
+    ) -> Json:
+        """Raises ShardError, whose message names the file, the line and `what`.
+
+        Paths in a value that is merely passed on are taken as they are, unless `check_paths` is set.
+        """
+        if formula.copies and not check_paths:
+            return values[formula.copies]
+        if (library := self._libraries.get(formula.version)) is None:
+            library = self._libraries[formula.version] = Library(formula.version)
+        library.files = self.place
+        self.place.formula = formula
+        try:
+            result = formula.expr.eval(_Environment(formula, values), library)  # type: ignore[arg-type]
+            if isinstance(result, Wrapped) and not check_paths and fits(result.type, formula.type):
+                return result.plain
+            return self.convert(unwrap(result), formula.type)
+        except (Error.RuntimeError, ValueError) as error:
+            raise _explained(error, formula, what) from None
+
+    def convert(self, value: Json, wdl_type: Type.Base) -> Json:
+        if id(wdl_type) not in self._converters:
+            convert = converter(wdl_type, lambda path, path_type: self.place.declared(path, path_type))
+            self._converters[id(wdl_type)] = (
+                wdl_type,
+                convert,
+            )  # the type is kept so that its id stays its own
+        return self._converters[id(wdl_type)][1](value)
+
+    def declare(self, declarations: Iterable[Declaration], values: dict[str, Json]) -> None:
+        """Add to `values` the declarations that it lacks."""
+        for declaration in declarations:
+            if (name := declaration.name) not in values:
+                values[name] = declaration.formula and self.evaluate(declaration.formula, values, name)
+
+
+def _explained(error: Exception, formula: Formula, what: str) -> ShardError:
+    pos = getattr(error, "pos", None)
+    where = f"{pos.uri}:{pos.line}" if pos else formula.where
+    cause: BaseException = error
+    while cause.__cause__:  # miniwdl wraps whatever a function raises
+        cause = cause.__cause__
+    if isinstance(cause, ShardError):
+        return ShardError(cause.error_type, f"{where}: {what}: {cause}")
+    if isinstance(cause, OSError) and cause.filename:
+        message = f"cannot read {cause.filename}: {cause.strerror}"
+    elif isinstance(cause, Error.NullValue) and str(cause) == "Null value":
+        message = f"{cause.node} has no value"
+    else:
+        message = str(cause) or "a value that it needs is not defined"
+        if isinstance(node := getattr(error, "node", None), Expr.Apply) and node.function_name.startswith(
+            "read_"
+        ):
+            message = f"{node}: {message}"
+    return ShardError(ErrorType.EVALUATION, f"{where}: {what}: {message[:500]}")

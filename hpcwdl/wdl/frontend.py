@@ -1,0 +1,166 @@
+"""WDL as a `FrontEnd`, and as a service to front ends whose jobs are WDL workflows."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from hpcwdl.errors import BadInput, ShardError
+from hpcwdl.frontend import Notify, Prepared, Submission
+from hpcwdl.model import Json
+from hpcwdl.site.settings import Site
+from hpcwdl.store.files import publishing
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.wdl.graph import Graph, Invoke
+from hpcwdl.wdl.inputs import InputReader
+from hpcwdl.wdl.parameters import Parameters
+from hpcwdl.wdl.places import fetch_within
+from hpcwdl.wdl.plan import WorkflowPlan
+from hpcwdl.wdl.preview import Preview
+from hpcwdl.wdl.program import Program
+from hpcwdl.wdl.stored import Copy, Manifest
+
+if TYPE_CHECKING:
+    from hpcwdl.wdl.loading import Loader
+
+_FOLDER = "wdl"
+
+
+def check(file: Path, site: Site, notify: Notify) -> str:
+    program = _loader().load(file)
+    count = len(program.all_tasks)
+    parts = [f"WDL {program.version}", f"{count} task{'s' * (count != 1)}"]
+    if program.workflow:
+        parts.insert(1, f"workflow {program.workflow.name}")
+    return ", ".join(parts)
+
+
+def template(file: Path, task: str | None) -> Json:
+    return Parameters(_loader().load(file).target(task)).template()
+
+
+def images(submission: Submission, site: Site) -> list[tuple[str, ...]]:
+    program = _loader().load(submission.files[0])
+    several = not program.workflow and submission.task is None and len(program.tasks) != 1
+    found = []
+    for target in program.all_tasks.values() if several else [program.target(submission.task)]:
+        reader = InputReader(Parameters(target), check_files=False)
+        common = reader.common(submission)
+        reader.problems.raise_any()
+        unknown = [name for name in reader.parameters.required() if name not in common]
+        found += Preview(Graph(target, common, unknown), common, os.getcwd()).images()
+    return list(dict.fromkeys(found))
+
+
+def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
+    if len(submission.files) > 1:
+        raise BadInput(
+            f"{submission.files[1]}: submit takes one WDL document; give inputs with -i or as NAME=VALUE"
+        )
+    if submission.repeat is not None or submission.partials:
+        raise BadInput(
+            "--repeat and --partials are for TES templates; give a WDL document a table with --rows"
+        )
+    copy, loader = Copy(run, _FOLDER), _loader(_FOLDER)
+    program = loader.load(submission.files[0])
+    reader = InputReader(Parameters(program.target(submission.task)))
+    manifest = Manifest(loader.sources, submission.task, os.getcwd())
+    common = reader.common(submission)
+    if submission.rows:
+        manifest.columns, rows = reader.rows(submission.rows, notify)
+        manifest.rows = _store_rows(copy, rows)
+        if not manifest.rows:
+            reader.problems.add(f"{submission.rows} has no rows")
+    else:
+        reader.require(reader.mentioned)
+    reader.problems.raise_any()
+    _fetch(common, reader, run)
+    return _store(copy, manifest, program, loader.texts, common)
+
+
+def open_plan(run: RunFolder, site: Site, saved: bytes | None) -> WorkflowPlan:
+    return open_instances(run, _FOLDER, saved)
+
+
+def prepare_instances(
+    file: Path | str,
+    instances: Sequence[dict[str, Json]],
+    run: RunFolder,
+    folder: str,
+    *,
+    prefixes: Sequence[str] | None = None,
+    task: str | None = None,
+    check_files: bool = True,
+) -> Prepared:
+    """Prepare one instance of a document (a path or a URL) for each set of inputs. Raises BadInput.
+
+    All goes into `folder` within `run.documents`. An instance's keys are its prefix, then `.call`. Without
+    `check_files`, paths must be absolute, and need to exist only once a shard that takes them starts.
+    """
+    copy, loader = Copy(run, folder), _loader(folder)
+    program = loader.load(file)
+    target = program.target(task)
+    names = list(prefixes or (f"{target.name}[{number}]" for number in range(len(instances))))
+    parameters = Parameters(target)
+    reader = InputReader(parameters, check_files)
+    rows = []
+    for name, given in zip(names, instances, strict=True):
+        reader.mentioned = set()
+        rows.append(reader.named(given, where=f"{name}: "))
+        reader.require(reader.mentioned, f"{name}: ")
+    reader.problems.raise_any()
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    manifest = Manifest(loader.sources, task, os.getcwd(), columns, _store_rows(copy, rows), names, True)
+    return _store(copy, manifest, program, loader.texts, {})
+
+
+def open_instances(run: RunFolder, folder: str, saved: bytes | None) -> WorkflowPlan:
+    """The plan of what `prepare_instances` prepared. Its `finished` gives each instance's outputs."""
+    return WorkflowPlan(Copy(run, folder), saved)
+
+
+def _loader(folder: str = "") -> "Loader":
+    from hpcwdl.wdl.loading import Loader  # a run that is only being moved on needs no parser
+
+    return Loader(folder)
+
+
+def _store_rows(copy: Copy, rows: Iterable[dict[str, Json]]) -> int:
+    os.makedirs(copy.folder, exist_ok=True)
+    encode, count = msgspec.json.Encoder().encode, 0
+    with publishing(copy.rows) as stream:
+        for row in rows:
+            stream.write(encode(row) + b"\n")
+            count += 1
+    return count
+
+
+def _fetch(common: dict[str, Json], reader: InputReader, run: RunFolder) -> None:
+    for name in common.keys() & reader.parameters.inputs.keys():
+        try:
+            common[name] = fetch_within(common[name], reader.parameters.inputs[name].type, run)
+        except ShardError as error:
+            reader.problems.add(f"input {name}: {error}")
+    reader.problems.raise_any()
+
+
+def _store(
+    copy: Copy, manifest: Manifest, program: Program, texts: list[str], common: dict[str, Json]
+) -> Prepared:
+    graph = Graph(program.target(manifest.task), common, None if manifest.rows is None else manifest.columns)
+    calls = [step for step in graph.steps if isinstance(step, Invoke)]
+    copy.write(manifest, texts, common)
+    copy.remember(copy.name, program)
+    for task in {step.task for step in calls}:
+        copy.remember(task.id, task)
+    preview = Preview(graph, common, manifest.base, manifest.rows)
+    named_as_usual = manifest.prefixes is None
+    return Prepared(
+        name=graph.name,
+        uses_images=preview.uses_images(),
+        chained=len(calls) > 1,
+        totals=preview.totals() if named_as_usual else {},
+        foreseen=list(preview.foreseen()),
+    )

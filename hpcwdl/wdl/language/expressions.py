@@ -1,0 +1,105 @@
+"""Expression nodes that follow the specification, or Cromwell, where miniwdl's are stricter."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from WDL import Error, Expr, Type, Value
+
+from hpcwdl.wdl.language.types import Object
+from hpcwdl.wdl.language.values import WrappedMap, as_text, unwrap, wrap
+
+_ESCAPE = re.compile(r"\\([0-7]{3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
+_ESCAPED = dict(zip("\\\"'~$ntrbfav\n", [*"\\\"'~$\n\t\r\b\f\a\v", ""], strict=True))
+
+
+def unescape(text: str) -> str:
+    """Decode a string literal. An unknown escape stays as it is: patterns like "\\.bam$" are everywhere."""
+
+    def decode(match: re.Match[str]) -> str:
+        code = match[1]
+        if len(code) == 1:
+            return _ESCAPED.get(code, match[0])
+        return chr(int(code, 8) if code[0].isdigit() else int(code[1:], 16))
+
+    return _ESCAPE.sub(decode, text)
+
+
+class Text(Expr.String):
+    """A string or command whose literal parts are final, between a first and a last part that are quotes."""
+
+    def _eval(self, env: Any, stdlib: Any) -> Value.String:
+        parts = self.parts[1:-1]
+        return Value.String("".join([p if isinstance(p, str) else p.eval(env, stdlib).value for p in parts]))
+
+
+class Placeholder(Expr.Placeholder):
+    """Takes `true=` without `false=`, and values whose type is known only when the task runs."""
+
+    def _infer_type(self, type_env: Any) -> Type.Base:
+        if "true" in self.options or "false" in self.options:
+            self.options = {"true": "", "false": "", **self.options}
+        return Type.String() if isinstance(self.expr.type, Type.Any) else super()._infer_type(type_env)
+
+    def _eval(self, env: Any, stdlib: Any) -> Value.String:
+        try:
+            value = unwrap(self.expr.eval(env, stdlib))
+        except Error.NullValue:  # the specification makes an error that None caused an empty string
+            value = None
+        if value is None:
+            return Value.String(self.options.get("default", ""))
+        if isinstance(value, list) and "sep" in self.options:
+            return Value.String(self.options["sep"].join(map(as_text, value)))
+        text = as_text(value)
+        return Value.String(self.options.get(text, text) if isinstance(value, bool) else text)
+
+
+class Get(Expr.Get):
+    """Also reaches the members of an Object, and of what read_json gives."""
+
+    def _infer_type(self, type_env: Any) -> Type.Base:
+        try:
+            return super()._infer_type(type_env)
+        except Error.NoSuchMember as error:
+            if error.node is not self:
+                raise
+            owner, name = self.expr.type, str(self.member)
+            if isinstance(owner, Object):
+                return owner.known.get(name) or Type.Any(null=owner.null_safe)
+            if isinstance(owner, Type.Any):
+                return owner
+            if name in getattr(owner, "members", ()):
+                return owner.members[name]  # type: ignore[attr-defined,no-any-return]
+            raise
+
+    def _eval(self, env: Any, stdlib: Any) -> Value.Base:
+        owner = self.expr.eval(env, stdlib)
+        if not self.member:
+            return owner
+        if isinstance(owner, Value.Pair):
+            return owner.value[self.member == "right"]
+        if isinstance(owner, Value.Struct) and self.member in owner.value:
+            return owner.value[self.member]
+        members = owner.plain if isinstance(owner, WrappedMap) else unwrap(owner)
+        if isinstance(members, dict) and self.member in members:
+            return wrap(members[self.member], self.type)
+        if self.type.optional:
+            return Value.Null()
+        if members is None:
+            raise Error.NullValue(self.expr)
+        raise Error.EvalError(self, f"{self.expr} has no member {self.member}")
+
+
+class Provided(Expr.Null):
+    """Stands for a value that hpcwdl provides on the node."""
+
+    def _infer_type(self, type_env: Any) -> Type.Base:
+        return Type.Any()
+
+
+def descendants(expr: Expr.Base) -> Iterator[Expr.Base]:
+    """An expression and all beneath it."""
+    pending: list[Any] = [expr]
+    while pending:
+        yield (node := pending.pop())
+        pending.extend(node.children)

@@ -1,0 +1,125 @@
+"""Between JSON, in which hpcwdl keeps every value, and the objects that miniwdl computes with.
+
+Arrays and maps are wrapped, not copied, so `xs[i]` costs the same however long `xs` is.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from WDL import Type, Value
+
+from hpcwdl.model import Json
+
+_ANY = Type.Any()
+_STRING = Type.String()
+
+
+class _Items(Sequence[Value.Base]):
+    def __init__(self, plain: Sequence[Json], item_type: Type.Base) -> None:
+        self.plain = plain
+        self.item_type = item_type
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def __iter__(self) -> Iterator[Value.Base]:
+        return (wrap(item, self.item_type) for item in self.plain)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [wrap(item, self.item_type) for item in self.plain[index]]
+        return wrap(self.plain[index], self.item_type)
+
+
+class _Entries:
+    def __init__(self, plain: dict[str, Json], map_type: Type.Map) -> None:
+        self.plain = plain
+        self.key_type, self.value_type = map_type.item_type
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def __iter__(self) -> Iterator[tuple[Value.Base, Value.Base]]:
+        parsed = isinstance(self.key_type, (Type.Int, Type.Float, Type.Boolean))
+        for key, value in self.plain.items():
+            yield wrap(json.loads(key) if parsed else key, self.key_type), wrap(value, self.value_type)
+
+
+class Wrapped(Value.Base):
+    """An array or map that is a view of JSON."""
+
+    plain: Json
+
+    @property
+    def children(self) -> tuple[()]:
+        return ()  # else miniwdl visits every item at every mention of the value
+
+    @property
+    def json(self) -> Json:
+        return self.plain
+
+
+class WrappedArray(Wrapped, Value.Array):
+    def __init__(self, plain: Sequence[Json], item_type: Type.Base) -> None:
+        self.plain = plain
+        super().__init__(item_type, _Items(plain, item_type))  # type: ignore[arg-type]
+
+
+class WrappedMap(Wrapped, Value.Map):
+    def __init__(self, plain: dict[str, Json], map_type: Type.Map) -> None:
+        self.plain = plain
+        super().__init__(map_type.item_type, _Entries(plain, map_type))  # type: ignore[arg-type]
+
+
+def wrap(plain: Json, wdl_type: Type.Base = _ANY) -> Value.Base:
+    if isinstance(plain, str):
+        if isinstance(wdl_type, Type.File):
+            return Value.File(plain)
+        return Value.Directory(plain) if isinstance(wdl_type, Type.Directory) else Value.String(plain)
+    if isinstance(plain, bool):
+        return Value.Boolean(plain)
+    if isinstance(plain, (int, float)):
+        is_float = isinstance(plain, float) or isinstance(wdl_type, Type.Float)
+        return Value.Float(float(plain)) if is_float else Value.Int(int(plain))
+    if plain is None:
+        return Value.Null()
+    if isinstance(plain, dict):
+        return _wrap_mapping(plain, wdl_type)
+    return WrappedArray(plain, wdl_type.item_type if isinstance(wdl_type, Type.Array) else _ANY)
+
+
+def _wrap_mapping(plain: dict[str, Json], wdl_type: Type.Base) -> Value.Base:
+    if isinstance(wdl_type, Type.Pair):
+        left, right = wdl_type.left_type, wdl_type.right_type
+        return Value.Pair(left, right, (wrap(plain["left"], left), wrap(plain["right"], right)))
+    if isinstance(wdl_type, Type.StructInstance):
+        members = wdl_type.members or {}
+        return Value.Struct(wdl_type, {name: wrap(plain.get(name), kind) for name, kind in members.items()})
+    return WrappedMap(plain, wdl_type if isinstance(wdl_type, Type.Map) else Type.Map((_STRING, _ANY)))
+
+
+def unwrap(value: Value.Base) -> Json:
+    if isinstance(value, Wrapped):
+        return value.plain
+    if isinstance(value, Value.Array):
+        return [unwrap(item) for item in value.value]
+    if isinstance(value, Value.Map):
+        return {key_text(key.value): unwrap(item) for key, item in value.value}
+    if isinstance(value, Value.Pair):
+        return {"left": unwrap(value.value[0]), "right": unwrap(value.value[1])}
+    if isinstance(value, Value.Struct):
+        return {name: unwrap(value.value[name]) for name in getattr(value.type, "members", value.value)}
+    return value.value
+
+
+def key_text(key: Json) -> str:
+    """A map's key as JSON needs it."""
+    return key if isinstance(key, str) else json.dumps(key)
+
+
+def as_text(plain: Json) -> str:
+    """What a placeholder makes of a value."""
+    if isinstance(plain, float):
+        return f"{plain:.6f}"
+    return "" if plain is None else key_text(plain)

@@ -1,0 +1,84 @@
+"""Finding a task's output files once its command has ended."""
+
+import os
+
+from hpcwdl.attempt import Attempt, Command
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import digest
+from hpcwdl.transfer.urls import is_url
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.places import WorkPlace
+
+
+class OutputPlace(WorkPlace):
+    def __init__(self, run: RunFolder, attempt: Attempt) -> None:
+        super().__init__(run, attempt.folder)
+        self.attempt = attempt
+
+    def stream(self, name: str) -> str:
+        return self.folder.stdout if name == "stdout" else self.folder.stderr
+
+    def glob(self, pattern: str) -> list[str]:
+        from glob import glob
+
+        found = sorted(glob(pattern, root_dir=self.folder.work))
+        return [self._lasting(path) for path in map(self.locate, found) if os.path.isfile(path)]
+
+    def readable(self, path: str) -> str:
+        path = super().readable(path)
+        if not os.path.exists(path) and not (path := self._from_container(missing := path)):
+            raise ShardError(ErrorType.OUTPUT, f"the command did not make {missing}")
+        return path
+
+    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+        if is_url(path):
+            return path
+        try:
+            if not path:
+                raise ShardError(ErrorType.OUTPUT, "its path is empty")
+            found = self.readable(path)
+        except ShardError:
+            if wdl_type.optional:
+                return None
+            raise
+        if isinstance(wdl_type, Type.Directory) and not os.path.isdir(found):
+            raise ShardError(ErrorType.OUTPUT, f"{found} is not a folder")
+        return self._lasting(found)
+
+    def _keeping_place(self, path: str) -> str:
+        """Where a copy goes. Files that were siblings stay siblings."""
+        source, name = os.path.split(path)
+        folder = f"{self.folder.work}/kept-{digest(os.fsencode(source))[:8]}"
+        os.makedirs(folder, exist_ok=True)
+        return f"{folder}/{name}"
+
+    def _lasting(self, path: str) -> str:
+        """The path, or a copy if it leads into TMPDIR, which is about to be removed."""
+        if (
+            path.startswith(self.folder.path)
+            and os.path.dirname(path) == self.folder.work
+            and not os.path.islink(path)
+        ):
+            return path
+        if not (os.path.realpath(path) + "/").startswith(os.path.realpath(self.attempt.tmpdir) + "/"):
+            return path
+        import shutil
+
+        kept = self._keeping_place(path)
+        if not os.path.exists(kept):
+            (shutil.copytree if os.path.isdir(path) else shutil.copy2)(path, kept)
+        return kept
+
+    def _from_container(self, path: str) -> str:
+        """A copy of a file that only the container can see; empty if there is none."""
+        inside = os.path.islink(path) or not path.startswith(self.run.path + "/")
+        if not (self.attempt.images and inside):
+            return ""
+        kept = self._keeping_place(path)
+        if not os.path.exists(kept):
+            argv = ["bash", "-c", 'cp -RL -- "$0" "$1" 2>/dev/null; exit 0', path, kept]
+            self.attempt.execute(
+                Command(argv, self.folder.stdout, self.folder.stderr, image=self.attempt.images[0])
+            )
+        return kept if os.path.exists(kept) else ""

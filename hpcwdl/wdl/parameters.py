@@ -1,0 +1,76 @@
+"""The inputs that a user may give a task or workflow, and the names that they go by."""
+
+import re
+
+from hpcwdl.errors import did_you_mean
+from hpcwdl.model import Json
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import members_of
+from hpcwdl.wdl.program import Declaration, Task, Workflow, calls_in
+
+_OVERRIDE = re.compile(r"(|.+\.)(runtime|requirements|hints)(\.\w+|)")
+
+
+class Parameters:
+    def __init__(self, target: Task | Workflow) -> None:
+        self.target = target
+        self.inputs: dict[str, Declaration] = {}  # a call's inputs as CALL.NAME
+        self._closed: dict[str, str] = {}  # names that exist but may not be given, and why
+        self._calls: set[str] = set()  # of tasks, each followed by a dot
+        self._add(target, "")
+
+    def _add(self, callee: Task | Workflow, path: str) -> None:
+        self.inputs |= {
+            path + name: d for name, d in callee.inputs.items() if path + name not in self._closed
+        }
+        for node in callee.declarations if isinstance(callee, Task) else callee.body:
+            if isinstance(node, Declaration) and not node.is_input:
+                self._closed[path + node.name] = f"it is not in the input section of {callee.name}"
+        if isinstance(callee, Task):
+            self._calls.add(path)
+            return
+        for call in calls_in(callee.body):
+            for name, declaration in call.callee.inputs.items():
+                if name in call.inputs:
+                    self._closed[f"{path}{call.name}.{name}"] = (
+                        f"the workflow sets it at {call.inputs[name].where}"
+                    )
+                elif not callee.nested_inputs and not declaration.required:
+                    self._closed[f"{path}{call.name}.{name}"] = f"{callee.name} does not allow nested inputs"
+            self._add(call.callee, f"{path}{call.name}.")
+
+    def resolve(self, key: str) -> str | None:
+        """The name in `inputs`, or [CALL.]runtime[.NAME] or [CALL.]hints[.NAME], that a key stands for."""
+        for name in (key, key.removeprefix(f"{self.target.name}.")):
+            if name in self.inputs:
+                return name
+            if (match := _OVERRIDE.fullmatch(name)) and match[1] in self._calls:
+                return f"{match[1]}{'hints' if match[2] == 'hints' else 'runtime'}{match[3]}"
+        return None
+
+    def why_unknown(self, key: str) -> str:
+        name = key.removeprefix(f"{self.target.name}.")
+        if name in self._closed:
+            return f"cannot be given: {self._closed[name]}"
+        if match := _OVERRIDE.fullmatch(name):
+            calls = [call.removesuffix(".") for call in self._calls]
+            return f"names no call of a task{did_you_mean(match[1].removesuffix('.'), calls)}"
+        near = did_you_mean(name, list(self.inputs)) or did_you_mean(
+            name.rpartition(".")[2], list(self.inputs)
+        )
+        return f"is not an input of {self.target.name}{near}"
+
+    def required(self) -> list[str]:
+        return [name for name, declaration in self.inputs.items() if declaration.required]
+
+    def template(self) -> dict[str, Json]:
+        """The required inputs, each with its type in place of a value."""
+        return {f"{self.target.name}.{name}": _skeleton(self.inputs[name].type) for name in self.required()}
+
+
+def _skeleton(wdl_type: Type.Base) -> Json:
+    if isinstance(wdl_type, Type.Array):
+        return [_skeleton(wdl_type.item_type)]
+    if isinstance(wdl_type, Type.Map):
+        return {str(wdl_type.item_type[0]): _skeleton(wdl_type.item_type[1])}
+    return {name: _skeleton(member) for name, member in members_of(wdl_type).items()} or str(wdl_type)

@@ -1,0 +1,99 @@
+"""Where expressions find and put files: on the submitting side, and in a shard's folder."""
+
+import os
+
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import Json
+from hpcwdl.store.files import publish
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.values import digest
+from hpcwdl.transfer.urls import TransferError, is_url
+from hpcwdl.wdl.coercion import converter
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import paths_in
+from hpcwdl.wdl.program import Formula
+
+
+def download(url: str, run: RunFolder) -> str:
+    from hpcwdl.transfer.fetch import fetch
+
+    try:
+        return str(fetch(url, run.downloads))
+    except TransferError as error:
+        raise ShardError(ErrorType.INPUT, str(error)) from None
+
+
+def fetch_within(value: Json, wdl_type: Type.Base, run: RunFolder) -> Json:
+    """The value with local copies in place of its URLs."""
+    if not any(map(is_url, paths_in(value, wdl_type))):
+        return value
+    return converter(wdl_type, lambda path, _: download(path, run) if is_url(path) else path)(value)
+
+
+class BasePlace:
+    formula: Formula  # the one being evaluated
+
+    def __init__(self, run: RunFolder, written: str) -> None:
+        self.run = run
+        self.written = written
+
+    def locate(self, path: str) -> str:
+        raise NotImplementedError
+
+    def readable(self, path: str) -> str:
+        return download(path, self.run) if is_url(path) else self.locate(path)
+
+    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+        return self.locate(path)
+
+    def write(self, content: bytes, suffix: str) -> str:
+        """Named by content, so that evaluating again gives the same value."""
+        path = f"{self.written}/{digest(content)}{suffix}"
+        if not os.path.exists(path):
+            os.makedirs(self.written, exist_ok=True)
+            publish(path, content)
+        return path
+
+    def stream(self, name: str) -> str:
+        raise NotImplementedError
+
+    def glob(self, pattern: str) -> list[str]:
+        raise NotImplementedError
+
+
+class PlanPlace(BasePlace):
+    """A relative path starts from where the run was submitted, else from its document; else it stays as it is."""
+
+    def __init__(self, run: RunFolder, base: str) -> None:
+        super().__init__(run, run.written)
+        self.base = base
+
+    def locate(self, path: str) -> str:
+        path = path.removeprefix("file://")
+        if not path or is_url(path):
+            return path
+        if not path.startswith("/"):
+            candidates = (os.path.join(folder, path) for folder in (self.base, self.formula.folder) if folder)
+            path = next(filter(os.path.exists, candidates), path)
+        return os.path.normpath(path)
+
+
+class PrivatePlace(PlanPlace):
+    """For a task's private declarations, where a relative path may well name a file that the command will make."""
+
+    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+        return self.locate(path) if self.formula.version not in ("draft-2", "1.0", "1.1") else path
+
+
+class WorkPlace(BasePlace):
+    """A relative path starts from the working folder."""
+
+    def __init__(self, run: RunFolder, folder: ShardFolder) -> None:
+        super().__init__(run, folder.written)
+        self.folder = folder
+
+    def locate(self, path: str) -> str:
+        return path if is_url(path) else os.path.normpath(os.path.join(self.folder.work, path))
+
+    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+        return self.readable(path)

@@ -1,0 +1,140 @@
+"""What can be told of a run's calls before anything has run: their images, requests and numbers."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+from hpcwdl.errors import ShardError
+from hpcwdl.model import Json, Shard
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.transfer.urls import is_url
+from hpcwdl.wdl.attributes import IMAGES, BadAttribute, Needs, interpret
+from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.graph import Compute, Graph, Invoke, Slot, Step
+from hpcwdl.wdl.places import PlanPlace
+from hpcwdl.wdl.program import Formula
+
+# Leaving one of these out cannot make a request look impossible that is not.
+_SAFE_TO_OMIT = {
+    *IMAGES,
+    "cpu",
+    "cpus",
+    "memory",
+    "memory_mb",
+    "disks",
+    "time",
+    "time_minutes",
+    "runtime_minutes",
+}
+
+
+class _QuietPlace(PlanPlace):
+    """Fetches and writes nothing."""
+
+    def readable(self, path: str) -> str:
+        if is_url(path):
+            raise ValueError("not fetched yet")
+        return self.locate(path)
+
+    def write(self, content: bytes, suffix: str) -> str:
+        raise ValueError("not written yet")
+
+
+class Preview:
+    def __init__(self, graph: Graph, common: dict[str, Json], base: str, rows: int | None = None) -> None:
+        self.graph = graph
+        self.rows = rows
+        self._evaluator = Evaluator(_QuietPlace(RunFolder(""), base))
+        self._known = {slot: common[name] for name, slot in graph.common.items()}
+        self._tried: set[Slot] = set()
+        self._calls = [step for step in graph.steps if isinstance(step, Invoke) and self._count(step) != 0]
+
+    def images(self) -> list[tuple[str, ...]]:
+        found = [needs.images for step in self._calls if (needs := self._needs(step)[0])]
+        return list(dict.fromkeys(names for images in found for names in images))
+
+    def uses_images(self) -> bool:
+        for step in self._calls:
+            needs, unknown = self._needs(step)
+            if (needs and needs.images) or unknown.intersection(IMAGES):
+                return True
+        return False
+
+    def totals(self) -> dict[str, int]:
+        return {self.graph.name + step.call: count for step in self._calls if (count := self._count(step))}
+
+    def foreseen(self) -> Iterator[Shard]:
+        """Stand-ins for the calls that are sure to run."""
+        for step in self._calls:
+            needs, unknown = self._needs(step)
+            if needs and self._count(step) and unknown <= _SAFE_TO_OMIT:
+                call = self.graph.name + step.call
+                yield Shard(call, call, step.task.name, "wdl", step.task.id, request=needs.request)
+
+    def _count(self, step: Step) -> int | None:
+        """How many times a step will be performed, if that can be told."""
+        factors: list[int | None] = []
+        for each in (step, *step.block.path):
+            if each.guard is not None:
+                factors.append(int(self._known[each.guard] is True) if self._learn(each.guard) else None)
+        for scatter in step.block.path:
+            items = (
+                self._evaluate(scatter.bound.formula, self._values(scatter.bound.slots))
+                if scatter.bound
+                else []
+            )
+            factors.append(len(items[0]) if items else None if scatter.bound else self.rows)
+        if 0 in factors or None not in factors:
+            return math.prod(factor or 0 for factor in factors)
+        return None
+
+    def _learn(self, slot: Slot) -> bool:
+        step = self.graph.fillers.get(slot)
+        if slot not in self._tried and isinstance(step, Compute) and step.source is None:
+            self._tried.add(slot)
+            if step.guard is None or self._learn(step.guard):
+                if step.bound is None or (step.guard is not None and self._known[step.guard] is not True):
+                    self._known[slot] = None
+                else:
+                    for value in self._evaluate(step.bound.formula, self._values(step.bound.slots)):
+                        self._known[slot] = value
+        return slot in self._known
+
+    def _values(self, slots: dict[str, Slot]) -> dict[str, Json]:
+        return {name: self._known[slot] for name, slot in slots.items() if self._learn(slot)}
+
+    def _evaluate(self, formula: Formula, values: dict[str, Json]) -> list[Json]:
+        """The value, or nothing where it cannot be told."""
+        if formula.needs.keys() <= values.keys():
+            with suppress(ShardError):
+                return [self._evaluator.evaluate(formula, values, "")]
+        return []
+
+    def _needs(self, step: Invoke) -> tuple[Needs | None, set[str]]:
+        """What a call asks for, and the attributes that had to be left out of that."""
+        task = step.task
+        values = self._values(step.given)
+        for name, bound in step.inputs.items():
+            for value in self._evaluate(bound.formula, self._values(bound.slots)):
+                values[name] = value
+        for declaration in task.for_runtime:
+            name = declaration.name
+            if name in values and values[name] is None and not declaration.type.optional:
+                del values[name]
+            elif name in step.inputs or name in step.given or declaration.required:
+                continue
+            for value in self._evaluate(declaration.formula, values) if declaration.formula else [None]:
+                values[name] = value
+        runtime, hints = (
+            {name: value for name, formula in formulas.items() for value in self._evaluate(formula, values)}
+            for formulas in (task.runtime, task.hints)
+        )
+        overrides = self._values(step.overrides)
+        unknown = (task.runtime.keys() - runtime.keys()) | (task.hints.keys() - hints.keys())
+        for name in step.overrides.keys() - overrides.keys():
+            unknown.add(attribute := name.partition(".")[2])
+            runtime.pop(attribute, None)
+        try:
+            return interpret(runtime, hints, overrides), unknown
+        except BadAttribute:
+            return None, unknown | (runtime.keys() & IMAGES)

@@ -1,0 +1,105 @@
+"""A checked WDL document, reduced to what running it takes. It can be loaded without the parser."""
+
+from msgspec import Struct
+
+from hpcwdl.errors import BadInput, did_you_mean
+from hpcwdl.model import Json
+from hpcwdl.wdl.language import Expr, Type
+
+
+class Formula(Struct, eq=False):
+    """An expression, and the type that its value must take."""
+
+    expr: Expr.Base
+    type: Type.Base
+    needs: dict[str, Type.Base]  # the names that it mentions
+    version: str
+    where: str  # file and line
+    folder: str  # of its document, for relative paths
+    copies: str | None = None  # set where it is just this name, whose value needs no conversion
+
+
+class Declaration(Struct, eq=False):
+    name: str
+    type: Type.Base
+    formula: Formula | None
+    is_input: bool = False
+    is_env: bool = False
+    label: str = ""  # an output's name as others see it
+
+    @property
+    def required(self) -> bool:
+        return self.formula is None and not self.type.optional
+
+
+class Task(Struct, eq=False):
+    id: str  # Shard.task
+    name: str
+    inputs: dict[str, Declaration]
+    declarations: list[Declaration]  # inputs too, each after those that it needs
+    for_runtime: list[Declaration]  # those that the runtime section and the hints need
+    for_paths: list[Declaration]  # those that name files, which may have to be fetched beforehand
+    runtime: dict[str, Formula]
+    hints: dict[str, Formula]
+    command: Formula
+    outputs: list[Declaration]
+    meta: Json
+    parameter_meta: Json
+    provided: tuple[str, ...]  # which of `wdl` and `task` it uses
+    digest: str  # of its text and its types
+
+
+class Call(Struct, eq=False):
+    name: str
+    callee: "Task | Workflow"
+    inputs: dict[str, Formula]
+    after: list[str]
+
+
+class Section(Struct, eq=False):
+    """A scatter, or with no variable a conditional."""
+
+    variable: str | None
+    formula: Formula
+    body: "list[Declaration | Call | Section]"
+
+
+class Workflow(Struct, eq=False):
+    name: str
+    inputs: dict[str, Declaration]
+    body: list[Declaration | Call | Section]  # inputs too
+    outputs: list[Declaration]
+    nested_inputs: bool  # whether the inputs file may reach into its calls
+
+
+class Program(Struct, eq=False):
+    name: str  # of its main document
+    version: str
+    workflow: Workflow | None
+    tasks: dict[str, Task]  # the document's own, by name
+    all_tasks: dict[str, Task]  # with those of its imports, by id
+
+    def target(self, task: str | None) -> Task | Workflow:
+        """What to run: the named task, else the workflow, else the only task. Raises BadInput."""
+        if self.workflow and task in (None, self.workflow.name):
+            return self.workflow
+        if task in self.tasks or (task is None and len(self.tasks) == 1):
+            return self.tasks[task or next(iter(self.tasks))]
+        if not self.tasks:
+            raise BadInput(f"{self.name} has no task{f' named {task}' if task else ' or workflow to run'}")
+        choice = f"choose one with --task: {', '.join(self.tasks)}"
+        if task is None:
+            raise BadInput(f"{self.name} has several tasks and no workflow; {choice}")
+        raise BadInput(
+            f"{self.name} has no task named {task}{did_you_mean(task, list(self.tasks)) or '; ' + choice}"
+        )
+
+
+def calls_in(body: list[Declaration | Call | Section]) -> list[Call]:
+    found = []
+    for node in body:
+        if isinstance(node, Section):
+            found += calls_in(node.body)
+        elif isinstance(node, Call):
+            found.append(node)
+    return found

@@ -1,0 +1,118 @@
+"""What a task can know of itself: the `wdl` object, and `task` of WDL 1.2."""
+
+import os
+
+from hpcwdl.attempt import Attempt
+from hpcwdl.model import Json
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import Object, Struct, struct_of, type_of
+from hpcwdl.wdl.program import Task
+
+PROVIDED = ("wdl", "task")
+_SLURM_HINTS = {"partition": "", "node": "", "allocation_source": "", "end_time": 0, "gpu_ids": [""]}
+
+
+def _optional(wdl_type: Type.Base) -> Type.Base:
+    if isinstance(wdl_type, Object):
+        return Object(
+            known={name: _optional(member) for name, member in wdl_type.known.items()}, null_safe=True
+        )
+    return wdl_type.copy(optional=True)
+
+
+def wdl_type(hints: Json, meta: Json, parameter_meta: Json) -> Struct:
+    runtime: dict[str, Type.Base] = {
+        "container": Type.String(optional=True),
+        "cpu": Type.Int(),
+        "memory": Type.Int(),
+        "disks": Type.Map((Type.String(), Type.Float())),
+        "gpu": Type.Int(),
+        "retries": Type.Int(),
+        "returnCode": Type.Int(optional=True),
+    }
+    members = {
+        "runtime": struct_of("wdl.runtime", runtime),
+        "hints": _optional(type_of({**hints, "slurm": _SLURM_HINTS})),
+        "meta": type_of(meta),
+        "parameter_meta": type_of(parameter_meta),
+    }
+    return struct_of("wdl", members)
+
+
+def task_type(meta: Json, parameter_meta: Json, *, finished: bool) -> Struct:
+    members: dict[str, Type.Base] = {
+        "name": Type.String(),
+        "id": Type.String(),
+        "container": Type.String(optional=True),
+        "cpu": Type.Float(),
+        "memory": Type.Int(),
+        "gpu": Type.Array(Type.String()),
+        "fpga": Type.Array(Type.String()),
+        "disks": Type.Map((Type.String(), Type.Int())),
+        "attempt": Type.Int(),
+        "end_time": Type.Int(optional=True),
+        "return_code": Type.Int(optional=not finished),
+        "meta": type_of(meta),
+        "parameter_meta": type_of(parameter_meta),
+        "ext": type_of({"slurm": _SLURM_HINTS}),
+    }
+    return struct_of("task", members)
+
+
+def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, Json]:
+    """The values of those of `wdl` and `task` that the task uses."""
+    if not task.provided:
+        return {}
+    shard, allocation = attempt.shard, attempt.allocation
+    container = attempt.images[0].reference if attempt.images else None
+    disks = _disks(attempt)
+    slurm = {
+        "partition": allocation.partition or None,
+        "node": allocation.node or None,
+        "allocation_source": allocation.source,
+        "end_time": allocation.end_time,
+        "gpu_ids": list(allocation.gpu_ids),
+    }
+    asked = shard.hints.get("slurm")
+    values = {
+        "wdl": {
+            "runtime": {
+                "container": container,
+                "cpu": allocation.cpu,
+                "memory": allocation.memory,
+                "disks": {mount: float(size) for mount, size in disks.items()},
+                "gpu": len(allocation.gpu_ids),
+                "retries": attempt.number,
+                "returnCode": return_code,
+            },
+            "hints": {**shard.hints, "slurm": {**(asked if isinstance(asked, dict) else {}), **slurm}},
+            "meta": task.meta,
+            "parameter_meta": task.parameter_meta,
+        },
+        "task": {
+            "name": task.name,
+            "id": shard.key,
+            "container": container,
+            "cpu": float(allocation.cpu),
+            "memory": allocation.memory,
+            "gpu": list(allocation.gpu_ids),
+            "fpga": [],
+            "disks": disks,
+            "attempt": attempt.number,
+            "end_time": allocation.end_time,
+            "return_code": return_code,
+            "meta": task.meta,
+            "parameter_meta": task.parameter_meta,
+            "ext": {"slurm": slurm},
+        },
+    }
+    return {name: values[name] for name in task.provided}
+
+
+def _disks(attempt: Attempt) -> dict[str, int]:
+    """Slurm sets no disk space aside, so this is the request, or else what is free in the working folder."""
+    work = attempt.folder.work
+    if asked := attempt.shard.request.disks:
+        return {mount or work: size for mount, size in asked}
+    space = os.statvfs(work)
+    return {work: space.f_bavail * space.f_frsize}

@@ -1,0 +1,105 @@
+"""Carrying out one shard of a WDL task, on the node."""
+
+import os
+
+from hpcwdl.attempt import Attempt, Command
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import Json, Shard
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.fingerprints import Input, Inspector
+from hpcwdl.wdl.language.types import holds_paths, paths_in
+from hpcwdl.wdl.language.values import as_text
+from hpcwdl.wdl.outputs import OutputPlace
+from hpcwdl.wdl.places import WorkPlace
+from hpcwdl.wdl.program import Task
+from hpcwdl.wdl.reflection import provide
+from hpcwdl.wdl.stored import load_task
+
+
+class Runner:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._tasks: dict[str, Task] = {}
+        self._inspector = Inspector(run)
+        self._evaluator = Evaluator(WorkPlace(run, ShardFolder(run.path)))
+
+    def run(self, attempt: Attempt) -> None:
+        task = self._task(attempt.shard)
+        inputs = self._inputs(task, attempt.shard)
+        attempt.fingerprint = _fingerprint(task, inputs)
+        values = {name: given.value for name, given in inputs.items()} | provide(task, attempt, None)
+        self._evaluator.place = WorkPlace(self._run, attempt.folder)
+        self._evaluator.declare(task.declarations, values)
+        code = attempt.execute(self._command(task, attempt, inputs, values))
+        _judge(code, attempt)
+        self._collect(task, attempt, values | provide(task, attempt, code))
+
+    def fingerprint(self, shard: Shard) -> dict[str, str]:
+        task = self._task(shard)
+        try:
+            return _fingerprint(task, self._inputs(task, shard))
+        except ShardError:
+            return {}
+
+    def _task(self, shard: Shard) -> Task:
+        if shard.task not in self._tasks:
+            self._tasks[shard.task] = load_task(self._run, shard.task)
+        return self._tasks[shard.task]
+
+    def _inputs(self, task: Task, shard: Shard) -> dict[str, Input]:
+        given = shard.inputs | shard.details.get("declared", {})
+        return {
+            d.name: self._inspector.inspect(d, given[d.name]) for d in task.declarations if d.name in given
+        }
+
+    def _command(
+        self, task: Task, attempt: Attempt, inputs: dict[str, Input], values: dict[str, Json]
+    ) -> Command:
+        folder = attempt.folder
+        script = self._evaluator.evaluate(task.command, values, "command")
+        with open(folder.command, "wb") as stream:
+            stream.write(os.fsencode(script))
+        reads = [path for given in inputs.values() for path in given.paths]
+        for declaration in task.declarations:
+            if declaration.name not in inputs:
+                paths = paths_in(values[declaration.name], declaration.type)
+                reads += [path for path in paths if not path.startswith(folder.path) and os.path.exists(path)]
+        return Command(
+            argv=["bash", folder.command],
+            stdout=folder.stdout,
+            stderr=folder.stderr,
+            workdir=folder.work,
+            env={d.name: as_text(values[d.name]) for d in task.declarations if d.is_env},
+            image=attempt.images[0] if attempt.images else None,
+            reads=reads,
+            modules=attempt.shard.details.get("modules", ()),
+        )
+
+    def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json]) -> None:
+        evaluator = self._evaluator
+        evaluator.place = OutputPlace(self._run, attempt)
+        for output in task.outputs:
+            assert output.formula
+            value = evaluator.evaluate(output.formula, values, f"output {output.label}", check_paths=True)
+            values[output.name] = attempt.outputs[output.label] = value
+            if holds_paths(output.type):
+                attempt.output_paths += [
+                    path for path in paths_in(value, output.type) if path.startswith("/")
+                ]
+
+
+def _fingerprint(task: Task, inputs: dict[str, Input]) -> dict[str, str]:
+    if task.meta.get("volatile") is True:
+        return {}
+    return {"task text": task.digest} | {f"input {name}": given.digest for name, given in inputs.items()}
+
+
+def _judge(code: int, attempt: Attempt) -> None:
+    details = attempt.shard.details
+    accepted = details.get("return_codes", [0])
+    if accepted != "*" and code not in accepted:
+        expected = "" if accepted == [0] else f", but its return codes are {', '.join(map(str, accepted))}"
+        raise ShardError(ErrorType.COMMAND_FAILED, f"exited with code {code}{expected}")
+    if details.get("fail_on_stderr") and os.path.getsize(attempt.folder.stderr):
+        raise ShardError(ErrorType.COMMAND_FAILED, "wrote to stderr, and the task sets failOnStderr")

@@ -1,0 +1,103 @@
+"""From the inputs of one call to a shard: its request, its images, and values fit to send to a node."""
+
+from collections.abc import Hashable
+from functools import cache
+
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import Json, Shard
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import INLINE_BYTES, stow
+from hpcwdl.transfer.urls import is_url
+from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
+from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.places import PrivatePlace, fetch_within
+from hpcwdl.wdl.program import Declaration, Task
+
+_REMEMBERED = 256
+_UNSET = object()
+
+
+class ShardMaker:
+    def __init__(self, run: RunFolder, evaluator: Evaluator) -> None:
+        self.run = run
+        self.evaluator = evaluator
+        self._private = Evaluator(PrivatePlace(run, ""))
+        # Each entry holds on to the values whose id() is in its key.
+        self._needs: dict[Hashable, tuple[Needs, dict[str, Json], list[Json]]] = {}
+        self._packed: dict[tuple[int, Declaration], tuple[Json, Json]] = {}
+        self._deciding = cache(_deciding_inputs)
+
+    def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
+        """Raises ShardError."""
+        for name, declaration in task.inputs.items():
+            if name in inputs:
+                if inputs[name] is None and not declaration.type.optional:
+                    del inputs[name]  # None asks for the default
+                else:
+                    shard.inputs[name] = self.pack(inputs[name], declaration)
+        needs, declared = self._settle(task, inputs, overrides)
+        shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
+        shard.hints, shard.details = needs.hints, needs.details
+        if task.for_paths:
+            values = inputs | declared
+            self._declare(task.for_paths, values)
+            files = {d.name: self.pack(values[d.name], d) for d in task.for_paths if d.name not in inputs}
+            shard.details = needs.details | {"declared": needs.details.get("declared", {}) | files}
+
+    def _declare(self, declarations: list[Declaration], values: dict[str, Json]) -> None:
+        for declaration in declarations:
+            (self.evaluator if declaration.is_input else self._private).declare([declaration], values)
+
+    def _settle(
+        self, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]
+    ) -> tuple[Needs, dict[str, Json]]:
+        """The runtime section, evaluated once for each set of the values that decide it."""
+        deciding = [inputs.get(name, _UNSET) for name in self._deciding(task)] + list(overrides.values())
+        key = (task, *overrides, *(id(v) if isinstance(v, (list, dict)) else (v, type(v)) for v in deciding))
+        if key not in self._needs:
+            values = dict(inputs)
+            self._declare(task.for_runtime, values)
+            needs = self._interpret(task, values, overrides)
+            declared = {d: values[d.name] for d in task.for_runtime if d.name not in inputs}
+            if declared:
+                needs.details["declared"] = {d.name: self.pack(value, d) for d, value in declared.items()}
+            if len(self._needs) >= _REMEMBERED:
+                self._needs.clear()
+            self._needs[key] = needs, {d.name: value for d, value in declared.items()}, deciding
+        return self._needs[key][:2]
+
+    def _interpret(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> Needs:
+        runtime, hints = (
+            {
+                name: self.evaluator.evaluate(formula, values, f"runtime attribute {name}")
+                for name, formula in formulas.items()
+                if f"{section}.{name}" not in overrides
+            }
+            for section, formulas in (("runtime", task.runtime), ("hints", task.hints))
+        )
+        try:
+            return interpret(runtime, hints, overrides)
+        except BadAttribute as error:
+            formula = task.runtime.get(error.name) or task.hints.get(error.name) or task.command
+            raise ShardError(ErrorType.EVALUATION, f"{formula.where}: {error}") from None
+
+    def pack(self, value: Json, declaration: Declaration) -> Json:
+        """A value as a shard carries it: with its URLs fetched, and stored once if it is large."""
+        if isinstance(value, str):
+            if len(value) < INLINE_BYTES:
+                return fetch_within(value, declaration.type, self.run) if is_url(value) else value
+        elif not isinstance(value, (list, dict)):
+            return value
+        key = id(value), declaration
+        entry = self._packed.pop(key, None) or (
+            value,
+            stow(self.run, fetch_within(value, declaration.type, self.run)),
+        )
+        self._packed[key] = entry  # last, as the one most recently used
+        if len(self._packed) > _REMEMBERED:
+            del self._packed[next(iter(self._packed))]
+        return entry[1]
+
+
+def _deciding_inputs(task: Task) -> list[str]:
+    return [declaration.name for declaration in task.for_runtime if declaration.is_input]

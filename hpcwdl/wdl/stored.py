@@ -1,0 +1,94 @@
+"""A run's copy of its WDL documents and inputs, and the cache that spares parsing them again."""
+
+import os
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl import __version__
+from hpcwdl.model import Json
+from hpcwdl.store.files import publish, read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import digest
+from hpcwdl.wdl.language import Expr
+from hpcwdl.wdl.program import Program, Task
+
+
+class Source(Struct):
+    name: str  # as the user knows it
+    folder: str  # where it was; empty for a URL
+    imports: dict[str, int] = {}  # namespace -> the number of a source
+
+
+class Manifest(Struct):
+    sources: list[Source]
+    task: str | None  # None runs the workflow
+    base: str  # the folder that relative paths start from
+    columns: list[str] = []  # the inputs that rows may give
+    rows: int | None = None
+    prefixes: list[str] | None = None  # what each row's keys start with, if not NAME[ROW]
+    reports_instances: bool = False  # see WorkflowPlan.finished
+
+
+class Copy:
+    """One program's folder in `run.documents`."""
+
+    def __init__(self, run: RunFolder, name: str) -> None:
+        self.run = run
+        self.name = name
+        self.folder = f"{run.documents}/{name}"
+        self.rows = f"{self.folder}/rows.jsonl"
+        self._manifest = f"{self.folder}/manifest.json"
+        self._inputs = f"{self.folder}/inputs.json"
+
+    def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
+        os.makedirs(self.folder, exist_ok=True)
+        for number, text in enumerate(texts):
+            publish(self._source(manifest, number), text.encode())
+        publish(self._inputs, msgspec.json.encode(inputs))
+        publish(self._manifest, msgspec.json.encode(manifest))
+
+    def manifest(self) -> Manifest:
+        return msgspec.json.decode(read_bytes(self._manifest), type=Manifest)
+
+    def inputs(self) -> dict[str, Json]:
+        return msgspec.json.decode(read_bytes(self._inputs), type=dict)
+
+    def program(self) -> Program:
+        return self._recall(self.name) or self.remember(self.name, self._parse())  # type: ignore[no-any-return]
+
+    def task(self, task_id: str) -> Task:
+        return self._recall(task_id) or self.remember(task_id, self.program().all_tasks[task_id])  # type: ignore[no-any-return]
+
+    def remember(self, key: str, compiled: Program | Task) -> Any:
+        with suppress(OSError, RecursionError):
+            os.makedirs(self.run.cache, exist_ok=True)
+            publish(self._cached(key), pickle.dumps(compiled), 0o644)
+        return compiled
+
+    def _recall(self, key: str) -> Any:
+        try:
+            return pickle.loads(read_bytes(self._cached(key)))
+        except Exception:  # however it is missing or damaged, the documents can make it again
+            return None
+
+    def _cached(self, key: str) -> str:
+        releases = f"{__version__} {os.path.getsize(Expr.__file__)} {Expr.__cached__}"
+        return f"{self.run.cache}/wdl-{digest(f'{key} {releases}'.encode())}"
+
+    def _source(self, manifest: Manifest, number: int) -> str:
+        return f"{self.folder}/{number}-{os.path.basename(manifest.sources[number].name)[-100:]}"
+
+    def _parse(self) -> Program:
+        from hpcwdl.wdl.loading import Loader
+
+        manifest = self.manifest()
+        texts = [read_bytes(self._source(manifest, n)).decode() for n in range(len(manifest.sources))]
+        return Loader(self.name).reload(manifest.sources, texts)
+
+
+def load_task(run: RunFolder, task_id: str) -> Task:
+    return Copy(run, task_id.rsplit(":", 2)[0]).task(task_id)
