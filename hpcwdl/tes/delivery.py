@@ -1,0 +1,132 @@
+"""Sending a task's outputs to their URLs."""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from hpcwdl.attempt import Attempt
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import digest
+from hpcwdl.tes.places import climbs, declared_path, join
+from hpcwdl.tes.staging import Stage, is_pattern, was_written
+from hpcwdl.tes.task import Output, Task
+from hpcwdl.transfer.deliver import deliver
+from hpcwdl.transfer.trees import inside, walk
+from hpcwdl.transfer.urls import is_url, redact
+
+
+class Parcel(NamedTuple):
+    source: str
+    place: str | None
+    output: Output
+
+
+def deliver_outputs(task: Task, stage: Stage, attempt: Attempt, run: RunFolder) -> None:
+    """Nothing is sent unless every output is there."""
+    parcels = [parcel for output in task.outputs for parcel in _parcels(output, stage, attempt.tmpdir)]
+    if task.shared_destinations:
+        for parcel in parcels:
+            if parcel.place and is_pattern(parcel.output):
+                _claim(run, parcel.place, attempt.shard.key)
+    delivered = attempt.outputs.setdefault("outputs", [])
+    for source, place, output in parcels:
+        if place:
+            deliver(source, place, tags=output.tags or None)
+        where = place or source
+        delivered.append(redact(where) if is_url(where) else os.path.normpath(where))
+        if output.name:
+            attempt.outputs.setdefault("named", {}).setdefault(output.name, []).append(delivered[-1])
+        if not is_url(where):
+            attempt.output_paths.append(delivered[-1])
+
+
+def _parcels(output: Output, stage: Stage, tmpdir: str) -> Iterator[Parcel]:
+    if is_pattern(output):
+        yield from _matches(output, stage)
+        return
+    source = output.source or _settled(stage, stage.host_path(output.path))
+    if not was_written(source):
+        raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is missing")
+    is_folder = os.path.isdir(source)
+    if output.type and is_folder != (output.type == "DIRECTORY"):
+        raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is not a {output.type.lower()}")
+    place = output.url
+    if output.unzip and not is_folder:
+        source = _extract(source, output.path, tmpdir)
+    elif place and not is_folder and (output.file_name or place.endswith("/")):
+        place = join(place, output.file_name or os.path.basename(output.path))
+    yield Parcel(source, place, output)
+
+
+def _matches(output: Output, stage: Stage) -> Iterator[Parcel]:
+    stage.for_host()
+    prefix = (output.path_prefix or "").rstrip("/")
+    for match in sorted(glob.glob(declared_path(output.path).lstrip("/"), root_dir=stage.work)):
+        source = _settled(stage, f"{stage.work}/{match}")
+        relative = f"/{match}".removeprefix(prefix) or os.path.basename(match)
+        if climbs(relative):
+            raise ShardError(ErrorType.OUTPUT, f"/{match} without its path_prefix would leave its folder")
+        files = {relative: source}
+        if os.path.isdir(source):
+            files = {f"{relative}/{name}": entry.path for name, entry in walk(source) if not entry.is_dir()}
+        for name, path in files.items():
+            yield Parcel(path, output.url and join(output.url, name), output)
+
+
+def _settled(stage: Stage, source: str) -> str:
+    """Make the links at or under an output, which may name declared paths, resolve on the host."""
+    if not source.startswith(f"{stage.work}/"):
+        return source
+    paths = [source]
+    while paths:
+        path = paths.pop()
+        if os.path.islink(path):
+            stage.for_host()
+            target = os.path.normpath(os.readlink(path))
+            staged = stage.work + target
+            if target[0] == "/" and staged != path and stage.holds(target) and os.path.lexists(staged):
+                os.unlink(path)
+                os.symlink(staged, path)
+                paths.append(staged)
+        elif os.path.isdir(path):
+            stage.for_host()
+            with os.scandir(path) as entries:
+                paths += [entry.path for entry in entries if not entry.is_file(follow_symlinks=False)]
+    return source
+
+
+def _extract(archive: str, shown: str, tmpdir: str) -> str:
+    import tempfile
+    import zipfile
+    import zlib
+
+    folder = tempfile.mkdtemp(dir=tmpdir)
+    try:
+        with zipfile.ZipFile(archive) as members:
+            for member in members.infolist():
+                if not member.is_dir():
+                    path = inside(folder, member.filename, shown)
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    with members.open(member) as packed, open(path, "wb") as plain:
+                        shutil.copyfileobj(packed, plain)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+        raise ShardError(ErrorType.OUTPUT, f"cannot unzip {shown}: {error}") from None
+    return folder
+
+
+def _claim(run: RunFolder, place: str, key: str) -> None:
+    """A wildcard's matches were unknown at submission, so the first index to reach a place keeps it."""
+    folder = f"{run.state}/delivered"
+    claim = f"{folder}/{digest(os.fsencode(os.path.normpath(place)))}"
+    os.makedirs(folder, exist_ok=True)
+    with suppress(FileExistsError):
+        os.symlink(key, claim)
+    if (owner := os.readlink(claim)) != key:
+        raise ShardError(
+            ErrorType.OUTPUT,
+            f"{owner} also delivers to {redact(place)}; make the url or the file's name differ by index",
+        )

@@ -1,0 +1,61 @@
+"""Finding outputs that would overwrite each other, among millions, in little memory."""
+
+import heapq
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from hpcwdl.tes.places import require_reachable
+from hpcwdl.transfer.urls import is_url
+
+_HELD = 200_000
+
+
+class Clash(NamedTuple):
+    place: str
+    first: int  # the owners, which are equal where one delivers twice to the place
+    second: int
+    field: str  # the second's
+
+
+def normal_destination(place: str, folder: str) -> str:
+    """One spelling for each place. Raises ValueError for a place that takes no deliveries."""
+    if not place.startswith("/"):
+        if is_url(place):
+            require_reachable(place, ("s3",))
+            return place.rstrip("/")
+        place = f"{folder}/{place}"
+    return os.path.normpath(place) if "/." in place or "//" in place or place[-1] == "/" else place
+
+
+class Destinations:
+    """An external sort: once sorted, a place is followed at once by its repeats and by all that is in it."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._spills: list[IO[str]] = []
+
+    def add(self, place: str, owner: int, field: str) -> None:
+        self._held.append(f"{place}/\0{owner:09}\0{field}".replace("\n", "\\n") + "\n")
+        if len(self._held) == _HELD:
+            spill = tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115
+            spill.writelines(sorted(self._held))
+            spill.seek(0)
+            self._spills.append(spill)
+            self._held = []
+
+    def clashes(self) -> Iterator[Clash]:
+        outer = previous = "\0"
+        outer_owner = previous_owner = ""
+        for line in heapq.merge(sorted(self._held), *self._spills):
+            place, owner, field = line.split("\0")
+            if not place.startswith(outer):
+                outer, outer_owner = place, owner
+            elif owner != outer_owner:
+                yield Clash(outer[:-1], int(outer_owner), int(owner), field[:-1])
+            elif place == previous:
+                yield Clash(place[:-1], int(previous_owner), int(owner), field[:-1])
+            previous, previous_owner = place, owner
+        for spill in self._spills:
+            spill.close()

@@ -1,0 +1,86 @@
+"""TES tasks and batches, as the rest of hpcwdl sees them."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from hpcwdl.errors import BadInput
+from hpcwdl.frontend import Notify, Plan, Prepared, Submission
+from hpcwdl.model import Json
+from hpcwdl.site.settings import Site
+from hpcwdl.store.files import publish, publishing
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.tes.checks import variables_used
+from hpcwdl.tes.forms import Source, read_source
+from hpcwdl.tes.intake import Intake
+from hpcwdl.tes.plan import BatchPlan, image_choices
+from hpcwdl.tes.template import INDEX, batch_file, rows_file
+
+
+def recognises(document: Json) -> bool:
+    return isinstance(document, dict) and ("template" in document or "executors" in document)
+
+
+def check(file: Path, site: Site, notify: Notify) -> str:
+    source = read_source(Submission([file]), site.buckets, notify)
+    batch = source.batch
+    if batch.form == "task" and _variables(source):
+        batch.form, source.awaits_rows = "repeat", True
+    if source.awaits_rows and not any(entry.get("command") for entry in batch.template.get("executors", ())):
+        return f"TES template {batch.name}, for partials to complete"
+    Intake(source, inputs_exist=False).run(_discard, notify)
+    if source.awaits_rows:
+        return f"TES template {batch.name}, with variables: {', '.join(_variables(source)) or 'none'}"
+    if batch.form == "task":
+        return f"TES task {batch.name}"
+    return f"TES batch {batch.name}: {batch.count:,} index{'es' * (batch.count != 1)} by {batch.form}"
+
+
+def template(file: Path, task: str | None) -> Json:
+    source = read_source(Submission([file], task=task), {}, _discard)
+    return {name: "String" for name in _variables(source) if name != INDEX}
+
+
+def images(submission: Submission, site: Site) -> list[tuple[str, ...]]:
+    source = read_source(submission, site.buckets, _discard)
+    if source.awaits_rows or source.batch.form == "task":
+        named = [executor.get("image") for executor in source.batch.template.get("executors", ())]
+        return list(image_choices(dict.fromkeys(name for name in named if name and "{%" not in name)))
+    intake = Intake(source, inputs_exist=False)
+    intake.run(_discard, _discard)
+    return list(image_choices(intake.images))
+
+
+def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
+    source = read_source(submission, site.buckets, notify)
+    batch = source.batch
+    if source.awaits_rows:
+        raise BadInput(
+            f"{source.file}: the template has no indexes; add repeat, vars or partials to the file, "
+            "or give --repeat, --rows or --partials"
+        )
+    if batch.form == "task" and (names := _variables(source)):
+        notify(
+            f"{source.file}: {{% {names[0]} %}} stays as written, since this is one task; "
+            "--rows, --repeat or NAME=VALUE makes it a template"
+        )
+    intake = Intake(source, inputs_exist=True)
+    encode = msgspec.json.Encoder().encode
+    os.makedirs(run.documents, exist_ok=True)
+    with publishing(rows_file(run)) as stream:
+        intake.run(lambda row: stream.write(encode(row) + b"\n"), notify)
+    publish(batch_file(run), encode(batch))
+    return Prepared(batch.name, bool(intake.images), chained=False, totals={batch.name: batch.count})
+
+
+def open_plan(run: RunFolder, site: Site, saved: bytes | None) -> Plan:
+    return BatchPlan(run, saved)
+
+
+def _variables(source: Source) -> list[str]:
+    return list(dict(variables_used(source.batch.template)))
+
+
+def _discard(_: object) -> None:
+    pass

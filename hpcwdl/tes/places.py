@@ -1,0 +1,72 @@
+"""Paths that a task declares, and the places on the host or elsewhere that its URLs stand for."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
+
+from hpcwdl.transfer.urls import is_url, local_path, redact, scheme_of
+
+_BUCKET_SCHEMES = ("s3://", "gs://")
+
+
+def climbs(path: str) -> bool:
+    return ".." in path and ".." in path.split("/")
+
+
+def declared_path(text: str) -> str:
+    """The normal form of a path in a container. Raises ValueError."""
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} must be an absolute path")
+    if climbs(text):
+        raise ValueError(f"{text!r} may not contain '..'")
+    path = posixpath.normpath("/" + text.lstrip("/"))
+    if path == "/":
+        raise ValueError("'/' cannot be declared; name a file or folder under it")
+    return path
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The folders above an absolute path, nearest first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def locate(url: str, buckets: Mapping[str, str]) -> str:
+    """A URL as a local path, where it is one or its bucket is mapped to one. Raises ValueError."""
+    if url.startswith("/"):
+        return url
+    if (path := local_path(url)) is not None:
+        return os.path.expanduser(path)
+    if url.startswith(_BUCKET_SCHEMES):
+        bucket, _, key = url[5:].partition("/")
+        if not bucket:
+            raise ValueError(f"{url!r} names no bucket")
+        if climbs(key):
+            raise ValueError(f"the key {key!r} may not contain '..'")
+        if bucket in buckets:
+            return join(buckets[bucket], key)
+    return url
+
+
+def join(place: str, relative: str) -> str:
+    return f"{place.rstrip('/')}/{relative.lstrip('/')}"
+
+
+def anchor(place: str, folders: list[str]) -> str:
+    """A relative path, in the first of the folders that has it, or else in the first."""
+    if place.startswith("/") or is_url(place):
+        return place
+    choices = [os.path.join(folder, place) for folder in folders]
+    return next(filter(os.path.exists, choices), choices[0]) if len(choices) > 1 else choices[0]
+
+
+def require_reachable(place: str, schemes: tuple[str, ...]) -> None:
+    """Raises ValueError for a URL of any other scheme."""
+    if scheme_of(place) not in schemes:
+        usable = ", ".join(f"{scheme}://" for scheme in schemes)
+        advice = "; or map the bucket under [buckets] in the site file" * place.startswith(_BUCKET_SCHEMES)
+        raise ValueError(f"{redact(place)} cannot be used here; give a path or one of {usable}{advice}")

@@ -1,0 +1,109 @@
+"""A batch, unfolding into shards a window at a time."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.model import CustomError, Json, Request, Shard
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.tes.checks import variables_used
+from hpcwdl.tes.resources import read_resources
+from hpcwdl.tes.template import read_batch, rows_file, substitute, template_of, variables_of
+
+Needs = tuple[Request, int, tuple[tuple[str, ...], ...]]  # the request, the retries and the images
+_DELIVERED = "outputs"
+
+
+class _State(Struct):
+    taken: int = 0
+    offset: int = 0  # in the file of rows
+    delivered: dict[int, list[str]] = {}
+
+
+def _needed_fields(template: dict[str, Json]) -> list[Json]:
+    return [template.get("resources", {}), [entry.get("image") for entry in template.get("executors", ())]]
+
+
+def image_choices(images: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+    return tuple((image,) for image in images)
+
+
+class BatchPlan:
+    def __init__(self, run: RunFolder, saved: bytes | None) -> None:
+        self._run = run
+        self._batch = read_batch(run)
+        self._state = msgspec.json.decode(saved, type=_State) if saved else _State()
+        self._fields_vary = self._batch.form == "partials" or (
+            self._batch.form != "task" and any(variables_used(_needed_fields(self._batch.template)))
+        )
+        self._latest: tuple[Json, Needs] | None = None
+
+    def take(self, limit: int) -> list[Shard]:
+        first = self._state.taken
+        rows = self._next_rows(min(limit, self._batch.count - first))
+        self._state.taken += len(rows)
+        return [self._shard(index, row) for index, row in enumerate(rows, first)]
+
+    def _next_rows(self, count: int) -> list[dict[str, Json]]:
+        if self._batch.form in ("task", "repeat") or not count:
+            return [{} for _ in range(count)]
+        with open(rows_file(self._run), "rb") as stream:
+            stream.seek(self._state.offset)
+            rows = [msgspec.json.decode(line) for line in islice(stream, count)]
+            self._state.offset = stream.tell()
+        return rows
+
+    def _shard(self, index: int, row: dict[str, Json]) -> Shard:
+        name, alone = self._batch.name, self._batch.form == "task"
+        request, retries, images = self._needs(index, row)
+        return Shard(
+            key=name if alone else f"{name}[{index}]",
+            call=name,
+            name=name,
+            kind="tes",
+            task="batch",
+            index=() if alone else (index,),
+            inputs=row,
+            request=request,
+            images=images,
+            max_retries=retries,
+        )
+
+    def _needs(self, index: int, row: dict[str, Json]) -> Needs:
+        if self._latest and not self._fields_vary:
+            return self._latest[1]
+        fields = _needed_fields(template_of(self._batch, row))
+        if self._batch.form != "task":
+            fields = substitute(fields, variables_of(self._batch, index, row))
+        if not self._latest or self._latest[0] != fields:
+            resources, images = fields
+            self._latest = (
+                fields,
+                (*read_resources(resources), image_choices(dict.fromkeys(filter(None, images)))),
+            )
+        return self._latest[1]
+
+    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
+        if places := outputs.get(_DELIVERED):
+            self._state.delivered[int(key[len(self._batch.name) + 1 : -1] or 0)] = places
+
+    def faults(self) -> list[str]:
+        return []
+
+    def blocked(self) -> str | None:
+        return None
+
+    def outputs(self) -> dict[str, Json]:
+        lists = [self._state.delivered.get(index, ()) for index in range(self._batch.count)]
+        return {f"{self._batch.name}.{_DELIVERED}": lists[0] if self._batch.form == "task" else lists}
+
+    def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
+        return ()
+
+    def stopped(self, read_error: Callable[[], Json]) -> None:
+        pass
+
+    def save(self) -> bytes:
+        return msgspec.json.encode(self._state)

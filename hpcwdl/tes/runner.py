@@ -1,0 +1,218 @@
+"""Carrying out one TES task on a node: stage, run the executors in order, deliver."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcwdl.attempt import Attempt, Command
+from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
+from hpcwdl.model import Image, Shard
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.stamps import stamp_files
+from hpcwdl.store.values import digest, unstow
+from hpcwdl.tes.places import declared_path
+from hpcwdl.tes.staging import Stage, is_device
+from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
+from hpcwdl.tes.template import Batch, read_batch, task_of
+from hpcwdl.transfer.urls import is_url, redact
+
+ECHOED_BYTES = 64 * 1024
+NESTED_IMAGES = "HPCWDL_IMAGES"  # for an executor that starts containers: a JSON map of names to local copies
+
+
+class Runner:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._batch: Batch | None = None
+        self._image_folders: dict[tuple[str, str], bool] = {}
+
+    def _task(self, shard: Shard) -> Task:
+        if "task" in shard.details:
+            return msgspec.convert(unstow(self._run, shard.details["task"]), Task)
+        self._batch = self._batch or read_batch(self._run)
+        return task_of(self._batch, shard.index[-1] if shard.index else 0, shard.inputs)
+
+    def fingerprint(self, shard: Shard) -> dict[str, str]:
+        return _fingerprint(self._task(shard))
+
+    def run(self, attempt: Attempt) -> None:
+        with _failing_as(ErrorType.INPUT):
+            task = self._task(attempt.shard)
+        attempt.fingerprint = _fingerprint(task)
+        if attempt.shard.details.get("deliver") is False:  # a trial by hand
+            task.logbook, task.manifest, task.outputs = (
+                None,
+                None,
+                [replace(o, url=None) for o in task.outputs],
+            )
+        with _logged(task.logbook, attempt):
+            images = dict(zip(task.images(), attempt.images, strict=False))
+            with _failing_as(ErrorType.INPUT):
+                stage = Stage(task, attempt.folder.work, attempt.tmpdir)
+                on_host = not any(executor.image in images for executor in task.executors)
+                stage.bring_in(task.inputs, [self._source(entry) for entry in task.inputs], on_host)
+            try:
+                for position, executor in enumerate(task.executors):
+                    with _failing_as(ErrorType.INPUT):
+                        command = self._command(task, executor, images, stage, attempt)
+                    _execute(command, executor, position, len(task.executors), attempt)
+            finally:
+                stage.drop_mount_points()
+            with _failing_as(ErrorType.OUTPUT):
+                self._deliver(task, stage, attempt)
+
+    def _source(self, entry: Input) -> str | None:
+        if entry.content or not entry.url:
+            return entry.path if entry.content is None and os.path.exists(entry.path) else None
+        path = entry.url
+        if is_url(path):
+            from hpcwdl.transfer.fetch import fetch
+
+            path = fetch(
+                path + "/" * bool(entry.type == "DIRECTORY" and path[-1] != "/"),
+                self._run.downloads,
+                entry.profile,
+            )
+        elif not os.path.exists(path):
+            raise ShardError(ErrorType.INPUT, f"the input {redact(path)} does not exist")
+        return path
+
+    def _command(
+        self, task: Task, executor: Executor, images: dict[str, Image], stage: Stage, attempt: Attempt
+    ) -> Command:
+        command = Command(
+            executor.command,
+            stdout=_stream(executor.stdout, attempt.folder.stdout, stage, attempt),
+            stderr=_stream(executor.stderr, attempt.folder.stderr, stage, attempt),
+            stdin=_stdin(executor.stdin, stage),
+            workdir=executor.workdir,
+            env=executor.env,
+            image=images.get(executor.image or ""),
+        )
+        workdir = None if executor.workdir in (None, "/") else declared_path(executor.workdir or "")
+        if workdir and (stage.holds(workdir) or not self._has_folder(command.image, workdir, attempt)):
+            stage.add_folder(workdir)
+            if not command.image:
+                command.workdir = stage.host_path(workdir)
+        if command.image:
+            command.mounts, command.reads = stage.for_container()
+            return command
+        stage.for_host()
+        command.argv = [stage.rewrite(argument) for argument in executor.command]
+        command.env = {name: stage.rewrite(value) for name, value in executor.env.items()}
+        command.modules = task.modules
+        if task.nested_images:
+            paths = {name: image.path for name, image in images.items()}
+            command.env[NESTED_IMAGES] = msgspec.json.encode(paths).decode()
+        return command
+
+    def _has_folder(self, image: Image | None, path: str, attempt: Attempt) -> bool:
+        """Docker makes a missing working folder; a folder mounted there regardless could hide a program."""
+        if image is None:
+            return os.path.isdir(path)
+        if (image.path, path) not in self._image_folders:
+            probe = Command(["sh", "-c", 'test -d "$0"', path], os.devnull, os.devnull, image=image)
+            self._image_folders[image.path, path] = attempt.execute(probe) != 1
+        return self._image_folders[image.path, path]
+
+    def _deliver(self, task: Task, stage: Stage, attempt: Attempt) -> None:
+        if task.manifest:
+            task.outputs += msgspec.json.decode(read_bytes(stage.host_path(task.manifest)), type=list[Output])
+        if task.outputs:
+            from hpcwdl.tes.delivery import deliver_outputs
+
+            deliver_outputs(task, stage, attempt, self._run)
+        if task.executors:
+            stage.drop_copies()
+
+
+def _fingerprint(task: Task) -> dict[str, str]:
+    if task.logbook or any(is_url(output.url or "") for output in task.outputs):
+        return {}  # nothing would tell whether what it delivered is intact
+    sources = [entry.url or entry.path for entry in task.inputs if not entry.content]
+    stamps = stamp_files("/", (source for source in sources if not is_url(source)))
+    return {"task text": digest(msgspec.json.encode(task)), "inputs": stamps}
+
+
+def _stream(path: str | None, log: str, stage: Stage, attempt: Attempt) -> str:
+    if path is None:
+        return log
+    if is_device(path):
+        return {"/dev/stdout": attempt.folder.stdout, "/dev/stderr": attempt.folder.stderr}.get(path, path)
+    target = stage.work + declared_path(path)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    if os.path.islink(target):  # an earlier executor may have pointed it at an input
+        os.unlink(target)
+    open(target, "wb").close()
+    return target
+
+
+def _stdin(path: str | None, stage: Stage) -> str | None:
+    if path is None or is_device(path):
+        return None
+    source = stage.host_path(path) if stage.holds(declared_path(path)) else path
+    if not os.path.isfile(source):
+        raise ShardError(
+            ErrorType.INPUT, f"stdin {path} is neither an input nor a file that an executor wrote"
+        )
+    return source
+
+
+def _execute(command: Command, executor: Executor, position: int, count: int, attempt: Attempt) -> None:
+    folder = attempt.folder
+    try:
+        code = attempt.execute(command)
+    finally:
+        if command.stderr not in (folder.stdout, folder.stderr, os.devnull):
+            _echo(command.stderr, folder.stderr)
+        if command.stdout not in (folder.stdout, folder.stderr, os.devnull, command.stderr):
+            _echo(command.stdout, folder.stdout)
+    if code and not executor.ignore_error:
+        which = f"executors[{position}] " if count > 1 else ""
+        raise ShardError(ErrorType.COMMAND_FAILED, f"{which}exited with code {code}")
+
+
+def _echo(redirected: str, log: str) -> None:
+    """The end of a redirected stream also goes to the shard's log, where failures are explained from."""
+    with suppress(OSError):
+        if tail := read_bytes(redirected, max(0, os.path.getsize(redirected) - ECHOED_BYTES)):
+            with open(log, "ab") as stream:
+                stream.write(tail)
+
+
+@contextmanager
+def _failing_as(error_type: ErrorType) -> Iterator[None]:
+    try:
+        yield
+    except ShardError:
+        raise
+    except (HpcwdlError, OSError, ValueError) as error:
+        raise ShardError(error_type, str(error)) from None
+
+
+@contextmanager
+def _logged(book: Logbook | None, attempt: Attempt) -> Iterator[None]:
+    if book is None:
+        yield
+        return
+    from hpcwdl.tes import logbook
+
+    logs = [*book.earlier_logs, attempt.folder.stdout, attempt.folder.stderr]
+    facts = {"start_time": logbook.now()} if book.opens else {}
+    facts |= {"node": attempt.allocation.node, "folder": attempt.folder.path}
+    if book.opens:
+        with _failing_as(ErrorType.OUTPUT):
+            logbook.record_start(book)
+    try:
+        yield
+    except ShardError as error:
+        with suppress(HpcwdlError, OSError):  # the job's own failure matters more
+            logbook.record_end(book, logs, facts, str(error))
+        raise
+    if book.closes:
+        with _failing_as(ErrorType.OUTPUT):
+            logbook.record_end(book, logs, facts | {"Output files": attempt.outputs.get("outputs", [])}, None)

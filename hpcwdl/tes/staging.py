@@ -1,0 +1,259 @@
+"""Making a task's declared paths real, under the shard's work folder.
+
+/data/in.bam is kept at WORK/data/in.bam. A container has it mounted at the declared path; for an executor
+on the host, the declared path is rewritten. Inputs stay in place, as read-only mounts or as links.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from hpcwdl.attempt import Mount
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.tes.places import ancestors, declared_path
+from hpcwdl.tes.task import Input, Output, Task, has_wildcard
+
+MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
+# A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.
+_SYSTEM_FOLDER = re.compile(r"|/(etc|opt|var|dev|proc|sys)|(/usr(/local)?)?(/(s?bin|lib|lib64|share))?")
+_SHELL_SAFE = re.compile(r"[\w/.+-]+", re.ASCII)
+_UNWRITTEN = 0  # the modification time of an empty file that only holds an output's place
+
+
+class Stage:
+    def __init__(self, task: Task, work: str, tmpdir: str) -> None:
+        self.work = work
+        self._tmpdir = tmpdir
+        self._in_place: dict[str, str] = {}  # declared path -> the user's file or folder
+        self._folders: set[str] = set()  # writable
+        self._files: set[str] = set()  # our own, or to be written
+        self._copies: dict[str, int] = {}  # of inputs, with their modification times
+        self._linked: set[str] = set()
+        self._held: set[str] = set()  # empty mount points that stand where inputs belong
+        self._pattern: re.Pattern[str] | None = None
+        self._declare(task)
+
+    def _declare(self, task: Task) -> None:
+        self._folders.update(map(declared_path, task.volumes))
+        for executor in task.executors:
+            streams = (executor.stdout, executor.stderr)
+            self._files.update(declared_path(path) for path in streams if path and not is_device(path))
+        for output in task.outputs:
+            if output.source is None:
+                path = declared_path(output.path)
+                if is_pattern(output):
+                    self._folders.add(next(folder for folder in ancestors(path) if not has_wildcard(folder)))
+                else:
+                    (self._folders if self._is_folder(output, task) else self._files).add(path)
+        self._named = self._folders | self._files
+        self._folders.update(_ordinary_parents(self._files))
+        for folder in self._folders:
+            os.makedirs(self.work + folder, exist_ok=True)
+
+    def _is_folder(self, output: Output, task: Task) -> bool:
+        """TES lets `type` be left out, but a folder must exist before the command starts."""
+        if output.type or output.path in self._files:
+            return output.type == "DIRECTORY"
+        if output.path.endswith("/") or output.path in self._folders:
+            return True
+        inside = f"{output.path}/"
+        return not _ordinary_parents({output.path}) and any(
+            inside in text or text == output.path == executor.workdir
+            for executor in task.executors
+            for text in (*executor.command, executor.stdout or "", executor.workdir or "")
+        )
+
+    def bring_in(self, inputs: list[Input], sources: list[str | None], on_host: bool) -> None:
+        """Place each input, given where on the host it is, if it is a file there."""
+        paths = [declared_path(entry.path) for entry in inputs]
+        uses = Counter(path for path, _ in set(zip(paths, sources, strict=True)))
+        self._named.update(path for path, source in zip(paths, sources, strict=True) if path != source)
+        own: dict[str, tuple[Input, str | None]] = {}
+        for entry, path, source in zip(inputs, paths, sources, strict=True):
+            if entry.pattern and source:
+                self._link_matches(path, source, entry.pattern)
+                continue
+            if uses[path] > 1 and source:  # then the path can only be a folder that holds them all
+                path = f"{path}/{os.path.basename(source.rstrip('/'))}"
+            if self._in_place.get(path, source) != source or own.get(path, (entry, source))[1] != source:
+                raise ShardError(
+                    ErrorType.INPUT, f"two inputs would be staged at {path}; give each its own path"
+                )
+            if source is None or entry.unzip or entry.writable or entry.script or path in self._files:
+                own[path] = entry, source
+            else:
+                self._in_place[path] = source
+        self._open_up(set(own))
+        for path, (entry, source) in sorted(own.items()):
+            self._write(path, entry, source, on_host)
+
+    def _link_matches(self, path: str, folder: str, pattern: str) -> None:
+        from fnmatch import filter as matching
+
+        for name in matching(os.listdir(folder), pattern):
+            self._in_place[f"{path}/{name}"] = f"{folder}/{name}"
+
+    def _open_up(self, own: set[str]) -> None:
+        """Where something else belongs in an input folder, stage its entries instead, and leave it alone."""
+        written = self._files | own
+        wanted = {folder for path in (*written, *self._in_place) for folder in ancestors(path)}
+        wanted.update(self._folders, *map(ancestors, self._folders))
+        for path in sorted(wanted):
+            if source := self._in_place.pop(path, None):
+                self._folders.add(path)
+                os.makedirs(self.work + path, exist_ok=True)
+                for name in os.listdir(source):
+                    if f"{path}/{name}" not in written:
+                        self._in_place.setdefault(f"{path}/{name}", f"{source}/{name}")
+
+    def _write(self, path: str, entry: Input, source: str | None, on_host: bool) -> None:
+        if source is None and entry.content is None:
+            return
+        target = self.work + path
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        self._files.add(path)
+        if source is not None and not entry.script:
+            from hpcwdl.tes.copies import copy_input
+
+            copy_input(source, target, entry.unzip)
+            if entry.writable or entry.unzip:
+                self._copies[path] = os.stat(target).st_mtime_ns
+            return
+        if source is None:
+            text = entry.content or ""
+        else:
+            with open(source, encoding="utf-8", errors="surrogateescape", newline="") as stream:
+                text = stream.read()
+        is_program = text.startswith("#!")
+        with open(target, "w", encoding="utf-8", errors="surrogateescape", newline="") as stream:
+            stream.write(self.rewrite(text) if on_host and (entry.script or is_program) else text)
+        if is_program:
+            os.chmod(target, os.stat(target).st_mode | 0o100)
+
+    def host_path(self, path: str) -> str:
+        path = declared_path(path)
+        for above in (path, *ancestors(path)):
+            if above in self._in_place:
+                return self._in_place[above] + path[len(above) :]
+        return self.work + path
+
+    def holds(self, path: str) -> bool:
+        """Whether the path is in, or above, something declared."""
+        known = (self._folders, self._files, self._in_place)
+        return any(above in paths for above in (path, *ancestors(path)) for paths in known) or any(
+            other.startswith(f"{path}/") for paths in known for other in paths
+        )
+
+    def add_folder(self, path: str) -> None:
+        if self.host_path(path) == self.work + path:
+            self._folders.add(path)
+            os.makedirs(self.work + path, exist_ok=True)
+
+    def for_host(self) -> None:
+        """Show the inputs as links."""
+        self.drop_mount_points()
+        for path in self._in_place.keys() - self._linked:
+            os.makedirs(os.path.dirname(self.work + path), exist_ok=True)
+            with suppress(FileExistsError):
+                os.symlink(self._in_place[path], self.work + path)
+            self._linked.add(path)
+
+    def for_container(self) -> tuple[list[Mount], list[str]]:
+        """The mounts, outermost first, and what must be readable at its own path."""
+        singly = dict(self._in_place)
+        if len(singly) > MAX_MOUNTED_INPUTS:
+            self.for_host()
+            self._folders.update(_ordinary_parents(set(singly)))
+            singly = {path: source for path, source in singly.items() if not self._in_folder(path)}
+        mounts = [Mount(source, path) for path, source in singly.items()]
+        for path in filter(self._in_folder, singly.keys() - self._held):
+            self._make_mount_point(path)
+        for path in self._files | self._folders:
+            if not self._in_folder(path):
+                if not os.path.lexists(self.work + path):
+                    _touch(self.work + path)
+                mounts.append(Mount(self.work + path, path, writable=True))
+        linked = [source for path, source in self._in_place.items() if path not in singly]
+        return sorted(mounts, key=lambda mount: mount.target), linked
+
+    def _in_folder(self, path: str) -> bool:
+        return not self._folders.isdisjoint(ancestors(path))
+
+    def _make_mount_point(self, path: str) -> None:
+        target = self.work + path
+        if path in self._linked:
+            self._linked.remove(path)
+            with suppress(FileNotFoundError):
+                os.unlink(target)
+        if os.path.isdir(self._in_place[path]):
+            os.makedirs(target, exist_ok=True)
+        elif not os.path.lexists(target):
+            _touch(target)
+        self._held.add(path)
+
+    def drop_mount_points(self) -> None:
+        for path in self._held:
+            remove: Callable[[str], None] = os.rmdir if os.path.isdir(self.work + path) else os.unlink
+            with suppress(OSError):
+                remove(self.work + path)
+        self._held.clear()
+
+    def drop_copies(self) -> None:
+        """Free the space of copied inputs that the task did not change."""
+        for path, modified in self._copies.items():
+            with suppress(OSError):
+                if os.stat(self.work + path).st_mtime_ns == modified:
+                    os.unlink(self.work + path)
+
+    def rewrite(self, text: str) -> str:
+        """The text with each declared path as the host has it."""
+        if "/" not in text or not self._named:
+            return text
+        if self._pattern is None:
+            self._root = self._safe_root()
+            # A folder above a declared path counts too, unless the host has one of that name.
+            above = {folder for path in self._named for folder in ancestors(path)}
+            paths = self._named | {folder for folder in above if not os.path.lexists(folder)}
+            outermost = [path for path in paths if paths.isdisjoint(ancestors(path))]
+            self._pattern = re.compile(
+                rf"""(?:(?<![\w/.~*?}})\]])(?<![\w}})]["'])|(?<=file://)|(?<=\s-\w)|(?<=^-\w))"""
+                rf"(?=(?:{'|'.join(map(re.escape, outermost))})(?![\w-]|\.\w))"
+            )
+        return self._pattern.sub(self._root, text)
+
+    def _safe_root(self) -> str:
+        """The work folder, by a name that needs no quotes wherever in a shell command it lands."""
+        if _SHELL_SAFE.fullmatch(self.work):
+            return self.work
+        link = f"{self._tmpdir}/.work"
+        os.symlink(self.work, link)
+        return link
+
+
+def is_pattern(output: Output) -> bool:
+    return output.path_prefix is not None and has_wildcard(output.path)
+
+
+def is_device(path: str) -> bool:
+    return path in ("/dev/null", "/dev/stdout", "/dev/stderr")
+
+
+def was_written(path: str) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return status.st_size > 0 or status.st_mtime != _UNWRITTEN
+
+
+def _ordinary_parents(paths: set[str]) -> set[str]:
+    parents = {path.rpartition("/")[0] for path in paths}
+    return {parent for parent in parents if not _SYSTEM_FOLDER.fullmatch(parent)}
+
+
+def _touch(path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    open(path, "xb").close()
+    os.utime(path, (_UNWRITTEN, _UNWRITTEN))

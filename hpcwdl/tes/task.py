@@ -1,0 +1,78 @@
+"""A GA4GH TES 1.1 task, ready to run, with the few additions that other documents need."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hpcwdl.model import Json
+
+Kind = Literal["FILE", "DIRECTORY"]
+
+
+class Executor(Struct, omit_defaults=True):
+    command: list[str]
+    image: str | None = None
+    workdir: str | None = None
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    env: dict[str, str] = {}
+    ignore_error: bool = False
+
+
+class Input(Struct, omit_defaults=True):
+    path: str
+    url: str | None = None
+    content: str | None = None
+    type: Kind | None = None
+    # Beyond TES:
+    profile: str | None = None  # of AWS credentials
+    unzip: Literal["gz", "bz2"] | None = None
+    writable: bool = False  # a private copy, which the command may change or remove
+    script: bool = False  # its content names declared paths
+    pattern: str | None = None  # of the folder at `url`, only the files whose names match
+
+
+class Output(Struct, omit_defaults=True):
+    path: str
+    url: str | None = None  # None leaves it in the shard's folder
+    path_prefix: str | None = None
+    type: Kind | None = None
+    # Beyond TES:
+    name: str | None = None
+    tags: dict[str, str] = {}
+    unzip: bool = False  # a zip archive, whose members go under `url`
+    file_name: str | None = None  # added to `url` if the output turns out to be one file
+    source: str | None = None  # where it is on the host, if an earlier shard made it
+
+
+class Logbook(Struct, omit_defaults=True):
+    """Where the log and a marker of the outcome go, after a failure too."""
+
+    stem: str  # a path or URL, to which .log, .success and the like are added
+    description: dict[str, Json] = {}
+    opens: bool = True  # the job starts with this task
+    closes: bool = True  # and succeeds with it
+    earlier_logs: list[str] = []  # files that go into the log ahead of this task's output
+
+
+class Task(Struct, omit_defaults=True):
+    executors: list[Executor] = []
+    inputs: list[Input] = []
+    outputs: list[Output] = []
+    volumes: list[str] = []
+    # Beyond TES:
+    modules: list[str] = []
+    nested_images: list[str] = []  # images that an executor on the host starts by itself
+    manifest: str | None = None  # a declared path, where an executor lists further outputs as JSON
+    shared_destinations: bool = False  # other shards may deliver under the same URLs
+    logbook: Logbook | None = None
+
+    def images(self) -> list[str]:
+        """In the order of `Shard.images`."""
+        named = [executor.image for executor in self.executors if executor.image]
+        return list(dict.fromkeys(named + self.nested_images))
+
+
+def has_wildcard(path: str) -> bool:
+    return "*" in path or "?" in path or "[" in path

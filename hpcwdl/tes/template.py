@@ -1,0 +1,107 @@
+"""Turning a batch's template into the task of one index."""
+
+import re
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.model import Json
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.tes import dsub
+from hpcwdl.tes.places import anchor, locate
+from hpcwdl.tes.task import Task
+
+INDEX = "TASK_INDEX"
+PLACEHOLDER = re.compile(r"\{%\s*([A-Za-z_][\w.-]*)\s*%\}")
+_IN_ARGUMENT = re.compile(rf"{PLACEHOLDER.pattern}|\$({INDEX})\b")
+_MERGED_BY_POSITION = ("executors", "inputs", "outputs")
+
+Form = Literal["task", "repeat", "vars", "partials"]
+
+
+class Batch(Struct, omit_defaults=True):
+    """What all the indexes of a run share. Each index has a row: its variables or its partial."""
+
+    name: str
+    form: Form
+    template: dict[str, Json]  # as schema.read_task gives it
+    folders: list[str]  # for relative paths: the current folder, then those of the user's files
+    count: int = 0
+    variables: dict[str, str] = {}  # NAME=VALUE, for rows that do not set them
+    file_columns: list[dsub.FileColumn] = []
+    buckets: dict[str, str] = {}
+
+
+def batch_file(run: RunFolder) -> str:
+    return f"{run.documents}/batch.json"
+
+
+def rows_file(run: RunFolder) -> str:
+    return f"{run.documents}/rows.jsonl"
+
+
+def read_batch(run: RunFolder) -> Batch:
+    return msgspec.json.decode(read_bytes(batch_file(run)), type=Batch)
+
+
+def merge(base: Json, partial: Json, field: str = "") -> Json:
+    """Maps merge by key and lists of objects by position; anything else is replaced."""
+    if isinstance(base, dict) and isinstance(partial, dict):
+        return base | {key: merge(base.get(key), value, key) for key, value in partial.items()}
+    if field in _MERGED_BY_POSITION and isinstance(base, list):
+        common = min(len(base), len(partial))
+        return [*map(merge, base, partial), *base[common:], *partial[common:]]
+    return partial
+
+
+def substitute(value: Json, variables: dict[str, str], pattern: re.Pattern[str] = PLACEHOLDER) -> Json:
+    """One pass, so that a variable's value is never expanded again."""
+    if isinstance(value, str):
+        return pattern.sub(lambda match: variables[match[match.lastindex or 1]], value)
+    if isinstance(value, list):
+        return [substitute(item, variables, pattern) for item in value]
+    if isinstance(value, dict):
+        return {
+            substitute(key, variables): substitute(
+                item, variables, _IN_ARGUMENT if key == "command" and isinstance(item, list) else PLACEHOLDER
+            )
+            for key, item in value.items()
+        }
+    return value
+
+
+def variables_of(batch: Batch, index: int, row: dict[str, Json]) -> dict[str, str]:
+    own = row if batch.form == "vars" else {}
+    variables = {**batch.variables, **own, INDEX: str(index)}
+    for column in batch.file_columns:
+        url = variables.get(column.name)
+        variables[column.name] = dsub.staged_path(column, url) if url else ""
+    return variables
+
+
+def template_of(batch: Batch, row: dict[str, Json]) -> dict[str, Json]:
+    return merge(batch.template, row) if batch.form == "partials" else batch.template
+
+
+def task_of(batch: Batch, index: int, row: dict[str, Json]) -> Task:
+    fields = template_of(batch, row)
+    variables = {}
+    if batch.form != "task":
+        variables = variables_of(batch, index, row)
+        fields = substitute(fields, variables)
+    task = msgspec.convert(fields, Task)
+    exported = {name: value for name, value in variables.items() if name.isidentifier() and name.isascii()}
+    for executor in task.executors:
+        executor.env = exported | executor.env
+    dsub.add_files(task, batch.file_columns, row)
+    task.modules = fields.get("resources", {}).get("backend_parameters", {}).get("modules", "").split()
+    task.shared_destinations = batch.count > 1
+    for entry in task.inputs:
+        if entry.url and not entry.content:
+            entry.url = anchor(locate(entry.url, batch.buckets), batch.folders)
+    for output in task.outputs:
+        if output.url:
+            output.url = anchor(locate(output.url, batch.buckets), batch.folders[:1])
+    return task
