@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.node.signals import Termination
 from hpcwdl.scheduler.allocation import element_identity, node_client, read_allocation
-from hpcwdl.scheduler.protocol import JobRef, Start
+from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store import journal, lease
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
@@ -136,8 +136,7 @@ class Element:
             sleeper = read_record(self._run.sleeper, Sleeper)
             cares = _WAKE_LEVELS.index(news) >= _WAKE_LEVELS.index(sleeper.wake_on)
             if cares and mark(self._run.job(sleeper.number).woken(sleeper.sleep)):
-                delay = max(0, round(sleeper.not_before - time.time()))
-                node_client("slurm").reschedule(sleeper.job, Start(delay=delay))
+                node_client("slurm").reschedule(sleeper.job, sleeper.earliest_start())
 
     def _write(self, record: journal.AnyRecord) -> None:
         """A finished shard is worth waiting for room on a full disk."""

@@ -55,8 +55,8 @@ def summarise(
     for queue in tally.queues.values():
         calls = Counter(slot.call for slot in queue.waiting.values())
         waiting += calls
-        for call in calls:
-            waiting_for.setdefault(call, set()).update(reasons.get(queue.number, ()))
+        for name in calls:
+            waiting_for.setdefault(name, set()).update(reasons.get(queue.number, ()))
         for slot in queue.started.values():
             running[slot.call] += 1
             spent[slot.call] = spent.get(slot.call, 0) + now - slot.started

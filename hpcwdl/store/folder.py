@@ -76,6 +76,9 @@ class RunFolder:
     def shard(self, name: str) -> ShardFolder:
         return ShardFolder(f"{self.calls}/{name}")
 
+    def earlier_error(self, epoch: int) -> str:
+        return f"{self.state}/error-{epoch}.json"
+
     def announced(self, epoch: int) -> str:
         return f"{self.state}/announced-{epoch}"
 

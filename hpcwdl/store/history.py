@@ -32,13 +32,17 @@ class PastAttempt(Struct, gc=False):
     judged: float | None
 
     @property
+    def finished(self) -> journal.Finished | None:
+        return self.visit.finished if self.visit else None
+
+    @property
     def succeeded(self) -> bool:
-        finished = self.visit and self.visit.finished
+        finished = self.finished
         return self.verdict is None and finished is not None and finished.failure is None
 
     @property
     def failure(self) -> Failure | None:
-        finished = self.visit and self.visit.finished
+        finished = self.finished
         return self.verdict.failure if self.verdict else finished.failure if finished else None
 
 

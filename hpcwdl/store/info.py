@@ -22,6 +22,8 @@ class RunInfo(Struct):
     kind: Literal["wdl", "tes", "tibanna"]
     source: str
     created: float
+    host: str
+    user: int
     executor: Literal["slurm", "local"]
     chained: bool
     totals: dict[str, int]
@@ -30,7 +32,6 @@ class RunInfo(Struct):
     max_parallel: int | None
     reuse: str | None
     site_file: str | None
-    overrides: dict[str, str | int | None]  # the options that beat the site files
 
 
 class _Versioned(Struct):

@@ -12,13 +12,13 @@ from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpcwdl.model import Image, Shard
 from hpcwdl.store.files import mark, read_bytes
 from hpcwdl.store.folder import RunFolder
 
 BATCH_SIZE = 1000
-_CLOSED = "closed"
 
 
 class Tries(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +29,15 @@ class Tries(Struct, frozen=True, omit_defaults=True):
     own: int = 0
     cluster: int = 0
     preempted: int = 0
+    # What `resubmit` asked for, in place of the task's own request.
+    memory: int | None = None
+    time: int | None = None
+
+    def applied_to(self, shard: Shard) -> Shard:
+        asked = shard.request
+        return replace(
+            shard, request=replace(asked, memory=self.memory or asked.memory, time=self.time or asked.time)
+        )
 
 
 class Ticket(Struct, omit_defaults=True):
@@ -78,9 +87,6 @@ class Queue:
         """Tell lingering elements that nothing will follow position `end` soon."""
         mark(f"{self.path}/rest.{end}")
 
-    def close(self) -> None:
-        mark(f"{self.path}/{_CLOSED}")
-
 
 class Claimer:
     """An element's view of its queue."""
@@ -114,7 +120,7 @@ class Claimer:
     def _look(self) -> range | None:
         # A listing, unlike a look-up by name, makes an NFS client drop what it remembers of the folder.
         names = os.listdir(self._queue.path)
-        bounds = (name.partition("-") for name in names if "." not in name and _CLOSED not in names)
+        bounds = (name.partition("-") for name in names if "." not in name)
         self._batches = sorted((range(int(a), int(b)) for a, _, b in bounds), key=lambda batch: batch.start)
         self.dismissed = not self._batches or f"rest.{self._batches[-1].stop}" in names
         return _find_batch(self._batches, self._position)

@@ -27,6 +27,7 @@ class RunReader:
         self._plan: tuple[int, bytes] | None = None
         if snapshot:
             self._load_snapshot()
+        self.resumed = self._plan is not None  # from a snapshot
         self.read_ledger()
         self.read_journals(everything=True)
 

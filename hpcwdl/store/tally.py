@@ -95,12 +95,6 @@ class CallTally(Struct):
     seconds: float = 0  # taken by those that ran and succeeded
 
 
-class Redo(Struct):
-    tries: Tries
-    memory: int | None
-    time: int | None
-
-
 class Tally(Struct):
     entries: int = 0
     last_moves: list[tuple[str, str]] = []
@@ -116,7 +110,7 @@ class Tally(Struct):
     successes: dict[str, Success] = {}  # those that the plan has not taken yet
     unjudged: set[tuple[int, int]] = set()  # slots whose element reported a failure
     failed: dict[str, ledger.Failed] = {}
-    redo: dict[str, Redo] = {}
+    redo: dict[str, Tries] = {}  # resubmitted, and not yet queued again
     faults: list[str] = []
     node_failures: dict[str, int] = {}
     helper_deaths: int = 0  # in a row
@@ -175,6 +169,7 @@ class Tally(Struct):
                 self.faults.append(event.reason)
             case ledger.Stopped():
                 self.stopped = event
+                self._halt_all(Failure(ErrorType.CANCELLED, event.reason))
             case ledger.Ended():
                 self.state, self.ended = event.state, time
             case ledger.Reopened():
@@ -209,8 +204,14 @@ class Tally(Struct):
                 job.awake, job.requeued, job.closed = False, event.requeued, not event.requeued
                 self.helper_deaths = 0
 
+    def _halt_all(self, failure: Failure) -> None:
+        for queue in self.queues.values():
+            queue.halted = queue.halted or failure
+
     def _reopen(self, event: ledger.Reopened, time: float) -> None:
         if self.state:
+            # An element that still lingers must find nothing new in its queue.
+            self._halt_all(Failure(ErrorType.CANCELLED, "the run had ended"))
             for job in self.jobs.values():
                 job.closed = True
         self.epoch += 1
@@ -220,8 +221,12 @@ class Tally(Struct):
         self.helper_deaths = 0
         for key in event.keys:
             failed = self.failed.pop(key)
-            tries = Tries(failed.tries.attempt + (failed.element is not None), failed.tries.serial + 1)
-            self.redo[key] = Redo(tries, event.memory, event.time)
+            self.redo[key] = Tries(
+                attempt=failed.tries.attempt + (failed.element is not None),
+                serial=failed.tries.serial + 1,
+                memory=event.memory or failed.tries.memory,
+                time=event.time or failed.tries.time,
+            )
 
     def report(self, job: JobTally, name: str, record: journal.AnyRecord) -> None:
         """Add what an element wrote."""

@@ -1,0 +1,109 @@
+"""What can be done with a document without running it."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from hpcwdl.engine.context import front_end
+from hpcwdl.errors import BadInput, Problems, ShardError
+from hpcwdl.frontend import Notify, Submission
+from hpcwdl.model import Image, Json
+from hpcwdl.readers.text import read_text
+from hpcwdl.site.loading import load_site
+
+PathLike = str | os.PathLike[str]
+Kind = Literal["wdl", "tes", "tibanna"]
+
+_WDL_STATEMENT = re.compile(
+    r"^[ \t]*(?:version[ \t]+[\w.-]+[ \t]*(?:#.*)?$|(?:task|workflow|struct)\s+\w+\s*\{)",
+    re.MULTILINE,
+)
+
+
+def ignore(message: str) -> None:
+    """The `notify` of a caller that gave none."""
+
+
+def optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def identify(submission: Submission) -> tuple[Kind, Submission]:
+    """The kind of its documents, by their content, and the submission with what had to be parsed to tell."""
+    parsed: dict[Path, Json] = {}
+    kinds = [_kind_of(file, parsed) for file in submission.files]
+    if not kinds:
+        raise BadInput("name a file to submit")
+    if len(kinds) > 1 and set(kinds) != {"tibanna"}:
+        raise BadInput(
+            f"{submission.files[1]}: only Tibanna job descriptions can be submitted together; "
+            "give inputs with -i FILE or NAME=VALUE"
+        )
+    return kinds[0], replace(submission, parsed=parsed)
+
+
+def _kind_of(file: Path, parsed: dict[Path, Json]) -> Kind:
+    text = read_text(file)
+    is_json = re.match(r"\s*[{\[]", text)
+    if not is_json and _WDL_STATEMENT.search(text):
+        return "wdl"
+    # A broken WDL file is best explained by the WDL parser.
+    if (
+        not is_json
+        and file.suffix.lower() == ".wdl"
+        and not re.search(r"^(executors|template|args):", text, re.M)
+    ):
+        return "wdl"
+    del text
+
+    from hpcwdl.readers.documents import read_document
+    from hpcwdl.tes.frontend import recognises as is_tes
+    from hpcwdl.tibanna.frontend import recognises as is_tibanna
+
+    document = parsed[file] = read_document(file)
+    if is_tibanna(document):
+        return "tibanna"
+    if is_tes(document):
+        return "tes"
+    raise BadInput(
+        f"{file} is not WDL, a TES task (with `executors`), a batch (with `template`) or a Tibanna job "
+        "(with `args`). If it holds inputs, name the document first and give this file with -i"
+    )
+
+
+def check(file: PathLike, *, site: PathLike | None = None, notify: Notify | None = None) -> str:
+    """Validate a document and sum it up in a line. Raises BadInput."""
+    kind, _ = identify(Submission([Path(file)]))
+    return front_end(kind).check(Path(file), load_site(optional_path(site)), notify or ignore)
+
+
+def template(file: PathLike, task: str | None = None) -> Json:
+    """A skeleton of a document's inputs."""
+    kind, _ = identify(Submission([Path(file)]))
+    return front_end(kind).template(Path(file), task)
+
+
+def pull(
+    file: PathLike,
+    inputs: PathLike | dict[str, Json] | None = None,
+    *,
+    task: str | None = None,
+    site: PathLike | None = None,
+    notify: Notify | None = None,
+) -> list[Image]:
+    """Put a document's images into the cache. Tries them all before it raises for those that failed."""
+    from hpcwdl.containers.images import ImageStore
+
+    given = inputs if isinstance(inputs, dict) else optional_path(inputs)
+    kind, submission = identify(Submission([Path(file)], inputs=given, task=task))
+    settings, problems, images = load_site(optional_path(site)), Problems(), []
+    store = ImageStore(settings.containers, os.environ, notify or ignore)
+    for names in dict.fromkeys(front_end(kind).images(submission, settings)):
+        try:
+            images.append(store.obtain(names))
+        except ShardError as error:
+            problems.add(str(error))
+    problems.raise_any()
+    return images

@@ -1,0 +1,143 @@
+"""A submitted run: looking at it, waiting for it, stopping it and running its failures again."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from hpcwdl.api.documents import PathLike, ignore
+from hpcwdl.api.options import read_memory, read_only, read_time
+from hpcwdl.engine import intervene
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.drivers import Watch, follow
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.frontend import Notify
+from hpcwdl.model import Json
+from hpcwdl.report.error_json import error_document
+from hpcwdl.report.status import Status, summarise
+from hpcwdl.site.loading import load_site
+from hpcwdl.site.settings import Site
+from hpcwdl.store import registry
+from hpcwdl.store.files import read_bytes, read_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import read_info
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.tally import Tally
+
+
+class Run:
+    """Made by `submit` and `open_run`. It holds no state of its own: each method reads the run's folder."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.info = read_info(folder)
+        self.path = folder.path
+        self.id = self.info.id
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} in {self.path}>"
+
+    def site(self) -> Site:
+        return read_record(self.folder.settings, Site)
+
+    def tally(self) -> Tally:
+        return RunReader(self.folder).tally
+
+    def status(self) -> Status:
+        """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
+        return intervene.look(Context(self.folder, ignore))
+
+    def wait(self, watch: Watch | None = None, notify: Notify | None = None) -> Status:
+        """Stay until the run ends; `watch` is given its status as it changes."""
+        with self.interruptible(notify or ignore):
+            return follow(self.folder, notify or ignore, watch)
+
+    def outputs(self) -> dict[str, Json]:
+        """The content of outputs.json. Raises HpcwdlError unless the run has succeeded."""
+        try:
+            return dict(msgspec.json.decode(read_bytes(self.folder.outputs)))
+        except FileNotFoundError:
+            state = self.tally().state
+            advice = f"{state}; see `hpcwdl errors`" if state else "is still going; see `hpcwdl wait`"
+            raise HpcwdlError(
+                f"run {self.id} has no outputs: it {'was ' * (state == 'cancelled')}{advice}"
+            ) from None
+
+    def errors(self) -> dict[str, Json]:
+        """The error JSON; for a run that is still going, of what has failed so far."""
+        return dict(msgspec.json.decode(b"".join(error_document(self.folder, self.info, self.tally()))))
+
+    def cancel(self, notify: Notify | None = None) -> Status:
+        """Stop every job of the run, and return once they are gone."""
+        return intervene.cancel(Context(self.folder, notify or ignore))
+
+    def resubmit(
+        self,
+        *,
+        memory: str | None = None,
+        time: str | None = None,
+        only: str | None = None,
+        site: PathLike | None = None,
+        partition: str | None = None,
+        account: str | None = None,
+        qos: str | None = None,
+        wait: bool = False,
+        watch: Watch | None = None,
+        notify: Notify | None = None,
+    ) -> int:
+        """Run again what failed or was cancelled, then the rest. Returns how many shards that is."""
+        notify = notify or ignore
+        change = intervene.Change(read_memory(memory), read_time(time), read_only(only))
+        context = Context(self.folder, notify)
+        choices = {"partition": partition, "account": account, "qos": qos}
+        context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
+        with self.interruptible(notify):
+            count, status = intervene.resubmit(context, change, wait=wait, watch=watch)
+        if wait and status is None:
+            self.wait(watch, notify)
+        return count
+
+    def _current_site(self, file: PathLike | None, choices: dict[str, str]) -> Site:
+        """The site files as they are now, since mending one is a common repair."""
+        before, file = self.site(), file or self.info.site_file
+        if file == self.info.site_file and file and not os.path.exists(file) and not choices:
+            return before
+        site = load_site(Path(file) if file else None, msgspec.structs.replace(before.overrides, **choices))
+        for name in ("partition", "account", "qos"):
+            # From the SBATCH_* variables of the shell that submitted it.
+            setattr(site.defaults, name, getattr(site.defaults, name) or getattr(before.defaults, name))
+        return site
+
+    @contextmanager
+    def interruptible(self, notify: Notify) -> Iterator[None]:
+        """Ctrl-C leaves a Slurm run going and cancels a local one."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            context = Context(self.folder, notify)
+            if not self.tally().jobs or not context.may_drive:
+                raise
+            if context.on_slurm:
+                context.wake_helper()
+                notify(f"the run goes on; follow it with `hpcwdl wait {self.id}`")
+            else:
+                self.cancel(notify)
+                notify(f"the local run was cancelled; carry it on with `hpcwdl resubmit {self.id}`")
+            raise
+
+
+def open_run(folder_or_id: PathLike) -> Run:
+    return Run(registry.find_run(os.fspath(folder_or_id)))
+
+
+def list_runs() -> list[Status]:
+    """The user's runs, newest first, as their folders have them: the scheduler is not asked."""
+    found = []
+    for run_id, folder in registry.registered().items():
+        with suppress(HpcwdlError, OSError):
+            info = read_info(folder)
+            if info.id == run_id:
+                found.append(summarise(folder, info, RunReader(folder).tally))
+    return sorted(found, key=lambda status: -status.submitted)

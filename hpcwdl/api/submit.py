@@ -1,0 +1,224 @@
+"""Starting a run."""
+
+import os
+import shutil
+import time as clock
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from typing_extensions import Unpack
+
+from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
+from hpcwdl.api.options import read_time
+from hpcwdl.api.run import Run, open_run
+from hpcwdl.containers.runtime import find_runtime
+from hpcwdl.engine.context import Context, front_end
+from hpcwdl.engine.drivers import Watch
+from hpcwdl.engine.engine import Engine
+from hpcwdl.engine.jobs import Script
+from hpcwdl.engine.launch import launch, rehearse, submit_first_jobs, vet
+from hpcwdl.errors import BadInput
+from hpcwdl.frontend import Notify, Prepared, Submission
+from hpcwdl.model import Json
+from hpcwdl.scheduler.connect import has_slurm
+from hpcwdl.site.loading import Overrides, load_site
+from hpcwdl.site.settings import Site
+from hpcwdl.store import registry
+from hpcwdl.store.files import publish_record, unique_name
+from hpcwdl.store.folder import RunFolder, plain_name
+from hpcwdl.store.info import FORMAT, RunInfo, save_environment
+
+Files = PathLike | Sequence[PathLike]
+Inputs = PathLike | dict[str, Json] | None
+
+
+class Options(TypedDict, total=False):
+    """As the options of `hpcwdl submit`."""
+
+    assignments: dict[str, str] | None  # NAME=VALUE
+    task: str | None
+    rows: PathLike | None
+    repeat: int | None
+    partials: PathLike | None
+    dir: PathLike | None
+    executor: Literal["slurm", "local"] | None
+    containers: bool
+    site: PathLike | None
+    partition: str | None
+    account: str | None
+    qos: str | None
+    time: str | None
+    max_parallel: int | None
+    reuse: PathLike | None
+    fail_fast: bool
+    notify: Notify | None  # is given each message meant for the user
+
+
+def submit(
+    file: Files,
+    inputs: Inputs = None,
+    *,
+    wait: bool = False,
+    watch: Watch | None = None,
+    **options: Unpack[Options],
+) -> Run:
+    """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
+    with _new_folder(file, options) as (folder, discard):
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False)
+        run = Run(folder)
+        with run.interruptible(context.notify), Engine(context) as engine:
+            vet(engine, prepared.foreseen)
+            discard.clear()
+            _register(context)
+            try:
+                submit_first_jobs(engine, refuse=True)
+            except BadInput:
+                registry.forget(run.id)
+                discard.append(folder)
+                raise
+            status = launch(engine, wait=wait, watch=watch)
+    if wait and status is None:
+        run.wait(watch, context.notify)
+    return run
+
+
+def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[Script]:
+    """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
+    with _new_folder(file, options) as (folder, _):
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True)
+        with Engine(context) as engine:
+            vet(engine, prepared.foreseen)
+            return rehearse(engine)
+
+
+def _paths(file: Files) -> list[Path]:
+    return [Path(file)] if isinstance(file, str | os.PathLike) else [Path(each) for each in file]
+
+
+def _new_id(file: Files) -> str:
+    stem = next((path.stem for path in _paths(file)), "")
+    return f"{plain_name(stem)[:40]}-{clock.strftime('%Y%m%d-%H%M%S')}-{unique_name()[:4]}"
+
+
+@contextmanager
+def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list[RunFolder]]]:
+    """An empty run folder, which is removed again at the end unless it is taken off the list."""
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+    path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
+    made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
+    run = RunFolder(str(path))
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise FileExistsError
+        os.mkdir(run.state)  # of two that are given the same folder, one fails here
+    except FileExistsError:
+        raise BadInput(f"{path} is not an empty folder; choose another with --dir") from None
+    except OSError as error:
+        raise BadInput(
+            f"cannot make the run's folder {path}: {error.strerror}; choose another with --dir"
+        ) from None
+    discard = [run]
+    try:
+        yield run, discard
+    finally:
+        if discard:
+            _remove(run, made)
+
+
+def _remove(run: RunFolder, made: list[Path]) -> None:
+    with suppress(OSError):
+        for entry in os.scandir(run.path):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry.path, ignore_errors=True)
+            else:
+                os.unlink(entry.path)
+        for folder in made:
+            folder.rmdir()
+
+
+def _prepare(
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool
+) -> tuple[Context, Prepared]:
+    notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
+    overrides = Overrides(
+        executor=options.get("executor"),
+        partition=options.get("partition"),
+        account=options.get("account"),
+        qos=options.get("qos"),
+        time=read_time(options.get("time")),
+    )
+    site, max_parallel, reuse = (
+        load_site(site_file, overrides),
+        options.get("max_parallel"),
+        options.get("reuse"),
+    )
+    if max_parallel is not None and max_parallel < 1:
+        raise BadInput("--max-parallel: must be at least 1")
+    earlier = open_run(reuse).path if reuse else None
+    kind, submission = identify(
+        Submission(
+            files=_paths(file),
+            assignments=options.get("assignments") or {},
+            inputs=inputs if isinstance(inputs, dict) else optional_path(inputs),
+            task=options.get("task"),
+            rows=optional_path(options.get("rows")),
+            repeat=options.get("repeat"),
+            partials=optional_path(options.get("partials")),
+            containers=options.get("containers", True),
+        )
+    )
+    prepared = front_end(kind).prepare(submission, run, site, notify)
+    if prepared.uses_images and submission.containers:
+        _require_runtime(site)
+    info = RunInfo(
+        format=FORMAT,
+        id=_new_id(file) if options.get("dir") else os.path.basename(run.path),
+        token=unique_name()[:8],
+        name=prepared.name,
+        kind=kind,
+        source=str(submission.files[0].absolute()),
+        created=clock.time(),
+        host=os.uname().nodename,
+        user=os.getuid(),
+        executor=_choose_executor(site, notify),
+        chained=prepared.chained,
+        totals=prepared.totals,
+        containers=submission.containers,
+        fail_fast=options.get("fail_fast", False),
+        max_parallel=max_parallel,
+        reuse=earlier,
+        site_file=str(site_file.absolute()) if site_file else None,
+    )
+    os.mkdir(run.ledger)
+    save_environment(run, os.environ)
+    publish_record(run.settings, site)
+    publish_record(run.info, info)
+    return Context(run, notify, rehearsal=rehearsal), prepared
+
+
+def _choose_executor(site: Site, notify: Notify) -> Literal["slurm", "local"]:
+    if site.executor:
+        return site.executor
+    if has_slurm(os.environ):
+        return "slurm"
+    notify("sbatch was not found, so this runs on the local executor")
+    return "local"
+
+
+def _require_runtime(site: Site) -> None:
+    if not find_runtime(site.containers.runtime, os.environ):
+        raise BadInput(
+            f"a task names an image, but {site.containers.runtime or 'apptainer or singularity'} was not "
+            "found. Put it on PATH (perhaps `module load apptainer`), or run on the host with --no-container"
+        )
+
+
+def _register(context: Context) -> None:
+    try:
+        registry.register(context.info.id, context.run)
+    except OSError as error:
+        context.notify(f"`hpcwdl list` and cron will not know of this run: {error}")

@@ -1,0 +1,217 @@
+"""Keeps one rule: while a queue has unclaimed shards and too few elements, submit more."""
+
+import math
+import time
+
+from msgspec.structs import replace
+
+from hpcwdl.engine import quota
+from hpcwdl.engine.book import Book
+from hpcwdl.engine.census import Census
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.inquest import Inquest
+from hpcwdl.engine.jobs import Jobs
+from hpcwdl.engine.verdicts import Verdicts
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure
+from hpcwdl.scheduler.protocol import Full, Refused, Unreachable
+from hpcwdl.site.placement import node_settings
+from hpcwdl.store.manifest import Manifest
+from hpcwdl.store.tally import JobTally, QueueTally
+
+# Shards that trickle in gather for a time that doubles with each recent array of their queue.
+_FIRST_GATHERING = 0.5
+_LONGEST_GATHERING = 30
+_RECENT = 300
+_CENSUS_TRUSTED = 2
+_ELEMENTS_AFTER_A_STRIKE = 4
+
+
+class Arrays:
+    def __init__(
+        self, context: Context, book: Book, census: Census, jobs: Jobs, verdicts: Verdicts, inquest: Inquest
+    ) -> None:
+        self._context = context
+        self._tally = book.tally
+        self._reader = book.reader
+        self._census = census
+        self._jobs = jobs
+        self._verdicts = verdicts
+        self._inquest = inquest
+        self._wanting_since: dict[int, float] = {}
+        self._dismissed: set[tuple[int, int]] = set()
+        self._shunning = True
+        self._fits = math.inf  # elements that a quota of unknown size was last seen to take
+        self._full_until = 0.0
+        self._full_pause = 2.0
+        self.as_helper = False
+        self.due = math.inf
+        self.short = False  # some shards have no element in sight
+        self.starved = False  # because of a quota
+
+    def by_queue(self) -> dict[int, list[JobTally]]:
+        found: dict[int, list[JobTally]] = {}
+        for job in self._tally.jobs.values():
+            if job.intent.queue is not None and not job.closed:
+                found.setdefault(job.intent.queue, []).append(job)
+        return found
+
+    def clear_away(self) -> None:
+        """Deal with the shards that no element will take, and the elements that no shard needs."""
+        jobs = self.by_queue()
+        others_wait = any(queue.waiting for queue in self._tally.queues.values())
+        for queue in list(self._tally.queues.values()):
+            if queue.number in jobs:
+                if not queue.waiting:
+                    self.release(queue, jobs[queue.number], dismiss=others_wait)
+            elif queue.waiting and queue.halted:
+                self._verdicts.fail_waiting(queue, queue.halted)
+            elif queue.waiting:
+                # Their elements died between drawing them and saying so.
+                for position in self._passed_over(queue):
+                    self._verdicts.requeue(queue, position, alone=queue.alone)
+
+    def release(self, queue: QueueTally, jobs: list[JobTally], *, dismiss: bool) -> None:
+        for job in jobs:
+            if job.id and self._census.coming(job):
+                self._jobs.trim(job)
+        if dismiss and (queue.number, queue.end) not in self._dismissed:
+            self._dismissed.add((queue.number, queue.end))
+            self._reader.queue(queue.number).dismiss(queue.end)
+
+    def _passed_over(self, queue: QueueTally) -> list[int]:
+        passed, batch, drawn = [], range(0), range(0)
+        for position in queue.waiting:
+            if position not in batch:
+                batch = queue.batch_of(position)
+                drawn = self._reader.queue(queue.number).drawn(batch)
+            if position not in drawn:
+                break
+            passed.append(position)
+        return passed
+
+    def supply(self, *, gather: bool, seconds: float) -> None:
+        deadline = time.time() + seconds
+        self.due, self.short, self.starved = math.inf, False, False
+        jobs = self.by_queue()
+        gather &= any(queue.started for queue in self._tally.queues.values())
+        wanting, self._wanting_since = self._wanting_since, {}
+        for queue in list(self._tally.queues.values()):
+            wanted = self._wanted(queue, jobs.get(queue.number, []))
+            if wanted <= 0:
+                continue
+            self._wanting_since[queue.number] = since = wanting.get(queue.number, time.time())
+            full_array = wanted >= self._context.cluster.max_array_size
+            due = self._gathered_at(queue, since) if gather and not full_array else 0
+            if time.time() >= max(due, self._full_until):
+                wanted = self._submit(
+                    queue, min(wanted, len(queue.waiting) - len(self._passed_over(queue))), deadline
+                )
+            else:
+                self.due = min(self.due, max(due, self._full_until))
+                self.starved |= self._full_until > due
+            self.short |= wanted > 0
+
+    def _wanted(self, queue: QueueTally, jobs: list[JobTally]) -> int:
+        if queue.halted or not queue.waiting or any(map(_awaits_explanation, jobs)):
+            return 0
+        idle = sum(element.idle for job in jobs for element in job.alive().values())
+        return len(queue.waiting) - idle - sum(map(self._census.coming, jobs))
+
+    def _gathered_at(self, queue: QueueTally, since: float) -> float:
+        recent = [moment for moment in queue.submissions if moment > since - _RECENT]
+        pause = min(_FIRST_GATHERING * 2.0 ** len(recent), _LONGEST_GATHERING)
+        return max([since + _FIRST_GATHERING, *(moment + pause for moment in recent[-1:])])
+
+    def _submit(self, queue: QueueTally, wanted: int, deadline: float) -> int:
+        """Returns how many are still wanted."""
+        if queue.strikes:
+            wanted = min(wanted, _ELEMENTS_AFTER_A_STRIKE - self._live_elements(queue.number))
+        while wanted > 0 and not queue.halted and not self._census.unreachable:
+            if time.time() > deadline:
+                self.due = 0
+                break
+            size, throttle = self._size(wanted)
+            if size <= 0:
+                break
+            if self._submit_one(queue, size, throttle):
+                wanted -= size
+            elif self._full_until > time.time():
+                break
+        return wanted
+
+    def _size(self, wanted: int) -> tuple[int, int | None]:
+        """The next array's elements, and how many of them may run at once."""
+        size = int(min(wanted, self._context.cluster.max_array_size, self._fits))
+        limit, throttle = self._context.info.max_parallel, None
+        if limit:
+            arrays = [job for jobs in self.by_queue().values() for job in jobs]
+            widths = (min(job.intent.max_parallel or limit, self._elements(job)) for job in arrays)
+            throttle = limit - sum(widths)
+            # A narrow throttle would outlast the arrays that it makes room for.
+            size = size if throttle == limit else min(size, throttle)
+        if size > 0:
+            size = min(size, self._room())
+            self.starved |= size <= 0
+        return size, throttle
+
+    def _room(self) -> int:
+        def room() -> int:
+            busy = self._live_elements(None) > 0
+            return quota.room(self._context, self._census, as_helper=self.as_helper, has_elements=busy)
+
+        if self._context.job_limits and time.time() - self._census.taken > _CENSUS_TRUSTED and room() > 0:
+            self._census.take()
+        return room()
+
+    def _elements(self, job: JobTally) -> int:
+        return len(job.alive()) + self._census.unstarted(job)
+
+    def _live_elements(self, queue: int | None) -> int:
+        groups = self.by_queue()
+        chosen = groups.values() if queue is None else [groups.get(queue, [])]
+        return sum(len(job.alive()) + self._census.coming(job) for jobs in chosen for job in jobs)
+
+    def _submit_one(self, queue: QueueTally, size: int, throttle: int | None) -> bool:
+        failures, threshold = self._tally.node_failures, self._context.site.retries.node_failures
+        shunning = self._shunning and self._context.on_slurm
+        avoid = tuple(sorted(node for node, count in failures.items() if shunning and count >= threshold))
+        try:
+            self._jobs.submit_array(self._manifest(queue, size), throttle, avoid)
+        except Refused as error:
+            if avoid:
+                self._shunning = False  # they may be the only nodes that fit
+            else:
+                self._inquest.halt(queue, Failure(ErrorType.SUBMIT, str(error)))
+                self.due = 0
+        except Full:
+            self._fits = max(1, size // 2)
+            if size == 1:
+                self._full_pause = min(2 * self._full_pause, 60)
+                self.due = self._full_until = time.time() + self._full_pause
+                self._fits, self.starved = _ELEMENTS_AFTER_A_STRIKE, True
+        except Unreachable:
+            pass
+        else:
+            self._full_pause = 2
+            return True
+        return False
+
+    def _manifest(self, queue: QueueTally, size: int) -> Manifest:
+        start = next(iter(queue.waiting))
+        covered = self._live_elements(queue.number) and queue.homes_end in queue.waiting
+        home = queue.homes_end if covered else start
+        settings = node_settings(self._context.site, queue.placement.partition)
+        if queue.alone:
+            settings = replace(settings, pack_window=0)
+        if not self._context.info.chained:
+            settings = replace(settings, linger=0)
+        name = self._jobs.next_name(queue.waiting[home].call)
+        executor = self._context.info.executor
+        return Manifest(name, executor, queue.number, start, home, size, queue.placement, settings)
+
+
+def _awaits_explanation(job: JobTally) -> bool:
+    """Until then, more elements might revive what a user has cancelled, or repeat work that shows late."""
+    troubled = (name for name, element in job.elements.items() if element.left and element.left.troubled)
+    return "" in job.notices or any(name not in job.notices for name in troubled)

@@ -1,0 +1,71 @@
+"""Ends a run: its result file, the notify command, and what it leaves in the queue and on disk."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import msgspec
+
+from hpcwdl.engine.book import Book
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.feed import Feed
+from hpcwdl.errors import ErrorType
+from hpcwdl.report.error_json import error_document, run_reason
+from hpcwdl.store import ledger
+from hpcwdl.store.files import mark
+from hpcwdl.store.tally import Tally
+
+_NOTIFY_SECONDS = 60
+
+
+def decide_end(context: Context, book: Book, feed: Feed) -> None:
+    run, info, tally = context.run, context.info, book.tally
+    outputs = None if tally.failed or tally.faults or tally.stopped else feed.plan.outputs()
+    feed.record_faults()
+    if outputs is not None:
+        book.decide(ledger.Ended("succeeded"))
+        book.publish(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
+    else:
+        book.decide(ledger.Ended("cancelled" if _was_cancelled(tally) else "failed"))
+        feed.plan.stopped(lambda: msgspec.json.decode(b"".join(error_document(run, info, tally))))
+        book.publish(run.error, error_document(run, info, tally))
+    book.commit()
+
+
+def _was_cancelled(tally: Tally) -> bool:
+    if tally.stopped:
+        return tally.stopped.cancelled
+    causes = {failed.failure.error_type for failed in tally.failed.values()}
+    return causes == {ErrorType.CANCELLED} and not tally.faults
+
+
+def announce(context: Context, tally: Tally) -> None:
+    """Safe to repeat."""
+    if mark(context.run.announced(tally.epoch)) and context.site.notify:
+        _run_notify_command(context, tally)
+    if tally.state == "succeeded":
+        with suppress(FileNotFoundError):
+            os.unlink(context.run.environment)
+
+
+def _run_notify_command(context: Context, tally: Tally) -> None:
+    facts = {
+        "HPCWDL_RUN": context.run.path,
+        "HPCWDL_RUN_ID": context.info.id,
+        "HPCWDL_STATE": str(tally.state),
+        "HPCWDL_REASON": "" if tally.state == "succeeded" else run_reason(context.info, tally),
+    }
+    try:
+        subprocess.run(
+            context.site.notify,
+            env=context.environment | facts,
+            cwd=context.run.path,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            timeout=_NOTIFY_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError:
+        context.notify(f"the notify command {context.site.notify[0]} failed or did not end in time")
+    except OSError as error:
+        context.notify(f"the notify command cannot be started: {error}")

@@ -1,0 +1,150 @@
+"""What a user does to a run that has been submitted."""
+
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from hpcwdl.engine.alarm import MOST_DEATHS
+from hpcwdl.engine.census import Census
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.drivers import Watch, follow, nap
+from hpcwdl.engine.engine import Engine
+from hpcwdl.engine.feed import Outdated
+from hpcwdl.engine.launch import launch, submit_first_jobs
+from hpcwdl.errors import BadInput, HpcwdlError, Problems, ShardError
+from hpcwdl.report.status import Status, summarise
+from hpcwdl.site.placement import override
+from hpcwdl.store import lease, ledger
+from hpcwdl.store.files import publish_record
+from hpcwdl.store.queue import Tries
+from hpcwdl.store.reader import RunReader
+from hpcwdl.units import show_ranges
+
+_CANCEL_PATIENCE = 120
+_SETTLE_PATIENCE = 4
+
+
+class Change(NamedTuple):
+    memory: int | None
+    time: int | None
+    only: list[range] | None
+
+
+def look(context: Context) -> Status:
+    """Submits nothing; but where no job is left to say how the run ended, it finds that out."""
+    run, tally = context.run, RunReader(context.run).tally
+    if tally.state or not context.may_drive:
+        return summarise(run, context.info, tally)
+    census = Census(context, has_jobs=True)
+    notes = [] if census.take() else [str(census.unreachable)]
+    if not notes and not census.of_run and not lease.is_held(run):
+        with suppress(ledger.Superseded, Outdated, OSError), Engine(context) as engine:
+            _settle(engine, _SETTLE_PATIENCE)
+            tally = engine.tally
+        if not tally.state:
+            died = "; its helper jobs kept dying, see their logs in jobs/" * (
+                tally.helper_deaths >= MOST_DEATHS
+            )
+            notes.append(
+                f"none of its jobs is in the queue{died}; `hpcwdl wait {context.info.id}` moves it on"
+            )
+    return summarise(run, context.info, tally, (row for rows in census.rows.values() for row in rows), notes)
+
+
+def _settle(engine: Engine, seconds: float) -> None:
+    """Record what has happened, without submitting anything."""
+    deadline = time.time() + seconds
+    engine.step(submit=False)
+    while not engine.tally.state and engine.inquest.due < deadline:
+        nap(0, engine.inquest.due)
+        engine.step(submit=False)
+
+
+def _require_owner(context: Context) -> None:
+    if not context.may_drive:
+        where = "" if context.on_slurm else f", on {context.info.host}"
+        raise BadInput(f"run {context.info.id} can be changed only by the user who submitted it{where}")
+
+
+def cancel(context: Context) -> Status:
+    _require_owner(context)
+    deadline = time.time() + _CANCEL_PATIENCE
+    while True:
+        with suppress(ledger.Superseded), Engine(context) as engine:
+            engine.stop("the run was cancelled", cancelled=True)
+            engine.step()
+            while not engine.tally.state and time.time() < deadline:
+                nap(engine.heard, min(engine.due, engine.census.due))
+                engine.step()
+            if not engine.tally.state:
+                why = engine.census.unreachable or "its jobs are slow to end"
+                raise HpcwdlError(f"the run is being cancelled, but {why}; `hpcwdl wait` sees that through")
+            return engine.status()
+        if RunReader(context.run).tally.stopped:
+            return follow(context.run, context.notify, None)
+
+
+def resubmit(
+    context: Context, change: Change, *, wait: bool, watch: Watch | None
+) -> tuple[int, Status | None]:
+    _require_owner(context)
+    count = _reopen(context, change)
+    if count is None:
+        context.notify(f"run {context.info.id} has succeeded; there is nothing to run again")
+        return 0, None
+    context.notify(f"{count or 'no'} failed shard{' runs' if count == 1 else 's run'} again")
+    with suppress(Outdated), Engine(context) as engine:
+        engine.feed.pull(0.5)
+        engine.book.commit()
+        submit_first_jobs(engine, refuse=False)
+        return count, launch(engine, wait=wait, watch=watch)
+    return count, None
+
+
+def _reopen(context: Context, change: Change) -> int | None:
+    """How many failures were taken back; None for a run that has succeeded."""
+    while True:
+        with suppress(ledger.Superseded), Engine(context) as engine:
+            tally = engine.tally
+            with suppress(Outdated):
+                _settle(engine, _SETTLE_PATIENCE)
+            if tally.state == "succeeded":
+                return None
+            if tally.stopped and not tally.state:
+                raise BadInput(
+                    f"the run's jobs are still being stopped; try after `hpcwdl wait {context.info.id}`"
+                )
+            keys = _chosen(engine, change)
+            if keys or tally.state:
+                engine.book.decide(ledger.Reopened(keys, change.memory, change.time))
+                if os.path.exists(context.run.error):
+                    engine.book.move(context.run.error, context.run.earlier_error(tally.epoch))
+                engine.book.commit()
+            publish_record(context.run.settings, context.site)
+            return len(keys)
+
+
+def _chosen(engine: Engine, change: Change) -> list[str]:
+    failed = [
+        failure.shard
+        for failure in engine.tally.failed.values()
+        if change.only is None
+        or any(index in span for index in failure.shard.index[:1] for span in change.only)
+    ]
+    if change.only and not failed:
+        indexes = show_ranges(index for f in engine.tally.failed.values() for index in f.shard.index[:1])
+        raise BadInput(f"--only: none of these has failed; the failed indexes are: {indexes or 'none'}")
+    engine.context.describe_afresh()
+    refusals = {}
+    for shard in failed if change.memory or change.time else ():
+        tries = Tries(memory=change.memory, time=change.time)
+        try:
+            engine.intake.place(tries.applied_to(override(engine.context.site, shard)), tries)
+        except ShardError as error:
+            refusals[str(error)] = shard.key
+    problems = Problems()
+    for reason, key in refusals.items():
+        problems.add(f"{key}: {reason}")
+    problems.raise_any()
+    return [shard.key for shard in failed]
