@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from hpcwdl import __version__
-from hpcwdl.cli import running, viewing
+from hpcwdl.cli import files, running, site, viewing
 from hpcwdl.cli.terminal import say
 from hpcwdl.errors import BadInput, HpcwdlError
 
@@ -25,8 +25,11 @@ app = typer.Typer(
 for _command in (running.submit, running.check, running.pull, running.wait, viewing.status):
     app.command()(_command)
 app.command("list")(viewing.list_runs)
-for _command in (viewing.errors, running.resubmit, running.cancel, viewing.outputs):
+for _command in (viewing.errors, viewing.logs, files.debug, running.resubmit, running.cancel):
     app.command()(_command)
+for _command in (files.outputs, viewing.report, files.clean):
+    app.command()(_command)
+app.add_typer(site.app, name="site")
 
 
 def _print_version(asked: bool) -> None:

@@ -136,13 +136,13 @@ def _conclude(run: "Run", status: "Status") -> None:
     from hpcwdl.report.failure_text import explain_failures
     from hpcwdl.report.status_text import headline
 
-    if status.state == "succeeded":
-        write_json_file(run.folder.outputs)
-        say(headline(status))
-        return
-    write_json_file(run.folder.error)
-    say(f"\n{headline(status)}: {explain_failures(run.folder, run.info, run.tally(), _GROUPS_AT_THE_END)}")
-    raise typer.Exit(1)
+    succeeded = status.state == "succeeded"
+    try:
+        write_json_file(run.folder.outputs if succeeded else run.folder.error)
+    finally:
+        why = "" if succeeded else explain_failures(run.folder, run.info, run.tally(), _GROUPS_AT_THE_END)
+        say(f"{headline(status)}: {why}" if why else headline(status))
+    raise typer.Exit(0 if succeeded else 1)
 
 
 def resubmit(

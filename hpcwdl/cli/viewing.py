@@ -1,14 +1,25 @@
 """The commands that show a run."""
 
 import sys
+from contextlib import closing
+from enum import Enum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hpcwdl.cli import options
-from hpcwdl.cli.terminal import is_fancy, say, show, show_json, write_json, write_json_file
+from hpcwdl.cli.terminal import is_fancy, say, show, show_json, show_path, write, write_json
+from hpcwdl.errors import BadInput
 
 _GROUPS_SHOWN = 20
+
+
+class Form(str, Enum):
+    HTML = "html"
+    JSON = "json"
+    TSV = "tsv"
+    TOML = "toml"
 
 
 def status(run: options.RunName, as_json: options.AsJson = False) -> None:
@@ -79,12 +90,84 @@ def errors(
         show(explain_failures(opened.folder, opened.info, opened.tally(), None if every else _GROUPS_SHOWN))
 
 
-def outputs(run: options.RunName) -> None:
-    """Print a run's outputs JSON."""
+def logs(
+    run: options.RunName,
+    key: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[KEY]",
+            help="A shard: wf.align[17], align[17] or 17. Default: a failed one, else a running one.",
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the shard has ended.")
+    ] = False,
+    attempt: Annotated[
+        int | None, typer.Option(metavar="N", help="An earlier attempt, counted from 0. Default: the last.")
+    ] = None,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines of each.")
+    ] = None,
+    stdout: Annotated[bool, typer.Option("--stdout", help="Only stdout; unaltered when piped.")] = False,
+    stderr: Annotated[bool, typer.Option("--stderr", help="Only stderr; unaltered when piped.")] = False,
+) -> None:
+    """Print a shard's stdout and stderr.
+
+    \b
+    Examples:
+      hpcwdl logs RUN 'wf.align[17]'
+      hpcwdl logs RUN 17 --attempt 0 --stderr
+      hpcwdl logs RUN --follow
+    """
+    from hpcwdl.api import logs as api
+    from hpcwdl.api.run import open_run
+    from hpcwdl.cli.log_printer import LogPrinter
+
+    if follow and attempt is not None:
+        raise BadInput("--follow takes the latest attempt, so it cannot go with --attempt")
+    streams = api.STREAMS if stdout == stderr else api.STREAMS[:1] if stdout else api.STREAMS[1:]
+    if follow:
+        pieces = api.follow_logs(open_run(run), key, streams, tail)
+    else:
+        pieces = api.read_logs(api.find_logs(open_run(run), key, attempt), streams, tail)
+    if len(streams) == 1 and not sys.stdout.isatty():
+        for piece in pieces:
+            write([piece.content])
+    else:
+        with closing(LogPrinter(sys.stdout)) as printer:
+            for piece in pieces:
+                printer.print(piece)
+
+
+def report(
+    run: options.RunName,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Where to write. Default: ID.html for a page, else stdout."
+        ),
+    ] = None,
+    form: Annotated[
+        Form | None, typer.Option("--format", help="Default: as FILE's name ends, else html.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
+) -> None:
+    """Write a page on a run's timeline, resources and failures.
+
+    The same figures come as json and tsv. toml gives the resources to ask for next time, as a site file.
+
+    \b
+    Examples:
+      hpcwdl report RUN -o report.html
+      hpcwdl report RUN --format tsv
+      hpcwdl report RUN -o sizes.toml && hpcwdl submit ... --site sizes.toml
+    """
+    from hpcwdl.api.reporting import report_text, write_report
     from hpcwdl.api.run import open_run
 
     opened = open_run(run)
-    try:
-        write_json_file(opened.folder.outputs)
-    except FileNotFoundError:
-        show_json(opened.outputs())
+    chosen = "json" if as_json else form.value if form else None
+    if str(file) == "-" or (file is None and chosen not in (None, "html")):
+        write_json([report_text(opened, chosen or "html").encode()])
+    else:
+        show_path(write_report(opened, file or f"{opened.id}.html", chosen))

@@ -7,12 +7,13 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members, stderr_tail
 from hpcwdl.report.safe_text import one_line, without_secrets
+from hpcwdl.report.sizing import exact_size
 from hpcwdl.report.status_text import aligned, near_path
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Failed
 from hpcwdl.store.tally import Tally
-from hpcwdl.units import GIB, MIB, show_duration
+from hpcwdl.units import show_duration
 
 _STDERR_LINES = 5
 _OTHER_ENDINGS = 3
@@ -76,5 +77,4 @@ def _more_resources(failures: list[Failed]) -> str:
     starved = [(f.failure.error_type, f.placement) for f in failures if f.placement]
     memory = max((p.memory for kind, p in starved if kind is ErrorType.OUT_OF_MEMORY), default=0) * 2
     time = max((p.time or 0 for kind, p in starved if kind is ErrorType.TIMEOUT), default=0) * 2
-    size = f"{memory // MIB}M" if memory % GIB else f"{memory // GIB}G"
-    return f" --memory {size}" * bool(memory) + f" --time {show_duration(time)}" * bool(time)
+    return f" --memory {exact_size(memory)}" * bool(memory) + f" --time {show_duration(time)}" * bool(time)

@@ -40,4 +40,4 @@ def without_secrets(text: str) -> str:
 
 def spreadsheet_cell(text: str) -> str:
     line = one_line(text, 1000)
-    return f"'{line}" if line.startswith(("=", "+", "-", "@")) else line
+    return f"'{line}" if line.startswith(("=", "+", "-", "@", '"')) else line

@@ -1,0 +1,74 @@
+"""The process behind `debug`. It is one of its own, so that it can have the run's environment."""
+
+import gc
+import os
+import shlex
+import sys
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpcwdl.attempt import Command
+from hpcwdl.containers.launcher import Launcher
+from hpcwdl.model import Allocation, NodeSettings
+from hpcwdl.node.signals import Termination
+from hpcwdl.node.worker import Worker
+from hpcwdl.report.safe_text import printable
+from hpcwdl.store.files import publish_record, read_record
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.journal import Finished
+from hpcwdl.store.queue import Ticket
+
+_SHELL = ("sh", "-c", "command -v bash > /dev/null && exec bash --norc; exec sh")
+
+
+class Order(Struct):
+    ticket: Ticket
+    allocation: Allocation
+    settings: NodeSettings
+    shell: bool
+
+
+def order_file(folder: ShardFolder) -> str:
+    return f"{folder.path}/.order.json"
+
+
+def result_file(folder: ShardFolder) -> str:
+    return f"{folder.path}/.result.json"
+
+
+class _ShellWorker(Worker):
+    """Prepares the shard as ever, then opens a shell in the place of each command."""
+
+    opened = False
+
+    def execute(self, command: Command, result: Finished) -> int:
+        if command.stdout == command.stderr == os.devnull:  # the runner's own look into an image
+            return super().execute(command, result)
+        place = f"in {command.image.reference}" if command.image else "on this host"
+        advice = (
+            f"This shell is {place}; `exit` leaves it. The command would be:\n  {shlex.join(command.argv)}"
+        )
+        print(printable(advice), file=sys.stderr, flush=True)
+        prompt = {"PS1": r"(debug) \W \$ ", "TERM": os.environ.get("TERM", "dumb")}
+        self._launcher.execute(replace(command, argv=_SHELL, env=command.env | prompt), interactive=True)
+        self.opened = True
+        return 0
+
+
+def main(run_path: str, folder_path: str) -> int:
+    gc.enable()
+    run, folder = RunFolder(run_path), ShardFolder(folder_path)
+    order = read_record(order_file(folder), Order)
+    launcher = Launcher(run, order.settings, bool(order.allocation.gpu_ids))
+    termination = Termination()
+    termination.on_request = launcher.interrupt
+    worker = (_ShellWorker if order.shell else Worker)(run, launcher, order.allocation, termination.explains)
+    try:
+        result = worker.carry_out(0, order.ticket, folder)
+    finally:
+        launcher.close()
+    if isinstance(worker, _ShellWorker) and worker.opened:
+        result.failure = None  # nobody promised to make its outputs
+    publish_record(result_file(folder), result)
+    return 0

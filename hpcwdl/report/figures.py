@@ -1,0 +1,99 @@
+"""A run's figures, and their forms as JSON, TSV and a site file."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.report.safe_text import one_line, spreadsheet_cell, without_secrets
+from hpcwdl.report.sizing import Suggestion, exact_size, suggest
+from hpcwdl.report.status import State, Status
+from hpcwdl.report.usage import CallUsage, call_usage
+from hpcwdl.store.history import PastAttempt
+from hpcwdl.units import show_duration
+
+_COUNTS = ("shards", "succeeded", "failed", "reused", "retries", "attempts")
+_UNITS = {"cpu": "", "memory": "_bytes", "time": "_seconds"}
+
+
+class Figures(Struct, rename="camel"):
+    id: str
+    name: str
+    state: State
+    reason: str | None
+    submitted: float
+    ended: float | None
+    calls: list[CallUsage]
+    suggested: dict[str, Suggestion]  # by task
+
+
+def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Figures:
+    by_call: dict[str, list[PastAttempt]] = {}
+    by_task: dict[str, list[PastAttempt]] = {}
+    for past in attempts:
+        by_call.setdefault(past.ticket.shard.call, []).append(past)
+        by_task.setdefault(past.ticket.shard.name, []).append(past)
+    return Figures(
+        id=status.id,
+        name=status.name,
+        state=status.state,
+        reason=status.reason and without_secrets(status.reason),
+        submitted=status.submitted,
+        ended=status.ended,
+        calls=[call_usage(call, by_call.get(call.name, []), status.ended or now) for call in status.calls],
+        suggested={task: found for task, own in by_task.items() if (found := suggest(own))},
+    )
+
+
+def as_json(figures: Figures) -> str:
+    return msgspec.json.format(msgspec.json.encode(figures)).decode() + "\n"
+
+
+def as_tsv(figures: Figures) -> str:
+    """A row for each call."""
+    blank = CallUsage("", None, 0, 0, 0, 0, 0, 0, {}, None, None, None, None, None, None, None, 0, 0)
+    rows = [[name for name, _ in _cells(blank, None)]]
+    for call in figures.calls:
+        cells = _cells(call, figures.suggested.get(call.task or ""))
+        rows.append([_tsv_cell(value) for _, value in cells])
+    return "".join("\t".join(row) + "\n" for row in rows)
+
+
+def _cells(call: CallUsage, suggestion: Suggestion | None) -> Iterator[tuple[str, str | float | None]]:
+    yield from (("call", call.call), ("task", call.task))
+    yield from ((name, getattr(call, name)) for name in _COUNTS)
+    for resource, unit in _UNITS.items():
+        requested, used = getattr(call, f"{resource}_requested"), getattr(call, f"{resource}_used")
+        yield f"{resource}_requested{unit}", requested and requested.most
+        for rank in ("median", "p95", "most"):
+            yield f"{resource}_used_{rank}{unit}", used and getattr(used, rank)
+        yield f"{resource}_suggested{unit}", getattr(suggestion, resource, None)
+    yield "queued_median_seconds", call.time_queued.median if call.time_queued else None
+    yield "queued_most_seconds", call.time_queued.most if call.time_queued else None
+    yield from (("core_hours_held", call.core_hours_held), ("core_hours_used", call.core_hours_used))
+
+
+def _tsv_cell(value: str | float | None) -> str:
+    if isinstance(value, str):
+        return spreadsheet_cell(value)
+    return "" if value is None else f"{value:f}".rstrip("0").removesuffix(".")
+
+
+def as_site_file(figures: Figures) -> str:
+    lines = [
+        f"# Resources suggested by run {one_line(figures.id)}, for `hpcwdl submit --site THIS_FILE`.",
+        "# They suit inputs like that run's. Check tasks whose commands fix their own memory or threads.",
+    ]
+    for task, suggestion in figures.suggested.items():
+        # A JSON string is a TOML string, but for DEL and escaped surrogate pairs.
+        name = json.dumps(task, ensure_ascii=False).replace("\x7f", "\\u007f")
+        basis = f"{suggestion.measured:,} shard{'s' * (suggestion.measured != 1)} measured"
+        lines += ["", f"[tasks.{task if task.isascii() and task.isidentifier() else name}]  # {basis}"]
+        if suggestion.cpu:
+            lines.append(f"cpu = {suggestion.cpu}")
+        if memory := suggestion.memory:
+            lines.append(f'memory = "{exact_size(memory)}"')
+        if suggestion.time:
+            lines.append(f'time = "{show_duration(suggestion.time)}"')
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,40 @@
+"""Shards' keys as users type them: in full, without the workflow's name, or only an index."""
+
+import re
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from hpcwdl.errors import BadInput, did_you_mean
+
+_INDEX = re.compile(r"\[(\d{1,18})\]")
+_CALLS_NAMED = 8
+
+
+def split_key(key: str) -> tuple[str, tuple[int, ...]]:
+    """The call and the indexes."""
+    return _INDEX.sub("", key), tuple(map(int, _INDEX.findall(key)))
+
+
+class Selection(Struct, frozen=True):
+    calls: frozenset[str] | None = None  # None is any
+    index: tuple[int, ...] = ()  # the leading indexes
+
+    def holds(self, key: str) -> bool:
+        call, index = split_key(key)
+        return (self.calls is None or call in self.calls) and index[: len(self.index)] == self.index
+
+
+def select(typed: str | None, calls: Collection[str]) -> Selection:
+    if not typed:
+        return Selection()
+    call, index = split_key(f"[{typed}]" if typed.isdecimal() and typed not in calls else typed)
+    if not call:
+        return Selection(None, index)
+    matches = [call] if call in calls else [known for known in calls if known.endswith(f".{call}")]
+    if not matches:
+        names = list(calls)
+        listed = ", ".join(names[:_CALLS_NAMED]) + ", ..." * (len(names) > _CALLS_NAMED)
+        near = did_you_mean(call, names + [name.rpartition(".")[2] for name in names])
+        raise BadInput(f"the run has no call {call!r}{near or f'; so far it has: {listed or None}'}")
+    return Selection(frozenset(matches), index)

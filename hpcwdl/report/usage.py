@@ -1,0 +1,94 @@
+"""What each call asked for and what it used."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from hpcwdl.report.status import CallStatus
+from hpcwdl.store.history import PastAttempt
+
+
+class Spread(Struct):
+    least: float
+    median: float
+    p95: float
+    most: float
+
+
+class CallUsage(Struct, rename="camel"):
+    """Memory is in bytes and time in seconds. Use is of the attempts that succeeded; hours are of all."""
+
+    call: str
+    task: str | None  # None until a shard has been queued
+    shards: int
+    succeeded: int
+    failed: int
+    reused: int
+    retries: int
+    attempts: int  # that started
+    causes: dict[str, int]  # of the attempts that failed, also those that a retry made good
+    cpu_requested: Spread | None
+    cpu_used: Spread | None  # CPU time over running time
+    memory_requested: Spread | None
+    memory_used: Spread | None
+    time_requested: Spread | None
+    time_used: Spread | None
+    time_queued: Spread | None
+    core_hours_held: float
+    core_hours_used: float
+
+
+def spread(values: Iterable[float | None]) -> Spread | None:
+    ordered = sorted(value for value in values if value is not None)
+    if not ordered:
+        return None
+    ranks = (0, len(ordered) // 2, len(ordered) * 95 // 100, -1)
+    return Spread(*(round(ordered[rank], 3) for rank in ranks))
+
+
+def running_span(past: PastAttempt, now: float) -> tuple[float, float] | None:
+    """When it started and ended. An element that was killed outright never said when."""
+    if past.visit is None:
+        return None
+    return past.visit.started, max(past.visit.started, past.visit.ended or past.judged or now)
+
+
+def cores_used(attempts: Iterable[PastAttempt], least_seconds: float) -> list[float]:
+    results = (past.visit.finished for past in attempts if past.visit and past.succeeded)
+    return [done.cpu_seconds / done.duration for done in results if done and done.duration > least_seconds]
+
+
+def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) -> CallUsage:
+    held = used = 0.0
+    seconds, peaks, waits = [], [], []
+    for past in attempts:
+        if past.visit and (span := running_span(past, now)):
+            held += (past.visit.allocation or past.placement).cpu * (span[1] - span[0])
+            waits.append(max(0, span[0] - past.queued))
+            if finished := past.visit.finished:
+                used += finished.cpu_seconds
+                if past.succeeded:
+                    seconds.append(span[1] - span[0])
+                    peaks.append(finished.peak_memory or None)
+    causes = Counter(failure.error_type.value for past in attempts if (failure := past.failure))
+    return CallUsage(
+        call=status.name,
+        task=attempts[0].ticket.shard.name if attempts else None,
+        shards=status.total,
+        succeeded=status.succeeded,
+        failed=status.failed,
+        reused=status.reused,
+        retries=status.retries,
+        attempts=len(waits),
+        causes=dict(causes.most_common()),
+        cpu_requested=spread(past.placement.cpu for past in attempts),
+        cpu_used=spread(cores_used(attempts, 0)),
+        memory_requested=spread(past.placement.memory for past in attempts),
+        memory_used=spread(peaks),
+        time_requested=spread(past.placement.time for past in attempts),
+        time_used=spread(seconds),
+        time_queued=spread(waits),
+        core_hours_held=round(held / 3600, 6),
+        core_hours_used=round(used / 3600, 6),
+    )
