@@ -80,7 +80,7 @@ def interpret(runtime: dict[str, Json], hints: dict[str, Json], overrides: dict[
 
 
 def _as_attributes(hints: dict[str, Json]) -> dict[str, Json]:
-    """WDL 1.2 allows only its own names among the requirements, so ours may be hints, or within a hint `slurm`."""
+    """WDL 1.2 allows only its own names as requirements, so ours may be hints, or within a hint `slurm`."""
     slurm = hints["slurm"] if isinstance(hints.get("slurm"), dict) else {}
     named = {"slurm_constraint" if name == "constraint" else name: value for name, value in slurm.items()}
     return {name: value for name, value in (hints | named).items() if name not in REQUIREMENTS}
@@ -119,8 +119,8 @@ def _read(name: str, read: Callable[[Json], T], value: Json) -> T:
 def _count(value: Json) -> int:
     """From a Boolean, a number or either as text; a fraction is rounded up."""
     try:
-        number = float({"true": 1, "false": 0}.get(str(value).lower(), value))
-    except (TypeError, ValueError):
+        number = float({"true": "1", "false": "0"}.get(str(value).lower(), str(value)))
+    except ValueError:
         number = -1
     if not 0 <= number < 2**31:
         raise ValueError(f"{value!r} is not a number of 0 or more")

@@ -1,18 +1,20 @@
 """From miniwdl's syntax tree to a Program."""
 
 from collections.abc import Iterable
-from graphlib import TopologicalSorter
 from typing import Any
 
-from hpcwdl.errors import Problems
+from hpcwdl.errors import BadInput, Problems
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr, Type
-from hpcwdl.wdl.language.expressions import descendants
-from hpcwdl.wdl.language.parser import HINT, OUTPUT, Tree, where
+from hpcwdl.wdl.language.checking import Namesake, Tree, in_order, where
+from hpcwdl.wdl.language.expressions import descendants, nesting
+from hpcwdl.wdl.language.transformer import HINT
 from hpcwdl.wdl.language.types import describe, fits, holds_paths
-from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow
+from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow, calls_in
 from hpcwdl.wdl.reflection import PROVIDED
 
+MAX_NESTING = 500
+MAX_CALLS = 50_000
 Compiled = dict[int, Task | Workflow]  # by the id() of the tree's node
 
 
@@ -33,7 +35,7 @@ class Compiler:
         attributes = {name: self._formula(expr, Type.Any()) for name, expr in node.runtime.items()}
         _refuse_provided(attributes, by_name)
         command = self._formula(node.command, Type.String())
-        outputs = {d.name: self._declaration(d) for d in node.outputs}
+        outputs = {output.name: output for output in map(self._declaration, node.outputs)}
         formulas = [command, *(d.formula for d in (*ordered, *outputs.values()) if d.formula)]
         mentioned = {name for formula in formulas for name in formula.needs} - by_name.keys() - outputs.keys()
         runtime_needs = _closure((name for f in attributes.values() for name in f.needs), by_name)
@@ -59,7 +61,11 @@ class Compiler:
     def workflow(self, node: Tree.Workflow) -> Workflow:
         body: list[Declaration | Call | Section] = [self._declaration(d, True) for d in node.inputs or []]
         body += self._body(node.body, are_inputs=node.inputs is None)
+        calls = sum(call.callee.calls if isinstance(call.callee, Workflow) else 1 for call in calls_in(body))
+        if calls > MAX_CALLS:
+            raise BadInput(f"{where(node.pos)}: {node.name} holds more than {MAX_CALLS:,} calls")
         workflow = self.compiled[id(node)] = Workflow(
+            calls=calls,
             name=node.name,
             inputs={d.name: d for d in body if isinstance(d, Declaration) and d.is_input},
             body=body,
@@ -93,9 +99,12 @@ class Compiler:
     def _declaration(self, node: Tree.Decl, is_input: bool = False) -> Declaration:
         formula = self._formula(node.expr, node.type) if node.expr else None
         is_env = node.decor.get("env", False)
-        return Declaration(node.name, node.type, formula, is_input, is_env, node.name.removeprefix(OUTPUT))
+        name = f"output {node.name}" if isinstance(node, Namesake) else node.name
+        return Declaration(name, node.type, formula, is_input, is_env, label=node.name)
 
     def _formula(self, expr: Expr.Base, target: Type.Base) -> Formula:
+        if nesting(expr) > MAX_NESTING:
+            raise BadInput(f"{where(expr.pos)}: an expression may nest at most {MAX_NESTING} levels deep")
         needs = {}
         for node in descendants(expr):
             if isinstance(node, Expr.Ident):
@@ -118,12 +127,8 @@ def _needs(declaration: Declaration | None) -> Iterable[str]:
 
 
 def _in_order(by_name: dict[str, Declaration]) -> list[Declaration]:
-    """As written, except that each comes after those that it needs."""
-    position = {name: number for number, name in enumerate(by_name)}
-    graph = {name: [need for need in _needs(d) if need in by_name] for name, d in by_name.items()}
-    if all(position[need] < position[name] for name, needs in graph.items() for need in needs):
-        return list(by_name.values())
-    return [by_name[name] for name in TopologicalSorter(graph).static_order()]
+    needs = {name: [need for need in _needs(each) if need in by_name] for name, each in by_name.items()}
+    return [by_name[name] for name in in_order(needs)]
 
 
 def _closure(names: Iterable[str], by_name: dict[str, Declaration]) -> set[str]:
@@ -154,8 +159,8 @@ def _refuse_provided(attributes: dict[str, Formula], by_name: dict[str, Declarat
             for name in sorted(_closure([need], by_name) - by_name.keys()):
                 through = "" if need == name else f" through {need}"
                 problems.add(
-                    f"{formula.where}: the runtime attribute {attribute.removeprefix(HINT)} uses `{name}`{through},"
-                    f" but `{name}` is known only once the job has started;"
+                    f"{formula.where}: the runtime section may not use `{name}` ({attribute}{through}):"
+                    f" it is known only once the job has started;"
                     " use it in the command, the outputs or declarations that only they need"
                 )
     problems.raise_any()

@@ -80,7 +80,7 @@ class Inspector:
     def _state(self, path: str, status: os.stat_result) -> str:
         if not path.startswith(self.run.downloads + "/"):
             return f"{status.st_size} {status.st_mtime_ns}"
-        # A download's time is that of its fetching, so its place, which follows from its URL, and its ends stand in.
+        # A download's time tells nothing. Its place, which follows from its URL, and its two ends stand in.
         with open(path, "rb") as stream:
             start = stream.read(_SAMPLE_BYTES)
             stream.seek(max(len(start), status.st_size - _SAMPLE_BYTES))

@@ -63,6 +63,9 @@ class Invoke(Step):
     overrides: dict[str, Slot]
     inputs: dict[str, Bound] = field(default_factory=dict)
 
+    def output_slots(self) -> dict[str, Slot]:
+        return dict(zip(self.outputs, self.fills, strict=False))
+
 
 @dataclass(eq=False, kw_only=True)
 class Scatter(Step):
@@ -106,8 +109,7 @@ class Graph:
         self._given = self.common | self.columns
         scope = _Scope({}, {}, self.instance)
         if isinstance(target, Task):
-            step = self._invoke(target, scope, "", "")
-            self.instance_outputs = dict(zip(step.outputs, step.fills, strict=False))
+            self.instance_outputs = self._invoke(target, scope, "", "").output_slots()
         else:
             self.instance_outputs = self._workflow(target, scope, {})
         for bind in self._unbound:
@@ -194,7 +196,7 @@ class Graph:
 
     def _compute(self, name: str, formula: Formula | None, scope: _Scope) -> Compute:
         step = Compute(block=scope.block, guard=scope.guard, fills=[self._slot(scope.block)], name=name)
-        step.bound = formula and self._bind(formula, scope, step)
+        step.bound = self._bind(formula, scope, step) if formula else None
         self._add(step)
         return step
 
@@ -225,7 +227,7 @@ class Graph:
             step = self._invoke(call.callee, scope, key, path)
             step.inputs = {name: self._bind(formula, scope, step) for name, formula in call.inputs.items()}
             self._unbound.append(lambda: step.needs.extend(slot() for slot in after))
-            outputs = dict(zip(step.outputs, step.fills, strict=False))
+            outputs = step.output_slots()
         else:
             inner = _Scope({}, {}, scope.block, scope.guard, path, key, after=after)
             outputs = self._workflow(call.callee, inner, self._supply(call, scope, inner))

@@ -11,7 +11,7 @@ from hpcwdl.readers import cells
 from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.readers.tables import match_columns, read_table
-from hpcwdl.transfer.urls import is_url
+from hpcwdl.transfer.urls import local_path
 from hpcwdl.wdl.attributes import interpret
 from hpcwdl.wdl.coercion import Convert, converter, mismatch
 from hpcwdl.wdl.language import Type
@@ -135,7 +135,7 @@ class InputReader:
 
     def _converter(self, name: str, resolver: PathResolver) -> Convert:
         def locate(text: str, wdl_type: Type.Base) -> str | None:
-            if is_url(text) or not self.check_files:
+            if local_path(text) is None or not self.check_files:
                 return text
             path = resolver.resolve(text)
             if isinstance(wdl_type, Type.Directory) and not os.path.isdir(path):
@@ -160,6 +160,7 @@ def _override(name: str, value: Json) -> Json:
 
 def _read(wdl_type: Type.Base) -> Convert:
     """From what a person typed or a program wrote to the JSON of this type."""
+    read: Convert
     if isinstance(wdl_type, (Type.String, *PATHS)):
         read = _read_text
     elif isinstance(wdl_type, Type.Array):

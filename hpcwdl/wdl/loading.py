@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import urljoin
 
 from hpcwdl.errors import BadInput
-from hpcwdl.readers.text import read_text
-from hpcwdl.transfer.urls import TransferError, is_url
+from hpcwdl.readers.text import decode, read_text
+from hpcwdl.transfer.urls import TransferError, is_url, local_path, redact
 from hpcwdl.wdl.compiler import Compiled, Compiler
-from hpcwdl.wdl.language.parser import Tree, parse, typecheck, where
+from hpcwdl.wdl.language.checking import Tree, typecheck, where
+from hpcwdl.wdl.language.parser import parse
 from hpcwdl.wdl.program import Program, Task, Workflow
 from hpcwdl.wdl.stored import Source
 
@@ -59,7 +60,7 @@ class Loader:
         identity = location if is_url(location) else os.path.abspath(location)
         if identity not in self._numbers:
             text = _download(location) if is_url(location) else read_text(Path(location))
-            name = _without_secrets(location) if is_url(location) else location
+            name = redact(location) if is_url(location) else location
             if len(text) > MAX_CHARACTERS or len(self.sources) >= MAX_DOCUMENTS:
                 limits = f"{MAX_DOCUMENTS:,} documents of {MAX_CHARACTERS:,} characters each"
                 raise BadInput(f"{name}: a WDL program may have at most {limits}")
@@ -83,8 +84,7 @@ class Loader:
         return self._document(number)
 
     def _location(self, importer: int, uri: str) -> str:
-        if uri.startswith("file://"):
-            return unquote(uri.removeprefix("file://"))
+        uri = local_path(uri) or uri
         source = self.sources[importer]
         if is_url(uri):
             return uri
@@ -121,9 +121,4 @@ def _tidy(path: str) -> str:
 def _download(url: str) -> str:
     from hpcwdl.transfer.fetch import read_url
 
-    return read_url(url).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-
-
-def _without_secrets(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return decode(read_url(url), redact(url))

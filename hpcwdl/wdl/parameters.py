@@ -41,7 +41,7 @@ class Parameters:
 
     def resolve(self, key: str) -> str | None:
         """The name in `inputs`, or [CALL.]runtime[.NAME] or [CALL.]hints[.NAME], that a key stands for."""
-        for name in (key, key.removeprefix(f"{self.target.name}.")):
+        for name in (key.removeprefix(f"{self.target.name}."), key):
             if name in self.inputs:
                 return name
             if (match := _OVERRIDE.fullmatch(name)) and match[1] in self._calls:

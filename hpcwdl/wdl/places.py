@@ -7,10 +7,11 @@ from hpcwdl.model import Json
 from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import digest
-from hpcwdl.transfer.urls import TransferError, is_url
+from hpcwdl.transfer.urls import TransferError, is_url, local_path
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import paths_in
+from hpcwdl.wdl.language.versions import BEFORE_1_2
 from hpcwdl.wdl.program import Formula
 
 
@@ -62,14 +63,14 @@ class BasePlace:
 
 
 class PlanPlace(BasePlace):
-    """A relative path starts from where the run was submitted, else from its document; else it stays as it is."""
+    """A relative path is sought where the run was submitted, then beside its document, then left as it is."""
 
     def __init__(self, run: RunFolder, base: str) -> None:
         super().__init__(run, run.written)
         self.base = base
 
     def locate(self, path: str) -> str:
-        path = path.removeprefix("file://")
+        path = local_path(path) or path
         if not path or is_url(path):
             return path
         if not path.startswith("/"):
@@ -79,10 +80,10 @@ class PlanPlace(BasePlace):
 
 
 class PrivatePlace(PlanPlace):
-    """For a task's private declarations, where a relative path may well name a file that the command will make."""
+    """For a task's private declarations, where a relative path may name a file that the command will make."""
 
     def declared(self, path: str, wdl_type: Type.Base) -> str | None:
-        return self.locate(path) if self.formula.version not in ("draft-2", "1.0", "1.1") else path
+        return self.locate(path) if self.formula.version not in BEFORE_1_2 else path
 
 
 class WorkPlace(BasePlace):

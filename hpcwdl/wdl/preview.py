@@ -83,7 +83,7 @@ class Preview:
                 if scatter.bound
                 else []
             )
-            factors.append(len(items[0]) if items else None if scatter.bound else self.rows)
+            factors.append(len(items[0] or ()) if items else None if scatter.bound else self.rows)
         if 0 in factors or None not in factors:
             return math.prod(factor or 0 for factor in factors)
         return None

@@ -70,6 +70,7 @@ class Workflow(Struct, eq=False):
     body: list[Declaration | Call | Section]  # inputs too
     outputs: list[Declaration]
     nested_inputs: bool  # whether the inputs file may reach into its calls
+    calls: int  # of tasks, with those in its subworkflows
 
 
 class Program(Struct, eq=False):
@@ -81,7 +82,7 @@ class Program(Struct, eq=False):
 
     def target(self, task: str | None) -> Task | Workflow:
         """What to run: the named task, else the workflow, else the only task. Raises BadInput."""
-        if self.workflow and task in (None, self.workflow.name):
+        if self.workflow and task in (None, self.workflow.name) and task not in self.tasks:
             return self.workflow
         if task in self.tasks or (task is None and len(self.tasks) == 1):
             return self.tasks[task or next(iter(self.tasks))]

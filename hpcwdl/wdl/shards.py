@@ -1,6 +1,5 @@
 """From the inputs of one call to a shard: its request, its images, and values fit to send to a node."""
 
-from collections.abc import Hashable
 from functools import cache
 
 from hpcwdl.errors import ErrorType, ShardError
@@ -23,7 +22,7 @@ class ShardMaker:
         self.evaluator = evaluator
         self._private = Evaluator(PrivatePlace(run, ""))
         # Each entry holds on to the values whose id() is in its key.
-        self._needs: dict[Hashable, tuple[Needs, dict[str, Json], list[Json]]] = {}
+        self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
         self._packed: dict[tuple[int, Declaration], tuple[Json, Json]] = {}
         self._deciding = cache(_deciding_inputs)
 
@@ -53,7 +52,11 @@ class ShardMaker:
     ) -> tuple[Needs, dict[str, Json]]:
         """The runtime section, evaluated once for each set of the values that decide it."""
         deciding = [inputs.get(name, _UNSET) for name in self._deciding(task)] + list(overrides.values())
-        key = (task, *overrides, *(id(v) if isinstance(v, (list, dict)) else (v, type(v)) for v in deciding))
+        key = (
+            task,
+            *overrides,
+            *(id(v) if isinstance(v, (list, dict)) else (v, type(v)) for v in deciding),
+        )
         if key not in self._needs:
             values = dict(inputs)
             self._declare(task.for_runtime, values)

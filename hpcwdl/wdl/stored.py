@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +77,7 @@ class Copy:
             return None
 
     def _cached(self, key: str) -> str:
-        releases = f"{__version__} {os.path.getsize(Expr.__file__)} {Expr.__cached__}"
+        releases = f"{__version__} {os.path.getsize(Expr.__file__)} {sys.implementation.cache_tag}"
         return f"{self.run.cache}/wdl-{digest(f'{key} {releases}'.encode())}"
 
     def _source(self, manifest: Manifest, number: int) -> str:

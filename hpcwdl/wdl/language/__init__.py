@@ -31,6 +31,9 @@ def _defer_miniwdl() -> None:
 if sys.flags.isolated and "WDL" not in sys.modules:
     _defer_miniwdl()
 
+# miniwdl recurses once for each name in scope, and large workflows have thousands.
+sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))
+
 from WDL import Error, Expr, Type  # noqa: E402
 
 __all__ = ["Error", "Expr", "Type"]

@@ -34,12 +34,14 @@ class Text(Expr.String):
 
 
 class Placeholder(Expr.Placeholder):
-    """Takes `true=` without `false=`, and values whose type is known only when the task runs."""
+    """Takes `true=` without `false=`, `sep=` for a single value, and values of a type not yet known."""
 
     def _infer_type(self, type_env: Any) -> Type.Base:
         if "true" in self.options or "false" in self.options:
             self.options = {"true": "", "false": "", **self.options}
-        return Type.String() if isinstance(self.expr.type, Type.Any) else super()._infer_type(type_env)
+        if isinstance(self.expr.type, Type.Any) or ("sep" in self.options and not self._check_quant):
+            return Type.String()
+        return super()._infer_type(type_env)
 
     def _eval(self, env: Any, stdlib: Any) -> Value.String:
         try:
@@ -103,3 +105,7 @@ def descendants(expr: Expr.Base) -> Iterator[Expr.Base]:
     while pending:
         yield (node := pending.pop())
         pending.extend(node.children)
+
+
+def nesting(expr: Any) -> int:
+    return 1 + max(map(nesting, expr.children), default=0)

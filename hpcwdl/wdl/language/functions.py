@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """WDL's standard library: miniwdl's, connected to files and completed."""
 
 import io
@@ -14,6 +15,7 @@ from hpcwdl.model import Json
 from hpcwdl.units import parse_size
 from hpcwdl.wdl.language.types import PATHS, Object, holds_paths, paths_in
 from hpcwdl.wdl.language.values import WrappedArray, WrappedMap, as_text, key_text, unwrap, wrap
+from hpcwdl.wdl.language.versions import LENIENT
 
 MAX_RANGE = 10_000_000
 Call = Callable[[Expr.Apply, list[Value.Base]], Value.Base]
@@ -61,6 +63,19 @@ class _Sign(StdLib.EagerFunction):
         return wrap(self.factor * arguments[0].value)
 
 
+class _Items(StdLib.EagerFunction):
+    """A Map as an array of pairs; anything else as it is."""
+
+    def infer_type(self, expr: Expr.Apply) -> Type.Base:
+        given = expr.arguments[0].type
+        return Type.Array(Type.Pair(*given.item_type)) if isinstance(given, Type.Map) else given
+
+    def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
+        if not isinstance(given := arguments[0], Value.Map):
+            return given
+        return wrap([{"left": unwrap(key), "right": unwrap(value)} for key, value in given.value], expr.type)
+
+
 class Library(StdLib.TaskOutputs):
     """The functions of one WDL version. Set `files` before evaluating."""
 
@@ -68,9 +83,8 @@ class Library(StdLib.TaskOutputs):
 
     def __init__(self, version: str) -> None:
         super().__init__(version, write_dir="unused")
-        self._rem = self._sub  # typed like the other operators: WDL has % for floats too
-        self._stock = dict(vars(self))
-        self._minus, self._plus = _Sign(-1), _Sign(1)
+        self._stock = vars(self) | {"_rem": self._sub}  # typed like subtraction: WDL has % for floats too
+        self._minus, self._plus, self._items = _Sign(-1), _Sign(1), _Items()
         for name, call in self._amendments().items():
             if name in self._stock:
                 setattr(self, name, _Amended(self._stock[name], call))
@@ -148,7 +162,7 @@ class Library(StdLib.TaskOutputs):
         )
 
     def _write_json(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.File:
-        if self.wdl_version not in ("draft-2", "1.0") and _has_other_keys(expr.arguments[0].type):
+        if self.wdl_version not in LENIENT and _has_other_keys(expr.arguments[0].type):
             raise ValueError("write_json cannot write a Map whose keys are not strings")
         return Value.File(self.files.write(json.dumps(unwrap(arguments[0])).encode(), ".json"))
 
@@ -180,7 +194,8 @@ class Library(StdLib.TaskOutputs):
             if not 0 <= key.value < len(owner.value):
                 length = len(owner.value)
                 raise LookupError(f"index {key} is out of bounds: {expr.arguments[0]} has length {length}")
-            return owner.value[key.value]
+            item: Value.Base = owner.value[key.value]
+            return item
         return self._as_stock(expr, arguments)
 
     def _has_key(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
@@ -210,7 +225,7 @@ class Library(StdLib.TaskOutputs):
 
     def _substitute(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         text, pattern, replacement = arguments
-        if self.wdl_version in ("draft-2", "1.0") and "(" in str(pattern.value):
+        if self.wdl_version in LENIENT and "(" in str(pattern.value):
             # Cromwell names groups as Java does.
             replacement = Value.String(re.sub(r"(?<!\\)\$(\d)", r"\\g<\1>", as_text(replacement.value)))
         return self._as_stock(expr, [text, pattern, replacement])
