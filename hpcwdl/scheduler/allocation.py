@@ -65,14 +65,13 @@ def from_scontrol(text: str, fallback: Allocation) -> Allocation:
     if not (cpu and share):
         return fallback
     gpu_ids = _gpu_indexes(share[2])
-    unlimited = re.search(r"^ +RunTime=\S+ TimeLimit=UNLIMITED", text, re.MULTILINE)
     return Allocation(
         cpu=int(cpu[1]),
         memory=int(share[1]) * _MIB or fallback.memory,  # 0 where Slurm does not count memory
         source="scontrol",
         # Under cgroups a job sees its GPUs renumbered, and the variables have those numbers.
         gpu_ids=fallback.gpu_ids if len(fallback.gpu_ids) == len(gpu_ids) else gpu_ids,
-        end_time=int(end[1]) if end and not unlimited else None,
+        end_time=int(end[1]) if end else None,
         node=fallback.node,
         partition=fallback.partition,
     )

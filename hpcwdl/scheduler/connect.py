@@ -26,6 +26,10 @@ def connect(
         return LocalScheduler(env, state_folder)
     if not has_slurm(env):
         raise BadInput("sbatch is not on PATH; load your site's Slurm module, or use --executor local")
+    if client == "pyslurm":
+        from hpcwdl.scheduler.pyslurm_client import PySlurm
+
+        return PySlurm(env)
     from hpcwdl.scheduler.slurm import Slurm
 
     return Slurm(env)

@@ -23,7 +23,7 @@ def job_state(
 ) -> JobState:
     """`indexes` is one index, the ranges of elements that share a row, or None where Slurm shows neither."""
     index, count = (None, count_indexes(indexes)) if isinstance(indexes, str) else (indexes or 0, 1)
-    word = state.split()[0]
+    word, node = state.split()[0], node.removeprefix("None assigned")
     if word in _WAITING:
         waiting_for, stuck = explain(reason)
         return JobState(job, "pending", index, count, waiting_for=waiting_for, stuck=stuck)
@@ -49,7 +49,7 @@ def parse_rows(text: str) -> Iterator[JobState]:
             JobRef(row["id"], row["name"]),
             int(row["index"]) if row["index"] else row["indexes"],
             row["state"],
-            node="" if row["node"] == "None assigned" else row["node"],
+            node=row["node"],
             reason=row["reason"],
             code=code,
             signal=signal,

@@ -13,9 +13,6 @@ PLAIN = NodeShape(16, 64000 * MIB)
 THREADED = NodeShape(16, 128000 * MIB, features=("avx512",))
 GUARDED = """
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,max_array_tasks=50
-PartitionName=theirs Nodes=c1 AllowAccounts=others
-PartitionName=funded Nodes=c1 AllowAccounts=faculty
-PartitionName=long Nodes=c1 AllowQos=long
 PartitionName=drained Nodes=c1 State=DRAIN
 PartitionName=mixed Nodes=c1,c2,g1 Hidden=YES MaxCPUsPerNode=12 MaxMemPerNode=9000 DefaultTime=5
 """
@@ -47,9 +44,13 @@ def test_accounting(make_cluster, jobs_on):
     slurm.run("sacctmgr", "-i", "add", "qos", "brief", "MaxWall=10", "MaxSubmitJobsPerUser=2")
     slurm.run("sacctmgr", "-i", "add", "account", "faculty")
     slurm.run("sacctmgr", "-i", "add", "account", "grant", "parent=faculty")
+    slurm.run("sacctmgr", "-i", "add", "account", "others")
     slurm.add_user(account="grant")
     slurm.add_user(QOS="normal,long", MaxWall=120, MaxSubmitJobs=5)
     slurm.run("scontrol", "update", "PartitionName=gpu", "QOS=brief")
+    rules = {"theirs": "AllowAccounts=others", "funded": "AllowAccounts=faculty", "long": "AllowQos=long"}
+    for name, rule in rules.items():
+        slurm.run("scontrol", "create", f"PartitionName={name}", "Nodes=c1", rule)
 
     cluster = jobs.scheduler.describe()
     found = {partition.name: partition for partition in cluster.partitions}

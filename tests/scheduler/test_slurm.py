@@ -31,10 +31,19 @@ def test_any_path_serves_as_the_log_folder(slurm, jobs_on, tmp_path):
 
 def test_stray_variables_change_nothing(slurm, jobs_on):
     stray = {
-        "SBATCH_PARTITION": "gpu", "SBATCH_ARRAY_INX": "0-4", "SBATCH_EXPORT": "NONE", "SBATCH_WAIT": "1",
-        "SQUEUE_PARTITION": "gpu", "SCANCEL_PARTITION": "gpu", "SLURM_CLUSTERS": "elsewhere",
-        "SLURM_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "7", "SLURM_RESTART_COUNT": "7", "TMPDIR": "/gone",
-        "CUDA_VISIBLE_DEVICES": "7", "HPCWDL_CPU": "7",
+        "SBATCH_PARTITION": "gpu",
+        "SBATCH_ARRAY_INX": "0-4",
+        "SBATCH_EXPORT": "NONE",
+        "SBATCH_WAIT": "1",
+        "SQUEUE_PARTITION": "gpu",
+        "SCANCEL_PARTITION": "gpu",
+        "SLURM_CLUSTERS": "elsewhere",
+        "SLURM_JOB_ID": "7",
+        "SLURM_ARRAY_TASK_ID": "7",
+        "SLURM_RESTART_COUNT": "7",
+        "TMPDIR": "/gone",
+        "CUDA_VISIBLE_DEVICES": "7",
+        "HPCWDL_CPU": "7",
     }
     jobs = jobs_on(slurm, MINE="kept", **stray)
     job = jobs.submit(f"env; {HOLD}")

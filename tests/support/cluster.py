@@ -130,7 +130,9 @@ class SlurmCluster:
             shutil.rmtree(self.folder / "state")
         (self.folder / "state").mkdir(exist_ok=True)
         self._launch("slurmctld", "-D")
-        until(lambda: "UP" in self.run("scontrol", "ping", check=False), "slurmctld")
+        daemon = self._daemons["slurmctld"]
+        until(lambda: daemon.poll() or "UP" in self.run("scontrol", "ping", check=False), "slurmctld")
+        assert not daemon.returncode, "slurmctld exited"
 
     def stop_controller(self):
         self._end("slurmctld")

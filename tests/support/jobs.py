@@ -14,8 +14,8 @@ class Jobs:
         self.folder = folder
         self.partition = partition
 
-    def make(self, body, *, placement=None, **fields):
-        name = f"test-{os.urandom(4).hex()}"
+    def make(self, body, *, name=None, placement=None, **fields):
+        name = name or f"test-{os.urandom(4).hex()}"
         (self.folder / name).mkdir(parents=True)
         script = self.folder / f"{name}.sbatch"
         placement = Placement(
