@@ -72,7 +72,8 @@ def guess_header(rows: Sequence[Sequence[str]], known: Sequence[str]) -> HeaderG
     for position, row in enumerate(rows):
         if names := [name for name in column_names(row) if name]:
             hits = sum(_bare(name) in wanted or bool(_DSUB_HEADER.match(name)) for name in set(names))
-            guesses.append(HeaderGuess(hits, not row[0].lstrip().startswith("#"), len(names) > 1, -position))
+            comment = re.match(r"\s*#[# ]" if len(names) > 1 else r"\s*#", row[0])
+            guesses.append(HeaderGuess(hits, not comment, len(names) > 1, -position))
     return max(guesses, default=None)
 
 

@@ -60,7 +60,8 @@ def _sheets(content: bytes, path: Path) -> list[CalamineSheet]:
 
 def _records(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
     if sheet.start is not None:
-        for number, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+        rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+        for number, values in enumerate(rows, 1):
             yield number, [value if isinstance(value, str) else _text(value) for value in values]
 
 

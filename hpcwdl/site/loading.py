@@ -12,7 +12,7 @@ from hpcwdl.model import Json
 from hpcwdl.site.settings import Overrides, Site
 from hpcwdl.site.spelling import read_name
 
-__all__ = ["Layer", "Overrides", "load_site", "merge_layers", "read_layers"]
+__all__ = ["Layer", "Overrides", "load_site", "merge_layers", "origin_of", "read_layers"]
 
 SYSTEM_FILE = Path("/etc/hpcwdl/site.toml")
 _CHOICES = ("partition", "account", "qos")
@@ -47,6 +47,17 @@ def merge_layers(layers: list[Layer]) -> Site:
     for layer in layers:
         merged = _merge(merged, layer.values)
     return msgspec.convert(merged, Site)
+
+
+def origin_of(layers: list[Layer], key: tuple[str, ...]) -> str | None:
+    """Where a key got the value in force; None if it is built in."""
+    for layer in reversed(layers):
+        table = layer.values
+        for name in key[:-1]:
+            table = table.get(name, {})
+        if key[-1] in table:
+            return layer.origin(key)
+    return None
 
 
 def _standing_files() -> Iterator[Path]:

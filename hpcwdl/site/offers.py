@@ -12,6 +12,7 @@ from hpcwdl.site.settings import PartitionSettings, Site
 from hpcwdl.units import MIB, show_duration, show_size
 
 T = TypeVar("T")
+_NO_LIMIT = 2**60  # bytes
 
 
 class Give(IntEnum):
@@ -49,6 +50,8 @@ class Offer:
         self.clamps = first_set(own.clamp, site.limits.clamp)
         self.only_gpu_nodes = all(shape.gpus for shape in partition.shapes)
         self.gpu_types = {kind.lower(): kind for shape in partition.shapes for kind, _ in shape.gpus if kind}
+        # Nodes whose memory Slurm was never told report 1 MiB, and any --mem would be refused.
+        self.unmetered = all(shape.memory <= MIB for shape in partition.shapes)
         site_time = first_set(own.max_time, site.limits.max_time)
         self.max_time = min(partition.max_time or math.inf, site_time or math.inf)
 
@@ -78,6 +81,18 @@ class Offer:
             gpus=request.gpus,
             tmp=_round_up(sum(size for _, size in request.disks), MIB) if asks_tmp else 0,
         )
+
+    def barrier(self, request: Request) -> str | None:
+        """Why this user cannot run here, however small the request."""
+        partition = self.partition
+        if partition.closed:
+            return f"is closed to you: {partition.closed}"
+        # Another account may be another budget, so we never pick one for the user.
+        if partition.needs_account and self._account(request) not in partition.needs_account:
+            return f"needs --account {' or '.join(partition.needs_account)}"
+        if partition.needs_qos and self._qos(request) not in partition.needs_qos:
+            return f"needs --qos {' or '.join(partition.needs_qos)}"
+        return None
 
     def shortfall(self, request: Request) -> str:
         """Why `fit` finds nothing, with the largest on offer."""
@@ -113,9 +128,7 @@ class Offer:
     def _room(self, shape: NodeShape, gpu_type: str | None) -> Size:
         own, limits = self.own, self.site.limits
         gpus = sum(count for kind, count in shape.gpus if gpu_type in (None, kind))
-        # Where Slurm does not hand out memory, nodes often report a token 1 MiB.
-        unmetered = self._memory_option() == "none" and shape.memory <= MIB
-        memory = 2**60 if unmetered else shape.memory
+        memory = _NO_LIMIT if self.unmetered else shape.memory
         return Size(
             cpu=min(shape.cpu, first_set(own.max_cpu, first_set(limits.max_cpu, shape.cpu))),
             memory=min(memory, first_set(own.max_memory, first_set(limits.max_memory, memory))) // MIB * MIB,
@@ -140,17 +153,25 @@ class Offer:
         alike = (kind for name, kind in self.gpu_types.items() if model in (name, *re.split("[-_]", name)))
         return next(alike, asked)
 
+    def _account(self, request: Request) -> str | None:
+        return request.account or first_set(self.own.account, self.site.defaults.account) or None
+
+    def _qos(self, request: Request) -> str | None:
+        only_choice = self.partition.needs_qos[0] if len(self.partition.needs_qos) == 1 else None
+        return request.qos or first_set(self.own.qos, self.site.defaults.qos) or only_choice
+
     def _constraint(self, request: Request) -> str | None:
         return request.constraint or first_set(self.own.constraint, self.site.defaults.constraint) or None
-
-    def _memory_option(self) -> str:
-        return first_set(self.own.memory_option, self.site.slurm.memory_option)
 
     def _placement(self, request: Request, size: Size, gpu_type: str | None) -> Placement:
         site, own = self.site, self.own
         # With no time given Slurm applies the partition's own default, which may be over the site's limit.
         unasked = self.partition.default_time or self.partition.max_time or math.inf
         time = size.time or (self.max_time // 60 * 60 or 60 if unasked > self.max_time else 0)
+        options = (*site.slurm.sbatch_options, *own.sbatch_options)
+        gpu_option = own.gpu_option or site.slurm.gpu_option
+        if gpu_option == "gres" and any(option.startswith("--gres=") for option in options):
+            gpu_option = "gpus-per-node"  # sbatch keeps only the last --gres
         return Placement(
             partition=self.name,
             cpu=size.cpu,
@@ -159,18 +180,19 @@ class Offer:
             gpus=size.gpus,
             gpu_type=gpu_type,
             tmp=size.tmp,
-            account=request.account or first_set(own.account, site.defaults.account) or None,
-            qos=request.qos or first_set(own.qos, site.defaults.qos) or None,
+            account=self._account(request),
+            qos=self._qos(request),
             constraint=self._constraint(request),
-            memory_option=own.memory_option or site.slurm.memory_option,
-            gpu_option=own.gpu_option or site.slurm.gpu_option,
-            options=(*site.slurm.sbatch_options, *own.sbatch_options),
+            memory_option="none" if self.unmetered else own.memory_option or site.slurm.memory_option,
+            gpu_option=gpu_option,
+            options=options,
             preemptible=self.preemptible,
         )
 
 
 def show_resources(size: Size, *, say_no_gpu: bool = False) -> str:
-    parts = [f"{size.cpu} CPU{'s' * (size.cpu != 1)}", show_size(size.memory)]
+    memory = "any memory" if size.memory == _NO_LIMIT else show_size(size.memory)
+    parts = [f"{size.cpu} CPU{'s' * (size.cpu != 1)}", memory]
     if size.tmp:
         parts.append(f"{show_size(size.tmp)} of disk")
     if 0 < size.time < math.inf:

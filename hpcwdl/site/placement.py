@@ -10,7 +10,7 @@ from hpcwdl.errors import ErrorType, ShardError, did_you_mean
 from hpcwdl.model import NodeSettings, Request, Shard
 from hpcwdl.scheduler.protocol import Cluster, Placement
 from hpcwdl.site.offers import Give, Offer, Size, first_set, show_resources
-from hpcwdl.site.settings import Overrides, PartitionSettings, Site, Slurm
+from hpcwdl.site.settings import Overrides, PartitionSettings, Site, Slurm, TaskOverride
 from hpcwdl.site.spelling import read_name
 
 _UNLISTED = PartitionSettings()
@@ -19,7 +19,7 @@ _UNLISTED = PartitionSettings()
 class Placer:
     def __init__(self, site: Site, cluster: Cluster) -> None:
         names = [partition.name for partition in cluster.partitions]
-        self._local = names == ["local"] and site.executor != "slurm"
+        self._local = (cluster.name, names) == ("local", ["local"]) and site.executor != "slurm"
         self._site = _for_one_machine(site) if self._local else site
         self._offers = {
             partition.name: Offer(self._site, partition, self._site.partitions.get(partition.name, _UNLISTED))
@@ -58,8 +58,14 @@ class Placer:
             lines.append(f"{offer.name} ({why}): {verdict}")
         for offer in self._offers.values():
             if offer not in candidates and not request.partition:
-                lines.append(f"{offer.name}: {_closed(offer, request) or 'not listed in the site file'}")
+                lines.append(f"{offer.name}: {offer.barrier(request) or 'is not listed in the site file'}")
         return lines
+
+    def preferences(self) -> dict[str, str]:
+        """The partitions that a request with no wishes is tried on, in order, each with the reason."""
+        return {
+            offer.name: why for offer, why in self._candidates(self._with_options(Request()), False).items()
+        }
 
     def place_helper(self) -> Placement:
         """One CPU on the plainest partition, cut to its limits. Raises ShardError."""
@@ -126,7 +132,7 @@ class Placer:
             ranked += marked if site.partitions else self._by_plainness(request)
         candidates: dict[Offer, str] = {}
         for offer, why in ranked:
-            if not _closed(offer, request):
+            if not offer.barrier(request):
                 candidates.setdefault(offer, why)
         return candidates
 
@@ -142,29 +148,43 @@ class Placer:
         return [self._offers[name] for name in names.split(",") if name in self._offers]
 
     def _refusal(self, request: Request, offers: list[Offer]) -> str:
-        if offers:
-            asked = show_resources(offers[0].wanted(request))
-            asked += f" of type {request.gpu_type}" if request.gpus and request.gpu_type else ""
-            asked += f" on a node with {request.constraint}" if request.constraint else ""
-            largest = "; ".join(f"{offer.name} {offer.shortfall(request)}" for offer in offers)
-            advice = "Ask for less, or override the request under [tasks.NAME] in a --site file"
-            return f"no partition can hold {asked}: {largest}. {advice}"
-        wanted = request.partition or ",".join(self._site.partitions) or ",".join(self._offers)
-        if closed := self._named(wanted):
-            return "; ".join(f"partition {offer.name} is {_closed(offer, request)}" for offer in closed)
-        near = did_you_mean(wanted, list(self._offers)) or "; choose another with --partition"
-        return f"there is no partition {wanted!r} (the cluster has {', '.join(self._offers) or 'none'}){near}"
+        names = request.partition or ",".join(self._site.partitions) or ",".join(self._offers)
+        barred = [offer for offer in self._named(names) if offer not in offers]
+        causes = [f"{offer.name} {offer.shortfall(request)}" for offer in offers]
+        causes += [
+            f"{offer.name} {offer.barrier(request)}"
+            for offer in barred
+            if not offers or offer.fit(request, Give.DEFAULTS)
+        ]
+        if not causes:
+            near = did_you_mean(names, list(self._offers)) or "; choose another with --partition"
+            return (
+                f"there is no partition {names!r} (the cluster has {', '.join(self._offers) or 'none'}){near}"
+            )
+        if not offers:
+            return "; ".join(f"partition {cause}" for cause in causes)
+        asked = show_resources(offers[0].wanted(request))
+        asked += f" of type {request.gpu_type}" if request.gpus and request.gpu_type else ""
+        asked += f" on a node with {request.constraint}" if request.constraint else ""
+        advice = "Ask for less, or override the request under [tasks.NAME] in a --site file"
+        return f"no partition can hold {asked}: {'; '.join(causes)}. {advice}"
 
 
 def override(site: Site, shard: Shard) -> Shard:
     """The shard under the site's [tasks.NAME] tables; the shard itself where none applies."""
     if not site.tasks or not (patterns := _matching(tuple(site.tasks), shard.name, shard.call)):
         return shard
-    changes = {}
+    request, max_retries = shard.request, shard.max_retries
     for pattern in patterns:
-        changes.update(msgspec.to_builtins(site.tasks[pattern]))
-    max_retries = changes.pop("max_retries", shard.max_retries)
-    return replace(shard, request=replace(shard.request, **changes), max_retries=max_retries)
+        request = with_override(request, site.tasks[pattern])
+        max_retries = first_set(site.tasks[pattern].max_retries, max_retries)
+    return replace(shard, request=request, max_retries=max_retries)
+
+
+def with_override(request: Request, task: TaskOverride) -> Request:
+    changes = msgspec.to_builtins(task)  # only the fields that are set
+    changes.pop("max_retries", None)
+    return replace(request, **changes)
 
 
 def node_settings(site: Site, partition: str) -> NodeSettings:
@@ -202,10 +222,6 @@ def _for_one_machine(site: Site) -> Site:
     return replace(
         site, defaults=defaults, slurm=Slurm(), partitions={}, overrides=Overrides(time=site.overrides.time)
     )
-
-
-def _closed(offer: Offer, request: Request) -> str | None:
-    return f"closed to you: {offer.partition.closed}" if offer.partition.closed else None
 
 
 def _specialness(offer: Offer) -> tuple[bool, ...]:

@@ -13,12 +13,12 @@ from hpcwdl.model import Json
 from hpcwdl.units import parse_duration, parse_size
 
 # The options that hpcwdl gives itself or cannot work under, with the setting to use where there is one.
-_RESERVED_OPTIONS = dict.fromkeys(
-    "array output error input open-mode wait wrap job-name chdir dependency begin hold requeue no-requeue "
-    "kill-on-invalid-dep parsable quiet test-only help usage version export export-file get-user-env "
-    "clusters nodes ntasks ntasks-per-node ntasks-per-gpu cpus-per-gpu signal uid gid".split(),
-    "",
-) | {
+_RESERVED_OPTIONS = {
+    **dict.fromkeys(("array", "job-name", "output", "error", "input", "open-mode", "chdir", "wrap"), ""),
+    **dict.fromkeys(("dependency", "begin", "hold", "requeue", "no-requeue", "kill-on-invalid-dep"), ""),
+    **dict.fromkeys(("wait", "parsable", "quiet", "test-only", "help", "usage", "version", "signal"), ""),
+    **dict.fromkeys(("export", "export-file", "get-user-env", "clusters", "uid", "gid"), ""),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-gpu"), ""),
     "partition": "[partitions.NAME] or defaults.partition",
     "account": "account",
     "qos": "qos",

@@ -1,0 +1,110 @@
+"""The site commands: init, check and show."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcwdl.cli import options
+from hpcwdl.cli.terminal import say, show
+from hpcwdl.errors import BadInput
+
+app = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Write, check and show the site's settings."
+)
+
+
+@app.command()
+def init() -> None:
+    """Print a commented site file for this cluster.
+
+    \b
+    Example:
+      hpcwdl site init > site.toml
+    """
+    from hpcwdl.api.doctor import draft_site_file
+
+    show(draft_site_file().rstrip("\n"))
+
+
+@app.command()
+def check(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A site file, read over the others as --site is.")
+    ] = None,
+    site: options.SiteFile = None,
+    probe: Annotated[bool, typer.Option("--probe", help="Also run a tiny job on each partition.")] = False,
+    folder: Annotated[
+        Path, typer.Option("--dir", metavar="DIR", help="The folder that probes test as a home for runs.")
+    ] = Path(),
+    image: Annotated[str | None, typer.Option(metavar="NAME", help="The image that probes start.")] = None,
+    timeout: Annotated[str, typer.Option(metavar="SPAN", help="How long to wait for the probes.")] = "5m",
+) -> None:
+    """Check the settings against the cluster. Exits with 2 on a fault.
+
+    \b
+    Examples:
+      hpcwdl site check site.toml
+      hpcwdl site check --probe --dir /scratch/me --image ubuntu:24.04
+    """
+    from hpcwdl.api.site_check import check_site
+    from hpcwdl.units import parse_duration
+
+    if file and site:
+        raise BadInput("give the site file once, as FILE or with --site")
+    seconds = _parsed("--timeout", timeout, parse_duration) or 0
+    show(check_site(file or site, say))
+    if probe:
+        from hpcwdl.api.site_probe import probe_site
+
+        probe_site(file or site, folder, image, seconds, say, show)
+
+
+@app.command("show")
+def show_site(
+    site: options.SiteFile = None,
+    cpu: Annotated[int | None, typer.Option(metavar="N", min=1, help="A request's CPUs.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its memory, like 8G.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="SPAN", help="Its time, like 2h.")] = None,
+    gpus: Annotated[int | None, typer.Option(metavar="N", min=0, help="Its GPUs.")] = None,
+    gpu_type: Annotated[str | None, typer.Option(metavar="NAME", help="Their type.")] = None,
+    constraint: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The node features it needs.")
+    ] = None,
+    preemptible: Annotated[bool, typer.Option("--preemptible", help="It may be preempted.")] = False,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+) -> None:
+    """Show the settings in force and their origins, or where a request would go and why.
+
+    \b
+    Examples:
+      hpcwdl site show
+      hpcwdl site show --cpu 8 --memory 100G --time 12h
+    """
+    from hpcwdl.api.doctor import explain_request, show_settings
+    from hpcwdl.model import Request
+    from hpcwdl.site.loading import Overrides
+    from hpcwdl.units import parse_duration, parse_size
+
+    overrides = Overrides(partition=partition, account=account, qos=qos)
+    request = Request(
+        cpu=cpu,
+        memory=_parsed("--memory", memory, parse_size),
+        time=_parsed("--time", time, parse_duration),
+        gpus=int(bool(gpu_type)) if gpus is None else gpus,
+        gpu_type=gpu_type,
+        constraint=constraint,
+        preemptible=int(preemptible),
+    )
+    asked = request != Request() or gpus is not None
+    show("\n".join(explain_request(request, site, overrides) if asked else show_settings(site, overrides)))
+
+
+def _parsed(option: str, text: str | None, parse: Callable[[str], int]) -> int | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise BadInput(f"{option}: {error}") from error
