@@ -40,7 +40,6 @@ class Arrays:
         self._inquest = inquest
         self._wanting_since: dict[int, float] = {}
         self._dismissed: set[tuple[int, int]] = set()
-        self._shunning = True
         self._fits = math.inf  # elements that a quota of unknown size was last seen to take
         self._full_until = 0.0
         self._full_pause = 2.0
@@ -174,16 +173,12 @@ class Arrays:
 
     def _submit_one(self, queue: QueueTally, size: int, throttle: int | None) -> bool:
         failures, threshold = self._tally.node_failures, self._context.site.retries.node_failures
-        shunning = self._shunning and self._context.on_slurm
-        avoid = tuple(sorted(node for node, count in failures.items() if shunning and count >= threshold))
+        avoid = tuple(sorted(node for node, count in failures.items() if count >= threshold))
         try:
             self._jobs.submit_array(self._manifest(queue, size), throttle, avoid)
         except Refused as error:
-            if avoid:
-                self._shunning = False  # they may be the only nodes that fit
-            else:
-                self._inquest.halt(queue, Failure(ErrorType.SUBMIT, str(error)))
-                self.due = 0
+            self._inquest.halt(queue, Failure(ErrorType.SUBMIT, str(error)))
+            self.due = 0
         except Full:
             self._fits = max(1, size // 2)
             if size == 1:

@@ -14,6 +14,7 @@ from hpcwdl.engine.verdicts import Verdicts
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.scheduler.protocol import Ending, JobState, Unreachable
+from hpcwdl.site.placement import cluster_retries
 from hpcwdl.store import ledger
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
@@ -150,7 +151,7 @@ class Inquest:
             return self._find_ending(job, first, None)
         # It never started. Only a controller that lost its state drops a pending job unasked.
         with suppress(Unreachable):
-            if rows or abs(self._context.describe_afresh().booted - job.intent.booted) < _SHORT_GRACE:
+            if rows or self._context.describe_afresh().booted < job.time:
                 return Ending(ErrorType.CANCELLED)
         return _FORGOTTEN
 
@@ -215,7 +216,7 @@ class Inquest:
         barren = bool(endings) and not any(element.shards for element in job.elements.values())
         self._book.decide(ledger.Closed(job.intent.job, barren))
         self._jobs.shut_out(job)
-        if barren and queue.strikes > self._context.site.retries.cluster:
+        if barren and queue.strikes > cluster_retries(self._context.site, queue.placement.partition):
             failure = explain(endings[-1], queue.placement.memory, queue.placement.time)
             advice = "; `hpcwdl site check --probe` tests what jobs need" * (
                 failure.error_type is ErrorType.LOST

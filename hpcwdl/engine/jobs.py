@@ -38,16 +38,16 @@ class Jobs:
     def submit_array(self, manifest: Manifest, max_parallel: int | None, avoid: tuple[str, ...]) -> None:
         """Raises what the scheduler's `submit` does."""
         number, name, size = self._book.tally.job_count, manifest.name, manifest.elements
-        folder, booted = self._context.run.job(number), self._context.cluster.booted
+        folder = self._context.run.job(number)
         job = Job(name, folder.script, folder.path, manifest.placement, size, max_parallel, avoid_nodes=avoid)
-        intent = ledger.Submitting(number, name, booted, manifest.queue, size, max_parallel, manifest.home)
+        intent = ledger.Submitting(number, name, manifest.queue, size, max_parallel, manifest.home)
         self._submit(intent, job, manifest)
 
     def submit_helper(self, placement: Placement, start: Start) -> JobTally:
         number, name = self._book.tally.job_count, self.next_name("helper")
         folder = self._context.run.job(number)
         job = Job(name, folder.script, folder.path, placement, start=start, requeue=True)
-        self._submit(ledger.Submitting(number, name, self._context.cluster.booted), job, None)
+        self._submit(ledger.Submitting(number, name), job, None)
         return self._book.tally.jobs[number]
 
     def _submit(self, intent: ledger.Submitting, job: Job, manifest: Manifest | None) -> None:

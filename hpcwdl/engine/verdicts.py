@@ -11,6 +11,7 @@ from hpcwdl.engine.intake import Intake, make_ticket
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import CustomError, Failure, Shard
 from hpcwdl.scheduler.protocol import Ending, Placement
+from hpcwdl.site.placement import cluster_retries
 from hpcwdl.store import ledger
 from hpcwdl.store.queue import Ticket, Tries
 from hpcwdl.store.tally import ElementTally, Notice, QueueTally, Slot
@@ -112,7 +113,7 @@ class Verdicts:
 
     def _retry(self, queue: QueueTally, ticket: Ticket, cause: ErrorType, element: ElementTally) -> bool:
         shard, placement = ticket.shard, queue.placement
-        budget = self._context.site.retries.cluster
+        budget = cluster_retries(self._context.site, placement.partition)
         tries = next_tries(shard, ticket.tries, cause, placement.preemptible, budget)
         if tries is None or self._tally.stopped:
             return False

@@ -51,7 +51,6 @@ class Submitting(Event):
 
     job: int
     name: str
-    booted: int
     queue: int | None = None  # None for a helper job
     elements: int = 1
     max_parallel: int | None = None

@@ -1,0 +1,7 @@
+import pytest
+from support.trial import Trial
+
+
+@pytest.fixture
+def trial(hpcwdl, tmp_path):
+    return Trial(hpcwdl, tmp_path)

@@ -1,0 +1,138 @@
+"""The promise, under faults: no finished shard is lost or run again, none counts twice, no run hangs."""
+
+import os
+import random
+import shlex
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support.cluster import until
+from support.command import SCRIPTS
+from support.needs import lacking
+from support.trial import numbers
+
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.history import History
+
+SEEDS = range(int(os.environ.get("FAULT_SEEDS", "4")))
+SABOTEUR = Path(__file__).parents[1] / "support/saboteur.py"
+NO_HELPER = "[helper]\nenabled = false\n"
+SHARDS = 12
+
+
+def sabotage_jobs(trial, seed):
+    """A site file whose templates start every element and helper job through the saboteur."""
+    (trial.folder / "templates").mkdir()
+    (trial.folder / "run.strikes").mkdir()
+    start = shlex.join([sys.executable, "-I", "-S", str(SABOTEUR), str(trial.run), str(seed)])
+    for name in ("array.sbatch.j2", "helper.sbatch.j2"):
+        block = f"exec {start} {{{{ command[3:] | map('quote') | join(' ') }}}}"
+        text = f'{{% extends "hpcwdl/{name}" %}}{{% block before %}}{block}{{% endblock %}}'
+        (trial.folder / "templates" / name).write_text(text)
+    return 'templates = "templates"\n[retries]\ncluster = 50\nnode_failures = 50\n'
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_our_processes_are_killed_at_random_points(hpcwdl, slurm, trial, seed):
+    chance = random.Random(seed)
+    site = sabotage_jobs(trial, seed) + f"[node]\npack_window = {chance.choice([0, 600, 600])}\n"
+    command = (
+        f"sleep 0.$((~{{i}} % 3)); [ ~{{i}}$HPCWDL_ATTEMPT != {chance.randrange(9)}0 ] || exit 1; echo ~{{i}}"
+    )
+    arguments = trial.write(SHARDS, command, "maxRetries: 1", chained=True, site=site)
+    hpcwdl(*arguments, "--max-parallel", chance.choice([2, 4, 12]))
+
+    waiting, deadline = [], time.monotonic() + 240
+    sabotaged_wait = [sys.executable, SABOTEUR, trial.run, str(seed), SCRIPTS / "hpcwdl", "wait", trial.run]
+    try:
+        while not (trial.run / "outputs.json").exists():
+            assert time.monotonic() < deadline, "the run hangs"
+            assert not (trial.run / "error.json").exists(), trial.errors()
+            if chance.random() < 0.5 and sum(process.poll() is None for process in waiting) < 2:
+                waiting.append(subprocess.Popen(sabotaged_wait, env=hpcwdl.env))
+            elif chance.random() < 0.5:
+                assert hpcwdl("resubmit", "--all").stderr == ""
+            time.sleep(chance.random() * 3)
+    finally:
+        for process in waiting:
+            process.kill()
+            process.wait()
+
+    assert trial.said() == numbers(SHARDS, "!")
+    attempts = list(History(RunFolder(str(trial.run))).attempts())
+    reported = Counter(a.ticket.shard.key for a in attempts if a.finished and not a.finished.failure)
+    counted = Counter(a.ticket.shard.key for a in attempts if a.succeeded)
+    assert reported == counted == {f"w.{call}[{i}]": 1 for call in ("t", "after") for i in range(SHARDS)}
+    assert os.listdir(f"{trial.run}.strikes")
+    hpcwdl("resubmit", "--all")
+    until(lambda: not slurm.jobs(), "the jobs to go", 90)
+
+
+def finished_unattended(hpcwdl, slurm, trial, site=""):
+    """The journals of a run whose jobs have ended unseen."""
+    hpcwdl(*trial.write(3, site=f"{NO_HELPER}[node]\npack_window = 0\n{site}"))
+    until(lambda: not slurm.jobs(), "the elements")
+    return {path: path.read_bytes() for path in sorted(trial.run.glob("jobs/*/*.journal"))}
+
+
+def test_results_that_show_late_are_waited_for(hpcwdl, slurm, trial):
+    journals = finished_unattended(hpcwdl, slurm, trial)
+    absent, short, zeroed = journals
+    absent.unlink()
+    short.write_bytes(journals[short][: journals[short].index(b"Finished")])
+    zeroed.write_bytes(
+        journals[zeroed][:100].ljust(len(journals[zeroed]) - 30, b"\0") + journals[zeroed][-30:]
+    )
+    waiting = hpcwdl.popen("wait", trial.run)
+    time.sleep(6)
+    for path, content in journals.items():
+        path.write_bytes(content)
+    assert waiting.wait(100) == 0
+    assert trial.said() == numbers(3)
+    assert set(trial.starts().values()) == {1}
+
+
+def test_a_truncated_record_costs_only_its_own_shard(hpcwdl, slurm, trial):
+    journals = finished_unattended(hpcwdl, slurm, trial, "[limits]\nfilesystem_delay = 0\n")
+    path, content = next(iter(journals.items()))
+    path.write_bytes(content[: content.index(b"Finished") + 40])
+    snapshot = trial.run / "state/cache/snapshot"
+    snapshot.write_bytes(snapshot.read_bytes()[:-9])
+    hpcwdl("wait", trial.run)
+    assert trial.said() == numbers(3)
+    assert trial.starts() == {0: 2, 1: 1, 2: 1}
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], capture_output=True
+    ).returncode:
+        lacking("filling a disk needs the right to mount one")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(hpcwdl, slurm, trial, small_disk):
+    trial.run = small_disk / "run"
+    command = "echo ~{i}; until_released; [ ~{i} != 0 ] || head -c 100000 /dev/zero > big || exit 1"
+    waiting = hpcwdl.popen(*trial.write(3, command, chained=True), "--wait")
+    until(
+        lambda: sum(path.stat().st_size for path in trial.run.glob("calls/w.t/*/stdout")) == 6, "the shards"
+    )
+    subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], capture_output=True)
+    trial.release()
+    until(lambda: "No space left" in waiting.stderr.readline(), "a complaint")
+    (small_disk / "filler").unlink()
+    assert waiting.wait(100) == 1
+    assert list(trial.causes()) == ["w.t[0]"]
+    assert "disk is full" in trial.errors()["tasks"]["w.t[0]"]["reason"]
+    hpcwdl("resubmit", trial.run, "--wait")
+    assert trial.said() == numbers(3, "!")
+    assert trial.starts() == {0: 2, 1: 1, 2: 1}
