@@ -130,7 +130,7 @@ class LocalJob:
 def job_ids(folder: str) -> list[str]:
     try:
         return sorted(filter(str.isdecimal, os.listdir(folder)), key=int)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 

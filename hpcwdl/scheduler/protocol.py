@@ -21,7 +21,7 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     shapes: tuple[NodeShape, ...]  # its distinct kinds of node
     default: bool = False
     max_time: int | None = None  # seconds
-    default_time: int | None = None
+    default_time: int | None = None  # to ask for outright: left to itself, Slurm may choose too much
     exclusive: bool = False
     preemptible: bool = False
     closed: str | None = None  # why this user cannot run there

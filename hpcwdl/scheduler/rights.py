@@ -30,6 +30,10 @@ class Right(Struct, frozen=True):
     max_time: int | None
     max_submit_jobs: int | None
 
+    @property
+    def is_usual(self) -> bool:
+        return self.default_account and self.default_qos
+
 
 class Rights(Struct, frozen=True):
     """Empty where nothing is enforced or nothing can be read."""

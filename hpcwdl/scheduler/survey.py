@@ -46,7 +46,7 @@ def survey(
         # The whole cluster is in maintenance: jobs are accepted, and wait.
         found = [replace(each, closed=None) if each.closed == _DOWN else each for each in found]
     max_tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
-    usual = [right for right in rights.held if right.default_account and right.default_qos]
+    usual = [right for right in rights.held if right.is_usual]
     return Cluster(
         name=config.get("ClusterName", ""),
         partitions=tuple(found),
@@ -90,7 +90,7 @@ class _View:
             shapes=tuple(dict.fromkeys(_within_limits(shape, record) for shape in self._shapes[name])),
             default=record.get("Default") == "YES",
             max_time=_most([_max_time(record, own_qos, right) for right in ways]),
-            default_time=_seconds(record, "DefaultTime"),
+            default_time=_default_time(record, own_qos, usable),
             exclusive=self._is_exclusive(record),
             preemptible=self._is_preemptible(record, usable),
             closed=self._why_closed(record, usable),
@@ -174,6 +174,15 @@ def _max_time(partition: Record, own_qos: Qos, right: Right | None) -> int | Non
     if "OverPartQOS" in job_qos.flags:
         limit = job_qos.max_time or limit
     return limit if "PartitionTimeLimit" in job_qos.flags else least(limit, _seconds(partition, "MaxTime"))
+
+
+def _default_time(partition: Record, own_qos: Qos, usable: Sequence[Right]) -> int | None:
+    """Slurm falls back on an account's or QOS's limit even above the partition's; the job then hangs."""
+    if "DefaultTime" in partition:
+        return _seconds(partition, "DefaultTime")
+    usual = [right for right in usable if right.is_usual] or usable
+    limited = [right for right in usual if right.max_time or own_qos.max_time]
+    return least(*(_max_time(partition, own_qos, right) for right in limited))
 
 
 def _seconds(record: Record, field: str) -> int | None:

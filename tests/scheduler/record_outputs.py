@@ -48,12 +48,13 @@ def play(cluster, jobs):
         started("preempted", partition="scavenge"),
     ]
     cluster.run("scancel", ended[2].id)
-    cluster.run("scontrol", "update", "NodeName=g1", "State=DOWN", "Reason=CPUEfctv=1 is no field")
+    cluster.run("scontrol", "update", "NodeName=g1", "State=DOWN", "Reason=test")
     exits = "[ $SLURM_ARRAY_TASK_ID = 2 ] && kill -9 $$; exit $((SLURM_ARRAY_TASK_ID * 3))"
     ended.append(jobs.submit(exits, name="exits", elements=3, placement={"cpu": 16}))
     for job in ended:
         jobs.await_end(job, 180)
     cluster.run("scontrol", "update", "NodeName=g1", "State=RESUME")
+    cluster.run("scontrol", "update", "NodeName=h1", "State=DRAIN", "Reason=CPUEfctv=1 is no field")
 
     requeued = jobs.submit(HOLD, name="requeued", requeue=True)
     jobs.await_log(requeued, "started")
@@ -76,11 +77,11 @@ def play(cluster, jobs):
 def main():
     with SlurmCluster(accounting=True) as cluster, tempfile.TemporaryDirectory() as scratch:
         cluster.run("sacctmgr", "-i", "add", "qos", "brief", "MaxWall=10", "MaxSubmitJobsPerUser=20")
-        cluster.add_user(MaxSubmitJobs=50, MaxWall=120)
         cluster.run("scontrol", "update", "PartitionName=gpu", "QOS=brief")
         recorder = Recorder(cluster.env)
         jobs = Jobs(recorder, Path(scratch), "short")
         finished = play(cluster, jobs)
+        cluster.add_user(MaxWall=120, MaxSubmitJobs=50)
         recorder.describe()
         recorder.poll()
         recorder.recall(finished, time.time() - 600)

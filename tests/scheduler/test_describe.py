@@ -62,6 +62,7 @@ def test_accounting(make_cluster, jobs_on):
     assert (found["funded"].needs_account, found["long"].needs_qos) == (("grant",), ("long",))
     assert (found["short"].needs_account, found["short"].needs_qos) == ((), ())
     assert [found[name].max_time for name in ("short", "smt", "gpu")] == [1800, 36000, 600]
+    assert [found[name].default_time for name in ("short", "smt", "gpu")] == [1800, 7200, 600]
     assert found["gpu"].max_submit_jobs == 2
     assert found["mixed"].default_time == 300
     assert set(found["mixed"].shapes) == {NodeShape(12, 9000 * MIB), NodeShape(8, 9000 * MIB, (("a100", 4),))}
