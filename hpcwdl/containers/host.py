@@ -1,0 +1,97 @@
+"""Commands that run without a container."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from hpcwdl.attempt import Command
+from hpcwdl.containers.processes import Finished, Supervisor
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store.files import read_tail
+
+# Arguments: a file for notes, the set-up script, the number of modules, their names, then the command.
+# The notes end with the step that failed, and are emptied if none did.
+_PREPARE = r"""
+hpcwdl_notes=$1 hpcwdl_setup=$2 hpcwdl_folder=$PWD
+hpcwdl_modules=("${@:4:$3}") hpcwdl_argv=("${@:4+$3}")
+set --
+hpcwdl_find_module() {
+    local init
+    for init in "${MODULESHOME-}/init/bash" /etc/profile.d/{lmod,z00_lmod,modules}.sh; do
+        type module >/dev/null 2>&1 || [ ! -r "$init" ] || . "$init"
+    done
+}
+{
+    hpcwdl_step="the site's set-up script failed"
+    trap 'printf "\n%s" "$hpcwdl_step" >>"$hpcwdl_notes"' EXIT
+    hpcwdl_find_module
+    eval "$hpcwdl_setup" || exit
+    for hpcwdl_module in ${hpcwdl_modules[@]+"${hpcwdl_modules[@]}"}; do
+        hpcwdl_step="cannot load the module $hpcwdl_module"
+        module load "$hpcwdl_module" || exit
+    done
+    cd "$hpcwdl_folder" || exit
+    trap - EXIT
+} </dev/null >>"$hpcwdl_notes" 2>&1
+: >|"$hpcwdl_notes"
+exec -- "${hpcwdl_argv[@]}"
+"""
+
+
+@contextmanager
+def streams(command: Command, interactive: bool) -> Iterator[dict[str, Any]]:
+    """The command's standard streams, as options of Popen."""
+    with ExitStack() as files:
+        yield (
+            {}
+            if interactive
+            else {
+                "stdin": files.enter_context(open(command.stdin or os.devnull, "rb", buffering=0)),
+                "stdout": files.enter_context(open(command.stdout, "ab", buffering=0)),
+                "stderr": files.enter_context(open(command.stderr, "ab", buffering=0)),
+            }
+        )
+
+
+class Host:
+    def __init__(self, supervisor: Supervisor, setup: str, modules: Sequence[str]) -> None:
+        self._supervisor = supervisor
+        self._setup = setup
+        self._modules = modules
+        self._environment = dict(os.environ)
+
+    def execute(
+        self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
+    ) -> Finished:
+        modules = [*self._modules, *command.modules]
+        env = {**self._environment, "PWD": workdir, **env}
+        if not (modules or self._setup.strip()):
+            return self._run(command.argv, command, workdir, env, interactive)
+        log = f"{scratch}/setup.log"
+        with suppress(FileNotFoundError):
+            os.unlink(log)
+        shell = "/bin/bash" if os.path.exists("/bin/bash") else "bash"  # the command's PATH may be its own
+        prepare = [shell, "-c", _PREPARE, "hpcwdl", log, self._setup, str(len(modules)), *modules]
+        finished = self._run([*prepare, *command.argv], command, workdir, env, interactive)
+        if finished.exit_code < 128 and (notes := read_tail(log, 1500)):
+            said, _, step = notes.rpartition("\n")
+            raise ShardError(
+                ErrorType.COMMAND_FAILED, f"{step}: {' '.join(said.split()) or 'it said nothing'}"
+            )
+        return finished
+
+    def _run(
+        self, argv: Sequence[str], command: Command, workdir: str, env: dict[str, str], interactive: bool
+    ) -> Finished:
+        with streams(command, interactive) as files:
+            try:
+                return self._supervisor.run(argv, interactive, cwd=workdir, env=env, **files)
+            except OSError as error:
+                if error.filename != argv[0] or error.errno == errno.E2BIG:
+                    raise
+                # As a shell reports it, here and in a container.
+                message = os.fsencode(f"{argv[0]}: {error.strerror}\n")
+                os.write(files["stderr"].fileno() if files else 2, message)
+                return Finished(127 if error.errno == errno.ENOENT else 126, 0, 0.0)

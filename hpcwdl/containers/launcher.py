@@ -1,0 +1,115 @@
+"""Starts the commands of one element's shards, on the host or in containers."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from hpcwdl.attempt import Command
+from hpcwdl.containers.host import Host
+from hpcwdl.containers.processes import Finished, Supervisor
+from hpcwdl.containers.scratch import Scratch, remove
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import NodeSettings
+from hpcwdl.store.folder import RunFolder, ShardFolder
+
+if TYPE_CHECKING:
+    from hpcwdl.containers.apptainer import Apptainer
+
+__all__ = ["Finished", "Launcher"]
+
+
+class Launcher:
+    def __init__(self, run: RunFolder, settings: NodeSettings, gpus: bool) -> None:
+        self._run = run
+        self._settings = settings
+        self._gpus = gpus
+        self._supervisor = Supervisor()
+        self._host = Host(self._supervisor, settings.setup, settings.modules)
+        self._scratch: Scratch | None = None
+        self._apptainer: Apptainer | None = None
+        self._shard: tuple[ShardFolder, dict[str, str], Scratch] | None = None
+
+    @contextmanager
+    def shard(self, folder: ShardFolder, env: dict[str, str]) -> Iterator[str]:
+        """The span of one shard, whose commands all get `env`. Gives its TMPDIR."""
+        try:
+            if self._scratch is None or not os.path.isdir(self._scratch.tmpdirs):  # a task may empty /tmp
+                self._close_containers()
+                self._scratch = Scratch(self._settings.scratch)
+            tmpdir = self._scratch.new_folder(self._scratch.tmpdirs)
+        except OSError as error:
+            cause = (
+                f"cannot make the scratch folder {error.filename} on {os.uname().nodename}: {error.strerror}"
+            )
+            raise ShardError(ErrorType.NODE_FAILURE, f"{cause}; check `scratch` in the site file") from None
+        self._shard = (folder, {**env, "TMPDIR": tmpdir}, self._scratch)
+        try:
+            yield tmpdir
+        finally:
+            self._shard = None
+            if self._apptainer is not None:
+                self._apptainer.end_shard()
+            remove(tmpdir)
+            self._supervisor.interrupted = False
+
+    def execute(self, command: Command, interactive: bool = False) -> Finished:
+        """Run a command to its end. An `interactive` one has our terminal for its streams."""
+        assert self._shard is not None, "execute belongs inside `with launcher.shard(...)`"
+        if self._supervisor.interrupted:
+            return Finished(128 + signal.SIGTERM, 0, 0.0)
+        _require_passable(command)
+        try:
+            if not interactive:
+                return self._execute(command, *self._shard, interactive)
+            # Ctrl-C is for the command. A handler, unlike ignoring it, is not inherited.
+            handler = signal.signal(signal.SIGINT, lambda *_: None)
+            try:
+                return self._execute(command, *self._shard, interactive)
+            finally:
+                signal.signal(signal.SIGINT, handler)
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+            kind = ErrorType.CONTAINER if command.image else ErrorType.COMMAND_FAILED
+            if command.stdin is not None and error.filename == command.stdin:
+                kind = ErrorType.INPUT
+            raise ShardError(kind, f"cannot start {command.argv[0]}: {cause}") from None
+
+    def interrupt(self) -> None:
+        """Stop the running command, and start no other for this shard. Safe in a signal handler."""
+        self._supervisor.interrupted = True
+
+    def close(self) -> None:
+        self._close_containers()
+        self._supervisor.close()
+        if self._scratch is not None:
+            remove(self._scratch.path)
+            self._scratch = None
+
+    def _execute(
+        self, command: Command, folder: ShardFolder, env: dict[str, str], scratch: Scratch, interactive: bool
+    ) -> Finished:
+        env = {**env, **command.env}
+        if command.image is None:
+            return self._host.execute(command, command.workdir or folder.work, env, scratch.path, interactive)
+        if self._apptainer is None:
+            from hpcwdl.containers.apptainer import Apptainer
+
+            self._apptainer = Apptainer(self._supervisor, self._run, self._settings, self._gpus, scratch)
+        return self._apptainer.execute(command, command.image, folder, env, interactive)
+
+    def _close_containers(self) -> None:
+        if self._apptainer is not None:
+            self._apptainer.close()
+            self._apptainer = None
+
+
+def _require_passable(command: Command) -> None:
+    if not command.argv:
+        raise ShardError(ErrorType.INPUT, "the command is empty")
+    if any("\0" in text for text in (*command.argv, *command.env, *command.env.values())):
+        raise ShardError(ErrorType.INPUT, "an argument or variable holds a NUL character")
+    for name in command.env:
+        if not name or "=" in name:
+            raise ShardError(ErrorType.INPUT, f"{name!r} cannot be the name of a variable")

@@ -1,0 +1,239 @@
+"""Starting processes, measuring them, and seeing that none outlives its shard or its element."""
+
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+FIRST_SAMPLE_SECONDS = 0.1  # tiny commands end before psutil is even imported
+LONGEST_SAMPLE_GAP = 5.0
+GRACE_SECONDS = 1.5  # from TERM to KILL
+_TICK = 0.2  # how soon an interruption is noticed
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_PR_SET_CHILD_SUBREAPER = 36
+# Kills the process groups last named to it once its input closes, however the element died.
+_WARDEN = """trap '' TERM INT HUP
+while read -r line; do groups=$line; done
+for group in $groups; do kill -s KILL -- "-$group"; done"""
+
+
+class Finished(Struct, frozen=True):
+    exit_code: int  # 128 + N after signal N
+    peak_memory: int  # bytes; 0 if it ended before it could be measured
+    cpu_seconds: float
+
+
+class Running(Protocol):
+    def wait(self, timeout: float) -> bool:
+        """Whether it has ended."""
+
+    def members(self) -> "list[Process]":
+        """The processes whose memory is the command's."""
+
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class Supervisor:
+    """Owns all the processes of one element."""
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._groups: set[int] = set()
+        self._warden: subprocess.Popen[bytes] | None = None
+        self._adopting = False
+
+    def start(self, argv: Sequence[str], interactive: bool = False, **options: Any) -> "Child":
+        """Start a process in a group of its own, so that its `kill 0` does not reach us."""
+        if self._warden is None:
+            self._warden = subprocess.Popen(
+                ["/bin/sh", "-c", _WARDEN],
+                bufsize=0,
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        process = subprocess.Popen(argv, start_new_session=not interactive, **options)
+        if not interactive:
+            self._tell_warden(self._groups | {process.pid})
+        return Child(process, not interactive, lambda: self._tell_warden(self._groups - {process.pid}))
+
+    def run(self, argv: Sequence[str], interactive: bool = False, **options: Any) -> Finished:
+        """Run a process to its end, then kill whatever it left running."""
+        if not self._adopting:
+            self._adopting = True
+            _adopt_orphans(True)
+        before = _children()
+        child = self.start(argv, interactive, **options)
+        ours = before | {child.pid, self._warden.pid if self._warden else 0}
+        child.orphans = lambda: _children() - ours
+        try:
+            sampled = self.watch(child)
+        finally:
+            child.finish()
+        return Finished(child.exit_code, max(sampled, child.peak_memory), child.cpu_seconds)
+
+    def watch(self, running: Running, measure: bool = True) -> int:
+        """Wait for something to end, stopping it if we are interrupted. Gives its peak memory."""
+        started = now = time.monotonic()
+        next_sample = started + FIRST_SAMPLE_SECONDS if measure else float("inf")
+        peak, deadline = 0, None
+        while not running.wait(min(_TICK, max(0.0, next_sample - now))):
+            now = time.monotonic()
+            if self.interrupted and deadline is None:
+                running.terminate()
+                deadline = now + GRACE_SECONDS
+            elif deadline is not None and now > deadline:
+                running.kill()
+            if now >= next_sample:
+                peak = max(peak, _memory_of(running.members()))
+                now = time.monotonic()
+                next_sample = now + min(FIRST_SAMPLE_SECONDS + (now - started) / 8, LONGEST_SAMPLE_GAP)
+        return peak
+
+    def close(self) -> None:
+        if self._warden is not None:
+            self._warden.communicate()
+            self._warden = None
+        if self._adopting:
+            self._adopting = False
+            _adopt_orphans(False)
+
+    def _tell_warden(self, groups: set[int]) -> None:
+        self._groups = groups
+        if self._warden is not None and self._warden.stdin is not None:
+            with suppress(OSError):
+                self._warden.stdin.write(f"{' '.join(map(str, groups))}\n".encode())
+
+
+class Child:
+    """A process that we started, with all that descends from it."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", leads_group: bool, on_end: Callable[[], None]):
+        self.pid = process.pid
+        self.orphans: Callable[[], set[int]] = set
+        self.exit_code = -1
+        self.peak_memory = 0
+        self.cpu_seconds = 0.0
+        self._process = process
+        self._leads_group = leads_group
+        self._on_end = on_end
+        self._pause = 0.0002
+        self._handle: int | None = None
+        with suppress(AttributeError, OSError):  # Linux 5.3 and later
+            self._handle = os.pidfd_open(self.pid)
+
+    def wait(self, timeout: float) -> bool:
+        if self.exit_code < 0:
+            if self._handle is not None:
+                is_readable(self._handle, timeout)
+            else:
+                time.sleep(min(self._pause, timeout))
+                self._pause = min(self._pause * 1.3, 0.05)
+            self._reap(self.pid, os.WNOHANG)
+        return self.exit_code >= 0
+
+    def members(self) -> "list[Process]":
+        return [process for pid in (self.pid, *self.orphans()) for process in family(pid)]
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def finish(self) -> None:
+        """Kill what is left of it, daemons that left its group included."""
+        self.kill()
+        if self.exit_code < 0:
+            self._reap(self.pid)
+        spared: set[int] = set()
+        while orphans := self.orphans() - spared:
+            for pid in orphans:
+                try:
+                    os.kill(pid, signal.SIGKILL)
+                    self._reap(pid)
+                except OSError:  # it became another user's
+                    spared.add(pid)
+        if self._handle is not None:
+            os.close(self._handle)
+        self._on_end()
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            if self._leads_group:
+                os.killpg(self.pid, number)
+            elif self.exit_code < 0:
+                os.kill(self.pid, number)
+
+    def _reap(self, pid: int, flags: int = 0) -> None:
+        ended, status, usage = os.wait4(pid, flags)
+        if not ended:
+            return
+        self.cpu_seconds += usage.ru_utime + usage.ru_stime
+        # A child's high-water mark starts at its parent's, so only a clearly higher one is its own.
+        if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.1:
+            self.peak_memory = max(self.peak_memory, usage.ru_maxrss * _RSS_UNIT)
+        if pid == self.pid:
+            self._process.returncode = code = os.waitstatus_to_exitcode(status)
+            self.exit_code = code if code >= 0 else 128 - code
+
+
+def is_readable(descriptor: int, timeout: float) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))
+
+
+def family(pid: int) -> "list[Process]":
+    """A process and its descendants, parents first."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def _memory_of(processes: "list[Process]") -> int:
+    """What they hold together now, or what one of them held between samples if that is more."""
+    import psutil
+
+    together = single = 0
+    for process in processes:
+        with suppress(psutil.Error, OSError, IndexError):
+            together += process.memory_info().rss
+            with open(f"/proc/{process.pid}/status", "rb") as status:
+                single = max(single, int(status.read().split(b"VmHWM:")[1].split()[0]) * 1024)
+    return max(together, single)
+
+
+def _adopt_orphans(adopt: bool) -> None:
+    """Have Linux make us, not init, the parent of a command's orphans."""
+    with suppress(ImportError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
+
+
+def _children() -> set[int]:
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as listing:
+            return set(map(int, listing.read().split()))
+    except OSError:
+        return set()

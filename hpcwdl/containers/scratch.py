@@ -1,0 +1,95 @@
+"""An element's private folder on the node's scratch space."""
+
+import os
+import zlib
+from collections.abc import Container
+from contextlib import suppress
+
+LONGEST_INHERITED = 50  # a socket's whole path must fit in about 100 bytes
+
+
+class Scratch:
+    def __init__(self, setting: str | None) -> None:
+        base = _base(setting)
+        prefix = f"hpcwdl-{_process_table_tag()}-"
+        self.path = f"{base}/{prefix}{os.getpid()}-{os.urandom(2).hex()}"
+        os.mkdir(self.path, 0o700)
+        self.tmpdirs = f"{self.path}/t"  # the only part that containers see
+        os.mkdir(self.tmpdirs, 0o700)
+        self._made = 0
+        _sweep(base, prefix)
+
+    def new_folder(self, parent: str = "") -> str:
+        self._made += 1
+        path = f"{parent or self.path}/{self._made}"
+        os.mkdir(path, 0o700)
+        return path
+
+
+def _base(setting: str | None) -> str:
+    """The site's folder, unless it names a variable that is not set here."""
+    if setting and "$" not in (expanded := os.path.expandvars(os.path.expanduser(setting))):
+        os.makedirs(expanded, exist_ok=True)
+        return os.path.realpath(expanded)
+    inherited = os.environ.get("TMPDIR", "")  # may be the login node's
+    usable = len(inherited) <= LONGEST_INHERITED and os.access(inherited, os.W_OK | os.X_OK)
+    return os.path.realpath(inherited if usable else "/tmp")
+
+
+def _process_table_tag() -> str:
+    """Scratch space may be shared, and a process id only means something on its host and in its namespace."""
+    table = os.uname().nodename
+    with suppress(OSError):
+        table += os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(table.encode()):08x}"
+
+
+def _sweep(base: str, prefix: str) -> None:
+    """Remove the folders of this user's elements that were killed before they could."""
+    with suppress(OSError):
+        for name in os.listdir(base):
+            if name.startswith(prefix) and (pid := name[len(prefix) :].partition("-")[0]).isdecimal():
+                with suppress(OSError, OverflowError):
+                    if not _is_alive(int(pid)) and os.lstat(f"{base}/{name}").st_uid == os.geteuid():
+                        remove(f"{base}/{name}")
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def remove(path: str) -> None:
+    """Remove a file or a tree as far as possible, read-only folders too. Links are not followed."""
+    for quick in (os.rmdir, os.unlink):
+        with suppress(OSError):
+            return quick(path)
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.isdir(path) and not os.path.islink(path):
+        _unlock(path)
+        shutil.rmtree(path, ignore_errors=True)
+    return None
+
+
+def _unlock(folder: str) -> None:
+    with suppress(OSError):
+        os.chmod(folder, 0o700)
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                _unlock(entry.path)
+
+
+def empty(folder: str, keep: Container[str]) -> int:
+    """Remove all from a folder but the paths in `keep`, and count those."""
+    kept = 0
+    for entry in list(os.scandir(folder)):
+        if entry.path not in keep:
+            remove(entry.path)
+        else:
+            kept += 1 + (empty(entry.path, keep) if entry.is_dir(follow_symlinks=False) else 0)
+    return kept

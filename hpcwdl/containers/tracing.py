@@ -1,0 +1,130 @@
+"""Following inputs through their links, to learn what a container needs in order to see them."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+Place = tuple[str, str]  # a path in the container, and the host's path for it with no links in it
+
+_ROOT: Place = ("/", "/")
+_MOST_HOPS = 40  # as in the kernel
+
+
+class Tracer:
+    """Collects `needs`: the container's paths that must show the host's.
+
+    A link is shown as it is, by binding its folder. Where that folder is closed (it may not be bound whole),
+    what the link leads to is bound under the link's name.
+    """
+
+    def __init__(self, is_closed: Callable[[Place], bool], run_path: str) -> None:
+        self.needs: dict[str, str] = {}
+        self.hidden: set[str] = set()  # the host's paths with a leading dot that were passed through
+        self._is_closed = is_closed
+        self._in_run = run_path + "/"
+        self._folders: dict[str, Place] = {"/": _ROOT}
+        self._companions: dict[Place, dict[str, list[str]]] = {}
+        self._scanned: set[Place] = set()
+        self._traced: set[str] = set()
+
+    def trace(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if path not in self._traced:
+                self._traced.add(path)
+                parent, name = os.path.split(path.rstrip("/"))
+                folder = self._folder(parent or "/")
+                for entry in (name, *self._companions_of(folder, name)):
+                    self._need(self._step(folder, entry))
+
+    def trace_links_in(self, place: Place) -> None:
+        """Follow every link below a folder that the container sees."""
+        pending = [place]
+        while pending:
+            folder = pending.pop()
+            if folder in self._scanned:
+                continue
+            self._scanned.add(folder)
+            for entry in _entries(folder[1]):
+                if entry.is_symlink():
+                    with suppress(OSError):
+                        # A link to one of its own parents would bring in all that is beside the input.
+                        if not (folder[1] + "/").startswith(os.path.realpath(entry.path).rstrip("/") + "/"):
+                            self._need(self._follow(folder, os.readlink(entry.path), 1))
+                elif entry.is_dir():
+                    pending.append((os.path.join(folder[0], entry.name), entry.path))
+
+    def _folder(self, path: str) -> Place:
+        if path not in self._folders:
+            parent, name = os.path.split(path)
+            self._folders[path] = self._step(self._folder(parent), name) if parent != path else _ROOT
+        return self._folders[path]
+
+    def _step(self, folder: Place, name: str, hops: int = 0) -> Place:
+        seen, real = folder
+        if name in ("", "."):
+            return folder
+        if name == "..":
+            if not self._is_closed(folder):
+                self.needs[seen] = real
+            return os.path.dirname(seen), os.path.dirname(real)
+        place = f"{seen.rstrip('/')}/{name}", f"{real.rstrip('/')}/{name}"
+        if name.startswith("."):
+            self.hidden.add(place[1])
+        try:
+            link = os.readlink(place[1])
+        except OSError:
+            return place
+        if hops > _MOST_HOPS:
+            return place
+        if self._is_closed(folder):
+            end = os.path.realpath(place[1])
+            if os.path.isfile(end):
+                self.needs[place[0]] = end
+            return place[0], end
+        self.needs[seen] = real
+        return self._follow(folder, link, hops + 1)
+
+    def _follow(self, folder: Place, link: str, hops: int) -> Place:
+        place = _ROOT if link.startswith("/") else folder
+        for name in link.split("/"):
+            place = self._step(place, name, hops)
+        return place
+
+    def _need(self, place: Place) -> None:
+        seen, real = place
+        if os.path.isdir(real):
+            if not self._is_closed(place):
+                self.needs[seen] = real
+                self.trace_links_in(place)
+            elif place not in self._scanned and real != "/":
+                self._scanned.add(place)
+                for entry in _entries(real):
+                    if entry.name[0] != "." and not self._is_closed(member := self._step(place, entry.name)):
+                        self._need(member)
+        elif seen not in self.needs:
+            folder = os.path.dirname(seen), os.path.dirname(real)
+            seen, real = place if self._is_closed(folder) else folder
+            if seen not in self.needs and os.path.exists(real):
+                self.needs[seen] = real
+
+    def _companions_of(self, folder: Place, name: str) -> list[str]:
+        """Siblings such as ref.dict and ref.fa.fai for ref.fa, where binding the folder would not show them.
+
+        Each is given once. Folders in the run are not listed: a gather may read from 100,000 of them.
+        """
+        if folder[1].startswith(self._in_run):
+            return []
+        if folder not in self._companions:
+            by_stem = self._companions[folder] = {}
+            closed = self._is_closed(folder)
+            for entry in _entries(folder[1]):
+                if (entry.is_symlink() or closed) and (stem := entry.name.partition(".")[0]):
+                    by_stem.setdefault(stem, []).append(entry.name)
+        return self._companions[folder].pop(name.partition(".")[0], [])
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
