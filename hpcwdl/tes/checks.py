@@ -84,6 +84,8 @@ class Checker:
         for position, output in enumerate(template.get("outputs", ())):
             if url := output.get("url"):
                 field = f"outputs[{position}].url"
+                if url.endswith("/") and output.get("type") != "DIRECTORY" and not _matches_many(output):
+                    url += os.path.basename(output.get("path", ""))
                 rule = partial(self._destination, url)
                 probe = Probe(field, url.replace("%", "%%") if literal else _form(url), rule)
                 if "%(" in probe.form or _apply(rule, url, field, complain):

@@ -28,20 +28,35 @@ class Parcel(NamedTuple):
 def deliver_outputs(task: Task, stage: Stage, attempt: Attempt, run: RunFolder) -> None:
     """Nothing is sent unless every output is there."""
     parcels = [parcel for output in task.outputs for parcel in _parcels(output, stage, attempt.tmpdir)]
-    if task.shared_destinations:
-        for parcel in parcels:
-            if parcel.place and is_pattern(parcel.output):
-                _claim(run, parcel.place, attempt.shard.key)
+    senders: dict[str, str] = {}
+    for parcel in parcels:
+        for target, file in _files(parcel).items() if _is_unforeseen(parcel.output) else ():
+            if senders.setdefault(target, file) != file:
+                raise ShardError(ErrorType.OUTPUT, f"two outputs would be delivered to {redact(target)}")
+            if task.shared_destinations:
+                _claim(run, target, attempt.shard.key)
     delivered = attempt.outputs.setdefault("outputs", [])
     for source, place, output in parcels:
         if place:
             deliver(source, place, tags=output.tags or None)
         where = place or source
         delivered.append(redact(where) if is_url(where) else os.path.normpath(where))
-        if output.name:
-            attempt.outputs.setdefault("named", {}).setdefault(output.name, []).append(delivered[-1])
         if not is_url(where):
             attempt.output_paths.append(delivered[-1])
+
+
+def _is_unforeseen(output: Output) -> bool:
+    """Whether the names that it delivers could not be told at submission."""
+    return is_pattern(output) or (output.type != "DIRECTORY" and (output.url or "").endswith("/"))
+
+
+def _files(parcel: Parcel) -> dict[str, str]:
+    """The source of each place."""
+    if parcel.place is None:
+        return {}
+    if not os.path.isdir(parcel.source):
+        return {parcel.place: parcel.source}
+    return {join(parcel.place, name): entry.path for name, entry in walk(parcel.source) if not entry.is_dir()}
 
 
 def _parcels(output: Output, stage: Stage, tmpdir: str) -> Iterator[Parcel]:
@@ -50,6 +65,8 @@ def _parcels(output: Output, stage: Stage, tmpdir: str) -> Iterator[Parcel]:
         return
     source = output.source or _settled(stage, stage.host_path(output.path))
     if not was_written(source):
+        if output.optional:
+            return
         raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is missing")
     is_folder = os.path.isdir(source)
     if output.type and is_folder != (output.type == "DIRECTORY"):
@@ -70,11 +87,7 @@ def _matches(output: Output, stage: Stage) -> Iterator[Parcel]:
         relative = f"/{match}".removeprefix(prefix) or os.path.basename(match)
         if climbs(relative):
             raise ShardError(ErrorType.OUTPUT, f"/{match} without its path_prefix would leave its folder")
-        files = {relative: source}
-        if os.path.isdir(source):
-            files = {f"{relative}/{name}": entry.path for name, entry in walk(source) if not entry.is_dir()}
-        for name, path in files.items():
-            yield Parcel(path, output.url and join(output.url, name), output)
+        yield Parcel(source, output.url and join(output.url, relative), output)
 
 
 def _settled(stage: Stage, source: str) -> str:
@@ -119,7 +132,7 @@ def _extract(archive: str, shown: str, tmpdir: str) -> str:
 
 
 def _claim(run: RunFolder, place: str, key: str) -> None:
-    """A wildcard's matches were unknown at submission, so the first index to reach a place keeps it."""
+    """Of the shards that turn out to deliver to one place, the first keeps it."""
     folder = f"{run.state}/delivered"
     claim = f"{folder}/{digest(os.fsencode(os.path.normpath(place)))}"
     os.makedirs(folder, exist_ok=True)

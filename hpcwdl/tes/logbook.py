@@ -1,5 +1,6 @@
 """A job's log, its record and the markers of its outcome, sent to where the job asks for them."""
 
+import glob
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from typing import BinaryIO
 import msgspec
 
 from hpcwdl.model import Json
+from hpcwdl.store.folder import ShardFolder
 from hpcwdl.tes.task import Logbook
 from hpcwdl.transfer.deliver import deliver
 from hpcwdl.transfer.urls import is_url
@@ -28,9 +30,11 @@ def record_start(book: Logbook) -> None:
 def record_end(book: Logbook, logs: list[str], facts: dict[str, Json], failure: str | None) -> None:
     """The marker goes last, so that whoever sees it finds the rest."""
     with _sending(f"{book.stem}.log") as log:
-        for path in logs:
-            with suppress(FileNotFoundError), open(path, "rb") as part:
-                shutil.copyfileobj(part, log)
+        for key, first in book.calls.items():
+            for folder in map(ShardFolder, [first, *sorted(glob.glob(f"{glob.escape(first)}.try*"))]):
+                log.write(f"## {key}\n".encode())
+                _append(log, [folder.stdout, folder.stderr])
+        _append(log, logs)
         if failure:
             log.write(f"hpcwdl: {failure}\n".encode(errors="replace"))
     outcome = {"end_time": now(), "status": 1 if failure else 0, "error": failure}
@@ -39,6 +43,12 @@ def record_end(book: Logbook, logs: list[str], facts: dict[str, Json], failure: 
     marker, stale = ("error", "success") if failure else ("success", "error")
     _send(book, marker, (failure or "").encode(errors="replace"))
     _withdraw(f"{book.stem}.{stale}")
+
+
+def _append(log: BinaryIO, paths: list[str]) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError), open(path, "rb") as part:
+            shutil.copyfileobj(part, log)
 
 
 def _pretty(record: Json) -> bytes:

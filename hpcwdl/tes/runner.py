@@ -44,15 +44,12 @@ class Runner:
             task = self._task(attempt.shard)
         attempt.fingerprint = _fingerprint(task)
         if attempt.shard.details.get("deliver") is False:  # a trial by hand
-            task.logbook, task.manifest, task.outputs = (
-                None,
-                None,
-                [replace(o, url=None) for o in task.outputs],
-            )
+            outputs = [replace(output, url=None) for output in task.outputs]
+            task = replace(task, outputs=outputs, logbook=None, manifest=None, root=None)
         with _logged(task.logbook, attempt):
             images = dict(zip(task.images(), attempt.images, strict=False))
             with _failing_as(ErrorType.INPUT):
-                stage = Stage(task, attempt.folder.work, attempt.tmpdir)
+                stage = Stage(task, _emptied(task.root) if task.root else attempt.folder.work, attempt.tmpdir)
                 on_host = not any(executor.image in images for executor in task.executors)
                 stage.bring_in(task.inputs, [self._source(entry) for entry in task.inputs], on_host)
             try:
@@ -121,13 +118,25 @@ class Runner:
 
     def _deliver(self, task: Task, stage: Stage, attempt: Attempt) -> None:
         if task.manifest:
-            task.outputs += msgspec.json.decode(read_bytes(stage.host_path(task.manifest)), type=list[Output])
+            listed = msgspec.json.decode(read_bytes(stage.host_path(task.manifest)), type=list[Output] | str)
+            if isinstance(listed, str):
+                raise ShardError(ErrorType.OUTPUT, listed)
+            task.outputs += listed
         if task.outputs:
             from hpcwdl.tes.delivery import deliver_outputs
 
             deliver_outputs(task, stage, attempt, self._run)
-        if task.executors:
-            stage.drop_copies()
+        if task.root:
+            stage.for_host()
+        else:
+            stage.drop_copies(keep=attempt.output_paths)
+
+
+def _emptied(folder: str) -> str:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+    return folder
 
 
 def _fingerprint(task: Task) -> dict[str, str]:
@@ -201,7 +210,7 @@ def _logged(book: Logbook | None, attempt: Attempt) -> Iterator[None]:
         return
     from hpcwdl.tes import logbook
 
-    logs = [*book.earlier_logs, attempt.folder.stdout, attempt.folder.stderr]
+    logs = [attempt.folder.stdout, attempt.folder.stderr]
     facts = {"start_time": logbook.now()} if book.opens else {}
     facts |= {"node": attempt.allocation.node, "folder": attempt.folder.path}
     if book.opens:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from hpcwdl.attempt import Mount
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.tes.places import ancestors, declared_path
+from hpcwdl.tes.places import ancestors, declared_path, is_within
 from hpcwdl.tes.task import Input, Output, Task, has_wildcard
 
 MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
@@ -200,11 +200,12 @@ class Stage:
                 remove(self.work + path)
         self._held.clear()
 
-    def drop_copies(self) -> None:
+    def drop_copies(self, keep: list[str]) -> None:
         """Free the space of copied inputs that the task did not change."""
         for path, modified in self._copies.items():
             with suppress(OSError):
-                if os.stat(self.work + path).st_mtime_ns == modified:
+                needed = any(is_within(self.work + path, output) for output in keep)
+                if not needed and os.stat(self.work + path).st_mtime_ns == modified:
                     os.unlink(self.work + path)
 
     def rewrite(self, text: str) -> str:

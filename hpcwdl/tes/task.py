@@ -39,7 +39,7 @@ class Output(Struct, omit_defaults=True):
     path_prefix: str | None = None
     type: Kind | None = None
     # Beyond TES:
-    name: str | None = None
+    optional: bool = False
     tags: dict[str, str] = {}
     unzip: bool = False  # a zip archive, whose members go under `url`
     file_name: str | None = None  # added to `url` if the output turns out to be one file
@@ -53,7 +53,7 @@ class Logbook(Struct, omit_defaults=True):
     description: dict[str, Json] = {}
     opens: bool = True  # the job starts with this task
     closes: bool = True  # and succeeds with it
-    earlier_logs: list[str] = []  # files that go into the log ahead of this task's output
+    calls: dict[str, str] = {}  # the keys and folders of earlier shards, whose output the log begins with
 
 
 class Task(Struct, omit_defaults=True):
@@ -64,8 +64,11 @@ class Task(Struct, omit_defaults=True):
     # Beyond TES:
     modules: list[str] = []
     nested_images: list[str] = []  # images that an executor on the host starts by itself
-    manifest: str | None = None  # a declared path, where an executor lists further outputs as JSON
+    manifest: str | None = (
+        None  # a declared path, where an executor lists further outputs, or a fault, as JSON
+    )
     shared_destinations: bool = False  # other shards may deliver under the same URLs
+    root: str | None = None  # where to stage, if not in the shard's folder
     logbook: Logbook | None = None
 
     def images(self) -> list[str]:

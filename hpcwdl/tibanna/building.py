@@ -1,0 +1,248 @@
+"""Turning understood descriptions into the jobs of a run."""
+
+import os
+import re
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcwdl.errors import Problems, did_you_mean
+from hpcwdl.frontend import Prepared
+from hpcwdl.model import Json
+from hpcwdl.site.settings import Site
+from hpcwdl.store.files import publish
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.tes.destinations import Destinations, normal_destination
+from hpcwdl.tes.forms import run_name
+from hpcwdl.tes.places import is_within, join
+from hpcwdl.tes.task import Executor, Input, Logbook, Task
+from hpcwdl.tibanna import cwl
+from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycles
+from hpcwdl.tibanna.description import FieldError, as_list, without_secrets
+from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT, map_leaves
+from hpcwdl.tibanna.job import DiskRule, Instance, Job, Jobs, group_folder, jobs_file, names_file
+from hpcwdl.tibanna.reading import Draft, reporting
+from hpcwdl.tibanna.sizing import disks, disks_for_inputs, read_disk
+from hpcwdl.tibanna.sources import Workflow
+from hpcwdl.tibanna.targets import path_outputs
+from hpcwdl.transfer.urls import TransferError, is_url
+
+
+def shell_text(command: str | list[str]) -> str:
+    """Tibanna passes a command through a double-quoted assignment, so files escape $, ` and \\ once."""
+    return re.sub(r"\\([$`\\])", r"\1", "; ".join(as_list(command)))
+
+
+def common_name(drafts: list[Draft]) -> str:
+    names = set()
+    for draft in drafts:
+        description = draft.description
+        stem = Path(draft.workflow.names[0]).stem if draft.workflow and draft.language != "snakemake" else ""
+        names.add(description.args.app_name or description.app_name or stem)
+    return run_name(names.pop() if len(names) == 1 else "", "job")
+
+
+class Builder:
+    def __init__(self, drafts: list[Draft], run: RunFolder, site: Site) -> None:
+        self._drafts = drafts
+        self._run = run
+        self._site = site
+        self._problems = Problems()
+        self._jobs = Jobs(common_name(drafts), [], [])
+        self._copies: dict[Workflow, str] = {}
+        self._cwl: dict[Workflow, list[Json]] = {}
+
+    def build(self) -> Prepared:
+        """Raises BadInput."""
+        jobs, names = self._jobs.jobs, self._names()
+        directory = Directory(names)
+        for number, draft in enumerate(self._drafts):
+            jobs.append(self._job(draft))
+            with reporting(self._problems, draft.label):
+                for name in dependency_names(draft.description):
+                    directory.link(jobs[number], number, name)
+                self._check_places(draft, jobs[number])
+                self._size_disk(draft, jobs[number])
+                if draft.language != "wdl":
+                    jobs[number].task = self._task(draft)
+        self._refuse_clashes()
+        self._problems.raise_any()
+        refuse_cycles(jobs)
+        os.makedirs(self._run.documents, exist_ok=True)
+        workflows = self._prepare_workflows()
+        self._problems.raise_any()
+        publish(jobs_file(self._run), msgspec.json.encode(self._jobs))
+        publish(names_file(self._run), msgspec.json.encode(list(names)))
+        plain = [job for job in jobs if job.task and not job.instance]
+        return Prepared(
+            self._jobs.name,
+            uses_images=any(job.task and job.task.images() for job in plain)
+            or any(one.uses_images for one in workflows),
+            chained=bool(workflows) or any(job.after_jobs for job in jobs),
+            totals={self._jobs.name: len(plain)} if plain else {},
+            foreseen=[shard for one in workflows for shard in one.foreseen],
+        )
+
+    def _names(self) -> dict[str, list[int]]:
+        names = defaultdict(list)
+        jobids: dict[str, str] = {}
+        for number, draft in enumerate(self._drafts):
+            if draft.jobid in jobids:
+                self._problems.add(f"{draft.label}: jobid: {jobids[draft.jobid]} has the same one")
+            jobids[draft.jobid] = draft.label
+            for name in filter(None, (draft.jobid, draft.description.config.run_name)):
+                names[name].append(number)
+        return dict(names)
+
+    def _job(self, draft: Draft) -> Job:
+        record = without_secrets({section: draft.document[section] for section in ("args", "config")})
+        record["Job"] = {"JOBID": draft.jobid, "run": self._run.path}
+        errors = draft.description.args.custom_errors + draft.description.custom_errors
+        return Job(draft.jobid, draft.request, Logbook(draft.log_stem, record), custom_errors=errors)
+
+    def _check_places(self, draft: Draft, job: Job) -> None:
+        places = {"config.log_bucket": draft.log_stem}
+        places |= {target.field: target.place for target in draft.targets.primary.values()}
+        for field, source in draft.layout.sources:
+            places[field] = place = source.url or ""
+            # What a job depends on may be what makes its inputs.
+            if not (is_url(place) or job.after_jobs or job.after_runs or os.path.exists(place)):
+                self._problems.add(f"{draft.label}: {field}: {place} does not exist")
+        for field, place in places.items():
+            if is_url(place) and find_spec("s3fs") is None:
+                advice = "map its bucket under [buckets] in the site file, or pip install 'hpcwdl[s3]'"
+                raise FieldError(field, f"{place} is on S3; {advice}")
+
+    def _size_disk(self, draft: Draft, job: Job) -> None:
+        number, multiplies = read_disk(draft.description.config)
+        as_is = draft.description.config.ebs_size_as_is
+        inputs = [source for _, source in draft.layout.sources]
+        if not multiplies:
+            job.request = replace(job.request, disks=disks(number, as_is))
+        elif job.after_jobs or job.after_runs:
+            job.disk_rule = DiskRule(number, as_is, inputs)
+        elif not self._problems.count:
+            try:
+                job.request = replace(job.request, disks=disks_for_inputs(number, as_is, inputs))
+            except TransferError as error:
+                raise FieldError("config.ebs_size", str(error)) from None
+
+    def _copy(self, workflow: Workflow) -> str:
+        if workflow not in self._copies:
+            folder = f"{self._run.documents}/workflow-{len(self._copies)}"
+            workflow.copy_to(folder)
+            self._copies[workflow] = folder
+        return self._copies[workflow]
+
+    def _task(self, draft: Draft) -> Task:
+        args, layout, workflow = draft.description.args, draft.layout, draft.workflow
+        if workflow:
+            for name in workflow.names:
+                source = f"{self._copy(workflow)}/{name}"
+                layout.put(Input(f"{layout.workdir}/{name}", source, script=True), workflow.field(name))
+        task = Task(
+            inputs=list(layout.inputs.values()),
+            outputs=[output for output, _ in path_outputs(draft.targets)],
+            volumes=[ROOT, INPUT, OUT, layout.workdir],
+            shared_destinations=len(self._drafts) > 1,
+        )
+        if workflow and draft.language == "cwl":
+            cwl.require_cwltool()
+            if workflow not in self._cwl:
+                self._cwl[workflow] = cwl.read_documents(self._copy(workflow), workflow.names)
+            self._check_output_names(draft, cwl.output_names(self._cwl[workflow][0]))
+            task.nested_images = list(dict.fromkeys(cwl.images_in(self._cwl[workflow])))
+            cwl.complete_task(task, args, layout, draft.targets, draft.env, self._site.containers)
+        else:
+            command = ["sh", "-c", shell_text(args.command or "")]
+            task.executors = [Executor(command, args.container_image, layout.workdir, env=draft.env)]
+        return task
+
+    def _check_output_names(self, draft: Draft, known: list[str] | None, qualifier: str = "") -> None:
+        for name, target in draft.targets.primary.items():
+            choices = [name, *draft.targets.alternatives.get(name, ())]
+            if known is None or name.startswith("/"):
+                continue
+            if not any(choice in known or choice.removeprefix(qualifier) in known for choice in choices):
+                near = did_you_mean(name, [qualifier + other for other in known])
+                self._problems.add(
+                    f"{draft.label}: {target.field}: the workflow has no such file output{near}"
+                )
+
+    def _refuse_clashes(self) -> None:
+        destinations = Destinations()
+        for number, draft in enumerate(self._drafts):
+            for output, target in path_outputs(draft.targets):
+                place = join(target.place, output.file_name) if output.file_name else target.place
+                destinations.add(normal_destination(place, ""), number, target.field)
+            named = [(name, [target]) for name, target in draft.targets.primary.items()]
+            for name, targets in (*named, *draft.targets.secondary.items()):
+                for target in targets:
+                    # What goes under a prefix has no name yet; the runner guards those places.
+                    if not name.startswith("/") and not target.place.endswith("/"):
+                        destinations.add(normal_destination(target.place, ""), number, target.field)
+        for clash in destinations.clashes():
+            other = "another target" if clash.first == clash.second else self._drafts[clash.first].label
+            label = self._drafts[clash.second].label
+            self._problems.add(
+                f"{label}: {clash.field}: {other} also delivers to {clash.place}; make them differ"
+            )
+
+    def _prepare_workflows(self) -> list[Prepared]:
+        """A plan's instances all start at once, so jobs share one only if they become ready together."""
+        groups: dict[tuple[Workflow, object], list[int]] = defaultdict(list)
+        for number, (draft, job) in enumerate(zip(self._drafts, self._jobs.jobs, strict=True)):
+            if draft.workflow and draft.language == "wdl":
+                gate = number if draft.layout.rearranged else (tuple(job.after_jobs), tuple(job.after_runs))
+                groups[draft.workflow, gate].append(number)
+        prepared = []
+        for (workflow, _), numbers in groups.items():
+            with reporting(self._problems, self._drafts[numbers[0]].label):
+                prepared.append(self._prepare_group(workflow, numbers))
+        return prepared
+
+    def _prepare_group(self, workflow: Workflow, numbers: list[int]) -> Prepared:
+        from hpcwdl.wdl.frontend import prepare_instances
+        from hpcwdl.wdl.language.types import holds_paths
+        from hpcwdl.wdl.stored import Copy
+
+        group = len(self._jobs.groups)
+        self._jobs.groups.append(numbers)
+        main = workflow.place(workflow.names[0])
+        if main.startswith("s3://"):
+            main = f"{self._copy(workflow)}/{workflow.names[0]}"
+        prepared = prepare_instances(
+            main,
+            [self._wdl_inputs(number) for number in numbers],
+            self._run,
+            group_folder(group),
+            prefixes=[self._jobs.key(number) for number in numbers],
+            check_files=False,
+        )
+        declared = Copy(self._run, group_folder(group)).program().target(None).outputs
+        outputs = [output.label for output in declared if holds_paths(output.type)]
+        for number in numbers:
+            draft = self._drafts[number]
+            self._check_output_names(draft, outputs, f"{prepared.name}.")
+            self._jobs.jobs[number].instance = Instance(
+                group, prepared.name, outputs, draft.targets, draft.env
+            )
+        return prepared
+
+    def _wdl_inputs(self, number: int) -> dict[str, Json]:
+        """Objects in a folder are used where they are, unless they must be renamed or brought together."""
+        draft = self._drafts[number]
+        layout, root = draft.layout, f"{self._run.downloads}/job-{number}"
+        if layout.rearranged:
+            self._jobs.jobs[number].task = Task(inputs=list(layout.inputs.values()), root=root)
+        in_place = {source.path: source.url for _, source in layout.sources}
+
+        def on_host(text: str) -> Json:
+            if not is_within(text, ROOT):
+                return text
+            return root + text if layout.rearranged else in_place.get(text, text)
+
+        return map_leaves(layout.arguments | draft.description.args.input_parameters, on_host)  # type: ignore[no-any-return]

@@ -1,0 +1,113 @@
+"""The executor of a CWL job: runs cwltool with hpcwdl's images, then lists what is to be delivered."""
+
+import io
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from cwltool.context import LoadingContext
+from cwltool.main import main as cwltool
+from cwltool.process import Process
+from cwltool.workflow import default_make_tool
+
+from hpcwdl.containers.runtime import find_runtime, missing_runtime
+from hpcwdl.model import Json
+from hpcwdl.tes.runner import NESTED_IMAGES
+from hpcwdl.tibanna.cwl import Order, Settings
+from hpcwdl.tibanna.inputs import map_leaves
+from hpcwdl.tibanna.targets import Result, named_outputs
+
+_AS_TIBANNA = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
+
+
+def main(order_file: str, settings_file: str, manifest: str) -> int:
+    order = msgspec.json.decode(Path(order_file).read_bytes(), type=Order)
+    settings = msgspec.json.decode(Path(settings_file).read_bytes(), type=Settings)
+    images = msgspec.json.decode(os.environ.get(NESTED_IMAGES, "{}"))
+    job = Path(order.root, "inputs.json")
+    job.write_bytes(msgspec.json.encode(map_leaves(order.files, _file_object) | order.parameters))
+    arguments = [
+        *_AS_TIBANNA,
+        *(_container_arguments(settings) if images else ["--no-container"]),
+        *(f"--preserve-environment={name}" for name in os.environ if name.startswith("HPCWDL_")),
+        *(f"--outdir={order.root}/out", f"--tmp-outdir-prefix={order.root}/tmp/"),
+        *settings.arguments,
+        *(Path(settings.main).absolute().as_uri(), job.as_uri()),
+    ]
+    printed = io.StringIO()
+    loading = LoadingContext(
+        {"construct_tool_object": partial(_make_tool, images), "enable_dev": True, "strict": False}
+    )
+    if code := cwltool(arguments, stdout=printed, loadingContext=loading):
+        return code
+    print(printed.getvalue())
+    values = msgspec.json.decode(printed.getvalue() or "{}")
+    results = {name: _result(value) for name, value in values.items() if value is not None}
+    try:
+        Path(manifest).write_bytes(msgspec.json.encode(named_outputs(settings.targets, results)))
+    except ValueError as error:
+        Path(manifest).write_bytes(msgspec.json.encode(str(error)))
+    return 0
+
+
+def _file_object(path: str) -> Json:
+    return {"class": "Directory" if os.path.isdir(path) else "File", "location": Path(path).as_uri()}
+
+
+def _container_arguments(settings: Settings) -> list[str]:
+    """cwltool calls `singularity`; the one that it finds is the site's program, with the site's options."""
+    runtime = find_runtime(settings.runtime, os.environ)
+    if runtime is None:
+        sys.exit(missing_runtime(settings.runtime))
+    folder = tempfile.mkdtemp()
+    program, options = shlex.quote(runtime), shlex.join(settings.container_options)
+    wrapper = Path(folder, "singularity")
+    wrapper.write_text(
+        "#!/bin/sh\n"
+        f"PATH=$PATH:{shlex.quote(os.path.dirname(runtime))}\n"
+        "case $2 in run|exec) quiet=$1 verb=$2; shift 2\n"
+        f'  exec {program} "$quiet" "$verb" {options} "$@";;\n'
+        "esac\n"
+        f'exec {program} "$@"\n'
+    )
+    wrapper.chmod(0o700)
+    os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
+    os.environ.setdefault("CWL_SINGULARITY_CACHE", folder)
+    return ["--singularity", "--no-net"]  # the second shares the node's network, as Tibanna does
+
+
+def _make_tool(images: dict[str, str], document: Json, context: LoadingContext) -> Process:
+    tool = default_make_tool(document, context)
+    # A step's own requirements reach its tool through the context, so those are covered too.
+    for entries in (tool.requirements, tool.hints):
+        for entry in [entry for entry in entries if entry["class"] == "DockerRequirement"]:
+            name = entry.get("dockerPull") or entry.get("dockerImageId")
+            if not images:
+                entries.remove(entry)
+            elif name in images:
+                entry.pop("dockerPull", None)
+                entry["dockerImageId"] = images[str(name)]
+    return tool
+
+
+def _file_objects(value: Json) -> Iterator[Json]:
+    if isinstance(value, dict) and value.get("class") in ("File", "Directory"):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _file_objects(item)
+
+
+def _result(value: Json) -> Result:
+    files = list(_file_objects(value))
+    secondary = [one["path"] for file in files for one in file.get("secondaryFiles", ())]
+    return Result([file["path"] for file in files], files != [value], secondary)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

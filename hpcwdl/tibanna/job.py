@@ -1,0 +1,66 @@
+"""A job as the run keeps it."""
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.model import CustomError, Request
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.tes.task import Input, Logbook, Task
+from hpcwdl.tibanna.targets import Targets
+
+
+class DiskRule(Struct):
+    """An ebs_size such as 3x, whose inputs other jobs have yet to make."""
+
+    factor: float
+    as_is: bool
+    inputs: list[Input]
+
+
+class Instance(Struct):
+    """A job's place among the instances of one WDL workflow."""
+
+    group: int
+    workflow: str  # its name, which qualifies the outputs
+    file_outputs: list[str]
+    targets: Targets
+    env: dict[str, str]
+
+
+class Job(Struct, omit_defaults=True):
+    jobid: str
+    request: Request
+    logbook: Logbook
+    task: Task | None = None  # the job itself; for WDL, what stages its inputs, if anything must
+    instance: Instance | None = None
+    disk_rule: DiskRule | None = None
+    after_jobs: list[int] = []
+    after_runs: list[str] = []  # their folders
+    custom_errors: list[CustomError] = []
+
+
+class Jobs(Struct):
+    name: str
+    jobs: list[Job]
+    groups: list[list[int]]  # jobs of one WDL workflow that start together, in the order of its instances
+
+    def key(self, number: int) -> str:
+        return self.name if len(self.jobs) == 1 else f"{self.name}[{number}]"
+
+
+def jobs_file(run: RunFolder) -> str:
+    return f"{run.documents}/jobs.json"
+
+
+def names_file(run: RunFolder) -> str:
+    """The jobids and run names by which a later job may depend on this run."""
+    return f"{run.documents}/job-names.json"
+
+
+def group_folder(group: int) -> str:
+    return f"wdl-{group}"
+
+
+def read_jobs(run: RunFolder) -> Jobs:
+    return msgspec.json.decode(read_bytes(jobs_file(run)), type=Jobs)

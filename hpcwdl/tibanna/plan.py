@@ -1,0 +1,290 @@
+"""A run's Tibanna jobs, unfolding into shards as the jobs that they wait for succeed."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpcwdl.errors import ErrorType, HpcwdlError
+from hpcwdl.model import CustomError, Failure, Json, Request, Shard
+from hpcwdl.store.folder import RunFolder, shard_name
+from hpcwdl.store.values import stow, unstow
+from hpcwdl.tes.plan import image_choices
+from hpcwdl.tes.task import Logbook, Task
+from hpcwdl.tibanna.job import Instance, Job, group_folder, read_jobs
+from hpcwdl.tibanna.sizing import disks_for_inputs
+from hpcwdl.tibanna.targets import Result, named_outputs
+from hpcwdl.transfer.urls import TransferError
+from hpcwdl.units import GIB
+
+if TYPE_CHECKING:
+    from hpcwdl.wdl.plan import WorkflowPlan
+
+STAGE = "stage-inputs"  # no WDL call has a hyphen in its name
+DELIVER = "deliver-outputs"
+_TRANSFER = Request(cpu=1, memory=GIB)
+_LOGGED_CALLS = 200
+
+
+class _State(Struct):
+    started: set[int] = set()
+    ready: list[Shard] = []
+    workflows: dict[int, bytes | None] = {}  # the saved plans of the groups under way
+    calls: dict[int, dict[str, str]] = {}  # for a WDL job's log: its shards' keys and folders
+    results: dict[int, dict[str, Json]] = {}  # the outputs of WDL jobs' workflows
+    delivered: dict[int, list[str]] = {}  # by the jobs that have succeeded
+
+
+class JobsPlan:
+    def __init__(self, run: RunFolder, saved: bytes | None) -> None:
+        self._run = run
+        self._all = read_jobs(run)
+        self._jobs = self._all.jobs
+        self._state = msgspec.msgpack.decode(saved, type=_State) if saved else _State()
+        self._ready = deque(self._state.ready)
+        self._workflows: dict[int, WorkflowPlan] = {}
+        self._stirred = dict.fromkeys(self._state.workflows)  # groups that may have shards to give
+        self._candidates: deque[int] = deque()  # jobs that wait for no other job of this run
+        self._followers: dict[int, list[int]] = defaultdict(list)
+        self._held: dict[str, list[int]] = defaultdict(list)  # by the folder of the run that they wait for
+        self._succeeded_runs: set[str] = set()
+        for number, job in enumerate(self._jobs):
+            if number not in self._state.started:
+                for other in job.after_jobs:
+                    self._followers[other].append(number)
+                self._consider(number)
+
+    def take(self, limit: int) -> list[Shard]:
+        for folder in [folder for folder in self._held if self._has_succeeded(folder)]:
+            self._candidates += self._held.pop(folder)
+        shards: list[Shard] = []
+        while len(shards) < limit:
+            if self._ready:
+                shards.append(self._ready.popleft())
+            elif self._candidates:
+                self._start(self._candidates.popleft())
+            elif self._stirred:
+                shards += self._take_calls(next(iter(self._stirred)), limit - len(shards))
+            else:
+                break
+        return shards
+
+    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
+        number = self._number(key)
+        step = key.removeprefix(self._all.key(number))[1:]
+        instance = self._jobs[number].instance
+        if instance is None or step == DELIVER:
+            self._state.delivered[number] = outputs.get("outputs", [])
+            self._state.calls.pop(number, None)
+            for follower in self._followers.pop(number, ()):
+                self._consider(follower)
+        elif step == STAGE:
+            self._open(instance.group)
+        else:
+            self._workflow(instance.group).succeeded(key, outputs)
+            self._stirred[instance.group] = None
+
+    def faults(self) -> list[str]:
+        faults = [fault for group in self._state.workflows for fault in self._workflow(group).faults()]
+        for folder, numbers in self._held.items():
+            if fate := _fate(RunFolder(folder)):
+                faults.append(f"{self._all.key(numbers[0])} depends on the run {folder}, which {fate}")
+        return faults
+
+    def blocked(self) -> str | None:
+        awaited = [folder for folder in self._held if not _fate(RunFolder(folder))]
+        return f"waiting for the run {awaited[0]}" if awaited else None
+
+    def outputs(self) -> dict[str, Json] | None:
+        state, numbers = self._state, range(len(self._jobs))
+        if len(state.delivered) < len(self._jobs):
+            return None
+        columns: dict[str, list[Json]] = {
+            "jobid": [job.jobid for job in self._jobs],
+            "outputs": [state.delivered[number] for number in numbers],
+        }
+        if state.results:
+            columns["results"] = [state.results.get(number) for number in numbers]
+        return {
+            f"{self._all.name}.{name}": values if len(numbers) > 1 else values[0]
+            for name, values in columns.items()
+        }
+
+    def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
+        return self._jobs[self._number(shard.key)].custom_errors
+
+    def stopped(self, read_error: Callable[[], Json]) -> None:
+        """Send the logs of the jobs that could not: those killed or never started, and workflows."""
+        from hpcwdl.tes.logbook import record_end
+
+        error = read_error()
+        failures: dict[int, dict[str, Json]] = defaultdict(dict)
+        for key, entry in error["tasks"].items():
+            failures[self._number(key)][key] = entry
+        for number, job in enumerate(self._jobs):
+            entries = failures[number]
+            kinds = [entry["errorType"] for entry in entries.values()]
+            if number in self._state.delivered or (not job.instance and kinds == [ErrorType.COMMAND_FAILED]):
+                continue
+            reasons = [f"{key}: {entry['errorType']}: {entry['reason']}" for key, entry in entries.items()]
+            book = replace(job.logbook, calls=self._state.calls.get(number, {}))
+            logs = [
+                entry.get(name) or ""
+                for key, entry in entries.items()
+                if key not in book.calls
+                for name in ("stdoutFile", "stderrFile")
+            ]
+            with suppress(HpcwdlError, OSError):
+                record_end(book, logs, {}, "\n".join(reasons[:_LOGGED_CALLS]) or error["reason"])
+
+    def save(self) -> bytes:
+        self._state.ready = list(self._ready)
+        self._state.workflows |= {group: plan.save() for group, plan in self._workflows.items()}
+        return msgspec.msgpack.encode(self._state)
+
+    def _number(self, key: str) -> int:
+        return int(key[len(self._all.name) + 1 :].partition("]")[0]) if len(self._jobs) > 1 else 0
+
+    def _consider(self, number: int) -> None:
+        if all(other in self._state.delivered for other in self._jobs[number].after_jobs):
+            self._candidates.append(number)
+
+    def _has_succeeded(self, folder: str) -> bool:
+        if folder not in self._succeeded_runs and os.path.exists(RunFolder(folder).outputs):
+            self._succeeded_runs.add(folder)
+        return folder in self._succeeded_runs
+
+    def _start(self, number: int) -> None:
+        job = self._jobs[number]
+        if awaited := next((folder for folder in job.after_runs if not self._has_succeeded(folder)), None):
+            self._held[awaited].append(number)
+            return
+        self._state.started.add(number)
+        if job.instance and job.task:
+            self._ready.append(self._shard(number, STAGE, job.task, replace(job.logbook, closes=False)))
+        elif job.instance:
+            self._open(job.instance.group)
+        elif job.task:
+            shard = self._shard(number, "", job.task, job.logbook)
+            try:
+                shard.request = _sized(job)
+            except TransferError as error:
+                shard.problem = Failure(ErrorType.INPUT, str(error))
+            self._ready.append(shard)
+
+    def _shard(self, number: int, step: str, task: Task, book: Logbook) -> Shard:
+        suffix = f".{step}" if step else ""
+        return Shard(
+            key=self._all.key(number) + suffix,
+            call=self._all.name + suffix,
+            name=step or self._all.name,
+            kind="tes",
+            task="job",
+            index=(number,) if len(self._jobs) > 1 else (),
+            inputs={"jobid": self._jobs[number].jobid},
+            request=_TRANSFER,
+            images=image_choices(task.images()),
+            details={"task": stow(self._run, msgspec.to_builtins(replace(task, logbook=book)))},
+        )
+
+    def _open(self, group: int) -> None:
+        if group not in self._state.workflows:
+            self._state.workflows[group] = None
+            self._stirred[group] = None
+
+    def _workflow(self, group: int) -> "WorkflowPlan":
+        from hpcwdl.wdl.frontend import open_instances
+
+        if group not in self._workflows:
+            self._workflows[group] = open_instances(
+                self._run, group_folder(group), self._state.workflows[group]
+            )
+        return self._workflows[group]
+
+    def _take_calls(self, group: int, limit: int) -> list[Shard]:
+        workflow, numbers = self._workflow(group), self._all.groups[group]
+        shards = workflow.take(limit)
+        if len(shards) < limit:
+            del self._stirred[group]
+        for shard in shards:
+            self._adopt(shard, numbers[shard.index[0]])
+        for position, values in workflow.finished():
+            self._ready.append(self._delivery(numbers[position], values))
+        return shards
+
+    def _adopt(self, shard: Shard, number: int) -> None:
+        """A task that names no CPUs or memory has the job's, as it would on the job's own machine."""
+        job, asked = self._jobs[number], shard.request
+        assert job.instance
+        shard.index = (number, *shard.index[1:]) if len(self._jobs) > 1 else shard.index[1:]
+        shard.request = replace(
+            asked,
+            cpu=asked.cpu or job.request.cpu,
+            memory=asked.memory or job.request.memory,
+            disks=asked.disks or job.request.disks,
+            preemptible=asked.preemptible or job.request.preemptible,
+        )
+        if job.instance.env:
+            shard.details = shard.details | {"env": job.instance.env}
+        calls = self._state.calls.setdefault(number, {})
+        if len(calls) < _LOGGED_CALLS:
+            calls[shard.key] = self._run.shard(shard_name(shard.call, shard.index, 0)).path
+
+    def _delivery(self, number: int, values: dict[str, Json]) -> Shard:
+        job = self._jobs[number]
+        assert job.instance
+        values = {name: unstow(self._run, value) for name, value in values.items()}
+        self._state.results[number] = {
+            f"{job.instance.workflow}.{name}": value for name, value in values.items()
+        }
+        task, problem = Task(shared_destinations=len(self._jobs) > 1), None
+        try:
+            task.outputs = named_outputs(job.instance.targets, _results(job.instance, values))
+        except ValueError as error:
+            problem = Failure(ErrorType.OUTPUT, str(error))
+        book = replace(job.logbook, opens=job.task is None, calls=self._state.calls.get(number, {}))
+        return replace(self._shard(number, DELIVER, task, book), problem=problem)
+
+
+def _fate(run: RunFolder) -> str | None:
+    if os.path.exists(run.error):
+        return "failed or was cancelled; resubmit that run, then this one"
+    return None if os.path.exists(run.info) else "is gone"
+
+
+def _sized(job: Job) -> Request:
+    rule = job.disk_rule
+    return (
+        replace(job.request, disks=disks_for_inputs(rule.factor, rule.as_is, rule.inputs))
+        if rule
+        else job.request
+    )
+
+
+def _paths(value: Json) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths(item)
+    elif isinstance(value, str) and value.startswith("/"):
+        yield value
+
+
+def _results(instance: Instance, values: dict[str, Json]) -> dict[str, Result]:
+    """By qualified name, and by plain name where a target uses that."""
+    targets = instance.targets
+    mentioned = {*targets.primary, *(name for names in targets.alternatives.values() for name in names)}
+    results = {}
+    for name, value in values.items():
+        if value is not None:
+            result = Result(
+                list(_paths(value)) if name in instance.file_outputs else [], not isinstance(value, str)
+            )
+            results[f"{instance.workflow}.{name}"] = result
+            if name in mentioned:
+                results[name] = result
+    return results
