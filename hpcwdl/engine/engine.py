@@ -119,6 +119,7 @@ class Engine:
         self.inquest.conclude()
         if self.inquest.everything_was_cancelled:
             self.stop("its jobs were cancelled with scancel", cancelled=True)
+        self.book.commit()  # a plan that is catching up must find retries among the open shards
         if not tally.stopped:
             self.feed.pull(_STEP_SECONDS)
         if self.context.info.fail_fast and (tally.failed or tally.faults):

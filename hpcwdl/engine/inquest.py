@@ -151,7 +151,7 @@ class Inquest:
             return self._find_ending(job, first, None)
         # It never started. Only a controller that lost its state drops a pending job unasked.
         with suppress(Unreachable):
-            if rows or self._context.describe_afresh().booted < job.time:
+            if rows or self._context.describe_afresh().booted + 1 < job.time:
                 return Ending(ErrorType.CANCELLED)
         return _FORGOTTEN
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
 from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
@@ -22,7 +23,8 @@ class CallStatus(Struct, rename="camel"):
     waiting: int
     running: int
     succeeded: int
-    failed: int
+    failed: int  # with those that were cancelled
+    cancelled: int
     reused: int
     retries: int
     mean_seconds: float | None  # of the shards that succeeded
@@ -61,6 +63,9 @@ def summarise(
             running[slot.call] += 1
             spent[slot.call] = spent.get(slot.call, 0) + now - slot.started
     failed = Counter(failure.shard.call for failure in tally.failed.values())
+    cancelled = Counter(
+        f.shard.call for f in tally.failed.values() if f.failure.error_type is ErrorType.CANCELLED
+    )
     rows = []
     for name, call in tally.calls.items():
         known = call.succeeded + failed[name] + running[name] + waiting[name]
@@ -74,6 +79,7 @@ def summarise(
                 running=running[name],
                 succeeded=call.succeeded,
                 failed=failed[name],
+                cancelled=cancelled[name],
                 reused=call.reused,
                 retries=call.retries,
                 mean_seconds=call.seconds / ran if ran > 0 else None,

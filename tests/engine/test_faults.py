@@ -39,7 +39,7 @@ def sabotage_jobs(trial, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_our_processes_are_killed_at_random_points(hpcwdl, slurm, trial, seed):
     chance = random.Random(seed)
-    site = sabotage_jobs(trial, seed) + f"[node]\npack_window = {chance.choice([0, 600, 600])}\n"
+    site = sabotage_jobs(trial, seed) + f"[node]\npack_window = '{chance.choice([0, 10, 10])}m'\n"
     command = (
         f"sleep 0.$((~{{i}} % 3)); [ ~{{i}}$HPCWDL_ATTEMPT != {chance.randrange(9)}0 ] || exit 1; echo ~{{i}}"
     )

@@ -120,3 +120,12 @@ def test_the_shipped_crontab_entries_name_the_command():
         (entry,) = [line for line in (folder / name).read_text().splitlines() if line.startswith("*")]
         assert entry.split()[5].endswith("/hpcwdl")
         assert entry.split()[6:] == ["resubmit", "--all"]
+
+
+def test_a_retry_is_queued_once_by_an_engine_that_has_to_replay_the_plan(hpcwdl, slurm, trial):
+    hpcwdl(*trial.write(3, "[ $HPCWDL_ATTEMPT = 1 ] || exit 1; echo ~{i}", "maxRetries: 1", site=NO_HELPER))
+    until(lambda: not slurm.jobs(), "the first attempts")
+    shutil.rmtree(trial.run / "state/cache")
+    hpcwdl("wait", trial.run)
+    assert trial.said() == numbers(3)
+    assert set(trial.starts().values()) == {2}
