@@ -1,0 +1,46 @@
+version 1.0
+
+workflow genes {
+  input {
+    Array[File] lists
+    Int top = 10
+  }
+  scatter (list in lists) {
+    call lower { input: list = list }
+  }
+  call merge { input: lists = lower.lowered, top = top }
+  output {
+    File merged = merge.merged
+  }
+}
+
+task lower {
+  input {
+    File list
+  }
+  command <<<
+    tr A-Z a-z < '~{list}' > lowered.txt
+  >>>
+  output {
+    File lowered = "lowered.txt"
+  }
+  runtime {
+    docker: "ubuntu:22.04"
+  }
+}
+
+task merge {
+  input {
+    Array[File] lists
+    Int top
+  }
+  command <<<
+    sort -u '~{sep="' '" lists}' | head -n ~{top} > merged.txt
+  >>>
+  output {
+    File merged = "merged.txt"
+  }
+  runtime {
+    docker: "ubuntu:22.04"
+  }
+}
