@@ -12,9 +12,10 @@ from hpcwdl.wdl.places import WorkPlace
 
 
 class OutputPlace(WorkPlace):
-    def __init__(self, run: RunFolder, attempt: Attempt) -> None:
+    def __init__(self, run: RunFolder, attempt: Attempt, exit_code: int) -> None:
         super().__init__(run, attempt.folder)
         self.attempt = attempt
+        self.exit_code = exit_code
 
     def stream(self, name: str) -> str:
         return self.folder.stdout if name == "stdout" else self.folder.stderr
@@ -77,7 +78,8 @@ class OutputPlace(WorkPlace):
             return ""
         kept = self._keeping_place(path)
         if not os.path.exists(kept):
-            argv = ["bash", "-c", 'cp -RL -- "$0" "$1" 2>/dev/null; exit 0', path, kept]
+            # The node records the last exit code, which must stay the command's.
+            argv = ["bash", "-c", f'cp -RL -- "$0" "$1" 2>/dev/null; exit {self.exit_code}', path, kept]
             self.attempt.execute(
                 Command(argv, self.folder.stdout, self.folder.stderr, image=self.attempt.images[0])
             )

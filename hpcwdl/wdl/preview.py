@@ -114,7 +114,8 @@ class Preview:
         """What a call asks for, and the attributes that had to be left out of that."""
         task = step.task
         values = self._values(step.given)
-        for name, bound in step.inputs.items():
+        for name in step.inputs.keys() & {declaration.name for declaration in task.for_runtime}:
+            bound = step.inputs[name]
             for value in self._evaluate(bound.formula, self._values(bound.slots)):
                 values[name] = value
         for declaration in task.for_runtime:

@@ -6,6 +6,7 @@ from hpcwdl.attempt import Attempt, Command
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.values import digest
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.fingerprints import Input, Inspector
 from hpcwdl.wdl.language.types import holds_paths, paths_in
@@ -15,6 +16,8 @@ from hpcwdl.wdl.places import WorkPlace
 from hpcwdl.wdl.program import Task
 from hpcwdl.wdl.reflection import provide
 from hpcwdl.wdl.stored import load_task
+
+_DECISIVE = ("env", "modules", "return_codes", "fail_on_stderr")  # details that can change a result
 
 
 class Runner:
@@ -27,18 +30,19 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
         inputs = self._inputs(task, attempt.shard)
-        attempt.fingerprint = _fingerprint(task, inputs)
+        attempt.fingerprint = _fingerprint(task, attempt.shard, inputs)
         values = {name: given.value for name, given in inputs.items()} | provide(task, attempt, None)
         self._evaluator.place = WorkPlace(self._run, attempt.folder)
         self._evaluator.declare(task.declarations, values)
         code = attempt.execute(self._command(task, attempt, inputs, values))
         _judge(code, attempt)
+        self._evaluator.place = OutputPlace(self._run, attempt, code)
         self._collect(task, attempt, values | provide(task, attempt, code))
 
     def fingerprint(self, shard: Shard) -> dict[str, str]:
         task = self._task(shard)
         try:
-            return _fingerprint(task, self._inputs(task, shard))
+            return _fingerprint(task, shard, self._inputs(task, shard))
         except ShardError:
             return {}
 
@@ -70,18 +74,19 @@ class Runner:
             stdout=folder.stdout,
             stderr=folder.stderr,
             workdir=folder.work,
-            env={d.name: as_text(values[d.name]) for d in task.declarations if d.is_env},
+            env=attempt.shard.details.get("env", {})
+            | {d.name: as_text(values[d.name]) for d in task.declarations if d.is_env},
             image=attempt.images[0] if attempt.images else None,
             reads=reads,
             modules=attempt.shard.details.get("modules", ()),
         )
 
     def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json]) -> None:
-        evaluator = self._evaluator
-        evaluator.place = OutputPlace(self._run, attempt)
         for output in task.outputs:
             assert output.formula
-            value = evaluator.evaluate(output.formula, values, f"output {output.label}", check_paths=True)
+            value = self._evaluator.evaluate(
+                output.formula, values, f"output {output.label}", check_paths=True
+            )
             values[output.name] = attempt.outputs[output.label] = value
             if holds_paths(output.type):
                 attempt.output_paths += [
@@ -89,10 +94,17 @@ class Runner:
                 ]
 
 
-def _fingerprint(task: Task, inputs: dict[str, Input]) -> dict[str, str]:
+def _fingerprint(task: Task, shard: Shard, inputs: dict[str, Input]) -> dict[str, str]:
     if task.meta.get("volatile") is True:
         return {}
-    return {"task text": task.digest} | {f"input {name}": given.digest for name, given in inputs.items()}
+    settings = {
+        name: digest(repr(value).encode()) for name, value in shard.details.items() if name in _DECISIVE
+    }
+    return (
+        {"task text": task.digest}
+        | settings
+        | {f"input {name}": each.digest for name, each in inputs.items()}
+    )
 
 
 def _judge(code: int, attempt: Attempt) -> None:

@@ -36,12 +36,12 @@ class ShardMaker:
                     shard.inputs[name] = self.pack(inputs[name], declaration)
         needs, declared = self._settle(task, inputs, overrides)
         shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
-        shard.hints, shard.details = needs.hints, needs.details
+        shard.hints, shard.details = needs.hints, dict(needs.details)
         if task.for_paths:
             values = inputs | declared
             self._declare(task.for_paths, values)
             files = {d.name: self.pack(values[d.name], d) for d in task.for_paths if d.name not in inputs}
-            shard.details = needs.details | {"declared": needs.details.get("declared", {}) | files}
+            shard.details["declared"] = needs.details.get("declared", {}) | files
 
     def _declare(self, declarations: list[Declaration], values: dict[str, Json]) -> None:
         for declaration in declarations:

@@ -12,7 +12,7 @@ from WDL import Error, Expr, StdLib, Tree, Type
 
 from hpcwdl.errors import BadInput
 from hpcwdl.wdl.language.expressions import Provided
-from hpcwdl.wdl.language.functions import Library
+from hpcwdl.wdl.language.functions import UNTYPED, Library
 from hpcwdl.wdl.language.types import members_of
 from hpcwdl.wdl.language.versions import LENIENT
 from hpcwdl.wdl.reflection import task_type
@@ -103,6 +103,9 @@ class Apply(Expr.Apply):
             if isinstance(self.arguments[0].type, Type.StructInstance) and key.value in members:
                 self.__class__ = Expr.Apply  # type: ignore[assignment]
                 return members[key.value]
+        kinds = {type(argument.type) for argument in self.arguments}
+        if name in UNTYPED and Type.Any in kinds and not (Type.String in kinds and name.endswith("_add")):
+            self.function_name = f"_untyped{name}"
         self._stdlib = _library(self.version)
         try:
             return _become(self, Expr.Apply, type_env)

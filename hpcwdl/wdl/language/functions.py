@@ -4,6 +4,7 @@
 import io
 import json
 import math
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -63,6 +64,23 @@ class _Sign(StdLib.EagerFunction):
         return wrap(self.factor * arguments[0].value)
 
 
+class _Untyped(StdLib.EagerFunction):
+    """An operator with an operand whose type is known only from its value, like an Object's member."""
+
+    def __init__(self, operate: Callable[[Json, Json], Json], result: Type.Base) -> None:
+        self.operate = operate
+        self.result = result
+
+    def infer_type(self, expr: Expr.Apply) -> Type.Base:
+        return self.result
+
+    def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
+        for argument, value in zip(expr.arguments, arguments, strict=True):
+            if isinstance(value, Value.Null):
+                raise Error.NullValue(argument)
+        return wrap(self.operate(*map(unwrap, arguments)))
+
+
 class _Items(StdLib.EagerFunction):
     """A Map as an array of pairs; anything else as it is."""
 
@@ -88,6 +106,8 @@ class Library(StdLib.TaskOutputs):
         for name, call in self._amendments().items():
             if name in self._stock:
                 setattr(self, name, _Amended(self._stock[name], call))
+        for name, (operate, result) in UNTYPED.items():
+            setattr(self, f"_untyped{name}", _Untyped(operate, result))
         for name, parameter in (("write_object", Object()), ("write_objects", Type.Array(Object()))):
             typing = StdLib.StaticFunction(name, [parameter], Type.File(), NotImplementedError)
             setattr(self, name, _Amended(typing, self._write_objects))
@@ -98,8 +118,8 @@ class Library(StdLib.TaskOutputs):
             "contains_key": self._has_key,
             "_eqeq": lambda _, sides: Value.Boolean(self._equal(*sides)),
             "_neq": lambda _, sides: Value.Boolean(not self._equal(*sides)),
-            "_div": _divide,
-            "_rem": _remainder,
+            "_div": lambda expr, sides: wrap(_divide(*(side.coerce(expr.type).value for side in sides))),
+            "_rem": lambda expr, sides: wrap(_remainder(*(side.coerce(expr.type).value for side in sides))),
             "range": _range,
             "select_first": self._select_first,
             "sub": self._substitute,
@@ -231,26 +251,29 @@ class Library(StdLib.TaskOutputs):
         return self._as_stock(expr, [text, pattern, replacement])
 
 
-def _operands(expr: Expr.Apply, arguments: list[Value.Base]) -> tuple[Any, Any]:
-    dividend, divisor = (argument.coerce(expr.type).value for argument in arguments)
+def _divide(dividend: Json, divisor: Json) -> Json:
+    """Integers round toward zero, as in the other engines; Python's round down."""
     if not divisor:
         raise ZeroDivisionError("division by zero")
-    return dividend, divisor
+    if isinstance(dividend, float) or isinstance(divisor, float):
+        return dividend / divisor
+    return abs(dividend) // abs(divisor) * (-1 if dividend * divisor < 0 else 1)
 
 
-def _divide(expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
-    """Integers round toward zero, as in the other engines; Python's round down."""
-    dividend, divisor = _operands(expr, arguments)
-    if isinstance(expr.type, Type.Float):
-        return Value.Float(dividend / divisor)
-    return Value.Int(abs(dividend) // abs(divisor) * (-1 if dividend * divisor < 0 else 1))
+def _remainder(dividend: Json, divisor: Json) -> Json:
+    return dividend - divisor * math.trunc(_divide(dividend, divisor))
 
 
-def _remainder(expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
-    dividend, divisor = _operands(expr, arguments)
-    if isinstance(expr.type, Type.Float):
-        return Value.Float(math.fmod(dividend, divisor))
-    return Value.Int(abs(dividend) % abs(divisor) * (-1 if dividend < 0 else 1))
+UNTYPED: dict[str, tuple[Callable[[Json, Json], Json], Type.Base]] = {
+    **dict.fromkeys(("_add", "_interpolation_add"), (operator.add, Type.Any())),
+    "_sub": (operator.sub, Type.Any()),
+    "_mul": (lambda left, right: (left + 0) * (right + 0), Type.Any()),  # Python would repeat a string
+    "_div": (_divide, Type.Any()),
+    "_lt": (operator.lt, Type.Boolean()),
+    "_lte": (operator.le, Type.Boolean()),
+    "_gt": (operator.gt, Type.Boolean()),
+    "_gte": (operator.ge, Type.Boolean()),
+}
 
 
 def _range(expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
