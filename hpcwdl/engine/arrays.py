@@ -72,11 +72,15 @@ class Arrays:
 
     def release(self, queue: QueueTally, jobs: list[JobTally], *, dismiss: bool) -> None:
         for job in jobs:
-            if job.id and self._census.coming(job):
+            if job.id and not job.trimmed and (self._census.coming(job) or self._was_requeued(job)):
                 self._jobs.trim(job)
         if dismiss and (queue.number, queue.end) not in self._dismissed:
             self._dismissed.add((queue.number, queue.end))
             self._reader.queue(queue.number).dismiss(queue.end)
+
+    def _was_requeued(self, job: JobTally) -> bool:
+        rows = self._census.rows.get(job.intent.name, ())
+        return bool(job.notices) and any(row.phase == "pending" for row in rows)
 
     def _passed_over(self, queue: QueueTally) -> list[int]:
         passed, batch, drawn = [], range(0), range(0)
@@ -184,11 +188,11 @@ class Arrays:
             if size == 1:
                 self._full_pause = min(2 * self._full_pause, 60)
                 self.due = self._full_until = time.time() + self._full_pause
-                self._fits, self.starved = _ELEMENTS_AFTER_A_STRIKE, True
+                self.starved = True
         except Unreachable:
             pass
         else:
-            self._full_pause = 2
+            self._full_pause, self._fits = 2, 2 * self._fits
             return True
         return False
 

@@ -1,6 +1,5 @@
 """Ways to step an engine from the user's side: until the run ends, or once."""
 
-import math
 import os
 import subprocess
 import time
@@ -29,12 +28,6 @@ _PASS_PATIENCE = 5
 
 def has_result(run: RunFolder) -> bool:
     return os.path.exists(run.outputs) or os.path.exists(run.error)
-
-
-def nap(heard: float, due: float) -> None:
-    """Short while news is fresh, so that a chain of quick steps is quick, and a second when all is quiet."""
-    now = time.time()
-    time.sleep(max(0, min(0.01 + (now - heard) / 30, 1, due - now)))
 
 
 class _Watcher:
@@ -66,7 +59,7 @@ def attend(engine: Engine, watch: Watch | None, *, guarded: bool = False) -> Sta
         engine.step()
         if not engine.tally.state:
             watcher.offer(engine.heard, engine.status)
-            nap(engine.heard, min(engine.due, engine.census.due))
+            engine.nap()
     return engine.status()
 
 
@@ -106,7 +99,7 @@ def _look_on(context: Context, watch: Watch | None) -> Status | None:
         if reader.tally.state and has_result(run):
             return summarise(run, context.info, reader.tally)
         watcher.offer(heard, lambda: summarise(run, context.info, reader.tally))
-        nap(heard - 3, math.inf)
+        time.sleep(min(0.1 + (time.time() - heard) / 30, 1))
     return None
 
 
@@ -122,7 +115,7 @@ def pass_over(engine: Engine, seconds: float) -> bool:
         and engine.due < min(deadline, time.time() + _PASS_PATIENCE)
         and time.time() < deadline
     ):
-        nap(0, engine.due)
+        engine.nap()
         engine.step(gather=False)
     if engine.tally.state:
         return True

@@ -26,6 +26,7 @@ from hpcwdl.store.manifest import WakeOn
 from hpcwdl.store.reader import RunReader
 
 _STEP_SECONDS = 0.5
+_SECONDS_PER_OPEN_SHARD = 0.003
 _BLOCKED_SECONDS = 5
 _MOST_DEPENDENCIES = 40
 
@@ -62,7 +63,7 @@ class Engine:
         self.inquest = Inquest(context, book, self.census, self.jobs, self._verdicts)
         self.arrays = Arrays(context, book, self.census, self.jobs, self._verdicts, self.inquest)
         self.alarm = Alarm(context, book, self.census, self.jobs, self.inquest)
-        self._due = self._departures = 0.0
+        self._due = self._advanced = self._departures = 0.0
         self._saved_at, self._saving_took, self._unsaved = time.time(), 0.0, False
         self.heard = time.time()  # when there was last news
 
@@ -104,7 +105,7 @@ class Engine:
         if self.book.reader.read_journals():
             self.heard = time.time()
             self._poll_if_explanation_needed()
-            self._due = 0
+            self._due = min(self._due, self._advanced + self._pace())
         if time.time() >= self.census.due or self.context.scheduler.has_news():
             self.inquest.poll()
             self._due = 0
@@ -113,8 +114,19 @@ class Engine:
         elif self._unsaved:
             self._save_when_worthwhile()
 
+    def _pace(self) -> float:
+        """The more shards are open, the larger the helpings of results, since each costs a commit."""
+        return min(len(self.tally.open) * _SECONDS_PER_OPEN_SHARD, _STEP_SECONDS)
+
+    def nap(self) -> None:
+        """Short while news is fresh, so that a chain of quick steps is quick; a second when all is quiet."""
+        now = time.time()
+        pause = max(0.01 + (now - self.heard) / 30, self._pace() / 4)
+        time.sleep(max(0, min(pause, 1, self.due - now, self.census.due - now)))
+
     def _advance(self, *, gather: bool, submit: bool) -> None:
         tally = self.tally
+        self._advanced = time.time()
         self._verdicts.judge_reported()
         self.inquest.conclude()
         if self.inquest.everything_was_cancelled:

@@ -34,7 +34,11 @@ class Feed:
     @property
     def has_more(self) -> bool:
         """Whether `pull` would take shards now."""
-        return not self.drained and len(self._owed) - len(self._book.tally.failed) <= WINDOW - _TAKE
+        return not self.drained and self._room > 0
+
+    @property
+    def _room(self) -> int:
+        return WINDOW - len(self._owed) + len(self._book.tally.failed)
 
     def save(self) -> bytes:
         return msgspec.msgpack.encode((self._owed, self.plan.save()))
@@ -45,8 +49,9 @@ class Feed:
         self._hand_over([key for key in self._book.tally.successes if key in self._owed])
         self.drained &= self.plan.blocked() is None
         while self.has_more:
-            shards = self.plan.take(_TAKE)
-            self.drained = len(shards) < _TAKE
+            limit = min(_TAKE, self._room)
+            shards = self.plan.take(limit)
+            self.drained = len(shards) < limit
             queued = sum(map(self._consider, shards))
             self._hand_over([shard.key for shard in shards if shard.key in self._book.tally.successes])
             if queued and time.monotonic() > deadline:

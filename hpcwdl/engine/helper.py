@@ -8,7 +8,6 @@ import time
 
 from hpcwdl.engine.alarm import MOST_DEATHS
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.drivers import nap
 from hpcwdl.engine.engine import Engine
 from hpcwdl.engine.feed import Outdated
 from hpcwdl.errors import HpcwdlError
@@ -64,7 +63,7 @@ def _serve(engine: Engine, number: int, began: float) -> None:
     deadline = began + _WORKING_SHARE * (context.placer.place_helper().time or context.site.helper.time)
     engine.step()
     while not tally.state and time.time() < deadline and _worth_staying(engine):
-        nap(engine.heard, min(engine.due, engine.census.due))
+        engine.nap()
         engine.step()
     if not tally.state:
         _leave(engine, number, me, deadline)
@@ -84,7 +83,7 @@ def _leave(engine: Engine, number: int, me: JobRef, deadline: float) -> None:
     engine.tally.helper_deaths = 0
     armed = engine.set_alarm()
     while not armed and engine.census.unreachable and time.time() < deadline:
-        nap(0, engine.census.due)
+        engine.nap()
         engine.step()
         armed = engine.set_alarm()
     if engine.alarm.refusal:

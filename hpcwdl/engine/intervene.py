@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hpcwdl.engine.alarm import MOST_DEATHS
 from hpcwdl.engine.census import Census
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.drivers import Watch, follow, nap
+from hpcwdl.engine.drivers import Watch, follow
 from hpcwdl.engine.engine import Engine
 from hpcwdl.engine.feed import Outdated
 from hpcwdl.engine.launch import launch, submit_first_jobs
@@ -57,7 +57,7 @@ def _settle(engine: Engine, seconds: float) -> None:
     deadline = time.time() + seconds
     engine.step(submit=False)
     while not engine.tally.state and engine.inquest.due < deadline:
-        nap(0, engine.inquest.due)
+        engine.nap()
         engine.step(submit=False)
 
 
@@ -75,7 +75,7 @@ def cancel(context: Context) -> Status:
             engine.stop("the run was cancelled", cancelled=True)
             engine.step()
             while not engine.tally.state and time.time() < deadline:
-                nap(engine.heard, min(engine.due, engine.census.due))
+                engine.nap()
                 engine.step()
             if not engine.tally.state:
                 why = engine.census.unreachable or "its jobs are slow to end"

@@ -220,3 +220,13 @@ def test_sbatch_that_times_out_after_the_job_was_accepted(hpcwdl, make_cluster, 
 def _children(pid, name):
     time.sleep(0.5)
     return [child for child in psutil.Process(pid).children() if child.name() == name]
+
+
+def test_an_element_that_slurm_requeues_is_retried_once_and_leaves_no_job(hpcwdl, slurm, trial):
+    waiting = hpcwdl.popen(*trial.write(1, FIRST_TRY_WAITS), "--wait")
+    trial.await_starts(1)
+    slurm.run("scontrol", "update", f"JobId={trial.element(0)[0]}", "Requeue=1")
+    slurm.run("scontrol", "requeue", trial.element(0)[0])
+    assert waiting.wait(200) == 0
+    assert trial.starts() == {0: 2}
+    until(lambda: not slurm.jobs(), "the jobs to go", 20)
