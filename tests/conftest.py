@@ -7,6 +7,8 @@ from support.cluster import SlurmCluster
 from support.command import Command, path_without_slurm
 from support.needs import TOOL_FOLDERS
 
+pytest_plugins = ["support.images", "support.servers"]
+
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

@@ -1,5 +1,6 @@
 """A scheduler inside the driving process. Its elements outlive that process; its queue does not."""
 
+import atexit
 import math
 import os
 import signal
@@ -53,14 +54,14 @@ class LocalScheduler:
         self._forgotten: set[str] = set()
         self._news = False
         self._read_others()
-        self._booted = self._boot_time()
+        atexit.register(self._abandon_queue)
 
     def describe(self) -> Cluster:
         machine = self._machine
         gpus = (("", len(machine.gpu_ids)),) if machine.gpu_ids else ()
         shape = NodeShape(machine.cpu, machine.memory // MIB * MIB, gpus)
         partition = Partition("local", (shape,), default=True)
-        return Cluster("local", (partition,), MAX_ARRAY_SIZE, booted=self._booted)
+        return Cluster("local", (partition,), MAX_ARRAY_SIZE)
 
     def directives(self, job: Job) -> list[str]:
         return []
@@ -74,7 +75,7 @@ class LocalScheduler:
             raise Refused(f"this machine has {have} of the {job.placement.gpus} GPUs asked for")
         if job.start.after_any:
             raise Refused("the local executor has no dependencies between jobs")
-        header = Submitted(job.name, job.elements or 1, job.log_folder, self._process, self._booted)
+        header = Submitted(job.name, job.elements or 1, job.log_folder, self._process)
         with self._lock:
             record = LocalJob.create(self._folder, header)
             self._own[record.job.id] = record
@@ -120,12 +121,10 @@ class LocalScheduler:
         watched = (element for record in self._others for element in record.running.values())
         return self._news or not all(element.process.find() for element in watched)
 
-    def _boot_time(self) -> int:
-        """That of a driver that is still alive; else later than every earlier driver's."""
-        for record in self._others:
-            if record.driven:
-                return record.header.booted
-        return max([math.ceil(time.time()), *(record.header.booted + 1 for record in self._others)])
+    def _abandon_queue(self) -> None:
+        """So that no thread is cut off between starting an element and recording it."""
+        with self._lock:
+            self._queue = []
 
     def _find(self, job: JobRef) -> LocalJob | None:
         record = LocalJob.load(os.path.join(self._folder, job.id))

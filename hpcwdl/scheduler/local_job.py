@@ -21,7 +21,6 @@ class Submitted(Struct, frozen=True, tag=True):
     elements: int
     log_folder: str
     driver: ProcessId
-    booted: int
 
 
 class Started(Struct, frozen=True, tag=True):

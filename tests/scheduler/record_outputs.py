@@ -53,7 +53,7 @@ def play(cluster, jobs):
     ended.append(jobs.submit(exits, name="exits", elements=3, placement={"cpu": 16}))
     for job in ended:
         jobs.await_end(job, 180)
-    cluster.run("scontrol", "update", "NodeName=g1", "State=RESUME")
+    cluster.run("scontrol", "update", "NodeName=g1", "State=RESUME", check=False)  # unless back by itself
     cluster.run("scontrol", "update", "NodeName=h1", "State=DRAIN", "Reason=CPUEfctv=1 is no field")
 
     requeued = jobs.submit(HOLD, name="requeued", requeue=True)

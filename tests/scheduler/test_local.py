@@ -25,7 +25,7 @@ folder = pathlib.Path(sys.argv[1])
 jobs = Jobs(connect("local", "commands", os.environ, str(folder / "state")), folder, "local")
 job = jobs.submit("echo started; sleep 200", elements=5, max_parallel=1, placement={"time": int(sys.argv[2])})
 jobs.await_log(job, "started")
-print(job.id, job.name, jobs.scheduler.describe().booted, flush=True)
+print(job.id, job.name, flush=True)
 sys.stdin.read()
 """
 
@@ -46,8 +46,8 @@ def driver(tmp_path):
         argv = [sys.executable, "-c", DRIVER, tmp_path, str(time_limit)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         processes.append(subprocess.Popen(argv, cwd=Path(__file__).parents[1], text=True, **pipes))
-        job_id, name, booted = processes[-1].stdout.readline().split()
-        return processes[-1], JobRef(job_id, name), int(booted)
+        job_id, name = processes[-1].stdout.readline().split()
+        return processes[-1], JobRef(job_id, name)
 
     yield driver
     for process in processes:
@@ -110,9 +110,8 @@ def test_background_processes_end_with_their_element(local_jobs):
 
 
 def test_another_process_sees_and_cancels_a_live_drivers_job(driver, tmp_path):
-    _, job, booted = driver()
+    _, job = driver()
     jobs = newcomer(tmp_path)
-    assert jobs.scheduler.describe().booted == booted
     assert jobs.counts(job) == {"running": 1, "pending": 4}
     jobs.scheduler.cancel(job)
     assert {index: ending.cause for index, ending in jobs.await_end(job).items()} == {
@@ -123,12 +122,11 @@ def test_another_process_sees_and_cancels_a_live_drivers_job(driver, tmp_path):
 
 
 def test_a_drivers_exit_leaves_its_running_elements_only(driver, tmp_path):
-    process, job, booted = driver()
+    process, job = driver()
     process.communicate(timeout=60)
     with open(tmp_path / "state" / job.id, "ab") as record:
         record.write(b'{"type":"End')
     jobs = newcomer(tmp_path)
-    assert jobs.scheduler.describe().booted > booted
     assert jobs.counts(job) == {"running": 1}
     wide = jobs.submit("true", placement={"cpu": os.cpu_count()})
     assert wide.id != job.id
@@ -142,7 +140,7 @@ def test_a_drivers_exit_leaves_its_running_elements_only(driver, tmp_path):
 
 
 def test_a_later_driver_enforces_a_dead_ones_time_limit(driver, tmp_path):
-    process, job, _ = driver(time_limit=2)
+    process, job = driver(time_limit=2)
     process.kill()
     process.wait()
     jobs = newcomer(tmp_path)
