@@ -38,6 +38,9 @@ class Worker:
         self._oom = OomCounter()
 
     def carry_out(self, position: int, ticket: Ticket, folder: ShardFolder) -> Finished:
+        if ticket.shard.kind not in self._runners:
+            # A failure here is the node's, and must end the element rather than fail shard after shard.
+            self._runners[ticket.shard.kind] = load_runner(self._run, ticket.shard.kind)
         result = Finished(0, position)
         try:
             self._attempt(ticket, folder, result)
@@ -73,8 +76,6 @@ class Worker:
 
     def _attempt(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
         shard, allocation = ticket.shard, self._allocation
-        if shard.kind not in self._runners:
-            self._runners[shard.kind] = load_runner(self._run, shard.kind)
         variables = {
             "HPCWDL_CPU": str(allocation.cpu),
             "HPCWDL_MEMORY": str(allocation.memory),
