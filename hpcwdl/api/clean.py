@@ -12,9 +12,7 @@ from msgspec import Struct
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
 from hpcwdl.report.companions import data_names
-from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.history import History
-from hpcwdl.store.journal import Finished
+from hpcwdl.report.results import ended_attempts, output_paths
 from hpcwdl.transfer.urls import local_path
 
 if TYPE_CHECKING:
@@ -41,12 +39,10 @@ def clean_run(run: "Run", *, dry_run: bool = False) -> Cleaned:
     if state == "succeeded":
         needed.add_value(run.outputs())
     folders = []
-    for folder, finished in _shard_folders(run.folder):
+    for folder, finished in ended_attempts(run.folder):
         folders.append(folder)
         if finished and state != "succeeded":
-            needed.add_value(finished.outputs)
-            for path in finished.output_paths:
-                needed.add(os.path.join(folder.path, path))
+            needed.add_value([finished.outputs, output_paths(folder, finished)])
     sweeper = _Sweeper(needed, dry_run)
     for folder in folders:
         for entry in _listing(folder.path):
@@ -54,15 +50,6 @@ def clean_run(run: "Run", *, dry_run: bool = False) -> Cleaned:
                 sweeper.empty(entry.path)
     sweeper.empty(run.folder.reused)
     return sweeper.result
-
-
-def _shard_folders(run: RunFolder) -> Iterator[tuple[ShardFolder, Finished | None]]:
-    history = History(run)
-    yield from ((run.shard(event.folder), event.finished) for event in history.reused)
-    for past in history.attempts():
-        # A `resubmit` may have started one since we looked.
-        if past.visit and (past.verdict or past.visit.ended):
-            yield run.shard(past.ticket.folder), past.visit.finished
 
 
 def _listing(folder: str) -> list[os.DirEntry[str]]:
@@ -163,8 +150,7 @@ class _Sweeper:
         folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         files = [e for e in entries if not e.is_dir(follow_symlinks=False) and not self._needed.holds(e)]
         if entries and not self._dry_run and not os.access(folder, os.W_OK):
-            # Package managers leave read-only trees.
-            os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
+            os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)  # package managers leave read-only trees
         for entry in files:
             status = entry.stat(follow_symlinks=False)
             if not self._dry_run:

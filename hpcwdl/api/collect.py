@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -12,8 +13,9 @@ from msgspec import Struct
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
 from hpcwdl.report.companions import data_names
+from hpcwdl.report.results import ended_attempts, output_paths
 from hpcwdl.store.files import unique_name
-from hpcwdl.store.folder import plain_name
+from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.transfer.trees import walk
 from hpcwdl.transfer.urls import local_path
 
@@ -46,7 +48,7 @@ def collect_outputs(run: "Run", to: str | os.PathLike[str], *, link: bool = Fals
     Nothing is overwritten: if another file is in the way, BadInput is raised before anything is copied.
     """
     outputs, root = run.outputs(), os.path.abspath(to)
-    places = _lay_out(_find(outputs, run.folder.path))
+    places = _lay_out(_find(outputs, run.folder))
     targets = {source: os.path.join(root, place) for source, place in places.items()}
     folders, files = _expand(targets)
     missing = _not_there_yet([root, *folders], files)
@@ -70,16 +72,19 @@ def _map_paths(value: Json, trail: Trail, change: Callable[[str, Trail], str | N
     return value
 
 
-def _find(outputs: dict[str, Json], run_path: str) -> list[_Found]:
-    """JSON does not say which strings are files. A folder outside the run may be anything, so it stays."""
+def _find(outputs: dict[str, Json], run: RunFolder) -> list[_Found]:
+    """JSON does not say which strings are paths, so a folder counts only if a shard gave it as an output."""
     found: dict[str, _Found] = {}
     prefixed = len({name.partition(".")[0] for name in outputs}) == 1
 
+    @cache
+    def recorded() -> set[str]:
+        return {os.path.normpath(path) for attempt in ended_attempts(run) for path in output_paths(*attempt)}
+
     def note(path: str, trail: Trail) -> None:
-        inside = path.startswith(f"{run_path}/")
-        if os.path.isfile(path) or (inside and os.path.isdir(path)):
+        if os.path.isfile(path) or (path in recorded() and os.path.isdir(path)):
             found.setdefault(path, _Found(path, trail[0], trail[1:]))
-        elif inside and "\n" not in path:
+        elif path in recorded():
             raise HpcwdlError(f"a file of the output {trail[0]} is gone: {path}")
 
     for name, value in outputs.items():

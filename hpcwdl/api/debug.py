@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcwdl import boot
-from hpcwdl.api.documents import PathLike, ignore
+from hpcwdl.api.documents import PathLike
 from hpcwdl.api.logs import STREAMS, Logs, Piece, read_new
 from hpcwdl.api.trial import Order, order_file, result_file
 from hpcwdl.errors import BadInput, ErrorType, HpcwdlError
@@ -45,17 +45,13 @@ class Trial(Struct):
 
 def debug_shard(
     run: "Run",
-    key: str | None = None,
-    *,
-    shell: bool = False,
-    dir: PathLike | None = None,
-    notify: Notify | None = None,
-    watch: Callable[[Piece], None] | None = None,
+    key: str | None,
+    shell: bool,
+    dir: PathLike | None,
+    notify: Notify,
+    watch: Callable[[Piece], None] | None,
 ) -> Trial:
-    """Run a shard on this machine as its last attempt ran, or open a shell in the place of its command.
-
-    `watch` is given its logs as they are written. Without `key`, it is the first shard that failed.
-    """
+    """Run a shard as its last attempt ran, or open a shell in the place of its command."""
     ticket, placement, granted = _last_attempt(run, key)
     folder = ShardFolder(_scratch_folder(run, dir))
     allocation = _allocation_here(placement, granted)
@@ -63,7 +59,7 @@ def debug_shard(
     settings = node_settings(run.site(), placement.partition)
     publish_record(order_file(folder), Order(replace(ticket, shard=shard), allocation, settings, shell))
     share = f"{allocation.cpu} CPU{'s' * (allocation.cpu != 1)} and {show_size(allocation.memory)}"
-    (notify or ignore)(f"Trying {shard.key} on this machine, telling it that it has {share}")
+    notify(f"Trying {shard.key} on this machine, telling it that it has {share}")
     process = subprocess.Popen(boot.command("hpcwdl.api.trial", run.path, folder.path), env=_environment(run))
     _run_to_end(process, Logs(shard.key, folder.stdout, folder.stderr), watch, shell)
     try:

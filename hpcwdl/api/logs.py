@@ -101,7 +101,10 @@ def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: i
     visits = [(past.visit.started, past.ticket) for past in history.attempts() if past.visit]
     visits.sort(key=lambda visit: visit[0])
     tried += [(ticket.shard.key, ticket.tries.attempt, ticket.folder) for _, ticket in visits]
-    key = key or next((name for name, _, _ in reversed(tried) if wanted.holds(name)), None)
+    if key is None:
+        # Whoever asks for an attempt means a shard that had several.
+        likely = tried if attempt is None else sorted(tried, key=lambda entry: entry[1])
+        key = next((name for name, _, _ in reversed(likely) if wanted.holds(name)), None)
     folders = {number: folder for name, number, folder in tried if name == key}
     if key is None or not folders:
         return None

@@ -1,9 +1,10 @@
 """A submitted run: looking at it, waiting for it, stopping it and running its failures again."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -25,6 +26,13 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.tally import Tally
+
+if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
+    from hpcwdl.api.clean import Cleaned
+    from hpcwdl.api.collect import Collected
+    from hpcwdl.api.debug import Trial
+    from hpcwdl.api.logs import Logs, Piece
+    from hpcwdl.report.figures import Figures
 
 
 class Run:
@@ -68,6 +76,50 @@ class Run:
     def errors(self) -> dict[str, Json]:
         """The error JSON; for a run that is still going, of what has failed so far."""
         return dict(msgspec.json.decode(b"".join(error_document(self.folder, self.info, self.tally()))))
+
+    def logs(self, key: str | None = None, attempt: int | None = None) -> "Logs":
+        """The log files of a shard's last attempt, or of the given one, counted from 0."""
+        from hpcwdl.api.logs import find_logs
+
+        return find_logs(self, key, attempt)
+
+    def debug(
+        self,
+        key: str | None = None,
+        *,
+        shell: bool = False,
+        dir: PathLike | None = None,
+        notify: Notify | None = None,
+        watch: "Callable[[Piece], None] | None" = None,
+    ) -> "Trial":
+        """Run a shard again on this machine, outside the run's record; `watch` is given its logs."""
+        from hpcwdl.api.debug import debug_shard
+
+        return debug_shard(self, key, shell, dir, notify or ignore, watch)
+
+    def figures(self) -> "Figures":
+        """What each call asked for and used, and what to ask for next time."""
+        from hpcwdl.api.reporting import run_figures
+
+        return run_figures(self)
+
+    def report(self, file: PathLike, form: str | None = None) -> str:
+        """Write html, json, tsv or toml, as `form` or else the file's name says. Returns the file's path."""
+        from hpcwdl.api.reporting import write_report
+
+        return write_report(self, file, form)
+
+    def collect(self, to: PathLike, *, link: bool = False) -> "Collected":
+        """Copy or hard-link the output files to a folder, overwriting nothing."""
+        from hpcwdl.api.collect import collect_outputs
+
+        return collect_outputs(self, to, link=link)
+
+    def clean(self, *, dry_run: bool = False) -> "Cleaned":
+        """Remove the intermediate files of a run that has ended."""
+        from hpcwdl.api.clean import clean_run
+
+        return clean_run(self, dry_run=dry_run)
 
     def cancel(self, notify: Notify | None = None) -> Status:
         """Stop every job of the run, and return once they are gone."""

@@ -36,9 +36,7 @@ def outputs(
 
     opened = open_run(run)
     if to is not None:
-        from hpcwdl.api.collect import collect_outputs
-
-        collected = collect_outputs(opened, to, link=link)
+        collected = opened.collect(to, link=link)
         show_json(collected.outputs)
         present = f"; {collected.present:,} had been gathered before" * bool(collected.present)
         say(f"Gathered {_files(collected.files)} ({show_size(collected.size)}) in {to}{present}")
@@ -63,11 +61,10 @@ def clean(
     Example:
       hpcwdl clean RUN --dry-run
     """
-    from hpcwdl.api.clean import clean_run
     from hpcwdl.api.run import open_run
     from hpcwdl.units import show_size
 
-    cleaned = clean_run(open_run(run), dry_run=dry_run)
+    cleaned = open_run(run).clean(dry_run=dry_run)
     show(f"{'Would free' if dry_run else 'Freed'} {show_size(cleaned.size)} in {_files(cleaned.files)}")
     if cleaned.problems:
         say("\n".join(["error: some files could not be removed:", *cleaned.problems[:PROBLEMS_SHOWN]]))
@@ -106,12 +103,11 @@ def debug(
       hpcwdl debug RUN 'wf.align[17]'
       srun -c 8 --mem 16G --pty hpcwdl debug RUN 17 --shell
     """
-    from hpcwdl.api.debug import debug_shard
     from hpcwdl.api.run import open_run
     from hpcwdl.cli.log_printer import LogPrinter
 
     with closing(LogPrinter(sys.stderr)) as printer:
-        trial = debug_shard(open_run(run), key, shell=shell, dir=folder, notify=say, watch=printer.print)
+        trial = open_run(run).debug(key, shell=shell, dir=folder, notify=say, watch=printer.print)
     if trial.failure:
         say(f"\n{trial.key} failed with {trial.failure.error_type.value}: {trial.failure.reason}")
     elif not shell:

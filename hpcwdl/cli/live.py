@@ -21,20 +21,25 @@ class LiveProgress:
     def __init__(self) -> None:
         self._console = Console(stderr=True)
         self._live = Live(
-            console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
         )
 
     def watch(self, status: Status) -> None:
-        if status.state == "running":
-            view = Group(_headline(status), *_calls(status, self._console, fit=True), *_remarks(status))
-        else:
-            view = Group(*_calls(status, self._console, fit=False))
         # The terminal may be gone, and the run should still be moved on.
         with suppress(OSError):
-            self._live.update(view)
+            if status.state != "running":
+                self._live.stop()
+                self._console.print(Group(*_calls(status, self._console, fit=False)))
+                return
+            self._live.update(
+                Group(_headline(status), *_calls(status, self._console, fit=True), *_remarks(status))
+            )
             self._live.start()
-            # A killed process would leave it hidden.
-            self._console.show_cursor()
+            self._console.show_cursor()  # a killed process would leave it hidden
             self._live.refresh()
 
     def notify(self, message: str) -> None:
@@ -74,7 +79,8 @@ def _calls(status: Status, console: Console, *, fit: bool) -> list[RenderableTyp
     for call in calls:
         if call.name in kept:
             done = Text(f"{call.succeeded:,}/{call.total:,}")
-            table.add_row(Text(f"  {one_line(call.name)}"), _bar(call, bar_width), done, _counts(call))
+            name = Text(f"  {one_line(call.name)}")
+            table.add_row(name, _bar(call, bar_width), done, _counts(call))
     reasons = dict.fromkeys(reason for call in calls for reason in call.waiting_for)
     notes = [f"  and {len(calls) - room} more calls"] * (len(calls) > room)
     notes += [f"Pending: {one_line(reason)}" for reason in reasons]
@@ -82,7 +88,7 @@ def _calls(status: Status, console: Console, *, fit: bool) -> list[RenderableTyp
 
 
 def _bar(call: CallStatus, width: int) -> ProgressBar:
-    colour = "red" if call.failed else "cyan"
+    colour = "red" if call.failed > call.cancelled else "cyan"
     return ProgressBar(call.total or 1, call.succeeded, width, complete_style=colour, finished_style="green")
 
 

@@ -18,6 +18,7 @@ class LogPrinter:
         if self._heading != (piece.logs, piece.stream):
             self.close()
             gap = "\n" * (self._heading is not None)
+            gap += "It runs again.\n" * (self._heading is not None and self._heading[0] != piece.logs)
             self._heading = (piece.logs, piece.stream)
             self._write(f"{gap}==> {piece.logs.key} {piece.stream} <==\n".encode())
         content = self._held + piece.content

@@ -15,6 +15,7 @@ from hpcwdl import __version__
 from hpcwdl.cli import files, running, site, viewing
 from hpcwdl.cli.terminal import say
 from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.report.safe_text import without_secrets
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -76,8 +77,6 @@ def _explain(error: Exception) -> str:
 
 
 def _first_line(error: Exception) -> str:
-    from hpcwdl.report.safe_text import without_secrets
-
     return without_secrets(str(error)).partition("\n")[0][:300]
 
 
@@ -86,8 +85,6 @@ def _save_details() -> str:
     import platform
     import tempfile
     import traceback
-
-    from hpcwdl.report.safe_text import without_secrets
 
     details = f"hpcwdl {__version__}, Python {platform.python_version()}\n{traceback.format_exc()}"
     try:

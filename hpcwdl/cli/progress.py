@@ -44,7 +44,7 @@ class PlainProgress:
         now = self._clock()
         if now < self._due and status.state == "running":
             return
-        lines = [*map(call_line, status.calls), *status.notes]
+        lines = [call_line(call) for call in status.calls] + status.notes
         if news := [f"  {line}" for line in lines if line not in self._said]:
             say("\n".join([headline(status), *news] if status.state == "running" else news))
             self._said = set(lines)

@@ -108,7 +108,8 @@ def submit(
             run = api.submit(
                 files, inputs, **choices, wait=True, watch=progress.watch, notify=progress.notify
             )
-        _conclude(run, run.status())
+            progress.watch(status := run.status())
+        _conclude(run, status)
     else:
         show_path(str(api.submit(files, inputs, **choices, notify=say).path))
 
@@ -127,7 +128,7 @@ def wait(run: options.RunName) -> None:
 
     opened = open_run(run)
     with following() as progress:
-        status = opened.wait(watch=progress.watch, notify=progress.notify)
+        progress.watch(status := opened.wait(watch=progress.watch, notify=progress.notify))
     _conclude(opened, status)
 
 
@@ -192,7 +193,8 @@ def resubmit(
     if wait:
         with following() as progress:
             opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)
-        return _conclude(opened, opened.status())
+            progress.watch(status := opened.status())
+        return _conclude(opened, status)
     opened.resubmit(**choices, notify=say)
     return show_path(str(opened.path))
 

@@ -129,7 +129,7 @@ def logs(
     if follow:
         pieces = api.follow_logs(open_run(run), key, streams, tail)
     else:
-        pieces = api.read_logs(api.find_logs(open_run(run), key, attempt), streams, tail)
+        pieces = api.read_logs(open_run(run).logs(key, attempt), streams, tail)
     if len(streams) == 1 and not sys.stdout.isatty():
         for piece in pieces:
             write([piece.content])
@@ -162,7 +162,7 @@ def report(
       hpcwdl report RUN --format tsv
       hpcwdl report RUN -o sizes.toml && hpcwdl submit ... --site sizes.toml
     """
-    from hpcwdl.api.reporting import report_text, write_report
+    from hpcwdl.api.reporting import report_text
     from hpcwdl.api.run import open_run
 
     opened = open_run(run)
@@ -170,4 +170,4 @@ def report(
     if str(file) == "-" or (file is None and chosen not in (None, "html")):
         write_json([report_text(opened, chosen or "html").encode()])
     else:
-        show_path(write_report(opened, file or f"{opened.id}.html", chosen))
+        show_path(opened.report(file or f"{opened.id}.html", chosen))

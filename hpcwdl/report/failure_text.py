@@ -1,5 +1,6 @@
 """What went wrong in a run, and what to type next."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -7,17 +8,17 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members, stderr_tail
 from hpcwdl.report.safe_text import one_line, without_secrets
-from hpcwdl.report.sizing import exact_size
 from hpcwdl.report.status_text import aligned, near_path
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Failed
 from hpcwdl.store.tally import Tally
-from hpcwdl.units import show_duration
+from hpcwdl.units import parse_duration, parse_size
 
 _STDERR_LINES = 5
 _OTHER_ENDINGS = 3
 _LINE_WIDTH = 400
+_SHORTAGES = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT)
 
 
 def explain_failures(run: RunFolder, info: RunInfo, tally: Tally, most_groups: int | None) -> str:
@@ -30,8 +31,8 @@ def explain_failures(run: RunFolder, info: RunInfo, tally: Tally, most_groups: i
     if hidden := groups[len(shown) :]:
         count = sum(len(group.members) for group in hidden)
         lines += ["", f"and {count:,} more with other causes: hpcwdl errors {name} --all"]
-    if steps := list(next_steps(name, groups, tally)):
-        lines += ["", "Next:", *aligned([(f"  {command}", f"# {purpose}") for command, purpose in steps])]
+    if steps := next_steps(name, groups, tally):
+        lines += ["", "Next:", *(f"  {step}" for step in steps)]
     return without_secrets("\n".join(lines))
 
 
@@ -59,22 +60,28 @@ def _shortened(line: str) -> str:
     return line if len(line) <= _LINE_WIDTH else f"{line[: _LINE_WIDTH // 2]} ... {line[-_LINE_WIDTH // 2 :]}"
 
 
-def next_steps(name: str, groups: list[FailureGroup], tally: Tally) -> Iterator[tuple[str, str]]:
-    """Commands and their purposes. `name` is the run as a shell takes it."""
-    broken = [f for group in groups for f in group.members if f.failure.error_type is not ErrorType.CANCELLED]
-    if example := next((failed for failed in broken if failed.folder), None):
+def next_steps(name: str, groups: list[FailureGroup], tally: Tally) -> list[str]:
+    """Commands, each after its purpose. `name` is the run as a shell takes it."""
+    steps = []
+    failures = [failed for group in groups for failed in group.members]
+    ran = (f for f in failures if f.folder and f.failure.error_type is not ErrorType.CANCELLED)
+    if example := next(ran, None):
         key = shlex.quote(example.shard.key)
-        yield f"hpcwdl logs {name} {key}", "read its logs"
+        steps.append(("Read its logs:", f"hpcwdl logs {name} {key}"))
         if example.failure.error_type in (ErrorType.COMMAND_FAILED, ErrorType.OUTPUT):
-            yield f"hpcwdl debug {name} {key} --shell", "look around where it ran"
+            steps.append(("Open a shell:", f"hpcwdl debug {name} {key} --shell"))
     if tally.faults:
-        yield f"hpcwdl submit FILE ... --reuse {name}", "once the document is mended"
-    elif groups or tally.state == "cancelled":
-        yield f"hpcwdl resubmit {name}{_more_resources(broken)}", "run again what did not succeed"
+        steps.append(("Once mended:", f"hpcwdl submit FILE ... --reuse {name}"))
+    elif failures or tally.state == "cancelled":
+        steps.append(("Run again:", f"hpcwdl resubmit {name}{_more_resources(failures)}"))
+    return aligned(steps)
 
 
 def _more_resources(failures: list[Failed]) -> str:
-    starved = [(f.failure.error_type, f.placement) for f in failures if f.placement]
-    memory = max((p.memory for kind, p in starved if kind is ErrorType.OUT_OF_MEMORY), default=0) * 2
-    time = max((p.time or 0 for kind, p in starved if kind is ErrorType.TIMEOUT), default=0) * 2
-    return f" --memory {exact_size(memory)}" * bool(memory) + f" --time {show_duration(time)}" * bool(time)
+    """The largest of the options that the failures' reasons advise."""
+    reasons = "\n".join({f.failure.reason for f in failures if f.failure.error_type in _SHORTAGES})
+    memory = max(re.findall(r"with --memory (\d+[MG])$", reasons, re.MULTILINE), key=parse_size, default=None)
+    time = max(
+        re.findall(r"with --time ((?:\d+[dhms])+)$", reasons, re.MULTILINE), key=parse_duration, default=None
+    )
+    return f" --memory {memory}" * bool(memory) + f" --time {time}" * bool(time)

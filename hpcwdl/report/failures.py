@@ -14,7 +14,7 @@ from hpcwdl.store.tally import Tally
 from hpcwdl.units import show_ranges
 
 LOGS_COMPARED = 200  # in each group
-_INDEXES_WIDTH = 160
+_INDEXES_WIDTH = 120
 # Paths, quoted values and words with a digit in them.
 _PARTICULAR = re.compile(r"""(?<!\S)[^\s/]*/\S*|'[^']*'|"[^"]*"|(?<![\w.-])[A-Za-z_.-]*\d[\w.-]*""")
 

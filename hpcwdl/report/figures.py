@@ -7,13 +7,17 @@ import msgspec
 from msgspec import Struct
 
 from hpcwdl.report.safe_text import one_line, spreadsheet_cell, without_secrets
-from hpcwdl.report.sizing import Suggestion, exact_size, suggest
+from hpcwdl.report.sizing import Suggestion, suggest
 from hpcwdl.report.status import State, Status
 from hpcwdl.report.usage import CallUsage, call_usage
 from hpcwdl.store.history import PastAttempt
-from hpcwdl.units import show_duration
+from hpcwdl.units import GIB, MIB
 
-_COUNTS = ("shards", "succeeded", "failed", "reused", "retries", "attempts")
+_PLAIN_COLUMNS = (
+    *("call", "task", "shards", "succeeded", "failed", "cancelled", "reused", "retries", "attempts"),
+    *("core_hours_held", "core_hours_used"),
+)
+_RANKS = ("median", "p95", "most")
 _UNITS = {"cpu": "", "memory": "_bytes", "time": "_seconds"}
 
 
@@ -52,26 +56,25 @@ def as_json(figures: Figures) -> str:
 
 def as_tsv(figures: Figures) -> str:
     """A row for each call."""
-    blank = CallUsage("", None, 0, 0, 0, 0, 0, 0, {}, None, None, None, None, None, None, None, 0, 0)
-    rows = [[name for name, _ in _cells(blank, None)]]
+    rows = [[name for name, _ in _cells(None, None)]]
     for call in figures.calls:
         cells = _cells(call, figures.suggested.get(call.task or ""))
         rows.append([_tsv_cell(value) for _, value in cells])
     return "".join("\t".join(row) + "\n" for row in rows)
 
 
-def _cells(call: CallUsage, suggestion: Suggestion | None) -> Iterator[tuple[str, str | float | None]]:
-    yield from (("call", call.call), ("task", call.task))
-    yield from ((name, getattr(call, name)) for name in _COUNTS)
+def _cells(call: CallUsage | None, suggestion: Suggestion | None) -> Iterator[tuple[str, str | float | None]]:
+    """Each column's name and value."""
+
+    def figure(field: str, rank: str) -> float | None:
+        return getattr(getattr(call, field, None), rank, None)
+
+    yield from ((name, getattr(call, name, None)) for name in _PLAIN_COLUMNS)
     for resource, unit in _UNITS.items():
-        requested, used = getattr(call, f"{resource}_requested"), getattr(call, f"{resource}_used")
-        yield f"{resource}_requested{unit}", requested and requested.most
-        for rank in ("median", "p95", "most"):
-            yield f"{resource}_used_{rank}{unit}", used and getattr(used, rank)
+        yield f"{resource}_requested{unit}", figure(f"{resource}_requested", "most")
+        yield from ((f"{resource}_used_{rank}{unit}", figure(f"{resource}_used", rank)) for rank in _RANKS)
         yield f"{resource}_suggested{unit}", getattr(suggestion, resource, None)
-    yield "queued_median_seconds", call.time_queued.median if call.time_queued else None
-    yield "queued_most_seconds", call.time_queued.most if call.time_queued else None
-    yield from (("core_hours_held", call.core_hours_held), ("core_hours_used", call.core_hours_used))
+    yield from ((f"queued_{rank}_seconds", figure("time_queued", rank)) for rank in _RANKS)
 
 
 def _tsv_cell(value: str | float | None) -> str:
@@ -93,7 +96,16 @@ def as_site_file(figures: Figures) -> str:
         if suggestion.cpu:
             lines.append(f"cpu = {suggestion.cpu}")
         if memory := suggestion.memory:
-            lines.append(f'memory = "{exact_size(memory)}"')
+            lines.append(f'memory = "{_exact_size(memory)}"')
         if suggestion.time:
-            lines.append(f'time = "{show_duration(suggestion.time)}"')
+            lines.append(f'time = "{_exact_duration(suggestion.time)}"')
     return "\n".join(lines) + "\n"
+
+
+def _exact_size(size: int) -> str:
+    return f"{size // MIB} MiB" if size % GIB else f"{size // GIB} GiB"
+
+
+def _exact_duration(seconds: int) -> str:
+    hours, minutes = divmod(seconds // 60, 60)
+    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(minutes)

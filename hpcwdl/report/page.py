@@ -2,7 +2,8 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from msgspec import Struct
 
@@ -11,7 +12,8 @@ from hpcwdl.report.error_json import LOG_TAIL_BYTES
 from hpcwdl.report.failure_text import next_steps
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members
 from hpcwdl.report.figures import Figures, as_site_file
-from hpcwdl.report.safe_text import last_lines, one_line, printable, without_secrets
+from hpcwdl.report.keys import split_key
+from hpcwdl.report.safe_text import last_lines, one_line, printable, secrets_in, without_secrets
 from hpcwdl.report.status import Status
 from hpcwdl.report.status_text import elapsed
 from hpcwdl.report.timeline import HEIGHT, WIDTH, Timeline
@@ -19,6 +21,7 @@ from hpcwdl.site.templates import render
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import PastAttempt
+from hpcwdl.store.info import read_environment
 from hpcwdl.store.ledger import Failed
 from hpcwdl.store.tally import Tally
 from hpcwdl.units import show_duration, show_size
@@ -28,6 +31,8 @@ _EXAMPLES_IN_A_GROUP = 3
 _RETRIED_SHOWN = 50
 _ATTEMPTS_SHOWN = 6
 _LOG_LINES = 30
+
+Hide = Callable[[str], str]
 
 
 class Example(Struct):
@@ -56,6 +61,7 @@ def render_page(
     timeline = Timeline(status.submitted, status.ended or now)
     groups = group_failures(tally)
     retried = _retried(attempts)
+    hide = partial(without_secrets, known=secrets_in(read_environment(run)))
     page = render(
         "report.html.j2",
         templates,
@@ -65,9 +71,9 @@ def render_page(
         canvas={"width": WIDTH, "height": HEIGHT},
         ticks=timeline.ticks(),
         lanes=timeline.lanes(attempts),
-        causes=[_cause(run, group) for group in groups[:_GROUPS_SHOWN]],
+        causes=[_cause(run, group, hide) for group in groups[:_GROUPS_SHOWN]],
         failures_left_out=sum(len(group.members) for group in groups[_GROUPS_SHOWN:]),
-        steps=list(next_steps(shlex.quote(status.id), groups, tally)),
+        steps=next_steps(shlex.quote(status.id), groups, tally),
         retried={key: tries[-_ATTEMPTS_SHOWN:] for key, tries in list(retried.items())[:_RETRIED_SHOWN]},
         retried_count=len(retried),
         site_file=as_site_file(figures),
@@ -77,7 +83,7 @@ def render_page(
         span=_show_span,
         cores=lambda count: f"{count:.2f}".rstrip("0").removesuffix("."),
         moment=lambda at: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(at)),
-        safe=without_secrets,
+        safe=hide,
     )
     return printable(page)
 
@@ -86,13 +92,14 @@ def _show_span(seconds: float) -> str:
     return f"{seconds:.2g}s" if 0.01 <= seconds < 9.5 else show_duration(seconds)
 
 
-def _cause(run: RunFolder, group: FailureGroup) -> Cause:
+def _cause(run: RunFolder, group: FailureGroup, hide: Hide) -> Cause:
     """Its examples differ in how their stderr ends, where the members do."""
-    examples = [_example(run, members[0]) for members in by_last_words(run, group)[:_EXAMPLES_IN_A_GROUP]]
+    kinds = by_last_words(run, group)[:_EXAMPLES_IN_A_GROUP]
+    examples = [_example(run, members[0], hide) for members in kinds]
     return Cause(group.error_type, show_members(group.members), len(group.members), examples)
 
 
-def _example(run: RunFolder, failed: Failed) -> Example:
+def _example(run: RunFolder, failed: Failed, hide: Hide) -> Example:
     facts = [f"attempt {failed.tries.attempt}"] if failed.element else ["never started"]
     if failed.duration >= 0:
         facts.append(f"ran {_show_span(failed.duration)}")
@@ -103,22 +110,21 @@ def _example(run: RunFolder, failed: Failed) -> Example:
     logs = {}
     if failed.folder:
         folder = run.shard(failed.folder)
-        logs = {"stderr": _log_end(folder.stderr), "stdout": _log_end(folder.stdout)}
-    reason = one_line(without_secrets(failed.failure.reason), 2000)
+        logs = {"stderr": _log_end(folder.stderr, hide), "stdout": _log_end(folder.stdout, hide)}
+    reason = one_line(hide(failed.failure.reason), 2000)
     return Example(failed.shard.key, reason, facts, {name: text for name, text in logs.items() if text})
 
 
-def _log_end(path: str) -> str:
+def _log_end(path: str, hide: Hide) -> str:
     # Secrets are hidden before the cut, which could part one from what marks it as such.
-    text = without_secrets(read_tail(path, 2 * LOG_TAIL_BYTES))[-LOG_TAIL_BYTES // 2 :]
+    text = hide(read_tail(path, 2 * LOG_TAIL_BYTES))[-LOG_TAIL_BYTES // 2 :]
     return "\n".join(last_lines(text, _LOG_LINES))
 
 
 def _retried(attempts: Sequence[PastAttempt]) -> dict[str, list[PastAttempt]]:
     """The attempts that count, of each shard that has had several."""
-    shards: dict[str, list[PastAttempt]] = {
-        past.ticket.shard.key: [] for past in attempts if past.ticket.tries.attempt
-    }
+    keys = {past.ticket.shard.key for past in attempts if past.ticket.tries.attempt}
+    shards: dict[str, list[PastAttempt]] = {key: [] for key in sorted(keys, key=split_key)}
     for past in attempts:
         if past.ticket.shard.key in shards and (past.verdict is None or (past.visit and past.failure)):
             shards[past.ticket.shard.key].append(past)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.report.usage import cores_used
-from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.report.usage import cores_used, time_limit
 from hpcwdl.store.history import PastAttempt
 from hpcwdl.units import GIB, MIB
 
@@ -33,33 +32,32 @@ def suggest(attempts: Sequence[PastAttempt]) -> Suggestion | None:
     good = [(past.visit, past.visit.finished) for past in attempts if past.visit and past.succeeded]
     peak = max((finished.peak_memory for _, finished in good if finished), default=0)
     longest = max((finished.time - visit.started for visit, finished in good if finished), default=None)
-    memory = max(
-        peak and peak * _MEMORY_MARGIN + _OWN_MEMORY,
-        _beyond_shortfall(attempts, ErrorType.OUT_OF_MEMORY, lambda placement: placement.memory),
+    memory = _ample_memory(peak * _MEMORY_MARGIN + _OWN_MEMORY) if peak else 0
+    memory = _fitted(
+        memory, attempts, ErrorType.OUT_OF_MEMORY, lambda past: past.placement.memory, _ample_memory
     )
-    time = max(
-        0 if longest is None else max(longest * _TIME_MARGIN, _LEAST_SECONDS),
-        _beyond_shortfall(attempts, ErrorType.TIMEOUT, lambda placement: placement.time or 0),
-    )
-    if not (memory or time):
-        return None
-    return Suggestion(
-        measured=len(good),
-        cpu=_cpu(attempts),
-        memory=_round_up(memory, 256 * MIB if memory <= 4 * GIB else GIB),
-        time=_round_up(time, 300 if time <= 7200 else 3600),
-    )
+    if peak > memory:  # the limit was not enforced
+        memory = _ample_memory(peak * _MEMORY_MARGIN)
+    time = 0 if longest is None else _ample_time(max(longest * _TIME_MARGIN, _LEAST_SECONDS))
+    time = _fitted(time, attempts, ErrorType.TIMEOUT, time_limit, _ample_time)
+    return Suggestion(len(good), _cpu(attempts), memory or None, time or None) if memory or time else None
 
 
-def _beyond_shortfall(
-    attempts: Sequence[PastAttempt], cause: ErrorType, limit: Callable[[Placement], int]
-) -> float:
-    """Double a limit that a shard died of; if a retry then measured its need, just clear the limit."""
-    starved = [past for past in attempts if (failure := past.failure) and failure.error_type is cause]
-    if not starved:
-        return 0
-    made_good = {past.ticket.shard.key for past in attempts if past.succeeded}
-    return max(limit(p.placement) * (1.25 if p.ticket.shard.key in made_good else 2) for p in starved)
+def _fitted(
+    need: int,
+    attempts: Sequence[PastAttempt],
+    shortage: ErrorType,
+    limit: Callable[[PastAttempt], int | None],
+    round_up: Callable[[float], int],
+) -> int:
+    """Above any limit that a shard died of; else within the largest, which is known to fit the cluster."""
+    starved = [past for past in attempts if (failure := past.failure) and failure.error_type is shortage]
+    made_good = {past.ticket.shard.key for past in attempts if past.succeeded} if starved else set()
+    # Where a retry got through, its need has been measured. Otherwise there is only doubling.
+    unmet = [2 * (limit(past) or 0) for past in starved if past.ticket.shard.key not in made_good]
+    need = max([need, *(round_up(_MEMORY_MARGIN * (limit(past) or 0)) for past in starved)])
+    largest = max(limit(past) or 0 for past in attempts)
+    return max([min(need, largest or need), *unmet])
 
 
 def _cpu(attempts: Sequence[PastAttempt]) -> int | None:
@@ -71,10 +69,11 @@ def _cpu(attempts: Sequence[PastAttempt]) -> int | None:
     return min(asked, max(1, round(max(cores) * _CPU_MARGIN + 0.25)))
 
 
-def _round_up(value: float, step: int) -> int | None:
-    return math.ceil(value / step) * step or None
+def _ample_memory(size: float) -> int:
+    step = 256 * MIB if size <= 4 * GIB else GIB
+    return math.ceil(size / step) * step
 
 
-def exact_size(size: int) -> str:
-    """Whole MiB, as --memory and site files take them."""
-    return f"{size // MIB}M" if size % GIB else f"{size // GIB}G"
+def _ample_time(seconds: float) -> int:
+    step = 300 if seconds <= 7200 else 3600
+    return math.ceil(seconds / step) * step

@@ -32,7 +32,9 @@ def _rough(seconds: float) -> str:
 
 def call_counts(call: CallStatus) -> dict[str, int]:
     """What there is to say of a call besides how many shards are done."""
-    counts = {"running": call.running, "waiting": call.waiting, "failed": call.failed}
+    counts = {"running": call.running, "waiting": call.waiting}
+    counts |= {"failed": call.failed - call.cancelled, "cancelled": call.cancelled}
+    counts["not run"] = call.total - call.succeeded - sum(counts.values())
     counts |= {"reused": call.reused, "retried": call.retries}
     return {word: count for word, count in counts.items() if count}
 
@@ -60,7 +62,7 @@ def run_table(runs: Sequence[Status]) -> list[str]:
     rows = [("ID", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "FOLDER")]
     for run in runs:
         done, total = sum(call.succeeded for call in run.calls), sum(call.total for call in run.calls)
-        failed = sum(call.failed for call in run.calls)
+        failed = sum(call.failed - call.cancelled for call in run.calls)
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.submitted))
         folder = near_path(run.folder).replace("\n", "\\n")
         rows.append((run.id, run.state, f"{done}/{total}", str(failed), submitted, elapsed(run), folder))

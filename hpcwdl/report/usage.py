@@ -23,7 +23,8 @@ class CallUsage(Struct, rename="camel"):
     task: str | None  # None until a shard has been queued
     shards: int
     succeeded: int
-    failed: int
+    failed: int  # with those that were cancelled
+    cancelled: int
     reused: int
     retries: int
     attempts: int  # that started
@@ -54,6 +55,13 @@ def running_span(past: PastAttempt, now: float) -> tuple[float, float] | None:
     return past.visit.started, max(past.visit.started, past.visit.ended or past.judged or now)
 
 
+def time_limit(past: PastAttempt) -> int | None:
+    """As requested, or else what the partition's own limit left it."""
+    if past.placement.time or not (past.visit and past.visit.allocation and past.visit.allocation.end_time):
+        return past.placement.time
+    return 60 * max(1, round((past.visit.allocation.end_time - past.visit.started) / 60))
+
+
 def cores_used(attempts: Iterable[PastAttempt], least_seconds: float) -> list[float]:
     results = (past.visit.finished for past in attempts if past.visit and past.succeeded)
     return [done.cpu_seconds / done.duration for done in results if done and done.duration > least_seconds]
@@ -78,6 +86,7 @@ def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) 
         shards=status.total,
         succeeded=status.succeeded,
         failed=status.failed,
+        cancelled=status.cancelled,
         reused=status.reused,
         retries=status.retries,
         attempts=len(waits),
@@ -86,7 +95,7 @@ def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) 
         cpu_used=spread(cores_used(attempts, 0)),
         memory_requested=spread(past.placement.memory for past in attempts),
         memory_used=spread(peaks),
-        time_requested=spread(past.placement.time for past in attempts),
+        time_requested=spread(map(time_limit, attempts)),
         time_used=spread(seconds),
         time_queued=spread(waits),
         core_hours_held=round(held / 3600, 6),

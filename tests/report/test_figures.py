@@ -1,0 +1,88 @@
+import csv
+import json
+
+import pytest
+from support.recorded_run import EXIT_1, PLACEMENT, RecordedRun
+
+from hpcwdl.api.reporting import report_text, run_figures
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure
+from hpcwdl.report.sizing import Suggestion
+from hpcwdl.report.usage import Spread
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.site.loading import load_site
+from hpcwdl.units import GIB, MIB
+
+OUT_OF_MEMORY = Failure(ErrorType.OUT_OF_MEMORY, "")
+TIMEOUT = Failure(ErrorType.TIMEOUT, "")
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Its shards ask for 4 CPUs, 8 GiB and an hour."""
+    return RecordedRun(tmp_path / "run")
+
+
+def test_use_is_of_successes_and_hours_are_of_all(recorded):
+    recorded.add("wf.a", range(3), seconds=600, peak=GIB, cores=1)
+    recorded.add("wf.a", [3], seconds=600, peak=7 * GIB, cores=4, failure=EXIT_1, final=False)
+    run = recorded.add("wf.a", [3], seconds=1200, peak=2 * GIB, cores=2, attempt=1).end("succeeded")
+    (call,) = run_figures(run).calls
+    assert (call.shards, call.succeeded, call.retries, call.attempts) == (4, 4, 1, 5)
+    assert call.causes == {"CommandFailed": 1}
+    assert call.memory_used == Spread(GIB, GIB, 2 * GIB, 2 * GIB)
+    assert (call.time_used.most, call.cpu_used.most, call.memory_requested.most) == (1200, 2, 8 * GIB)
+    assert (call.core_hours_held, call.core_hours_used) == pytest.approx((4, 11 / 6))
+
+    (row,) = csv.DictReader(report_text(run, "tsv").splitlines(), delimiter="\t")
+    document = json.loads(report_text(run, "json"))
+    assert int(row["memory_used_most_bytes"]) == document["calls"][0]["memoryUsed"]["most"] == 2 * GIB
+    assert int(row["time_suggested_seconds"]) == document["suggested"]["a"]["time"] == 1800
+    assert row["failed"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("used", "expected"),
+    [
+        ({"seconds": 1000, "peak": GIB, "cores": 1}, Suggestion(1, 1, 1536 * MIB, 1500)),
+        ({"seconds": 2, "peak": MIB}, Suggestion(1, None, 256 * MIB, 600)),
+        ({"seconds": 3500, "peak": 7 * GIB, "cores": 4}, Suggestion(1, 4, 8 * GIB, 3600)),
+        ({"peak": 12 * GIB, "cores": 9}, Suggestion(1, 4, 15 * GIB, 600)),
+        ({"failure": OUT_OF_MEMORY}, Suggestion(0, memory=16 * GIB)),
+        ({"failure": TIMEOUT}, Suggestion(0, time=7200)),
+        ({"failure": EXIT_1}, None),
+    ],
+)
+def test_suggestions(recorded, used, expected):
+    assert run_figures(recorded.add("wf.a", [0], **used).end("failed")).suggested.get("a") == expected
+
+
+def test_a_limit_that_was_too_low_is_cleared_even_if_the_peak_was_missed(recorded):
+    recorded.add("wf.a", [0], failure=OUT_OF_MEMORY, final=False)
+    recorded.add("wf.a", [0], attempt=1, peak=GIB, placement=Placement("short", 4, 2 * PLACEMENT.memory))
+    assert run_figures(recorded.end("succeeded")).suggested["a"].memory == 10 * GIB
+
+
+def test_odd_names_stay_text_in_the_table_and_the_site_file(recorded, tmp_path, monkeypatch):
+    name = '=HYPERLINK("x")\té 🧬\\'
+    run = recorded.add(name, [0]).end("succeeded")
+    (row,) = csv.DictReader(report_text(run, "tsv").splitlines(), delimiter="\t")
+    assert row["call"] == row["task"] == "'" + name.replace("\t", " ")
+    (tmp_path / "sizes.toml").write_text(report_text(run, "toml"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert load_site(tmp_path / "sizes.toml").tasks[name].memory == 1536 * MIB
+
+
+def test_the_next_submit_takes_the_suggestion(hpcwdl, slurm, tmp_path):
+    (tmp_path / "t.wdl").write_text(
+        'version 1.1\ntask t { command { sleep 0.5 } runtime { memory: "8 GiB" }'
+        " output { Int m = wdl.runtime.memory } }"
+    )
+    assert json.loads(hpcwdl("submit", "t.wdl", "--dir", "run", "--wait").stdout) == {"t.m": 8 * GIB}
+    assert hpcwdl("report", "run", "-o", "sizes.toml").stdout == f"{tmp_path}/sizes.toml\n"
+    assert json.loads(hpcwdl("submit", "t.wdl", "--site", "sizes.toml", "--wait").stdout) == {
+        "t.m": 256 * MIB
+    }
+    assert json.loads(hpcwdl("report", "run", "--json").stdout)["calls"][0]["memoryUsed"]["most"] > 0
+    assert "--format" in hpcwdl("report", "run", "-o", "report.pdf", check=2).stderr
+    assert "run's record" in hpcwdl("report", "run", "-o", "run/outputs.json", check=2).stderr

@@ -1,0 +1,89 @@
+import html
+import json
+import re
+import subprocess
+
+from support.needs import require
+from support.recorded_run import EXIT_1, RecordedRun
+
+from hpcwdl.api.reporting import report_text, write_report
+
+# The report allows no script, so it is measured from a page around it.
+FRAME = """<pre id="facts"></pre><script>
+function look(frame) {
+  const page = frame.contentDocument, all = query => [...page.querySelectorAll(query)];
+  const share = (part, whole) => part.getBoundingClientRect().width / whole.getBoundingClientRect().width;
+  document.getElementById("facts").textContent += JSON.stringify({
+    text: page.body.innerText,
+    tags: [...new Set(all("*").map(element => element.localName))],
+    fetched: frame.contentWindow.performance.getEntriesByType("resource").length,
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    failedBars: all("rect.failed").map(bar => [bar.textContent, share(bar, bar.ownerSVGElement)]),
+    colours: all("rect").map(bar => getComputedStyle(bar).fill),
+    outlines: all("path.succeeded").map(path => path.getBoundingClientRect().height),
+    gauges: all("#resources tbody tr:first-child .most").map(bar => share(bar, bar.parentElement)),
+  }) + "\\n";
+}
+</script>
+<iframe src="report.html" width="1200" onload="look(this)"></iframe>
+<iframe src="report.html" width="380" onload="look(this)"></iframe>"""
+ATTACK = "</pre><script>document.write('x')</script><img src=x.png>{{ 6 * 7 }}"
+
+
+def look_in_chromium(folder):
+    (folder / "frame.html").write_text(FRAME)
+    command = [
+        require("chromium", "the report is tested in a browser"),
+        *("--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files"),
+        *("--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"),
+        *(f"--user-data-dir={folder}/profile", "--dump-dom", (folder / "frame.html").as_uri()),
+    ]
+    page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    facts = re.search(r'<pre id="facts">(.*?)</pre>', page, re.DOTALL)[1]
+    return [json.loads(line) for line in html.unescape(facts).splitlines()]
+
+
+def test_the_page_in_a_browser(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAB_TOKEN", "hunter2hunter2")
+    log = f"{ATTACK}\nhttps://me:hunter2@example.org/a?sig=hunter2 hunter2hunter2\n{'x' * 900}\n"
+    recorded = RecordedRun(tmp_path / "run").add("wf.<b>align", range(3), seconds=900, cores=2)
+    recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, final=False)
+    recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, attempt=1, stderr=log)
+    write_report(recorded.add("wf.many", range(150), seconds=300).end("failed"), tmp_path / "report.html")
+    assert "hunter2" not in (tmp_path / "report.html").read_text()
+
+    looks = look_in_chromium(tmp_path)
+    assert len(looks) == 2
+    for seen in looks:
+        for words in (
+            ATTACK,
+            "1 of 4 shards of wf.<b>align failed",
+            "1 GiB of 8 GiB",
+            "Retries",
+            "[tasks.many]",
+        ):
+            assert words in seen["text"]
+        assert "and 50 running" in seen["text"]
+        assert not {"script", "img", "iframe"} & set(seen["tags"])
+        assert (seen["fetched"], seen["overflow"]) == (0, 0)
+        assert [(title, round(share, 2)) for title, share in seen["failedBars"]] == [
+            ("wf.<b>align[3]: CommandFailed after 15m", 0.25),
+            ("wf.<b>align[3], attempt 1: CommandFailed after 15m", 0.25),
+        ]
+        assert len(set(seen["colours"])) == 3
+        assert [height > 20 for height in seen["outlines"]] == [True]
+        assert [round(share * 8) for share in seen["gauges"]] == [1, 4, 2]
+
+
+def test_the_page_does_not_grow_with_the_run(tmp_path):
+    def size(shards):
+        recorded = RecordedRun(tmp_path / str(shards)).add("wf.a", range(shards))
+        recorded.add("wf.b", range(shards // 10), failure=EXIT_1, final=False)
+        recorded.add("wf.b", range(shards // 10), failure=EXIT_1, attempt=1)
+        return len(report_text(recorded.end("failed")))
+
+    assert size(20_000) < 1.2 * size(1000) < 60_000
+
+
+def test_a_run_with_no_shard_has_a_page(tmp_path):
+    assert "No shard has been queued" in report_text(RecordedRun(tmp_path / "run").end("succeeded"))

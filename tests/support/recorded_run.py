@@ -1,0 +1,119 @@
+"""Writes the records of a run that never ran, for views of runs too large or too unlucky to stage."""
+
+import os
+import time
+
+from hpcwdl.api.run import Run
+from hpcwdl.engine.book import Book
+from hpcwdl.engine.intake import make_ticket
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Allocation, Failure, Shard
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.site.settings import Site
+from hpcwdl.store import journal, ledger
+from hpcwdl.store.files import publish_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import FORMAT, RunInfo
+from hpcwdl.store.queue import Tries
+from hpcwdl.store.reader import RunReader
+from hpcwdl.units import GIB
+
+PLACEMENT = Placement("short", 4, 8 * GIB, 3600)
+EXIT_1 = Failure(ErrorType.COMMAND_FAILED, "exited with code 1")
+
+
+class RecordedRun:
+    def __init__(self, path):
+        self.folder = RunFolder(str(path))
+        os.makedirs(self.folder.ledger)
+        self.now = time.time()
+        info = RunInfo(
+            format=FORMAT,
+            id="recorded",
+            token="0",
+            name="wf",
+            kind="wdl",
+            source="wf.wdl",
+            created=self.now,
+            host="elsewhere",
+            user=os.getuid(),
+            executor="local",
+            chained=True,
+            totals={},
+            containers=False,
+            fail_fast=False,
+            max_parallel=None,
+            reuse=None,
+            site_file=None,
+        )
+        publish_record(self.folder.info, info)
+        publish_record(self.folder.settings, Site())
+        self._book = Book(self.folder, RunReader(self.folder))
+        self._jobs = 0
+
+    def add(
+        self,
+        call,
+        indexes,
+        *,
+        placement=PLACEMENT,
+        seconds=60,
+        peak=GIB,
+        cores=1,
+        failure=None,
+        stderr=None,
+        attempt=0,
+        final=True,
+        width=50,
+    ):
+        """Attempts, `width` at a time. `failure` and `stderr` may hold {i}, for the last index."""
+        tries = Tries(attempt, attempt)
+        tickets = [make_ticket(_shard(call, index), "", tries, ()) for index in indexes]
+        for ticket in tickets:
+            self._book.enqueue(ticket, placement)
+        self._book.commit()
+        queue, first = self._book.tally.open[tickets[0].shard.key]
+        job, self._jobs = self._jobs, self._jobs + 1
+        os.makedirs(self.folder.job(job).path)
+        self._book.decide(ledger.Submitting(job, f"job{job}", queue=queue))
+        allocation = Allocation(placement.cpu, placement.memory, "scontrol", node="c1")
+        for element in range(min(width, len(tickets))):
+            name = journal.element_name("1", element, 0)
+            log = journal.Journal(self.folder, job, name)
+            for turn, ticket in enumerate(tickets[element::width]):
+                position, started = first + element + turn * width, self.now + turn * seconds
+                index = (*ticket.shard.index[-1:], 0)[0]
+                own = failure and Failure(failure.error_type, failure.reason.replace("{i}", str(index)))
+                finished = journal.Finished(
+                    started + seconds, position, own, {}, int(bool(own)), seconds, peak, cores * seconds
+                )
+                log.write(journal.Started(started, position))
+                if not turn:
+                    log.write(journal.Allocated(started, allocation))
+                log.write(finished)
+                if stderr is not None:
+                    self._write_stderr(ticket, stderr.replace("{i}", str(index)))
+                if own:
+                    self._book.decide(ledger.Judged(queue, position, own))
+                if own and final:
+                    facts = {"placement": placement, "element": name, "finished": finished}
+                    self._book.decide(ledger.Failed(ticket.shard, own, tries, ticket.folder, **facts))
+        self.now += -(-len(tickets) // width) * seconds
+        self._book.commit()
+        return self
+
+    def _write_stderr(self, ticket, text):
+        folder = self.folder.shard(ticket.folder)
+        os.makedirs(folder.work)
+        with open(folder.stderr, "w") as log:
+            log.write(text)
+
+    def end(self, state):
+        ledger.commit(self.folder, self._book.tally.entries, ledger.Entry(self.now, [ledger.Ended(state)]))
+        return Run(self.folder)
+
+
+def _shard(call, index):
+    index = index if isinstance(index, tuple) else (index,)
+    key = call + "".join(f"[{i}]" for i in index)
+    return Shard(key, call, call.rpartition(".")[2], "wdl", "0", index, {"sample": f"s{index}"})
