@@ -5,7 +5,7 @@ import os
 import msgspec
 from msgspec import Struct
 
-from hpcwdl.attempt import Command
+from hpcwdl.attempt import Command, Mount
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime
 from hpcwdl.errors import HpcwdlError
@@ -26,29 +26,36 @@ def main(order_file: str, check: str) -> int:
     if check == "python":
         return 0
     order = msgspec.json.decode(read_bytes(order_file), type=Order)
-    if check == "container":
-        runtime = find_runtime(order.settings.runtime, os.environ)
-        if runtime is None:
-            print(missing_runtime(order.settings.runtime))
-            return 1 if order.settings.runtime or order.image else NOT_TRIED
-        if order.image is None:
-            print(f"{runtime} is there; name an image with --image to start it")
-            return NOT_TRIED
+    settings = order.settings
+    if check == "container" and find_runtime(settings.runtime, os.environ) is None:
+        print(missing_runtime(settings.runtime))
+        return 1 if settings.runtime or order.image else NOT_TRIED
+    folder = ShardFolder(f"{os.path.dirname(order_file)}/{check}")
+    command = Command(["sh", "-c", ":"], folder.stdout, folder.stderr)
     try:
-        return _run_nothing(os.path.dirname(order_file), order, check)
+        os.makedirs(folder.work)
+        if check == "container":
+            command.image, command.mounts = (order.image, []) if order.image else _borrowed_image(folder)
+        return _run(command, folder, settings)
     except (HpcwdlError, OSError) as error:
         print(" ".join(str(error).split()))
         return 1
 
 
-def _run_nothing(run_folder: str, order: Order, check: str) -> int:
-    folder = ShardFolder(f"{run_folder}/{check}")
-    os.makedirs(folder.work)
-    image = order.image if check == "container" else None
-    launcher = Launcher(RunFolder(run_folder), order.settings, False)
+def _borrowed_image(folder: ShardFolder) -> tuple[Image, list[Mount]]:
+    """An empty image with the node's own programs mounted in it, which needs no network."""
+    root = f"{os.path.dirname(folder.path)}/image"
+    mounts = [Mount(path, path) for path in ("/usr", "/bin", "/lib", "/lib64") if os.path.isdir(path)]
+    for name in ("/etc", "/dev", "/proc", "/sys", "/tmp", *(mount.target for mount in mounts)):
+        os.makedirs(root + name)
+    return Image(f"file://{root}", root), mounts
+
+
+def _run(command: Command, folder: ShardFolder, settings: NodeSettings) -> int:
+    launcher = Launcher(RunFolder(os.path.dirname(folder.path)), settings, False)
     try:
         with launcher.shard(folder, {}):
-            finished = launcher.execute(Command(["sh", "-c", ":"], folder.stdout, folder.stderr, image=image))
+            finished = launcher.execute(command)
     finally:
         launcher.close()
     print(complaint(read_tail(folder.stderr, 4096)))

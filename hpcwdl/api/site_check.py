@@ -99,6 +99,9 @@ def _refusals(site: Site, cluster: Cluster, scheduler: Scheduler) -> Iterator[Fi
             under = "".join(f", {name} {value}" for name, value in chosen.items() if value)
             # An odd partition that nobody listed, late in the order, is no fault of the settings.
             fatal = bool(site.partitions) or key in (("helper",), next(iter(trials)))
+            # Slurm says this too while all of a partition's nodes are down.
+            if "node" in words and "not available" in words and not placement.options:
+                fatal = False
             yield Finding(key, f"Slurm refuses a job on {placement.partition}{under}: {words}", fatal)
 
 

@@ -20,6 +20,7 @@ from hpcwdl.containers.images import ImageStore
 from hpcwdl.errors import BadInput, HpcwdlError, Problems, ShardError
 from hpcwdl.model import Image, Request
 from hpcwdl.scheduler.protocol import Full, Job, JobRef, Placement, Refused, Scheduler, Unreachable
+from hpcwdl.scheduler.sbatch import classify
 from hpcwdl.site import templates
 from hpcwdl.site.loading import load_site
 from hpcwdl.site.placement import node_settings
@@ -39,7 +40,10 @@ _CHECKS = {
     ),
     "scontrol": ("scontrol answers", "tasks will learn their allocation from Slurm's variables instead"),
     "sbatch": ("sbatch works from the node", "set enabled = false under [helper], and let cron move runs on"),
-    "task": ("a task starts, with its scratch folder, set-up and modules", "correct them under [node]"),
+    "task": (
+        "a task starts, with its scratch folder, set-up and modules",
+        "see scratch, setup and modules in the site file",
+    ),
     "container": ("a container starts", "see runtime and options under [containers]"),
 }
 
@@ -160,7 +164,10 @@ def _read_answers(probe: _Probe, site: Site, deadline: float) -> None:
     for line in log.split("\n"):
         fields = line.split("\t", 3)
         if len(fields) == 4 and fields[0] == _MARK and fields[2].isdigit():
-            probe.answers[fields[1]] = int(fields[2]), fields[3]
+            _, check, status, words = fields
+            # The probe itself may fill the quota, and to say so Slurm has to have been reached.
+            excused = check == "sbatch" and isinstance(classify(words), Full)
+            probe.answers[check] = 0 if excused else int(status), words.strip()
     if probe.settled or probe.ended_at is None:
         return
     if time.monotonic() >= min(deadline, probe.ended_at + site.limits.filesystem_delay):
@@ -180,7 +187,7 @@ def _conclude(probes: list[_Probe], site: Site, report: Callable[[str], None]) -
                 verdict = "ok" if status == 0 else "not tried" if status == NOT_TRIED else "FAILED"
                 report(f"  {verdict:9}  {meaning}" + f" ({words})" * bool(status and words))
                 if verdict == "FAILED" and check not in harmless:
-                    problems.add(f"partition {partition}: the {check} check failed: {words}; {advice}")
+                    problems.add(f"partition {partition}: the {check} check failed; {advice}")
         if probe.fault:
             report(f"  {'FAILED':9}  {probe.fault}")
             problems.add(f"partition {partition}: {probe.fault}")

@@ -1,6 +1,5 @@
 """The site commands: init, check and show."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +38,9 @@ def check(
         Path, typer.Option("--dir", metavar="DIR", help="The folder that probes test as a home for runs.")
     ] = Path(),
     image: Annotated[str | None, typer.Option(metavar="NAME", help="The image that probes start.")] = None,
-    timeout: Annotated[str, typer.Option(metavar="SPAN", help="How long to wait for the probes.")] = "5m",
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, help="How long to wait for the probes.")
+    ] = 300,
 ) -> None:
     """Check the settings against the cluster. Exits with 2 on a fault.
 
@@ -49,16 +50,14 @@ def check(
       hpcwdl site check --probe --dir /scratch/me --image ubuntu:24.04
     """
     from hpcwdl.api.site_check import check_site
-    from hpcwdl.units import parse_duration
 
     if file and site:
         raise BadInput("give the site file once, as FILE or with --site")
-    seconds = _parsed("--timeout", timeout, parse_duration) or 0
     show(check_site(file or site, say))
     if probe:
         from hpcwdl.api.site_probe import probe_site
 
-        probe_site(file or site, folder, image, seconds, say, show)
+        probe_site(file or site, folder, image, timeout, say, show)
 
 
 @app.command("show")
@@ -85,15 +84,15 @@ def show_site(
       hpcwdl site show --cpu 8 --memory 100G --time 12h
     """
     from hpcwdl.api.doctor import explain_request, show_settings
+    from hpcwdl.api.options import read_memory, read_time
     from hpcwdl.model import Request
     from hpcwdl.site.loading import Overrides
-    from hpcwdl.units import parse_duration, parse_size
 
     overrides = Overrides(partition=partition, account=account, qos=qos)
     request = Request(
         cpu=cpu,
-        memory=_parsed("--memory", memory, parse_size),
-        time=_parsed("--time", time, parse_duration),
+        memory=read_memory(memory),
+        time=read_time(time),
         gpus=int(bool(gpu_type)) if gpus is None else gpus,
         gpu_type=gpu_type,
         constraint=constraint,
@@ -101,10 +100,3 @@ def show_site(
     )
     asked = request != Request() or gpus is not None
     show("\n".join(explain_request(request, site, overrides) if asked else show_settings(site, overrides)))
-
-
-def _parsed(option: str, text: str | None, parse: Callable[[str], int]) -> int | None:
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise BadInput(f"{option}: {error}") from error

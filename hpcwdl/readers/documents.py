@@ -1,6 +1,7 @@
 """JSON and YAML documents."""
 
 import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,18 +14,40 @@ MAX_DEPTH = 100
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
-def read_document(path: Path) -> Json:
-    """JSON or YAML, by the file's suffix and else by its first character. Of two equal keys the last wins."""
-    return parse_document(read_text(path), path)
+class LazyList:
+    """A JSON array whose items are decoded as they are reached: as objects they take five times the room."""
+
+    def __init__(self, text: str, source: object) -> None:
+        self._source = source
+        self._pieces = parse_json(text, source, shape=list[msgspec.Raw])
+
+    def __iter__(self) -> Iterator[Json]:
+        return (parse_json(str(piece, "utf-8"), self._source) for piece in self._pieces)
 
 
-def parse_document(text: str, path: Path) -> Json:
+def read_document(path: Path, lazy: Collection[str] = ()) -> Json:
+    """JSON or YAML, by the file's suffix and else by its first character. Of two equal keys the last wins.
+
+    In a JSON object, an array under one of the keys in `lazy` comes as a LazyList.
+    """
+    return parse_document(read_text(path), path, lazy)
+
+
+def parse_document(text: str, path: Path, lazy: Collection[str] = ()) -> Json:
     suffix = path.suffix.lower()
     if not text or text.isspace():
         raise BadInput(f"{path}: is empty")
-    if suffix == ".json" or (suffix not in YAML_SUFFIXES and re.match(r"\s*[\[{]", text)):
+    if suffix in YAML_SUFFIXES or (suffix != ".json" and not re.match(r"\s*[\[{]", text)):
+        return parse_yaml(text, path)
+    if not (lazy and re.match(r"\s*\{", text)):
         return parse_json(text, path)
-    return parse_yaml(text, path)
+    document = {}
+    for key, piece in parse_json(text, path, shape=dict[str, msgspec.Raw]).items():
+        member = str(piece, "utf-8")
+        document[key] = (
+            LazyList(member, path) if key in lazy and member[0] == "[" else parse_json(member, path)
+        )
+    return document
 
 
 def parse_json(text: str, source: object, *, first_line: int = 1, shape: object = Json) -> Json:

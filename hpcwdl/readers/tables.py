@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-import msgspec
-
 from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
 from hpcwdl.readers.delimited import read_delimited
-from hpcwdl.readers.documents import YAML_SUFFIXES, parse_json, parse_yaml
+from hpcwdl.readers.documents import YAML_SUFFIXES, LazyList, parse_json, parse_yaml
 from hpcwdl.readers.headers import ColumnMatch, match_columns
 from hpcwdl.readers.text import open_text, read_content
 
@@ -57,19 +55,11 @@ def read_table(path: Path, known: Sequence[str] = ()) -> Table:
     if re.match(r"\{.*\}\s*(\n|$)", start) or (start.startswith("{") and suffix != ".json"):
         return _object_table(path, "line", lambda: _json_lines(stream, path))
     if re.match(r"\[\s*[{\]]", start) or suffix == ".json":
-        return _json_array_table(stream.read(), path)
+        text = stream.read()
+        pieces = LazyList(text, path) if start.startswith("[") else _items(parse_json(text, path), path)
+        return _object_table(path, "row", lambda: enumerate(pieces, 1))
     grid = read_delimited(stream, path, known)
     return Table(path, grid.columns, grid.unit, grid.rows)
-
-
-def _json_array_table(text: str, path: Path) -> Table:
-    # Rows stay as text until their turn: a million of them as objects would take several times the room.
-    pieces = _items(
-        parse_json(text, path, shape=list[msgspec.Raw] if text.lstrip()[:1] == "[" else Json), path
-    )
-    return _object_table(
-        path, "row", lambda: enumerate((parse_json(str(piece, "utf-8"), path) for piece in pieces), 1)
-    )
 
 
 def _json_lines(stream: TextIO, path: Path) -> Iterator[tuple[int, Json]]:

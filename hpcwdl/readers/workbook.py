@@ -4,6 +4,7 @@ import datetime
 import io
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from python_calamine import (
     CalamineSheet,
     CalamineWorkbook,
     CellError,
+    MergedCellsNotLoaded,
+    MergedCellsNotSupported,
     SheetTypeEnum,
     SheetVisibleEnum,
 )
@@ -48,7 +51,7 @@ def _sheets(content: bytes, path: Path) -> list[CalamineSheet]:
                     raise BadInput(f"{path}: unpacks to more than the limit of {show_size(MAX_FILE_BYTES)}")
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         return [
-            book.get_sheet_by_name(sheet.name)
+            _load(book, sheet.name)
             for sheet in book.sheets_metadata
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         ]
@@ -59,10 +62,36 @@ def _sheets(content: bytes, path: Path) -> list[CalamineSheet]:
 
 
 def _records(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
-    if sheet.start is not None:
-        rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
-        for number, values in enumerate(rows, 1):
-            yield number, [value if isinstance(value, str) else _text(value) for value in values]
+    if sheet.start is None:
+        return
+    merged = _merged_down(sheet, first_column=sheet.start[1])
+    carried: dict[int, tuple[str, int]] = {}  # column -> text, and the last row that shows it
+    rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    for position, values in enumerate(rows):
+        cells = [value if isinstance(value, str) else _text(value) for value in values]
+        if merged and any(cells):
+            carried |= {column: (cells[column], last) for column, last in merged.get(position, ())}
+            for column, (text, last) in carried.items():
+                if position <= last:
+                    cells[column] = text
+        yield position + 1, cells
+
+
+def _merged_down(sheet: CalamineSheet, first_column: int) -> dict[int, list[tuple[int, int]]]:
+    """A cell merged down a column is stored in its first row only. By that row: its column and last row."""
+    merged: dict[int, list[tuple[int, int]]] = {}
+    with suppress(MergedCellsNotLoaded, MergedCellsNotSupported):
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges:
+            if left == right and 0 <= left - first_column < sheet.width:
+                merged.setdefault(top, []).append((left - first_column, bottom))
+    return merged
+
+
+def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:  # ods
+        return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _text(value: object) -> str:

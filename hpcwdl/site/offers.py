@@ -101,10 +101,10 @@ class Offer:
             constraint = self._constraint(request)
             return f"has no node with the features {constraint}" if self.partition.shapes else "has no nodes"
         wanted = self.wanted(request)
+        rooms = [room._replace(tmp=room.tmp if wanted.tmp else 0) for room in rooms]
         largest = [room for room in rooms if not any(_exceeds(other, room) for other in rooms)]
         text = "offers at most " + ", or ".join(
-            show_resources(room._replace(tmp=room.tmp if wanted.tmp else 0), say_no_gpu=wanted.gpus > 0)
-            for room in dict.fromkeys(largest)
+            show_resources(room, say_no_gpu=wanted.gpus > 0) for room in dict.fromkeys(largest)
         )
         if wanted.gpus and (kind := self._gpu_type(request, Give.NOTHING)) and self.gpu_types:
             text += f" of type {kind} (its types: {', '.join(self.gpu_types.values())})"

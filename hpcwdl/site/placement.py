@@ -70,15 +70,13 @@ class Placer:
     def place_helper(self) -> Placement:
         """One CPU on the plainest partition, cut to its limits. Raises ShardError."""
         helper, options = self._site.helper, self._site.overrides
-        request = Request(
-            cpu=1,
-            memory=helper.memory,
-            time=helper.time,
-            partition=None if self._local else helper.partition or options.partition,
-            account=None if self._local else helper.account or options.account,
-            qos=None if self._local else helper.qos or options.qos,
-        )
-        offers = sorted(self._candidates(request, False), key=_specialness)
+        request = Request(cpu=1, memory=helper.memory, time=helper.time)
+        if not self._local:
+            account, qos = helper.account or options.account, helper.qos or options.qos
+            request = replace(request, partition=helper.partition, account=account, qos=qos)
+        # --partition is for the tasks. A helper follows them only if no other partition is plainer.
+        typed = self._candidates(replace(request, partition=request.partition or options.partition), False)
+        offers = sorted(typed | self._candidates(request, False), key=_specialness)
         fits = (offer.fit(request, Give.ANYTHING) for offer in offers)
         if fit := next(filter(None, fits), None):
             return fit.placement

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hpcwdl.errors import BadInput
 from hpcwdl.readers.cells import Cell
-from hpcwdl.readers.documents import MAX_DEPTH, parse_json, parse_yaml, read_document
+from hpcwdl.readers.documents import MAX_DEPTH, LazyList, parse_json, parse_yaml, read_document
 
 
 @pytest.fixture
@@ -23,6 +23,18 @@ def read(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_json_keeps_its_types_and_the_last_of_two_keys(read, name, encoding):
     assert read(name, '{"a": 1,\r\n "b": "é", "a": 2}', encoding) == {"a": 2, "b": "é"}
+
+
+def test_long_arrays_can_be_left_for_later(tmp_path):
+    path = tmp_path / "batch.json"
+    path.write_text('{"template": [1], "vars": [ {"a": "é"}, [] ], "partials": 3}')
+    document = read_document(path, lazy=("vars", "partials"))
+    assert (document["template"], document["partials"]) == ([1], 3)
+    assert isinstance(document["vars"], LazyList)
+    assert list(document["vars"]) == list(document["vars"]) == [{"a": "é"}, []]
+    path.write_text('{"vars": [{},\n{"a" 1}]}')
+    with pytest.raises(BadInput, match="line 2, column 6"):
+        read_document(path, lazy=("vars",))
 
 
 def test_yaml_plain_scalars_stay_as_written(read):

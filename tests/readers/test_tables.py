@@ -171,6 +171,15 @@ def test_spreadsheet_cells_read_as_they_show(tmp_path):
     assert (read.unit, number, type(first["depth"])) == ("row", 4, Cell)
 
 
+def test_a_cell_merged_down_a_column_counts_for_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for line in ([], [None, "sample", "depth"], [None, "a", 30], [None, "b"], [None, "c"]):
+        book.active.append(line)
+    book.active.merge_cells("C3:C4")
+    book.save(tmp_path / "t.xlsx")
+    assert [row.get("depth") for row in rows(read_table(tmp_path / "t.xlsx"))] == ["30", "30", None]
+
+
 def test_two_sheets_of_samples_are_refused(tmp_path):
     with pytest.raises(BadInput, match="sheets 'may' and 'june'"):
         workbook(tmp_path / "t.xlsx", may=[["sample"], ["a"]], june=[["sample"], ["b"]])

@@ -33,7 +33,7 @@ def test_every_line_ending_becomes_lf():
 
 
 def test_binary_content_is_refused():
-    with pytest.raises(BadInput, match="reads.bam: is not text"):
+    with pytest.raises(BadInput, match=r"reads\.bam: is not text"):
         decode(b"BAM\x01\x00\x00", "reads.bam")
 
 
