@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.options import read_time
 from hpcwdl.api.run import Run, open_run
-from hpcwdl.containers.runtime import find_runtime
+from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine.context import Context, front_end
 from hpcwdl.engine.drivers import Watch
 from hpcwdl.engine.engine import Engine
@@ -172,8 +172,9 @@ def _prepare(
         )
     )
     prepared = front_end(kind).prepare(submission, run, site, notify)
-    if prepared.uses_images and submission.containers:
-        _require_runtime(site)
+    runtime = site.containers.runtime
+    if prepared.uses_images and submission.containers and not find_runtime(runtime, os.environ):
+        raise BadInput(f"a task names an image, but {missing_runtime(runtime)}")
     info = RunInfo(
         format=FORMAT,
         id=_new_id(file) if options.get("dir") else os.path.basename(run.path),
@@ -207,14 +208,6 @@ def _choose_executor(site: Site, notify: Notify) -> Literal["slurm", "local"]:
         return "slurm"
     notify("sbatch was not found, so this runs on the local executor")
     return "local"
-
-
-def _require_runtime(site: Site) -> None:
-    if not find_runtime(site.containers.runtime, os.environ):
-        raise BadInput(
-            f"a task names an image, but {site.containers.runtime or 'apptainer or singularity'} was not "
-            "found. Put it on PATH (perhaps `module load apptainer`), or run on the host with --no-container"
-        )
 
 
 def _register(context: Context) -> None:
