@@ -13,7 +13,7 @@ from hpcwdl.containers.layout import HOME, Layout, site_mounts
 from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime, runtime_environment
 from hpcwdl.containers.scratch import Scratch, remove
-from hpcwdl.containers.session import KILLED, SHELL, NoWorkdir, Session
+from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
 from hpcwdl.containers.sif import recorded_workdir
 from hpcwdl.containers.view import View, lineage
 from hpcwdl.errors import ErrorType, ShardError
@@ -117,21 +117,25 @@ class Apptainer:
     ) -> Finished:
         paths, command = _streams_inside(command, writable)
         job = (command.argv, str(command.workdir), env, paths, any_shell)
-        if not command.mounts:
-            session = self._shared_session(command, image, writable)
-            return session.execute(*job) if session.started else Finished(KILLED, 0, 0.0)
-        # Mounts cannot be changed in a running container.
-        session = self._start(image, self._layout(writable, command))
-        try:
-            return session.execute(*job) if session.started else Finished(KILLED, 0, 0.0)
-        finally:
-            _end(session)
+        for _ in range(2):  # a container may have been killed while it was idle
+            if command.mounts:  # they cannot be changed in a running container
+                session = self._start(image, self._layout(writable, command))
+            else:
+                session = self._shared_session(command, image, writable)
+            try:
+                return session.execute(*job)
+            except Gone:
+                continue
+            finally:
+                if command.mounts:
+                    _end(session)
+        raise _failure(image, "it was killed before it could take the command")
 
     def _shared_session(self, command: Command, image: Image, writable: str) -> Session:
         key = (image.path, writable)
         self._used.add(key)
         session = self._sessions.get(key)
-        if session and session.is_alive() and session.layout.view.admits(command.reads):
+        if session and not session.ended and session.layout.view.admits(command.reads):
             session.layout.link_inputs()
             del self._sessions[key]
         else:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from hpcwdl.attempt import Command
 from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.store.files import read_tail
+from hpcwdl.store.files import read_bytes
 
+_STOPPED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 # Arguments: a file for notes, the set-up script, the number of modules, their names, then the command.
-# The notes end with the step that failed, and are emptied if none did.
+# The notes name the current step and hold what it says. They are emptied once all went well.
 _PREPARE = r"""
 hpcwdl_notes=$1 hpcwdl_setup=$2 hpcwdl_folder=$PWD
 hpcwdl_modules=("${@:4:$3}") hpcwdl_argv=("${@:4+$3}")
@@ -24,16 +26,14 @@ hpcwdl_find_module() {
     done
 }
 {
-    hpcwdl_step="the site's set-up script failed"
-    trap 'printf "\n%s" "$hpcwdl_step" >>"$hpcwdl_notes"' EXIT
+    echo "the site's set-up script failed"
     hpcwdl_find_module
     eval "$hpcwdl_setup" || exit
     for hpcwdl_module in ${hpcwdl_modules[@]+"${hpcwdl_modules[@]}"}; do
-        hpcwdl_step="cannot load the module $hpcwdl_module"
+        echo "cannot load the module $hpcwdl_module" >|"$hpcwdl_notes"
         module load "$hpcwdl_module" || exit
     done
     cd "$hpcwdl_folder" || exit
-    trap - EXIT
 } </dev/null >>"$hpcwdl_notes" 2>&1
 : >|"$hpcwdl_notes"
 exec -- "${hpcwdl_argv[@]}"
@@ -75,10 +75,10 @@ class Host:
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "bash"  # the command's PATH may be its own
         prepare = [shell, "-c", _PREPARE, "hpcwdl", log, self._setup, str(len(modules)), *modules]
         finished = self._run([*prepare, *command.argv], command, workdir, env, interactive)
-        if finished.exit_code < 128 and (notes := read_tail(log, 1500)):
-            said, _, step = notes.rpartition("\n")
+        if finished.exit_code not in _STOPPED and os.path.exists(log) and (notes := read_bytes(log)):
+            step, _, said = notes.decode(errors="replace").partition("\n")
             raise ShardError(
-                ErrorType.COMMAND_FAILED, f"{step}: {' '.join(said.split()) or 'it said nothing'}"
+                ErrorType.COMMAND_FAILED, f"{step}: {' '.join(said.split())[-1500:] or 'it said nothing'}"
             )
         return finished
 

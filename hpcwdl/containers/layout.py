@@ -13,6 +13,7 @@ from hpcwdl.store.files import mark
 HOME = "/hpcwdl/home"  # not the user's own path, where inputs or the image's files may be
 CONTROL = "/hpcwdl/control"
 MOST_ENTRIES_SPLIT = 1000
+_FRESH = (("tmp", "/tmp", 0o1777), ("var_tmp", "/var/tmp", 0o1777), ("home", HOME, 0o700))
 
 
 def site_mounts(specs: Sequence[str]) -> list[Mount]:
@@ -63,6 +64,7 @@ class Layout:
     def tidy(self) -> bool:
         """Empty /tmp, /var/tmp and the home. False if the shard left them unfit for another."""
         try:
+            self._reset_modes()
             return empty(self._fresh, self._points) == self._fresh_points
         except OSError:
             return False
@@ -79,10 +81,15 @@ class Layout:
             os.mkdir(f"{self.folder}/{name}")
         mark(f"{self.folder}/nothing")
         mounts = [Mount(self.control, CONTROL)]
-        for name, target in (("tmp", "/tmp"), ("var_tmp", "/var/tmp"), ("home", HOME)):
+        for name, target, _ in _FRESH:
             self._make_point(f"{self._fresh}/{name}", is_folder=True)
             mounts.append(Mount(f"{self._fresh}/{name}", target, writable=True))
+        self._reset_modes()
         return mounts + self.view.mounts(f"{self.folder}/empty", f"{self.folder}/nothing")
+
+    def _reset_modes(self) -> None:
+        for name, _, mode in _FRESH:
+            os.chmod(f"{self._fresh}/{name}", mode)
 
     def _settle(self) -> None:
         """Give each mount inside another a place to land. Apptainer would make one in the user's input."""

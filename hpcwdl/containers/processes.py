@@ -51,7 +51,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.interrupted = False
-        self._groups: set[int] = set()
+        self._live: list[Child] = []
         self._warden: subprocess.Popen[bytes] | None = None
         self._adopting = False
 
@@ -68,23 +68,35 @@ class Supervisor:
                 start_new_session=True,
             )
         process = subprocess.Popen(argv, start_new_session=not interactive, **options)
-        if not interactive:
-            self._tell_warden(self._groups | {process.pid})
-        return Child(process, not interactive, lambda: self._tell_warden(self._groups - {process.pid}))
+        self._live.append(child := Child(process, leads_group=not interactive))
+        self._tell_warden()
+        return child
+
+    def include_helpers(self, child: "Child") -> None:
+        """Count as a child's own the groups that its children lead, as a runtime's squashfuse does."""
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{child.pid}/task"):
+                child.groups |= {pid for pid in _children(child.pid, thread) if os.getpgid(pid) == pid}
+        self._tell_warden()
+
+    def finish(self, child: "Child") -> None:
+        child.finish()
+        self._live.remove(child)
+        self._tell_warden()
 
     def run(self, argv: Sequence[str], interactive: bool = False, **options: Any) -> Finished:
         """Run a process to its end, then kill whatever it left running."""
         if not self._adopting:
             self._adopting = True
             _adopt_orphans(True)
-        before = _children()
+        before = _children(us := os.getpid(), us)
         child = self.start(argv, interactive, **options)
         ours = before | {child.pid, self._warden.pid if self._warden else 0}
-        child.orphans = lambda: _children() - ours
+        child.orphans = lambda: _children(us, us) - ours
         try:
             sampled = self.watch(child)
         finally:
-            child.finish()
+            self.finish(child)
         return Finished(child.exit_code, max(sampled, child.peak_memory), child.cpu_seconds)
 
     def watch(self, running: Running, measure: bool = True) -> int:
@@ -113,8 +125,8 @@ class Supervisor:
             self._adopting = False
             _adopt_orphans(False)
 
-    def _tell_warden(self, groups: set[int]) -> None:
-        self._groups = groups
+    def _tell_warden(self) -> None:
+        groups = [group for child in self._live for group in child.groups]
         if self._warden is not None and self._warden.stdin is not None:
             with suppress(OSError):
                 self._warden.stdin.write(f"{' '.join(map(str, groups))}\n".encode())
@@ -123,15 +135,14 @@ class Supervisor:
 class Child:
     """A process that we started, with all that descends from it."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]", leads_group: bool, on_end: Callable[[], None]):
+    def __init__(self, process: "subprocess.Popen[bytes]", leads_group: bool) -> None:
         self.pid = process.pid
+        self.groups = {self.pid} if leads_group else set()
         self.orphans: Callable[[], set[int]] = set
         self.exit_code = -1
         self.peak_memory = 0
         self.cpu_seconds = 0.0
         self._process = process
-        self._leads_group = leads_group
-        self._on_end = on_end
         self._pause = 0.0002
         self._handle: int | None = None
         with suppress(AttributeError, OSError):  # Linux 5.3 and later
@@ -171,14 +182,11 @@ class Child:
                     spared.add(pid)
         if self._handle is not None:
             os.close(self._handle)
-        self._on_end()
 
     def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            if self._leads_group:
-                os.killpg(self.pid, number)
-            elif self.exit_code < 0:
-                os.kill(self.pid, number)
+        for target in [-group for group in self.groups] or [self.pid] * (self.exit_code < 0):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(target, number)
 
     def _reap(self, pid: int, flags: int = 0) -> None:
         ended, status, usage = os.wait4(pid, flags)
@@ -231,9 +239,9 @@ def _adopt_orphans(adopt: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
-def _children() -> set[int]:
+def _children(pid: int, thread: int | str) -> set[int]:
     try:
-        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as listing:
+        with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as listing:
             return set(map(int, listing.read().split()))
     except OSError:
         return set()

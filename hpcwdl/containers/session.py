@@ -42,11 +42,14 @@ _SHELL_OWNED = (
     "SECONDS",
 )
 _TIME = re.compile(rb"(\d+)m *(\d+)[.,](\d+)s")
-KILLED = 128 + signal.SIGKILL
 
 
 class NoWorkdir(Exception):
     """The command's working folder is not in the container."""
+
+
+class Gone(Exception):
+    """The container ended before it took the command."""
 
 
 class Session:
@@ -58,31 +61,28 @@ class Session:
         self._supervisor = supervisor
         self._log = f"{layout.folder}/log"
         self._report = b""
-        self._ended = False
+        self.ended = False
         self._cpu_seconds = 0.0
         self._shell: int | None = None
-        orders, self._orders = os.pipe()
+        self._unread_orders, self._orders = os.pipe()
         self._reports, reports = os.pipe()
         try:
             with open(self._log, "wb") as log:
                 self._child = supervisor.start(
-                    argv, env=env, cwd="/", stdin=orders, stdout=reports, stderr=log
+                    argv, env=env, cwd="/", stdin=self._unread_orders, stdout=reports, stderr=log
                 )
         finally:
-            os.close(orders)
             os.close(reports)
         self._script = os.open(f"{layout.control}/next", os.O_WRONLY | os.O_CREAT, 0o600)
         self.started = False
         supervisor.watch(self, measure=False)
-        self.started = not self._ended
+        supervisor.include_helpers(self._child)
+        self.started = not self.ended
         # Without a process table of its own, only ending the container ends what a command left running.
         self.is_clean = b"first=1\n" in self._report
 
     def words(self) -> str:
         return read_tail(self._log, 8192)
-
-    def is_alive(self) -> bool:
-        return not (self._ended or is_readable(self._reports, 0))
 
     def execute(
         self,
@@ -97,12 +97,13 @@ class Session:
         os.pwrite(self._script, script, 0)
         os.ftruncate(self._script, len(script))
         self._report = b""
-        with suppress(BrokenPipeError):
-            os.write(self._orders, b"\n")
+        os.write(self._orders, b"\n")
         peak_memory = self._supervisor.watch(self)
-        if self._ended:
+        if self.ended:
             self.is_clean = False
-            return Finished(KILLED, peak_memory, 0.0)
+            if is_readable(self._unread_orders, 0) and not self._supervisor.interrupted:
+                raise Gone
+            return Finished(128 + signal.SIGKILL, peak_memory, 0.0)
         if b"no-workdir" in self._report:
             raise NoWorkdir
         if b"no-streams" in self._report:
@@ -115,22 +116,23 @@ class Session:
     def close(self) -> None:
         """End the container. Its layout stays."""
         os.close(self._orders)
+        os.close(self._unread_orders)
         os.close(self._script)
         for _ in range(1 if self._supervisor.interrupted else 20):  # the runtime tidies up after itself
             if is_readable(self._reports, 0.25):
                 break
-        self._child.finish()
+        self._supervisor.finish(self._child)
         os.close(self._reports)
 
     def wait(self, timeout: float) -> bool:
         while is_readable(self._reports, timeout):
             chunk = os.read(self._reports, 65536)
             self._report += chunk
-            self._ended = not chunk
-            if self._ended or self._report.endswith(b"over\n"):
+            self.ended = not chunk
+            if self.ended or self._report.endswith(b"over\n"):
                 return True
-        self._ended = self._child.wait(0)
-        return self._ended
+        self.ended = self._child.wait(0)
+        return self.ended
 
     def members(self) -> "list[Process]":
         import psutil

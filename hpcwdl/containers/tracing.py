@@ -46,12 +46,16 @@ class Tracer:
             self._scanned.add(folder)
             for entry in _entries(folder[1]):
                 if entry.is_symlink():
-                    with suppress(OSError):
-                        # A link to one of its own parents would bring in all that is beside the input.
-                        if not (folder[1] + "/").startswith(os.path.realpath(entry.path).rstrip("/") + "/"):
-                            self._need(self._follow(folder, os.readlink(entry.path), 1))
+                    self._trace_inner_link(folder, entry.path)
                 elif entry.is_dir():
                     pending.append((os.path.join(folder[0], entry.name), entry.path))
+
+    def _trace_inner_link(self, folder: Place, path: str) -> None:
+        """A link to one of its own parents, or to a closed folder, would bring in far more than the input."""
+        with suppress(OSError):
+            end = os.path.realpath(path)
+            if not ((folder[1] + "/").startswith(end.rstrip("/") + "/") or self._is_closed((end, end))):
+                self._need(self._follow(folder, os.readlink(path), 1))
 
     def _folder(self, path: str) -> Place:
         if path not in self._folders:

@@ -48,7 +48,7 @@ class View:
             self._private = {path for path in self._private if crowded not in lineage(path)}
             self._plan(fixed, reads, {})
         self._masks = self._mask_dot_files()
-        self._relay_tmp = sum(map(_is_in_tmp, self._binds.items())) > CROWD
+        self._relay_tmp = "/tmp" not in self._fixed and sum(map(_is_in_tmp, self._binds.items())) > CROWD
         self._shown = {**self._binds, **dict.fromkeys(self._masks, ""), **self._fixed}
         if self._relay_tmp:
             self._unrelayed = {top for path in self._fixed for top in lineage(path)}

@@ -28,7 +28,7 @@ def require(program, package):
 
 def make_root(folder: Path, programs=("bash",), shell=True) -> Path:
     """An image's files: busybox with its applets, and these programs of the host with their libraries."""
-    for name in ("bin", "usr/bin", "etc", "opt", "tmp"):
+    for name in ("bin", "usr/bin", "etc", "opt", "tmp", "var/tmp", "dev", "proc", "sys"):
         (folder / name).mkdir(parents=True)
     (folder / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")
     (folder / "etc/group").write_text("root:x:0:\n")
