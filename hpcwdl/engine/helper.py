@@ -60,6 +60,9 @@ def _serve(engine: Engine, number: int, began: float) -> None:
         # The successor comes first, in case this job dies; but a tiny quota is better spent on an element.
         if tally.helper_deaths < MOST_DEATHS and min(context.job_limits, default=math.inf) > 2:
             engine.alarm.set(Start(after_any=(me.id,)), "trouble")
+    if engine.alarm.refusal:
+        # Arrays would be refused from this node too, and their shards would fail for it.
+        raise HpcwdlError(f"use `hpcwdl wait` or cron, as this job cannot submit: {engine.alarm.refusal}")
     deadline = began + _WORKING_SHARE * (context.placer.place_helper().time or context.site.helper.time)
     engine.step()
     while not tally.state and time.time() < deadline and _worth_staying(engine):

@@ -1,0 +1,61 @@
+"""The package as a user gets it, and the README's promises."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+GREETINGS = ["Hello, world!", "Bonjour, monde!", "Hola, mundo!"]
+
+
+def test_the_readmes_first_command_runs_without_slurm(hpcwdl, tmp_path):
+    first = re.search(r"```sh\n(.*)", (ROOT / "README.md").read_text())[1]
+    program, *arguments = shlex.split(first.rpartition("&&")[2])
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    done = hpcwdl(*arguments)
+    assert program == ".venv/bin/hpcwdl"
+    assert "local executor" in done.stderr
+    assert json.loads(done.stdout)["hello.message"] == GREETINGS
+
+
+def test_a_wheel_runs_on_slurm_from_wherever_it_is_installed(hpcwdl, slurm, tmp_path):
+    """As an environment module would offer it: through PYTHONPATH, which the jobs' own Python ignores."""
+    target = tmp_path / "installed"
+    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", target, ROOT]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    hello = ROOT / "examples/hello"
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-S",
+            "-m",
+            "hpcwdl",
+            "submit",
+            hello / "hello.wdl",
+            "--rows",
+            hello / "names.csv",
+            "--wait",
+        ],
+        env=hpcwdl.env | {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["hello.message"] == GREETINGS
+    scripts = "".join(path.read_text() for path in tmp_path.glob("hpcwdl-runs/*/jobs/*/script.sbatch"))
+    assert f"{target}/hpcwdl/boot.py" in scripts
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
