@@ -57,7 +57,7 @@ class Evaluator:
             if isinstance(result, Wrapped) and not check_paths and fits(result.type, formula.type):
                 return result.plain
             return self.convert(unwrap(result), formula.type)
-        except (Error.RuntimeError, ValueError) as error:
+        except (Error.RuntimeError, ValueError, ShardError) as error:
             raise _explained(error, formula, what) from None
 
     def convert(self, value: Json, wdl_type: Type.Base) -> Json:
@@ -80,7 +80,7 @@ def _explained(error: Exception, formula: Formula, what: str) -> ShardError:
     pos = getattr(error, "pos", None)
     where = f"{pos.uri}:{pos.line}" if pos else formula.where
     cause: BaseException = error
-    while cause.__cause__:  # miniwdl wraps whatever a function raises
+    while cause.__cause__ and not isinstance(cause, ShardError):  # miniwdl wraps whatever a function raises
         cause = cause.__cause__
     if isinstance(cause, ShardError):
         return ShardError(cause.error_type, f"{where}: {what}: {cause}")

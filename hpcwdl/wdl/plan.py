@@ -103,8 +103,6 @@ class WorkflowPlan:
 
     def outputs(self) -> dict[str, Json] | None:
         state = self._state
-        if not state.running and all(isinstance(self._graph.steps[n], Compute) for _, n in state.ready):
-            self.take(1)  # declarations that the last result made ready
         if state.root.unfinished or state.faults:
             return None
         outputs = self._graph.outputs.items()

@@ -5,11 +5,13 @@ import subprocess
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from textwrap import dedent
 
 import msgspec
+import pytest
 
 from hpcwdl.attempt import Attempt
-from hpcwdl.errors import ShardError
+from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.frontend import Submission
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -68,3 +70,42 @@ def drive(run, **conditions):
         plan = open_plan(run, plan.save())
     outcome.outputs, outcome.faults = plan.outputs(), plan.faults()
     return outcome
+
+
+class Bench:
+    """Prepares and runs documents in one folder, each in a run of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.notices = []
+        self._runs = 0
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else dedent(content).encode())
+        return path
+
+    def prepare(self, text, version="1.1", **submission):
+        """`text` is on the lines after the version's, so its first line is line 2."""
+        header = "# draft-2" if version == "draft-2" else f"version {version}"
+        self.write("main.wdl", f"{header}\n{dedent(text).lstrip()}")
+        self._runs += 1
+        run, self.prepared = prepare(
+            "main.wdl", self.folder / f"run{self._runs}", self.notices.append, **submission
+        )
+        return run
+
+    def run(self, text, version="1.1", **submission):
+        return drive(self.prepare(text, version, **submission))
+
+    def outputs(self, text, version="1.1", **submission):
+        """Of a run that must succeed, under their unqualified names."""
+        outcome = self.run(text, version, **submission)
+        assert (outcome.faults, outcome.failures) == ([], {})
+        return {name.partition(".")[2]: value for name, value in outcome.outputs.items()}
+
+    def refusal(self, text, version="1.1", **submission):
+        with pytest.raises(BadInput) as caught:
+            self.prepare(text, version, **submission)
+        return str(caught.value)

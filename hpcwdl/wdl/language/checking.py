@@ -13,11 +13,11 @@ from WDL import Error, Expr, StdLib, Tree, Type
 from hpcwdl.errors import BadInput
 from hpcwdl.wdl.language.expressions import Provided
 from hpcwdl.wdl.language.functions import UNTYPED, Library
-from hpcwdl.wdl.language.types import members_of
+from hpcwdl.wdl.language.types import members_of, struct_of
 from hpcwdl.wdl.language.versions import LENIENT
 from hpcwdl.wdl.reflection import task_type
 
-__all__ = ["Apply", "Array", "Map", "Namesake", "Task", "Tree", "in_order", "typecheck", "where"]
+__all__ = ["Apply", "Array", "Map", "Namesake", "Struct", "Task", "Tree", "in_order", "typecheck", "where"]
 
 K = TypeVar("K", bound=Hashable)
 _OUTPUTS_ONLY = ("stdout", "stderr", "glob")
@@ -135,6 +135,14 @@ class Map(Expr.Map):
             members = {name.value: value for name, (_, value) in zip(names, self.items, strict=True) if name}
             vars(self).update(members=members, struct_type_name=None, items=[])
             return _become(self, Expr.Struct, type_env)
+
+
+class Struct(Expr.Struct):
+    def _infer_type(self, type_env: Any) -> Type.Base:
+        found = _become(self, Expr.Struct, type_env)
+        return (
+            struct_of(found.type_name, members_of(found)) if isinstance(found, Type.StructInstance) else found
+        )
 
 
 class Namesake(Tree.Decl):

@@ -1,6 +1,7 @@
 """Expression nodes that follow the specification, or Cromwell, where miniwdl's are stricter."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from hpcwdl.wdl.language.values import WrappedMap, as_text, unwrap, wrap
 
 _ESCAPE = re.compile(r"\\([0-7]{3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _ESCAPED = dict(zip("\\\"'~$ntrbfav\n", [*"\\\"'~$\n\t\r\b\f\a\v", ""], strict=True))
+_SURROGATES = range(0xD800, 0xE000)
 
 
 def unescape(text: str) -> str:
@@ -20,7 +22,10 @@ def unescape(text: str) -> str:
         code = match[1]
         if len(code) == 1:
             return _ESCAPED.get(code, match[0])
-        return chr(int(code, 8) if code[0].isdigit() else int(code[1:], 16))
+        number = int(code, 8) if code[0].isdigit() else int(code[1:], 16)
+        if number > sys.maxunicode or number in _SURROGATES:
+            raise ValueError(f"{match[0]} is not a character")
+        return chr(number)
 
     return _ESCAPE.sub(decode, text)
 

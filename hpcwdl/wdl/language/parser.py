@@ -29,6 +29,7 @@ _GRAMMAR_CHANGES = {
         '%extend ?expr_core: "object" "{" [object_kv ("," object_kv)* ","?] "}" -> obj\n'
         'object_kv: CNAME ":" expr\n'
     ),
+    "_CHAR: _DOUBLE_BACKSLASH |": r"_CHAR: _DOUBLE_BACKSLASH | /\\[~$]/ |",
     'ENV.2: "env"': r"ENV.2: /env\b/",
     "COMMAND2_CHAR: /[^~>]/": r"COMMAND2_CHAR: /\\\\/ | /\\>>>/ | /[^~>]/",
 }

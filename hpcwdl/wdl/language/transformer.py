@@ -55,11 +55,13 @@ class Transformer(_parser._DocTransformer):
         try:
             if build := getattr(self, f"build_{tree.data}", None):
                 return build(tree.meta, new_children)
-        except Error.ValidationError as error:
+        except (Error.ValidationError, ValueError) as error:
             raise lark.exceptions.VisitError(tree.data, tree, error) from None
         node = super()._call_userfunc(tree, new_children)
         if type(node) is Expr.Apply:
             return self._apply(node.pos, str(node.function_name), node.arguments)
+        if type(node) is Expr.Struct:
+            node.__class__ = checking.Struct
         if isinstance(node, Tree.Decl):
             node.decor["mentions"] = {str(name.children[0]) for name in tree.find_data("left_name")}
             if isinstance(node.type, Type.Array) and isinstance(node.type.item_type, Type.Pair) and node.expr:

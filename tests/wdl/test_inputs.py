@@ -1,0 +1,223 @@
+"""Inputs from files, the command line and tables."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.wdl_driver import open_plan
+
+from hpcwdl.errors import ErrorType
+from hpcwdl.wdl.coercion import converter
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import struct_of
+from hpcwdl.wdl.language.values import unwrap, wrap
+
+SAMPLE = "struct Sample { String name  Int? depth }\n"
+CAT = """
+task cat {
+  input { File file  Int lanes = 1  String? note = "none" }
+  command <<< cat "~{file}" >>>
+  runtime { docker: "ubuntu"  memory: "1 GiB" }
+  output { String text = read_string(stdout())  Int n = lanes  String? said = note }
+}
+"""
+
+
+def echo(wdl_type):
+    return f"{SAMPLE}workflow w {{ input {{ {wdl_type} x }} output {{ {wdl_type} y = x }} }}"
+
+
+@pytest.mark.parametrize(
+    ("wdl_type", "text", "expected"),
+    [
+        ("String", "007", "007"),
+        ("String", "NO", "NO"),
+        ("String", "", ""),
+        ("Int", "007", 7),
+        ("Float", "1e3", 1000.0),
+        ("Boolean", "TRUE", True),
+        ("File?", "", None),
+        ("Array[String]", "007;1.50", ["007", "1.50"]),
+        ("Array[Array[Int]]", "[[1], [2, 3]]", [[1], [2, 3]]),
+        ("Map[Int, Boolean]", "1=yes;2=no", {"1": True, "2": False}),
+        ("Pair[Int, String]", '{"Left": 1, "Right": "a"}', {"left": 1, "right": "a"}),
+        ("Sample", "name=007", {"name": "007", "depth": None}),
+        ("Object", "{a: 1, b: 007}", {"a": 1, "b": "007"}),
+    ],
+)
+def test_the_type_decides_how_text_is_read(wdl, wdl_type, text, expected):
+    assert wdl.outputs(echo(wdl_type), assignments={"x": text}) == {"y": expected}
+
+
+@pytest.mark.parametrize(
+    ("wdl_type", "value", "message"),
+    [
+        ("Int", 1.5, "1.5 is not a whole number"),
+        ("Int", True, "is not a whole number"),
+        ("Int", None, "there is no value"),
+        ("String", ["a"], 'expected text, not ["a"]'),
+        ("Array[Int]", 1, "expected an array"),
+        ("Array[Int]+", [], "may not be empty"),
+        ("Array[Sample]", [{"name": "a"}, {"depth": 1}], "item 1: member name"),
+        ("Sample", {"name": "a", "dpeth": 1}, "did you mean 'depth'?"),
+        ("Directory", "main.wdl", "is not a folder"),
+        ("File", "file:///absent", "does not exist"),
+    ],
+)
+def test_wrong_values_are_refused(wdl, wdl_type, value, message):
+    assert message in wdl.refusal(echo(wdl_type), "1.2", inputs={"w.x": value})
+
+
+def test_yaml_with_paths_beside_it_and_the_command_line_on_top(wdl):
+    wdl.write("in/it's é.txt", "text")
+    inputs = wdl.write("in/inputs.yaml", "cat.file: it's é.txt\nlanes: 2\nnote: NO\n'## a comment': x\n")
+    assert wdl.outputs(CAT, inputs=inputs, assignments={"cat.lanes": "3"}) == {
+        "text": "text",
+        "n": 3,
+        "said": "NO",
+    }
+
+
+def test_null_asks_for_the_default_unless_the_input_is_optional(wdl):
+    outputs = wdl.outputs(CAT, inputs={"file": "main.wdl", "lanes": None, "note": None})
+    assert (outputs["n"], outputs["said"]) == (1, None)
+
+
+def test_every_fault_of_the_inputs_is_named_at_once(wdl):
+    text = "workflow w { input { Int size  Int n } Int own = 1 call cat { input: lanes = n } }" + CAT
+    inputs = {
+        "w.sise": 1,
+        "n": "x",
+        "w.own": 2,
+        "w.cat.lanes": 2,
+        "cat.runtime.memory": "lots",
+        "cut.runtime.cpu": 1,
+    }
+    assert wdl.refusal(text, inputs=inputs).splitlines() == [
+        "w.sise is not an input of w; did you mean 'size'?",
+        "n: 'x' is not a whole number",
+        "w.own cannot be given: it is not in the input section of w",
+        "w.cat.lanes cannot be given: the workflow sets it at main.wdl:2",
+        "cat.runtime.memory: runtime attribute memory: 'lots' is not a size;"
+        " write a number and a unit, like 512M, 8G or 1.5 GiB",
+        "cut.runtime.cpu names no call of a task; did you mean 'cat'?",
+        "the input w.size (Int) is missing",
+        "the input w.cat.file (File) is missing",
+    ]
+
+
+def test_a_workflow_can_forbid_nested_inputs(wdl):
+    text = 'workflow w { meta { allowNestedInputs: false } call cat { input: file = "main.wdl" } }' + CAT
+    assert "w does not allow nested inputs" in wdl.refusal(text, inputs={"w.cat.lanes": 2})
+
+
+def test_overrides_replace_an_attribute_in_any_spelling(wdl):
+    inputs = {
+        "w.cat.file": "main.wdl",
+        "w.cat.requirements.container": "alpine",
+        "w.cat.runtime": {"memory_mb": 2, "cpu": 3},
+        "w.cat.hints.short_task": True,
+    }
+    (shard,) = open_plan(wdl.prepare("workflow w { call cat }" + CAT, inputs=inputs)).take(9)
+    assert (shard.images, shard.request.memory, shard.request.cpu) == ((("alpine",),), 2 << 20, 3)
+    assert shard.hints["short_task"] is True
+
+
+def test_rows_fall_back_on_common_inputs_and_then_on_defaults(wdl):
+    wdl.write("sheet/a.txt", "A")
+    rows = wdl.write(
+        "sheet/rows.csv", "File,cat.lanes,Note,Operator,runtime.cpu\na.txt,2,007,x,4\na.txt,,,y,\n"
+    )
+    outcome = wdl.run(CAT, rows=rows, assignments={"lanes": "5"})
+    assert outcome.outputs == {"cat.text": ["A", "A"], "cat.n": [2, 5], "cat.said": ["007", "none"]}
+    assert {key: each.shard.request.cpu for key, each in outcome.attempts.items()} == {
+        "cat[0]": 4,
+        "cat[1]": None,
+    }
+    assert wdl.notices == [f"{rows}: ignoring the columns that match no input of cat: Operator"]
+
+
+def test_every_bad_row_and_column_is_named_at_once(wdl):
+    rows = wdl.write("rows.csv", "file,lanes,notes\nmain.wdl,two,\nabsent,1,\n,1,\nmain.wdl,1,\n")
+    misspelt, *lines = wdl.refusal(CAT, rows=rows).splitlines()
+    assert "notes" in misspelt
+    assert [line.split(": ")[0] for line in lines] == [
+        f"{rows}, line 2, column lanes",
+        f"{rows}, line 3, column file",
+        f"{rows}, line 4, column file",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [("lanes\n1\n", "no column"), ("file\n", "no rows"), ("file,cat.file\nmain.wdl,main.wdl\n", "file")],
+)
+def test_unusable_tables(wdl, table, message):
+    assert message in wdl.refusal(CAT, rows=wdl.write("rows.csv", table))
+
+
+def test_urls_are_fetched_once_wherever_they_turn_up(wdl, web):
+    for name in "abcd":
+        web.put(f"{name}.txt", name)
+    text = f"""
+        workflow w {{
+          input {{ File given }}
+          scatter (file in [given, "{web.url}/b.txt", "{web.url}/b.txt"]) {{ call cat {{ input: file }} }}
+          call defaulted
+          output {{
+            Array[String] texts = flatten([cat.text, [defaulted.text]])
+            File passed = "{web.url}/d.txt"
+          }}
+        }}
+        task defaulted {{
+          input {{ File file = "{web.url}/c.txt" }}
+          command <<< cat ~{{file}} >>>
+          output {{ String text = read_string(stdout()) }}
+        }}"""
+    outputs = wdl.outputs(text + CAT, inputs={"given": f"{web.url}/a.txt"})
+    assert outputs["texts"] == ["a", "b", "b", "c"]
+    assert (wdl.folder / outputs["passed"]).read_text() == "d"
+    assert sorted(web.requests) == ["/a.txt", "/b.txt", "/c.txt", "/d.txt"]
+
+
+def test_a_url_that_fails_is_bad_input_or_its_shards_problem(wdl, web):
+    url = f"{web.url}/absent.txt?signature=secret"
+    message = wdl.refusal(CAT, inputs={"file": url})
+    failure = wdl.run(CAT, rows=wdl.write("rows.jsonl", json.dumps({"file": url}))).failures["cat[0]"]
+    assert failure.error_type == ErrorType.INPUT
+    for text in (message, failure.reason):
+        assert "absent.txt" in text
+        assert "secret" not in text
+
+
+def _compounds(inner):
+    def build(parts):
+        (one, ones), (other, others) = parts
+        return st.sampled_from(
+            [
+                (Type.Array(one), st.lists(ones, max_size=3)),
+                (one.copy(optional=True), st.none() | ones),
+                (Type.Map((Type.Int(), one)), st.dictionaries(st.integers(-9, 9).map(str), ones, max_size=3)),
+                (Type.Pair(one, other), st.fixed_dictionaries({"left": ones, "right": others})),
+                (struct_of("S", {"a": one, "b": other}), st.fixed_dictionaries({"a": ones, "b": others})),
+            ]
+        )
+
+    return st.tuples(inner, inner).flatmap(build)
+
+
+PRIMITIVES = [
+    (Type.Int(), st.integers(-(2**63), 2**63 - 1)),
+    (Type.Float(), st.floats(allow_nan=False, allow_infinity=False)),
+    (Type.Boolean(), st.booleans()),
+    (Type.String(), st.text(max_size=5)),
+]
+
+
+@given(st.recursive(st.sampled_from(PRIMITIVES), _compounds, max_leaves=4), st.data())
+def test_a_value_passes_through_miniwdl_and_its_own_type_unchanged(kind, data):
+    wdl_type, values = kind
+    value = data.draw(values)
+    again = converter(wdl_type, lambda path, _: path)(unwrap(wrap(value, wdl_type)))
+    assert json.dumps(again, sort_keys=True) == json.dumps(value, sort_keys=True)

@@ -1,0 +1,175 @@
+"""Expressions and documents, where hpcwdl goes beyond or against miniwdl."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.wdl_driver import drive
+
+STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point end }\n"
+
+
+@pytest.mark.parametrize(
+    ("version", "declaration", "expected"),
+    [
+        ("1.1", "Int v = -(1 + 2) * +2", -6),
+        (
+            "1.1",
+            "Array[Int] v = [-7 / 2, -7 % 2, 7 / -2, 9007199254740993 % 2, 9007199254740993 % 1]",
+            [-3, -1, -3, 1, 0],
+        ),
+        ("1.1", "Float v = 7.5 % 2", 1.5),
+        ("1.1", r'String v = "\~{x} \${y} \x41\101\u00e9 \.bam$"', "~{x} ${y} AAé \\.bam$"),
+        ("1.1", 'String v = "~{1.5} ~{true} [~{select_first([nothing])}]"', "1.500000 true []"),
+        ("1.1", 'Map[Int, String] v = {1: "a"}', {"1": "a"}),
+        ("1.1", 'Boolean v = {"a": 1, "b": 2} == {"b": 2, "a": 1}', False),
+        ("1.1", "Float v = thing.half + thing.inner.n", 2.5),
+        ("1.1", "Boolean v = thing.inner.n > 1", True),
+        ("1.1", 'String v = thing.word + "!"', "hi!"),
+        ("1.1", "Object v = Point { x: 1 }", {"x": 1, "y": None}),
+        ("1.1", "Point v = read_json(write_json(object { x: 3, y: 4 }))", {"x": 3, "y": 4.0}),
+        ("1.1", "Array[Object] v = read_objects(write_objects([object { a: 1 }]))", [{"a": "1"}]),
+        ("1.1", 'Float v = size([write_lines(["abc"]), None], "K")', 0.004),
+        ("1.2", "Map[String, Float?] v = Point { x: 1, y: 2 }", {"x": 1.0, "y": 2.0}),
+        ("1.2", 'Boolean v = contains_key(thing, ["inner", "n"])', True),
+        ("1.2", "String v = <<<\n  a \\\n  b\n    c\n  >>>", "a b\n  c"),
+        ("1.0", 'String? v = "--flag " + nothing', None),
+        ("1.0", "String v = \"~{sep='-' [1, 2]} ~{true='yes' 1 > 2}.\"", "1-2 ."),
+        ("1.0", 'String v = sub("a.bam", "(.*)\\\\.bam", "$1.bai")', "a.bai"),
+        ("1.0", 'Array[Pair[Int, String]] v = {1: "a"}', [{"left": 1, "right": "a"}]),
+        ("1.0", 'Line v = {"name": "l", "end": object { x: 1 }}', {"name": "l", "end": {"x": 1, "y": None}}),
+        ("1.0", 'Int v = point["x"]', 5),
+        ("1.0", "Int? v = None", None),
+    ],
+)
+def test_values(wdl, version, declaration, expected):
+    text = f"""workflow w {{
+      String? nothing
+      Point point = object {{ x: 5 }}
+      Object thing = object {{ word: "hi", half: 0.5, inner: object {{ n: 2 }} }}
+      output {{ {declaration} }}\n}}"""
+    assert wdl.outputs(STRUCTS + text, version) == {"v": expected}
+
+
+@pytest.mark.parametrize(
+    ("declaration", "cause"),
+    [
+        ("Int v = [1, 2][2]", "index 2 is out of bounds: [1, 2] has length 2"),
+        ("Int v = 1 / 0", "division by zero"),
+        ('Int v = read_int(write_lines(["x"]))', "invalid literal"),
+        ('String v = read_string("absent.txt")', "cannot read absent.txt: No such file or directory"),
+        ("Int v = length(range(100000000))", "range takes a length from 0 to 10,000,000"),
+        ("Int v = 9223372036854775807 + 1", "64 bits"),
+        ("Int v = read_json(write_json(object { a: 1 })).b", "has no member b"),
+    ],
+)
+def test_a_failed_expression_names_its_file_line_and_cause(wdl, declaration, cause):
+    outcome = wdl.run(f"workflow w {{\n{declaration}\n}}")
+    assert outcome.outputs is None
+    (fault,) = outcome.faults
+    assert fault.startswith("main.wdl:3: v: ")
+    assert cause in fault
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("workflow w {\nInt x = = 1 }", "main.wdl:3:9: syntax error at '= 1 }'"),
+        ("task t { command <<< echo", "syntax error"),
+        ("workflow w {", "the document ends too soon"),
+        (
+            "workflow w {\nInt x = y\nInt z = [1] }",
+            "main.wdl:3: Unknown identifier y\nmain.wdl:4: Expected Int",
+        ),
+        ("workflow w { File f = stdout() }", "only for a task's output section"),
+        ("workflow w { Int x = min(1) }", "min() cannot take these arguments"),
+        ('workflow w { String s = "\\U99999999" }', "main.wdl:2: "),
+        ("workflow w { input { Int? x } Int y = x }", "Expected Int instead of Int?"),
+        ('import "absent.wdl"\nworkflow w {}', "main.wdl:2: cannot import"),
+        ('import "main.wdl"\nworkflow w {}', "main.wdl imports itself"),
+        ("workflow w { Int x = 1" + " + 1" * 600 + " }", "at most 500 levels"),
+        ("workflow w { Int x = " + "-" * 20000 + "1 }", "nest too deeply"),
+        ("task a { command {} }\ntask b { command {} }", "choose one with --task: a, b"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_wrong_documents_are_refused(wdl, text, message):
+    assert message in wdl.refusal(text)
+
+
+def test_an_unknown_version_is_refused(wdl):
+    assert "version 2.0 is not supported" in wdl.refusal("workflow w {}", "2.0")
+
+
+def test_what_cromwell_lets_pass(wdl):
+    wdl.write(
+        "library.wdl",
+        """\
+        version 1.0
+        struct Options { String other }
+        workflow same {
+          input { Int n }
+          call same { input: n = n, n = n + 1 }
+        }
+        task same {
+          input { Int n  Int step }
+          meta { a: 1  a: null, }
+          command {}
+          output { Int n = n + step }
+        }
+        """,
+    )
+    text = """
+        import "library.wdl"
+        struct Options { Int n }
+        workflow w {
+          input { Int? maybe = 1  Map[String, Int] table = {"a": 1, "b": 2} }
+          Options options = object { n: maybe }
+          call library.same { input: n = options.n }
+          scatter (entry in table) { String joined = entry.left + entry.right }
+          output { Int twice = total * 2  Int total = same.same.n  Array[String] joined = joined }
+        }"""
+    outputs = wdl.outputs(text, "1.0", inputs={"w.same.same.step": 10})
+    assert outputs == {"total": 12, "twice": 24, "joined": ["a1", "b2"]}
+
+
+def test_draft_2(wdl):
+    text = """
+        task t {
+          Int n  String word = "x"
+          command { echo ${word}${n} }
+          output { String said = read_string(stdout()) }
+        }
+        workflow w { Array[Int] ns  scatter (n in ns) { call t { input: n = n } } output { t.* } }"""
+    assert wdl.outputs(text, "draft-2", inputs={"w.ns": [1, 2], "w.t.word": "y"}) == {"t.said": ["y1", "y2"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_document_saved_on_windows(wdl, encoding):
+    text = "version 1.0\ntask t {\ncommand <<<\n  echo é \\\n  ok\n>>>\n"
+    text += "output { String s = read_string(stdout()) }\n}\n"
+    wdl.write("library.wdl", text.replace("\n", "\r\n").encode(encoding))
+    assert wdl.outputs('import "library.wdl"\nworkflow w { call library.t }') == {"t.s": "é ok"}
+
+
+def test_a_run_needs_neither_the_originals_nor_its_cache(wdl, web):
+    web.put("lib/outer.wdl", 'version 1.0\nimport "inner.wdl"\nworkflow outer { call inner.t }')
+    web.put("lib/inner.wdl", "version 1.0\ntask t { command {}\noutput { Int n = [1][1] } }")
+    run = wdl.prepare(f'import "{web.url}/lib/outer.wdl?key=1"\nworkflow w {{ call outer.outer }}')
+    for folder in (web.folder / "lib", run.cache):
+        shutil.rmtree(folder)
+    os.unlink("main.wdl")
+    assert drive(run).failures["w.outer.t"].reason.startswith(f"{web.url}/lib/inner.wdl:3: output n: index 1")
+
+
+def test_an_element_loads_a_task_without_the_parser(wdl):
+    run = wdl.prepare('task t { Array[Int] a = [1, -2]  command <<< ~{sep(" ", a)} ~{wdl.runtime.cpu} >>> }')
+    script = f"""
+import sys, hpcwdl.wdl.runner, hpcwdl.wdl.stored, hpcwdl.store.folder
+assert hpcwdl.wdl.stored.load_task(hpcwdl.store.folder.RunFolder({run.path!r}), "wdl:0:t").name == "t"
+print(sorted({{"lark", "asyncio", "WDL.Tree", "yaml", "fsspec"}} & sys.modules.keys()))
+import WDL
+print(WDL.load.__name__)"""
+    assert subprocess.check_output([sys.executable, "-I", "-c", script], text=True) == "[]\nload\n"
