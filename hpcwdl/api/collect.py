@@ -89,7 +89,16 @@ def _find(outputs: dict[str, Json], run: RunFolder) -> list[_Found]:
 
     for name, value in outputs.items():
         _map_paths(value, ((prefixed and name.partition(".")[2]) or name,), note)
-    return list(found.values())
+    return [*found.values(), *_undeclared_indexes(found, run)]
+
+
+def _undeclared_indexes(found: dict[str, _Found], run: RunFolder) -> Iterator[_Found]:
+    """Those that a task left beside an output."""
+    for folder in sorted({os.path.dirname(source) for source in found if source.startswith(f"{run.path}/")}):
+        for name in sorted(os.listdir(folder)):
+            path, beside = f"{folder}/{name}", (found.get(f"{folder}/{data}") for data in data_names(name))
+            if path not in found and (data := next(filter(None, beside), None)) and os.path.isfile(path):
+                yield _Found(path, data.output, data.trail)
 
 
 def _lay_out(found: list[_Found]) -> dict[str, str]:

@@ -14,10 +14,9 @@ from hpcwdl import boot
 from hpcwdl.api.documents import PathLike
 from hpcwdl.api.logs import STREAMS, Logs, Piece, read_new
 from hpcwdl.api.trial import Order, order_file, result_file
-from hpcwdl.errors import BadInput, ErrorType, HpcwdlError
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.model import Allocation, Failure, Json
-from hpcwdl.report.error_json import failures_in_order
 from hpcwdl.report.keys import select
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Placement
@@ -71,10 +70,8 @@ def debug_shard(
 
 def _last_attempt(run: "Run", typed: str | None) -> tuple[Ticket, Placement, Allocation | None]:
     tally = run.tally()
-    wanted = select(typed, run.info.totals.keys() | tally.calls.keys())
-    failures = [failed for failed in failures_in_order(tally) if wanted.holds(failed.shard.key)]
-    if failures:
-        failed = min(failures, key=lambda failed: failed.failure.error_type is ErrorType.CANCELLED)
+    wanted = select(typed, run.info, tally)
+    if failed := next(iter(wanted.failures(tally)), None):
         if failed.placement is None or (run.info.containers and failed.shard.images and not failed.images):
             raise HpcwdlError(f"{failed.shard.key} never became ready to run: {failed.failure.reason}")
         return Ticket(failed.shard, "", "", failed.tries, failed.images), failed.placement, failed.allocation

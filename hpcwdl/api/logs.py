@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from hpcwdl.errors import BadInput, ErrorType, HpcwdlError
-from hpcwdl.report.error_json import failures_in_order
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.report.keys import Selection, select, split_key
 from hpcwdl.store.folder import RunFolder, ShardFolder, shard_name
 from hpcwdl.store.history import History
@@ -69,18 +68,20 @@ def _latest(run: RunFolder, key: str) -> Logs | None:
         tries = [name for name in os.listdir(parent) if name.partition(".")[0] == first]
         for name in sorted(tries, key=lambda name: (len(name), name), reverse=True):
             folder = ShardFolder(f"{parent}/{name}")
-            if os.path.exists(folder.work) or os.path.exists(folder.stderr):
+            if os.path.exists(folder.work):
                 return _logs(key, folder)
     return None
 
 
-def _find(run: "Run", tally: Tally, typed: str | None, attempt: int | None, *, running_first: bool) -> Logs:
-    wanted = select(typed, run.info.totals.keys() | tally.calls.keys())
-    failures = [failed for failed in failures_in_order(tally) if wanted.holds(failed.shard.key)]
-    failures.sort(key=lambda failed: failed.failure.error_type is ErrorType.CANCELLED)
-    failed = [failed.shard.key for failed in failures if failed.folder]
+def _running(tally: Tally, wanted: Selection) -> list[str]:
     started = (slot for queue in tally.queues.values() for slot in queue.started.values())
-    running = [slot.key for slot in sorted(started, key=lambda slot: slot.started) if wanted.holds(slot.key)]
+    return [slot.key for slot in sorted(started, key=lambda slot: slot.started) if wanted.holds(slot.key)]
+
+
+def _find(run: "Run", tally: Tally, typed: str | None, attempt: int | None, *, running_first: bool) -> Logs:
+    wanted = select(typed, run.info, tally)
+    failures = wanted.failures(tally)
+    failed, running = [failed.shard.key for failed in failures if failed.element], _running(tally, wanted)
     key = next(iter(running + failed if running_first else failed + running), None)
     if key and attempt is None and (logs := _latest(run.folder, key)):
         return logs
@@ -125,15 +126,7 @@ def follow_logs(
 ) -> Iterator[Piece]:
     """As they are written, through any retries, until the shard has ended."""
     reader = RunReader(run.folder)
-    pauses = _pauses()
-    logs = None
-    while logs is None:
-        try:
-            logs = _find(run, reader.tally, key, None, running_first=True)
-        except NotStarted:
-            while not _catch_up(reader):
-                time.sleep(next(pauses))
-            time.sleep(next(pauses))
+    logs, pauses = _once_started(run, reader, key), _pauses()
     offsets = {stream: _tail_offset(logs.path(stream), tail) for stream in streams}
     while True:
         # Asked before reading, so that the last words are not missed.
@@ -149,6 +142,21 @@ def follow_logs(
         else:
             time.sleep(next(pauses))
             _catch_up(reader)
+
+
+def _once_started(run: "Run", reader: RunReader, typed: str | None) -> Logs:
+    """While it waits it reads only what is new, since a search of the history reads all."""
+    tally, pauses = reader.tally, _pauses()
+    while True:
+        with suppress(NotStarted):
+            return _find(run, tally, typed, None, running_first=True)
+        news: list[str] = []
+        while not (news or tally.state):
+            tally.successes.clear()
+            time.sleep(next(pauses))
+            if _catch_up(reader):
+                wanted = select(typed, run.info, tally)
+                news = _running(tally, wanted) + list(filter(wanted.holds, [*tally.successes, *tally.failed]))
 
 
 def _catch_up(reader: RunReader) -> bool:

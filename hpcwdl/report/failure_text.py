@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
-from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members, stderr_tail
+from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, log_tail, show_members
 from hpcwdl.report.safe_text import one_line, without_secrets
 from hpcwdl.report.status_text import aligned, near_path
 from hpcwdl.store.folder import RunFolder
@@ -15,7 +15,7 @@ from hpcwdl.store.ledger import Failed
 from hpcwdl.store.tally import Tally
 from hpcwdl.units import parse_duration, parse_size
 
-_STDERR_LINES = 5
+_LOG_LINES = 5
 _OTHER_ENDINGS = 3
 _LINE_WIDTH = 400
 _SHORTAGES = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT)
@@ -43,11 +43,14 @@ def _describe(run: RunFolder, group: FailureGroup) -> Iterator[str]:
     same = all(failed.failure.reason == example.failure.reason for failed in group.members)
     whose = "" if same else f" (for example, in {example.shard.key})"
     yield f"  {one_line(f'{group.error_type}{whose}: {example.failure.reason}', 2000)}"
-    if tail := stderr_tail(run, example, _STDERR_LINES):
-        yield f"  stderr{f' of {one_line(example.shard.key)}' if count > 1 else ''} ends:"
-        yield from (f"    | {_shortened(line)}" for line in tail)
+    # Some programs complain on stdout.
+    for stream in ("stderr", "stdout"):
+        if tail := log_tail(run, example, stream, _LOG_LINES):
+            yield f"  {stream}{f' of {one_line(example.shard.key)}' if count > 1 else ''} ends:"
+            yield from (f"    | {_shortened(line)}" for line in tail)
+            break
     for members in others[:_OTHER_ENDINGS]:
-        last = "".join(stderr_tail(run, members[0], 1))
+        last = "".join(log_tail(run, members[0], "stderr", 1))
         yield f"  stderr of {one_line(show_members(members))} " + (
             f"ends: {_shortened(last)}" if last else "is empty"
         )
@@ -64,7 +67,7 @@ def next_steps(name: str, groups: list[FailureGroup], tally: Tally) -> list[str]
     """Commands, each after its purpose. `name` is the run as a shell takes it."""
     steps = []
     failures = [failed for group in groups for failed in group.members]
-    ran = (f for f in failures if f.folder and f.failure.error_type is not ErrorType.CANCELLED)
+    ran = (f for f in failures if f.element and f.failure.error_type is not ErrorType.CANCELLED)
     if example := next(ran, None):
         key = shlex.quote(example.shard.key)
         steps.append(("Read its logs:", f"hpcwdl logs {name} {key}"))
@@ -72,7 +75,7 @@ def next_steps(name: str, groups: list[FailureGroup], tally: Tally) -> list[str]
             steps.append(("Open a shell:", f"hpcwdl debug {name} {key} --shell"))
     if tally.faults:
         steps.append(("Once mended:", f"hpcwdl submit FILE ... --reuse {name}"))
-    elif failures or tally.state == "cancelled":
+    if failures or tally.state == "cancelled":
         steps.append(("Run again:", f"hpcwdl resubmit {name}{_more_resources(failures)}"))
     return aligned(steps)
 

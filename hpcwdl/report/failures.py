@@ -43,17 +43,17 @@ def _gist(message: str, failed: Failed) -> str:
     return re.sub(r"[\w-]+", lambda word: "#" if word[0] in own else word[0], message) if own else message
 
 
-def stderr_tail(run: RunFolder, failed: Failed, lines: int) -> list[str]:
+def log_tail(run: RunFolder, failed: Failed, stream: str, lines: int) -> list[str]:
     if failed.folder is None:
         return []
-    return last_lines(read_tail(run.shard(failed.folder).stderr, LOG_TAIL_BYTES), lines)
+    return last_lines(read_tail(getattr(run.shard(failed.folder), stream), LOG_TAIL_BYTES), lines)
 
 
 def by_last_words(run: RunFolder, group: FailureGroup) -> list[list[Failed]]:
     """Its first members, split by how their stderr ends; the commonest first."""
     kinds: dict[str, list[Failed]] = {}
     for failed in group.members[:LOGS_COMPARED]:
-        kinds.setdefault(_gist("".join(stderr_tail(run, failed, 1)), failed), []).append(failed)
+        kinds.setdefault(_gist("".join(log_tail(run, failed, "stderr", 1)), failed), []).append(failed)
     return sorted(kinds.values(), key=len, reverse=True)
 
 

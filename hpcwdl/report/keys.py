@@ -1,11 +1,14 @@
 """Shards' keys as users type them: in full, without the workflow's name, or only an index."""
 
 import re
-from collections.abc import Collection
 
 from msgspec import Struct
 
-from hpcwdl.errors import BadInput, did_you_mean
+from hpcwdl.errors import BadInput, ErrorType, did_you_mean
+from hpcwdl.report.error_json import failures_in_order
+from hpcwdl.store.info import RunInfo
+from hpcwdl.store.ledger import Failed
+from hpcwdl.store.tally import Tally
 
 _INDEX = re.compile(r"\[(\d{1,18})\]")
 _CALLS_NAMED = 8
@@ -22,12 +25,18 @@ class Selection(Struct, frozen=True):
 
     def holds(self, key: str) -> bool:
         call, index = split_key(key)
-        return (self.calls is None or call in self.calls) and index[: len(self.index)] == self.index
+        return (self.calls is None or call in self.calls) and (index or (0,))[: len(self.index)] == self.index
+
+    def failures(self, tally: Tally) -> list[Failed]:
+        """Those that were only cancelled come last."""
+        held = (failed for failed in failures_in_order(tally) if self.holds(failed.shard.key))
+        return sorted(held, key=lambda failed: failed.failure.error_type is ErrorType.CANCELLED)
 
 
-def select(typed: str | None, calls: Collection[str]) -> Selection:
+def select(typed: str | None, info: RunInfo, tally: Tally) -> Selection:
     if not typed:
         return Selection()
+    calls = dict.fromkeys([*tally.calls, *info.totals])
     call, index = split_key(f"[{typed}]" if typed.isdecimal() and typed not in calls else typed)
     if not call:
         return Selection(None, index)

@@ -47,7 +47,7 @@ def test_the_shell_is_in_the_container_and_outlives_ctrl_c(hpcwdl, one_task, tmp
     hpcwdl("submit", file, "f=in.txt", "--dir", "run", "--wait", check=1)
     terminal = Terminal(hpcwdl, "debug", "run", "--shell", "--dir", "trial")
     terminal.expect("(debug) work")
-    terminal.type("echo nap$((1 + 1)); read -r line\n")
+    terminal.type("sh -c 'echo nap$((1 + 1)); exec sleep 300'\n")
     terminal.expect("nap2")
     terminal.type("\x03")
     terminal.expect("^C")

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.recorded_run import EXIT_1, RecordedRun
 
-from hpcwdl.api.logs import Logs, Piece, find_logs, read_logs
+from hpcwdl.api.logs import Logs, Piece, find_logs, follow_logs, read_logs
+from hpcwdl.api.run import Run
 from hpcwdl.cli.log_printer import LogPrinter
 from hpcwdl.errors import BadInput
 
@@ -34,6 +35,13 @@ def test_follow_goes_through_a_retry_to_the_end(hpcwdl, one_task, tmp_path):
     assert follower.stdout.read() == "bye\ntry 1\nbye\n"
     assert follower.wait() == 0
     hpcwdl("wait", "run")
+
+
+def test_follow_waits_for_a_shard_to_start(tmp_path, monkeypatch):
+    recorded = RecordedRun(tmp_path / "run").add("wf.a", [0], stderr="first")
+    later = [2, 1]
+    monkeypatch.setattr("time.sleep", lambda _: recorded.add("wf.a", [later.pop()], stderr="shard {i}"))
+    assert [piece.content for piece in follow_logs(Run(recorded.folder), "2")] == [b"shard 2"]
 
 
 @pytest.fixture

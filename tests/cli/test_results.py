@@ -35,7 +35,7 @@ workflow wf {
 task align {
   input { Int i }
   command <<<
-    for name in out.bam out.bai 's~{i} é.vcf.gz' note; do echo "$name ~{i}" > "$name"; done
+    for name in out.bam out.bai note.md5 's~{i} é.vcf.gz' note; do echo "$name ~{i}" > "$name"; done
     mkdir -p tree/empty; ln -s ../note tree/link; echo "$PWD/ref"
   >>>
   output {
@@ -67,6 +67,7 @@ def test_outputs_are_gathered_under_readable_names_and_nothing_is_overwritten(hp
         *("bams/0/out.bai", "bams/0/out.bam", "bams/1/out.bai", "bams/1/out.bam"),
         *("vcfs/s0 é.vcf.gz", "vcfs/s0 é.vcf.gz.tbi", "vcfs/s1 é.vcf.gz", "vcfs/s1 é.vcf.gz.tbi"),
         *("by_name/b/note", str(escaped.relative_to(out)), "same/given.txt", "tree/tree/link"),
+        *("by_name/b/note.md5", f"{escaped.relative_to(out)}.md5"),
     }
     assert [Path(path).read_text() for path in after["wf.bais"]] == ["out.bai 0\n", "out.bai 1\n"]
     assert (out / "tree/tree/empty").is_dir()
@@ -77,7 +78,7 @@ def test_outputs_are_gathered_under_readable_names_and_nothing_is_overwritten(hp
     assert os.path.samefile(linked["wf.bams"][0], before["wf.bams"][0])
 
     (out / "bams/0/out.bam").unlink()
-    assert "11 had been gathered before" in hpcwdl("outputs", "run", "--to", "out").stderr
+    assert "13 had been gathered before" in hpcwdl("outputs", "run", "--to", "out").stderr
     (out / "bams/0/out.bam").unlink()
     (out / "bams/1/out.bam").write_text("edited")
     held = snapshot(out)

@@ -78,7 +78,8 @@ workflow wf {
 task t {
   input { Int i  Int nap  Int divisor = 1 }
   command <<<
-    case ~{i} in 0) exit 42;; 1) ;; 2) echo x > n;; 3) sleep ~{nap}; kill -9 $$;; *) echo 1 > n;; esac
+    case ~{i} in 0) echo oops; exit 42;; 1) ;; 2) echo x > n;;
+    3) sleep ~{nap}; kill -9 $$;; *) echo 1 > n;; esac
   >>>
   output { File f = "n"  Int n = read_int(f) }
   runtime { cpu: 1 / divisor  memory: "256 MiB" }
@@ -101,6 +102,7 @@ def test_local_errors_fit_the_schema(hpcwdl, tmp_path):
     kinds = {entry["errorType"] for entry in document["tasks"].values()}
     assert kinds >= {"CommandFailed", "OutputError", "EvaluationError"}
     assert "hpcwdl submit FILE ... --reuse run" in result.stderr
+    assert "exited with code 42\n  stdout ends:\n    | oops\n" in result.stderr
     assert "never ran" in hpcwdl("logs", "run", "unready", check=1).stderr
     assert "never became ready" in hpcwdl("debug", "run", "unready", check=1).stderr
     del document["tasks"]["wf.t[0][0]"]["returnCode"]

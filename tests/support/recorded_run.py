@@ -98,6 +98,7 @@ class RecordedRun:
                 if own and final:
                     facts = {"placement": placement, "element": name, "finished": finished}
                     self._book.decide(ledger.Failed(ticket.shard, own, tries, ticket.folder, **facts))
+            log.ring()
         self.now += -(-len(tickets) // width) * seconds
         self._book.commit()
         return self
