@@ -214,8 +214,6 @@ class Checker:
         """False where a repeat's indexes cannot differ in a way that matters: then one stands for all."""
         if any(probe.rule is not _check_path for probe in checks.probes):
             return True
-        if any(f"%({INDEX})s" not in probe.form for probe in checks.deliveries):
-            return True
         # An index is digits, so places that differ in more than their digits differ at every index.
         variables = self.batch.variables | {INDEX: "0"}
         shapes = [re.sub(r"\d", "", str(probe.rule(probe.form % variables))) for probe in checks.deliveries]

@@ -38,7 +38,7 @@ def deliver_outputs(task: Task, stage: Stage, attempt: Attempt, run: RunFolder) 
     delivered = attempt.outputs.setdefault("outputs", [])
     for source, place, output in parcels:
         if place:
-            deliver(source, place, tags=output.tags or None)
+            deliver(source, place, tags=output.tags, spent=source.startswith(f"{stage.work}/"))
         where = place or source
         delivered.append(redact(where) if is_url(where) else os.path.normpath(where))
         if not is_url(where):

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.frontend import Notify, Submission
 from hpcwdl.model import Json
-from hpcwdl.readers.documents import read_document
+from hpcwdl.readers.documents import LazyList, read_document
 from hpcwdl.readers.tables import match_columns, read_table
 from hpcwdl.tes import dsub
 from hpcwdl.tes.checks import variables_used
@@ -34,7 +34,7 @@ class Source:
 
 
 def parsed(submission: Submission, file: Path) -> Json:
-    return submission.parsed[file] if file in submission.parsed else read_document(file)
+    return submission.parsed[file] if file in submission.parsed else read_document(file, lazy=_FORMS)
 
 
 def run_name(text: str, default: str) -> str:
@@ -56,6 +56,7 @@ def read_source(submission: Submission, buckets: dict[str, str], notify: Notify)
     name = run_name(template.get("name", ""), "task")
     batch = Batch(name, form or "task", template, list(dict.fromkeys(folders)), buckets=buckets)
     batch.variables = _common_variables(submission)
+    batch.count = 0 if form else 1
     source = Source(batch, file, [(0, {})], lambda _: str(file), row_file)
     if form == "repeat" or (form is None and (batch.variables or wrapped)):
         batch.form = "repeat"
@@ -130,11 +131,11 @@ def _read_repeat(file: Path, given: Json, batch: Batch) -> int:
     return batch.count
 
 
-def _listed(file: Path, form: Form, given: Json) -> list[Json]:
+def _listed(file: Path, form: Form, given: Json) -> Iterable[Json]:
     if isinstance(given, Path):
-        given = read_document(given)
+        given = read_document(given, lazy=[form])
         given = given.get(form) if isinstance(given, dict) else given
-    if not isinstance(given, list):
+    if not isinstance(given, list | LazyList):
         raise BadInput(f"{file}: {form}: must be a list, with one object for each index")
     return given
 

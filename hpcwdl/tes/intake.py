@@ -1,7 +1,7 @@
 """One pass over a batch's rows, which checks each and hands it on to be stored."""
 
 from collections.abc import Callable
-from itertools import islice
+from itertools import groupby, islice
 
 from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, Problems
 from hpcwdl.frontend import Notify
@@ -37,7 +37,7 @@ class Intake:
                 self._vars(checks, keep)
             elif not self.source.awaits_rows:
                 self._repeat(checks)
-        if not self.batch.count and not self.problems.count:
+        if not (self.batch.count or self.problems.count):
             raise BadInput(f"{self.source.row_file}: there are no rows, so there is nothing to run")
         self._refuse_clashes()
         self.problems.raise_any()
@@ -49,8 +49,8 @@ class Intake:
         self.problems.add(f"{row}: {field}: {problem}" if field else f"{row}: {problem}")
 
     def _repeat(self, checks: TemplateChecks) -> None:
-        self.batch.count = self.batch.count or 1
-        for index, _ in self.source.rows:
+        bound_to_clash = any(f"%({INDEX})s" not in probe.form for probe in checks.deliveries)
+        for index, _ in islice(self.source.rows, 2 if bound_to_clash else None):
             self._number = index
             variables = variables_of(self.batch, index, {})
             self.checker.check_row(checks, index, variables, self._complain)
@@ -58,7 +58,7 @@ class Intake:
                 break
             if index == 0:
                 self._note_images(self.batch.template, variables)
-                if not self.checker.needs_every_index(checks):
+                if not (bound_to_clash or self.checker.needs_every_index(checks)):
                     break
 
     def _vars(self, checks: TemplateChecks, keep: Keep) -> None:
@@ -104,7 +104,8 @@ class Intake:
                 self.images[image] = None
 
     def _refuse_clashes(self) -> None:
-        for clash in islice(self.checker.destinations.clashes(), PROBLEMS_SHOWN):
+        by_place = groupby(self.checker.destinations.clashes(), lambda clash: clash.place)
+        for clash in (next(clashes) for _, clashes in by_place):
             place = redact(clash.place)
             if clash.first == clash.second:
                 problem = f"index {clash.first} would deliver two outputs to {place}; give each its own url"

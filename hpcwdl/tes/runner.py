@@ -28,7 +28,6 @@ class Runner:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._batch: Batch | None = None
-        self._image_folders: dict[tuple[str, str], bool] = {}
 
     def _task(self, shard: Shard) -> Task:
         if "task" in shard.details:
@@ -52,13 +51,10 @@ class Runner:
                 stage = Stage(task, _emptied(task.root) if task.root else attempt.folder.work, attempt.tmpdir)
                 on_host = not any(executor.image in images for executor in task.executors)
                 stage.bring_in(task.inputs, [self._source(entry) for entry in task.inputs], on_host)
-            try:
-                for position, executor in enumerate(task.executors):
-                    with _failing_as(ErrorType.INPUT):
-                        command = self._command(task, executor, images, stage, attempt)
-                    _execute(command, executor, position, len(task.executors), attempt)
-            finally:
-                stage.drop_mount_points()
+            for position, executor in enumerate(task.executors):
+                with _failing_as(ErrorType.INPUT):
+                    command = _command(task, executor, images, stage, attempt)
+                _execute(command, executor, position, len(task.executors), attempt)
             with _failing_as(ErrorType.OUTPUT):
                 self._deliver(task, stage, attempt)
 
@@ -77,44 +73,6 @@ class Runner:
         elif not os.path.exists(path):
             raise ShardError(ErrorType.INPUT, f"the input {redact(path)} does not exist")
         return path
-
-    def _command(
-        self, task: Task, executor: Executor, images: dict[str, Image], stage: Stage, attempt: Attempt
-    ) -> Command:
-        command = Command(
-            executor.command,
-            stdout=_stream(executor.stdout, attempt.folder.stdout, stage, attempt),
-            stderr=_stream(executor.stderr, attempt.folder.stderr, stage, attempt),
-            stdin=_stdin(executor.stdin, stage),
-            workdir=executor.workdir,
-            env=executor.env,
-            image=images.get(executor.image or ""),
-        )
-        workdir = None if executor.workdir in (None, "/") else declared_path(executor.workdir or "")
-        if workdir and (stage.holds(workdir) or not self._has_folder(command.image, workdir, attempt)):
-            stage.add_folder(workdir)
-            if not command.image:
-                command.workdir = stage.host_path(workdir)
-        if command.image:
-            command.mounts, command.reads = stage.for_container()
-            return command
-        stage.for_host()
-        command.argv = [stage.rewrite(argument) for argument in executor.command]
-        command.env = {name: stage.rewrite(value) for name, value in executor.env.items()}
-        command.modules = task.modules
-        if task.nested_images:
-            paths = {name: image.path for name, image in images.items()}
-            command.env[NESTED_IMAGES] = msgspec.json.encode(paths).decode()
-        return command
-
-    def _has_folder(self, image: Image | None, path: str, attempt: Attempt) -> bool:
-        """Docker makes a missing working folder; a folder mounted there regardless could hide a program."""
-        if image is None:
-            return os.path.isdir(path)
-        if (image.path, path) not in self._image_folders:
-            probe = Command(["sh", "-c", 'test -d "$0"', path], os.devnull, os.devnull, image=image)
-            self._image_folders[image.path, path] = attempt.execute(probe) != 1
-        return self._image_folders[image.path, path]
 
     def _deliver(self, task: Task, stage: Stage, attempt: Attempt) -> None:
         if task.manifest:
@@ -145,6 +103,39 @@ def _fingerprint(task: Task) -> dict[str, str]:
     sources = [entry.url or entry.path for entry in task.inputs if not entry.content]
     stamps = stamp_files("/", (source for source in sources if not is_url(source)))
     return {"task text": digest(msgspec.json.encode(task)), "inputs": stamps}
+
+
+def _command(
+    task: Task, executor: Executor, images: dict[str, Image], stage: Stage, attempt: Attempt
+) -> Command:
+    command = Command(
+        executor.command,
+        stdout=_stream(executor.stdout, attempt.folder.stdout, stage, attempt),
+        stderr=_stream(executor.stderr, attempt.folder.stderr, stage, attempt),
+        stdin=_stdin(executor.stdin, stage),
+        workdir=executor.workdir,
+        env=executor.env,
+        image=images.get(executor.image or ""),
+    )
+    workdir = None if executor.workdir in (None, "/") else declared_path(executor.workdir or "")
+    # A folder of ours in place of one that the image or the host has could hide a program.
+    if workdir and (stage.holds(workdir) or not (command.image or os.path.isdir(workdir))):
+        stage.add_folder(workdir)
+        if not command.image:
+            command.workdir = stage.host_path(workdir)
+    if command.image:
+        # A container without mounts can serve the next shard too.
+        if len(task.executors) > 1 or not stage.is_all_streams(executor):
+            command.mounts, command.reads = stage.for_container()
+        return command
+    stage.for_host()
+    command.argv = [stage.rewrite(argument) for argument in executor.command]
+    command.env = {name: stage.rewrite(value) for name, value in executor.env.items()}
+    command.modules = task.modules
+    if task.nested_images:
+        paths = {name: image.path for name, image in images.items()}
+        command.env[NESTED_IMAGES] = msgspec.json.encode(paths).decode()
+    return command
 
 
 def _stream(path: str | None, log: str, stage: Stage, attempt: Attempt) -> str:

@@ -7,13 +7,12 @@ on the host, the declared path is rewritten. Inputs stay in place, as read-only 
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 
 from hpcwdl.attempt import Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.tes.places import ancestors, declared_path, is_within
-from hpcwdl.tes.task import Input, Output, Task, has_wildcard
+from hpcwdl.tes.task import Executor, Input, Output, Task, has_wildcard
 
 MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
 # A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.
@@ -31,7 +30,6 @@ class Stage:
         self._files: set[str] = set()  # our own, or to be written
         self._copies: dict[str, int] = {}  # of inputs, with their modification times
         self._linked: set[str] = set()
-        self._held: set[str] = set()  # empty mount points that stand where inputs belong
         self._pattern: re.Pattern[str] | None = None
         self._declare(task)
 
@@ -153,7 +151,6 @@ class Stage:
 
     def for_host(self) -> None:
         """Show the inputs as links."""
-        self.drop_mount_points()
         for path in self._in_place.keys() - self._linked:
             os.makedirs(os.path.dirname(self.work + path), exist_ok=True)
             with suppress(FileExistsError):
@@ -161,44 +158,35 @@ class Stage:
             self._linked.add(path)
 
     def for_container(self) -> tuple[list[Mount], list[str]]:
-        """The mounts, outermost first, and what must be readable at its own path."""
+        """The mounts, and what must be readable at its own path."""
         singly = dict(self._in_place)
         if len(singly) > MAX_MOUNTED_INPUTS:
             self.for_host()
             self._folders.update(_ordinary_parents(set(singly)))
             singly = {path: source for path, source in singly.items() if not self._in_folder(path)}
+        singly = {path: source for path, source in singly.items() if path != source or self._in_folder(path)}
         mounts = [Mount(source, path) for path, source in singly.items()]
-        for path in filter(self._in_folder, singly.keys() - self._held):
-            self._make_mount_point(path)
+        for path in self._linked & singly.keys():
+            self._linked.remove(path)
+            with suppress(FileNotFoundError):
+                os.unlink(self.work + path)
         for path in self._files | self._folders:
             if not self._in_folder(path):
                 if not os.path.lexists(self.work + path):
                     _touch(self.work + path)
                 mounts.append(Mount(self.work + path, path, writable=True))
         linked = [source for path, source in self._in_place.items() if path not in singly]
-        return sorted(mounts, key=lambda mount: mount.target), linked
+        return mounts, linked
+
+    def is_all_streams(self, executor: Executor) -> bool:
+        """Whether nothing is declared but this executor's streams, which need no mounts."""
+        streams = {executor.stdin, executor.stdout, executor.stderr}
+        words = "\n".join([*executor.command, *executor.env.values(), executor.workdir or ""])
+        declared = self._named | self._in_place.keys()
+        return declared <= streams and not any(f"/{path.split('/')[1]}" in words for path in declared)
 
     def _in_folder(self, path: str) -> bool:
         return not self._folders.isdisjoint(ancestors(path))
-
-    def _make_mount_point(self, path: str) -> None:
-        target = self.work + path
-        if path in self._linked:
-            self._linked.remove(path)
-            with suppress(FileNotFoundError):
-                os.unlink(target)
-        if os.path.isdir(self._in_place[path]):
-            os.makedirs(target, exist_ok=True)
-        elif not os.path.lexists(target):
-            _touch(target)
-        self._held.add(path)
-
-    def drop_mount_points(self) -> None:
-        for path in self._held:
-            remove: Callable[[str], None] = os.rmdir if os.path.isdir(self.work + path) else os.unlink
-            with suppress(OSError):
-                remove(self.work + path)
-        self._held.clear()
 
     def drop_copies(self, keep: list[str]) -> None:
         """Free the space of copied inputs that the task did not change."""

@@ -3,6 +3,7 @@
 import io
 import os
 import shlex
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,17 +24,27 @@ from hpcwdl.tibanna.inputs import map_leaves
 from hpcwdl.tibanna.targets import Result, named_outputs
 
 _AS_TIBANNA = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
+_WRAPPER = """#!/bin/sh
+PATH=$PATH:{folder}
+[ "$2" = run ] || [ "$2" = exec ] || exec {program} "$@"
+quiet=$1 verb=$2
+shift 2
+for word; do
+  case $word in {native}) verb=exec ;; esac
+done
+exec {program} "$quiet" "$verb" {options} "$@"
+"""
 
 
 def main(order_file: str, settings_file: str, manifest: str) -> int:
     order = msgspec.json.decode(Path(order_file).read_bytes(), type=Order)
     settings = msgspec.json.decode(Path(settings_file).read_bytes(), type=Settings)
-    images = msgspec.json.decode(os.environ.get(NESTED_IMAGES, "{}"))
+    images = msgspec.json.decode(os.environ.pop(NESTED_IMAGES, "{}"))
     job = Path(order.root, "inputs.json")
     job.write_bytes(msgspec.json.encode(map_leaves(order.files, _file_object) | order.parameters))
     arguments = [
         *_AS_TIBANNA,
-        *(_container_arguments(settings) if images else ["--no-container"]),
+        *(_container_arguments(settings, images) if images else ["--no-container"]),
         *(f"--preserve-environment={name}" for name in os.environ if name.startswith("HPCWDL_")),
         *(f"--outdir={order.root}/out", f"--tmp-outdir-prefix={order.root}/tmp/"),
         *settings.arguments,
@@ -59,26 +70,34 @@ def _file_object(path: str) -> Json:
     return {"class": "Directory" if os.path.isdir(path) else "File", "location": Path(path).as_uri()}
 
 
-def _container_arguments(settings: Settings) -> list[str]:
+def _container_arguments(settings: Settings, images: dict[str, str]) -> list[str]:
     """cwltool calls `singularity`; the one that it finds is the site's program, with the site's options."""
     runtime = find_runtime(settings.runtime, os.environ)
     if runtime is None:
         sys.exit(missing_runtime(settings.runtime))
     folder = tempfile.mkdtemp()
-    program, options = shlex.quote(runtime), shlex.join(settings.container_options)
     wrapper = Path(folder, "singularity")
+    # cwltool uses `run`, for Docker's entrypoints. In any other image that would not start the command.
+    native = [path for path in images.values() if not _is_from_docker(runtime, path)]
     wrapper.write_text(
-        "#!/bin/sh\n"
-        f"PATH=$PATH:{shlex.quote(os.path.dirname(runtime))}\n"
-        "case $2 in run|exec) quiet=$1 verb=$2; shift 2\n"
-        f'  exec {program} "$quiet" "$verb" {options} "$@";;\n'
-        "esac\n"
-        f'exec {program} "$@"\n'
+        _WRAPPER.format(
+            program=shlex.quote(runtime),
+            folder=shlex.quote(os.path.dirname(runtime)),
+            native="|".join(map(shlex.quote, native or ["/no-image"])),
+            options=shlex.join(settings.container_options),
+        )
     )
     wrapper.chmod(0o700)
     os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
     os.environ.setdefault("CWL_SINGULARITY_CACHE", folder)
     return ["--singularity", "--no-net"]  # the second shares the node's network, as Tibanna does
+
+
+def _is_from_docker(runtime: str, image: str) -> bool:
+    return (
+        b"OCI_ENTRYPOINT"
+        in subprocess.run([runtime, "inspect", "--runscript", image], capture_output=True).stdout
+    )
 
 
 def _make_tool(images: dict[str, str], document: Json, context: LoadingContext) -> Process:

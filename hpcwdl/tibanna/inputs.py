@@ -101,6 +101,8 @@ class Layout:
         if not bucket:
             raise FieldError(path, "needs bucket_name and object_key, or an s3://BUCKET/KEY address")
         url = object_place(bucket, key, self._buckets, path)
+        if not key.strip("/."):
+            raise FieldError(path, f"object_key {key!r} names no object")
         self.rearranged |= bool(target or entry.unzip or is_url(url))
         mounted = f"{ROOT}/input-mounted-{bucket}"
         declared = declared_path(target or f"{mounted if entry.mount else INPUT}/{key}")

@@ -119,7 +119,7 @@ class JobsPlan:
         return self._jobs[self._number(shard.key)].custom_errors
 
     def stopped(self, read_error: Callable[[], Json]) -> None:
-        """Send the logs of the jobs that could not: those killed or never started, and workflows."""
+        """Send the logs of the jobs that did not succeed, but for those whose runner said it all."""
         from hpcwdl.tes.logbook import record_end
 
         error = read_error()

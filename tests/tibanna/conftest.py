@@ -1,0 +1,1 @@
+from support.batches import each_lab, lab  # noqa: F401
