@@ -65,11 +65,13 @@ class Apptainer:
             if image.path not in self._workdirs:
                 self._workdirs[image.path] = recorded_workdir(image.path)
             command = replace(command, workdir=self._workdirs[image.path] or folder.work)
+        if command.mounts:
+            command = replace(command, mounts=[replace(m, target=_tidy(m.target)) for m in command.mounts])
         env = {**self._gpu_env, **env}
         try:
             return self._execute(command, image, folder, env, interactive)
         except NoWorkdir:  # Docker would make it
-            made = Mount(self._scratch.new_folder(), str(command.workdir), writable=True)
+            made = Mount(self._scratch.new_folder(), _tidy(str(command.workdir)), writable=True)
         try:
             return self._execute(
                 replace(command, mounts=[*command.mounts, made]), image, folder, env, interactive
@@ -153,12 +155,9 @@ class Apptainer:
             Mount(writable, writable, writable=True),
             Mount(writable, _CALL, writable=True),
             Mount(self._scratch.tmpdirs, self._scratch.tmpdirs, writable=True),
-            *(
-                replace(mount, target=os.path.normpath("/" + mount.target.lstrip("/")))
-                for mount in command.mounts
-            ),
+            *command.mounts,
         ]
-        return Layout(self._scratch.new_folder(), View(self._run.path, fixed, command.reads, earlier), fixed)
+        return Layout(self._scratch.new_folder(), View(self._run.path, fixed, command, earlier), fixed)
 
     def _argv(self, image: Image, layout: Layout, *options: str) -> list[str]:
         start = [self._runtime, "--silent", "exec", *_ISOLATION, *options]
@@ -219,6 +218,10 @@ class Apptainer:
 def _failure(image: Image, words: str) -> ShardError:
     where = f"{image.reference} did not start on {os.uname().nodename}"
     return ShardError(ErrorType.CONTAINER, f"the container {where}: {words or 'the runtime gave no reason'}")
+
+
+def _tidy(path: str) -> str:
+    return os.path.normpath("/" + path.lstrip("/"))
 
 
 def _end(session: Session) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import stat
 import subprocess
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ from hpcwdl.model import Image
 from hpcwdl.site.settings import Containers
 from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.urls import redact
+
+FAILURE_REMEMBERED_SECONDS = 60  # lest each shard of a scatter pull again
 
 
 class _Unavailable(Exception):
@@ -32,13 +35,14 @@ class ImageStore:
             with suppress(ValueError):
                 name = parse_reference(name).key
             self._copies[name] = copy
-        self._known: dict[tuple[str, ...], Image | str] = {}  # a failure too, lest each shard pull again
+        self._known: dict[tuple[str, ...], tuple[Image | str, float]] = {}  # an image or why not, and when
 
     def obtain(self, names: tuple[str, ...]) -> Image:
         """The first of these images that can be had."""
-        if names not in self._known:
-            self._known[names] = self._first_of(names)
-        outcome = self._known[names]
+        outcome, when = self._known.get(names, ("", float("-inf")))
+        if isinstance(outcome, str) and time.monotonic() - when > FAILURE_REMEMBERED_SECONDS:
+            outcome = self._first_of(names)
+            self._known[names] = outcome, time.monotonic()
         if isinstance(outcome, str):
             raise ShardError(ErrorType.CONTAINER, outcome)
         return outcome

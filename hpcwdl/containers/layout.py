@@ -13,6 +13,7 @@ from hpcwdl.store.files import mark
 HOME = "/hpcwdl/home"  # not the user's own path, where inputs or the image's files may be
 CONTROL = "/hpcwdl/control"
 MOST_ENTRIES_SPLIT = 1000
+_SHM = "/dev/shm"
 _FRESH = (("tmp", "/tmp", 0o1777), ("var_tmp", "/var/tmp", 0o1777), ("home", HOME, 0o700))
 
 
@@ -37,6 +38,11 @@ class Layout:
         self._linked: set[str] = set()
         self._mounts = {mount.target: mount for mount in (*self._private_mounts(), *fixed)}
         try:
+            if any(
+                target.startswith(_SHM + "/") for target in self._mounts
+            ):  # the runtime's has no room for them
+                self._make_point(f"{self._fresh}/shm", is_folder=True)
+                self._mounts.setdefault(_SHM, Mount(f"{self._fresh}/shm", _SHM, writable=True))
             self._settle()
             self._fresh_points = sum(path.startswith(self._fresh) for path in self._points)
             self.link_inputs()
@@ -47,7 +53,9 @@ class Layout:
     def options(self) -> list[str]:
         options = []
         for mount in sorted(self._mounts.values(), key=lambda mount: mount.target.count("/")):
-            fields = ("type=bind", f"source={mount.source}", f"destination={mount.target}")
+            # From /dev to /dev, Apptainer would take it for a device.
+            detour = "/proc/self/root" if _SHM in lineage(mount.target) else ""
+            fields = ("type=bind", f"source={detour}{mount.source}", f"destination={mount.target}")
             # --mount reads CSV, so unlike --bind it can carry any path.
             quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
             options += ["--mount", quoted if mount.writable else quoted + ",ro"]

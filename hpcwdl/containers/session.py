@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 # `kill -1` means every process in sight, so it is used only by the first process of the container's own
 # process table. That succeeds until the last zombie is gone; waiting for a subshell collects them.
 _LOOP = f"""trap : TERM INT HUP
+hpcwdl_shm=$(echo /dev/shm/* /dev/shm/.*)
 echo "first=$$"; echo over
 while read -r hpcwdl_line; do
     (. {CONTROL}/next)
     echo "code=$?"
     hpcwdl_tries=0
     while [ $$ = 1 ] && [ $((hpcwdl_tries += 1)) -lt 5000 ] && kill -9 -1 2>/dev/null; do (:); done
-    for hpcwdl_file in /dev/shm/* /dev/shm/.[!.]*; do [ ! -e "$hpcwdl_file" ] || echo litter; done
+    set -- /dev/shm/* /dev/shm/.*
+    [ "$*" = "$hpcwdl_shm" ] || echo litter
     times; echo over
 done"""
 SHELL = ["/bin/sh", "-c", _LOOP]

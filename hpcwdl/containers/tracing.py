@@ -44,7 +44,7 @@ class Tracer:
             if folder in self._scanned:
                 continue
             self._scanned.add(folder)
-            for entry in _entries(folder[1]):
+            for entry in entries_of(folder[1]):
                 if entry.is_symlink():
                     self._trace_inner_link(folder, entry.path)
                 elif entry.is_dir():
@@ -102,7 +102,7 @@ class Tracer:
                 self.trace_links_in(place)
             elif place not in self._scanned and real != "/":
                 self._scanned.add(place)
-                for entry in _entries(real):
+                for entry in entries_of(real):
                     if entry.name[0] != "." and not self._is_closed(member := self._step(place, entry.name)):
                         self._need(member)
         elif seen not in self.needs:
@@ -121,13 +121,13 @@ class Tracer:
         if folder not in self._companions:
             by_stem = self._companions[folder] = {}
             closed = self._is_closed(folder)
-            for entry in _entries(folder[1]):
+            for entry in entries_of(folder[1]):
                 if (entry.is_symlink() or closed) and (stem := entry.name.partition(".")[0]):
                     by_stem.setdefault(stem, []).append(entry.name)
         return self._companions[folder].pop(name.partition(".")[0], [])
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
     try:
         return list(os.scandir(folder))
     except OSError:

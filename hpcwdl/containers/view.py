@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from hpcwdl.attempt import Mount
-from hpcwdl.containers.tracing import Place, Tracer
+from hpcwdl.attempt import Command, Mount
+from hpcwdl.containers.tracing import Place, Tracer, entries_of
 
 FEW = 16  # past this many binds, neighbours are replaced by their common parent
 CROWD = 32  # past this many directly in the home or /tmp, those get special treatment
@@ -15,7 +15,21 @@ HOST_TMP = "/hpcwdl/host-tmp"
 _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "etc")
 # Binding one of these whole would hide what the image keeps there.
 _IMAGE_FOLDERS = frozenset(
-    ["/", "/dev", "/home", "/opt", "/proc", "/root", "/run", "/sys", "/tmp", "/var", "/var/lib", "/var/tmp"]
+    [
+        "/",
+        "/dev",
+        "/dev/shm",
+        "/home",
+        "/opt",
+        "/proc",
+        "/root",
+        "/run",
+        "/sys",
+        "/tmp",
+        "/var",
+        "/var/lib",
+        "/var/tmp",
+    ]
     + ["/usr", "/usr/local", "/opt/conda", "/hpcwdl"]
     + [f"{top}/{name}" for top in ("", "/usr", "/usr/local", "/opt/conda") for name in _PROGRAM_FOLDERS]
     + [f"{top}/lib/{os.uname().machine}-linux-gnu" for top in ("", "/usr")]
@@ -33,7 +47,7 @@ class View:
     """What one container sees of the host, besides the `fixed` mounts that it has in any case."""
 
     def __init__(
-        self, run_path: str, fixed: Sequence[Mount], reads: Sequence[str], earlier: "View | None" = None
+        self, run_path: str, fixed: Sequence[Mount], command: Command, earlier: "View | None" = None
     ) -> None:
         """`earlier` is the view that this one replaces. It hints at what later shards will read."""
         self._run_path = run_path
@@ -43,10 +57,10 @@ class View:
         self._private: set[str] = earlier._private if earlier else set(lineage(self._home)) - self._system
         self._binds: dict[str, str] = {}  # the container's path, and the host's
         self.tmp_links: set[str] = set()  # names in /tmp that are links into HOST_TMP
-        self._plan(fixed, reads, earlier._binds if earlier else {})
+        self._plan(fixed, command, earlier._binds if earlier else {})
         while crowded := self._crowded_private():
             self._private = {path for path in self._private if crowded not in lineage(path)}
-            self._plan(fixed, reads, {})
+            self._plan(fixed, command, {})
         self._masks = self._mask_dot_files()
         self._relay_tmp = "/tmp" not in self._fixed and sum(map(_is_in_tmp, self._binds.items())) > CROWD
         self._shown = {**self._binds, **dict.fromkeys(self._masks, ""), **self._fixed}
@@ -74,11 +88,11 @@ class View:
             return False
         return all(_shows(self._shown, need) or self._relay(need) for need in needs.items())
 
-    def _plan(self, fixed: Sequence[Mount], reads: Sequence[str], earlier: Mapping[str, str]) -> None:
+    def _plan(self, fixed: Sequence[Mount], command: Command, earlier: Mapping[str, str]) -> None:
         self._tracer = Tracer(self._is_closed, self._run_path)
-        self._tracer.trace(reads)
-        for mount in fixed:
-            if mount.source != mount.target and not mount.writable:
+        self._tracer.trace(command.reads)
+        for mount in command.mounts:
+            if not mount.writable:
                 self._tracer.trace_links_in((mount.target, os.path.realpath(mount.source)))
         # Through a site's writable bind an input could be changed, so it gets a bind of its own.
         read_only = {mount.target: os.path.realpath(mount.source) for mount in fixed if not mount.writable}
@@ -153,7 +167,7 @@ class View:
         return {
             f"{home}/{entry.name}": entry.is_dir()
             for home in homes
-            for entry in os.scandir(self._home)
+            for entry in entries_of(self._home)
             if entry.name.startswith(".") and not entry.is_symlink() and entry.path not in wanted
         }
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from hpcwdl.store.files import read_bytes
@@ -9,6 +10,8 @@ from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.remote import Remote, open_remote
 from hpcwdl.transfer.trees import inside, walk
 from hpcwdl.transfer.urls import TransferError, local_path, redact
+
+DOWNLOADS_AT_ONCE = 8
 
 
 def fetch(url: str, downloads_folder: str, profile: str | None = None) -> str:
@@ -52,9 +55,10 @@ def _download(remote: Remote, draft: str) -> None:
         return
     paths = {inside(draft, name, redact(remote.url)): member for name, member in members.items()}
     os.mkdir(draft)
-    for path, member in paths.items():
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        member.download(path)
+    for folder in {os.path.dirname(path) for path in paths}:
+        os.makedirs(folder, exist_ok=True)
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(lambda path: paths[path].download(path), paths))
 
 
 @contextmanager

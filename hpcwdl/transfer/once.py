@@ -39,20 +39,25 @@ def make_once(path: str, produce: Callable[[str], None], waiting: Callable[[], N
 def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None:
     own = f"{lock}/{os.uname().nodename}@{os.getpid()}@{unique_name()}"
     token = f"{own}/held"  # gone if someone took us for dead and removed the draft
+
+    def is_still_ours() -> bool:
+        return os.path.exists(token) and not os.path.exists(path)
+
     with suppress(OSError):  # whoever may write beside the lock may clear it
         os.chmod(lock, stat.S_IMODE(os.stat(os.path.dirname(lock)).st_mode))
-    os.mkdir(own)
     try:
-        mark(token)
-        if not os.path.exists(path):
-            with _heartbeat(lock):
-                produce(f"{own}/draft")
-            if os.path.exists(token) and not os.path.exists(path):
+        with suppress(FileNotFoundError):
+            os.mkdir(own)
+            mark(token)
+        try:
+            if is_still_ours():
+                with _heartbeat(lock):
+                    produce(f"{own}/draft")
+            if is_still_ours():
                 os.rename(f"{own}/draft", path)
-    except Exception:
-        lost_lock = not os.path.isdir(own)
-        if not (lost_lock or os.path.exists(path)):
-            raise
+        except Exception:
+            if is_still_ours():
+                raise
     finally:
         shutil.rmtree(own, ignore_errors=True)
         with suppress(OSError):

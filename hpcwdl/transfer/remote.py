@@ -24,9 +24,10 @@ _SIGNING_FIELD = re.compile(
 class Remote:
     """One file or folder on a server."""
 
-    def __init__(self, url: str, profile: str | None) -> None:
+    def __init__(self, url: str, profile: str | None, size: int | None = None) -> None:
         self.url = url
         self.profile = profile
+        self._listed_size = size
 
     def place(self) -> tuple[str, str]:
         """What identifies its folder, free of secrets, and its own name."""
@@ -49,6 +50,8 @@ class Remote:
         return self._call("read", lambda fs: bytes(fs.cat_file(self.url)))
 
     def size(self) -> int:
+        if self._listed_size is not None:
+            return self._listed_size
         size: int | None = self._call("find the size of", lambda fs: fs.size(self.url))
         if size is None:
             raise TransferError(f"cannot find the size of {redact(self.url)}: the server does not tell it")
@@ -74,10 +77,10 @@ class Remote:
 class WebFile(Remote):
     """An http or https URL. One that ends in a slash is a folder, read from its index page."""
 
-    def __init__(self, url: str, profile: str | None = None) -> None:
+    def __init__(self, url: str) -> None:
         scheme, rest = url.partition("#")[0].split("://", 1)
         # What is already escaped stays as it is, or a signature would no longer match.
-        super().__init__(f"{scheme.lower()}://" + quote(rest, safe="%/:?@!$&'()*+,;=[]"), profile)
+        super().__init__(f"{scheme.lower()}://" + quote(rest, safe="%/:?@!$&'()*+,;=[]"), None)
 
     def place(self) -> tuple[str, str]:
         parts = urlsplit(self.url)
@@ -137,8 +140,8 @@ class WebFile(Remote):
 class S3Object(Remote):
     """An s3 URL. Its key is literal: `%`, `?` and `#` are ordinary characters."""
 
-    def __init__(self, url: str, profile: str | None) -> None:
-        super().__init__("s3://" + url.split("://", 1)[1], profile)
+    def __init__(self, url: str, profile: str | None, size: int | None = None) -> None:
+        super().__init__("s3://" + url.split("://", 1)[1], profile, size)
         if redact(self.url) != self.url:
             raise TransferError(f"{redact(url)}: give S3 keys in an AWS profile, not in the URL")
 
@@ -150,12 +153,12 @@ class S3Object(Remote):
         prefix = self.url.rstrip("/").removeprefix("s3://") + "/"
         if not self.url.endswith("/") and self._call("find", lambda fs: fs.info(self.url))["type"] == "file":
             return None
-        keys = self._call("list", lambda fs: fs.find(prefix))
+        keys = self._call("list", lambda fs: fs.find(prefix, detail=True))
         if not keys:
             self._call("find", lambda fs: fs.info(prefix))
         return {
-            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile)
-            for key in keys
+            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile, facts["size"])
+            for key, facts in keys.items()
             if key.startswith(prefix) and not key.endswith("/")
         }
 

@@ -5,7 +5,8 @@ import re
 from hpcwdl.errors import HpcwdlError
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
-REMOTE_SCHEMES = ("http", "https", "s3")
+# The second form is a password with an unescaped / ? or # in it.
+_USER = re.compile(r"://(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)")
 
 
 class TransferError(HpcwdlError):
@@ -38,5 +39,5 @@ def redact(url: str) -> str:
     scheme = scheme_of(url)
     if scheme in ("", "file"):
         return url
-    url = re.sub(r"://[^/]*@", "://", url, count=1)
+    url = _USER.sub("://", url, count=1) if _USER.match(url, len(scheme)) else url
     return url if scheme == "s3" else re.split(r"[?#]", url, maxsplit=1)[0]

@@ -201,6 +201,18 @@ def test_shards_with_a_folder_each_soon_share(contained, tmp_path):
     assert len(containers) == 2
 
 
+def test_scratch_and_inputs_in_shared_memory(make_element, sif):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        element = make_element(sif, scratch=folder)
+        data = write(Path(folder, "data/f"))
+        assert cat(element, data) == "x"
+        assert "Read-only" in element(["touch", data], reads=[data]).err
+        first = element.container()
+        element.says('touch "$TMPDIR/f" /tmp/f')
+        assert element.container() == first
+        element.launcher.close()
+
+
 def test_mounts(contained, tmp_path):
     write(tmp_path / "set/a", "a")
     link(tmp_path / "set/far", write(tmp_path / "far/f", "f"))

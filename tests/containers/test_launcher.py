@@ -41,6 +41,11 @@ def test_exit_codes(element):
     assert (missing.code, "no-such-program" in missing.err) == (127, True)
 
 
+def test_a_broken_pipe_ends_a_writer_quietly(element):
+    result = element(["bash", "-c", 'yes | head -1; echo "${PIPESTATUS[0]}"'])
+    assert (result.out, result.err) == ("y\n141\n", "")
+
+
 def test_streams(element, tmp_path):
     (tmp_path / "in").write_text("from outside\n")
     with element.shard():

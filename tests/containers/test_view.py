@@ -7,6 +7,7 @@ from unittest.mock import patch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcwdl.attempt import Command
 from hpcwdl.containers.view import View, lineage
 
 FOLDERS = ["home", "home/a", "home/a/b", "home/.c", "disk", "disk/d", "disk/d/e", "far/f/g"]
@@ -55,7 +56,7 @@ def test_every_input_resolves_to_the_same_file(links, picks):
         for pick in picks:
             path = files[-1 - pick % len(files)]
             if view is None or not view.admits([path]):
-                view = View(f"{root}/run", [], [path], view)
+                view = View(f"{root}/run", [], Command([], "", "", reads=[path]), view)
             binds = {mount.target: mount.source for mount in view.mounts("", "")}
             assert resolve_inside(path, binds) == os.path.realpath(path)
             assert not set(binds.values()) & set(lineage(f"{root}/home"))

@@ -9,21 +9,12 @@ import shutil
 import socket
 import subprocess
 import tarfile
-import time
 import urllib.request
 from pathlib import Path
 
 import pytest
-
-USUAL_FOLDERS = ("/opt/apptainer/bin",)
-
-
-def require(program, package):
-    """A program's path. Without it the test is skipped, or under CI fails."""
-    path = shutil.which(program)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program} ({package})")
-    return path
+from support.cluster import until
+from support.needs import require
 
 
 def make_root(folder: Path, programs=("bash",), shell=True) -> Path:
@@ -34,9 +25,9 @@ def make_root(folder: Path, programs=("bash",), shell=True) -> Path:
     (folder / "etc/group").write_text("root:x:0:\n")
     for place in ("etc", "opt", "usr"):
         (folder / place / "of-the-image").write_text("image\n")
-    busybox = require("busybox", "busybox-static")
+    busybox = require("busybox", "test images are made from busybox-static")
     for program in ("busybox", *programs):
-        path = require(program, program)
+        path = require(program, "a test image is made from it")
         shutil.copy(path, folder / "bin" / Path(program).name)
         for library in re.findall(
             r"/\S+", subprocess.run(["ldd", path], capture_output=True, text=True).stdout
@@ -109,11 +100,7 @@ def _digest(content):
 
 @pytest.fixture(scope="session")
 def apptainer():
-    """The program's path. Its folder is on PATH from here on."""
-    with pytest.MonkeyPatch.context() as patch:
-        if not shutil.which("apptainer"):
-            patch.setenv("PATH", os.pathsep.join([os.environ["PATH"], *USUAL_FOLDERS]))
-        yield require("apptainer", "from conda-forge, with squashfuse")
+    return require("apptainer", "conda-forge has it, and squashfuse")
 
 
 @pytest.fixture(scope="session")
@@ -124,7 +111,7 @@ def sif(apptainer, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def registry(apptainer, tmp_path_factory):
-    program = require("docker-registry", "docker-registry")
+    program = require("docker-registry", "images are pulled from it")
     folder = tmp_path_factory.mktemp("registry")
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as archive:
@@ -141,9 +128,7 @@ def registry(apptainer, tmp_path_factory):
     with open(folder / "log", "wb") as log:
         server = subprocess.Popen([program, "serve", folder / "config.yml"], stdout=log, stderr=log)
     try:
-        while not _is_listening(port):
-            assert server.poll() is None, (folder / "log").read_text()
-            time.sleep(0.02)
+        until(lambda: _is_listening(port), "the registry to listen")
         yield Registry(f"127.0.0.1:{port}", folder / "log", layer.getvalue())
     finally:
         server.terminate()

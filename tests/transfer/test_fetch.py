@@ -28,6 +28,9 @@ def test_urls_are_told_from_paths():
     assert all(map(is_url, ["https://a/b", "S3://b/k", "file:///x"]))
     assert not any(map(is_url, ["/a/b://c", "a:b", "reads.fq", "a b://c"]))
     assert redact("https://me:p@ss@host/a?sig=1#x") == "https://host/a"
+    assert redact("s3://KEY:abc/def@bucket/k") == "s3://bucket/k"
+    assert redact("https://host:8443/a@b?next=x://y@secret") == "https://host:8443/a@b"
+    assert redact("https://host?mail=a@secret") == "https://host"
     assert redact("s3://bucket/a?b@c#d") == "s3://bucket/a?b@c#d"
 
 
