@@ -21,7 +21,7 @@ from hpcwdl.tes.resources import BACKEND_PARAMETERS, amount
 from hpcwdl.tes.schema import Complain
 from hpcwdl.tes.task import has_wildcard
 from hpcwdl.tes.template import INDEX, PLACEHOLDER, Batch
-from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url
+from hpcwdl.transfer.urls import is_url
 
 Rule = Callable[[str], object]  # raises ValueError
 _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[^/]+)+")
@@ -183,7 +183,7 @@ class Checker:
             return None
         if not place.startswith("/"):
             if is_url(place):
-                require_reachable(place, REMOTE_SCHEMES)
+                require_reachable(place, ("http", "https", "s3"))
                 return None
             place = self._resolve(self.resolvers, place)
         if not os.access(place, os.R_OK):

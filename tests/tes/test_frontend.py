@@ -53,17 +53,29 @@ def delivering(*urls, **fields):
     [
         ({"executors": []}, "executors: is missing"),
         ({"executors": [{"command": "ls -l"}]}, "executors[0].command: must be a list"),
-        ({"template": {"executors": [{"comand": []}]}}, "template.executors[0].comand: is not a field of a TES task; did you mean 'command'"),
+        (
+            {"template": {"executors": [{"comand": []}]}},
+            "template.executors[0].comand: is not a field of a TES task; did you mean 'command'",
+        ),
         ({"executors": [{"cmd": ["a"], "command": ["b"]}]}, "repeats command"),
         (TRUE | {"volumes": ["/a/../.."]}, "volumes[0]: '/a/../..' may not contain '..'"),
-        (TRUE | {"inputs": [{"path": "in", "content": "x"}]}, "inputs[0].path: 'in' must be an absolute path"),
+        (
+            TRUE | {"inputs": [{"path": "in", "content": "x"}]},
+            "inputs[0].path: 'in' must be an absolute path",
+        ),
         (TRUE | {"inputs": [{"path": "/in", "url": "/no/such"}]}, "inputs[0].url: /no/such does not exist"),
         (TRUE | {"inputs": [{"path": "/in", "url": "/etc", "type": "FILE"}]}, "/etc is not a file"),
         (TRUE | {"inputs": [{"path": "/in", "url": "gs://c/k"}]}, "map the bucket"),
         (TRUE | {"outputs": [{"path": "/o/*", "url": "/x"}]}, "outputs[0].path_prefix: is needed"),
         (TRUE | {"resources": {"cpus": -1}}, "resources.cpu_cores: '-1' must be a number"),
-        (TRUE | {"resources": {"backend_parameters": {"time": "soon"}}}, "backend_parameters.time: 'soon' is not a duration"),
-        (TRUE | {"resources": {"backend_parameters": {"qoss": "x"}, "backend_parameters_strict": True}}, "did you mean 'qos'"),
+        (
+            TRUE | {"resources": {"backend_parameters": {"time": "soon"}}},
+            "backend_parameters.time: 'soon' is not a duration",
+        ),
+        (
+            TRUE | {"resources": {"backend_parameters": {"qoss": "x"}, "backend_parameters_strict": True}},
+            "did you mean 'qos'",
+        ),
         (delivering("s3://b/../x"), "outputs[0].url: the key '../x' may not contain '..'"),
         (delivering("https://example.org/x"), "cannot be used here"),
         (delivering("/x", "/x"), "two outputs to /x"),
@@ -76,16 +88,34 @@ def delivering(*urls, **fields):
         ({"template": TRUE, "vars": [{}, "x"]}, "vars[1]: must be a map"),
         ({"template": TRUE, "vars": [{"TASK_INDEX": 5}]}, "vars[0]: TASK_INDEX is set by hpcwdl"),
         ({"template": delivering("/{% A %}"), "repeat": 5}, "outputs[0].url: the variable A has no value"),
-        ({"template": delivering("/{% A %}"), "vars": [{"A": 1}, {"B": 1}]}, "vars[1]: outputs[0].url: the variable A"),
+        (
+            {"template": delivering("/{% A %}"), "vars": [{"A": 1}, {"B": 1}]},
+            "vars[1]: outputs[0].url: the variable A",
+        ),
         ({"template": delivering("/out/{% A %}"), "vars": [{"A": "../etc"}]}, "out of its folder"),
         ({"template": delivering("/x"), "repeat": 10**6}, "indexes 0 and 1 would both deliver to /x"),
-        ({"template": delivering("/x/{% TASK_INDEX %}", "/x/1{% TASK_INDEX %}"), "repeat": 11}, "indexes 0 and 10"),
-        ({"template": delivering("{% U %}"), "vars": [{"U": "s3://b/k"}, {"U": "/c"}, {"U": "file:///b//k"}]}, "indexes 0 and 2"),
-        ({"template": delivering("{% U %}", type="DIRECTORY"), "vars": [{"U": "/d/e"}, {"U": "/d/"}]}, "both deliver to /d;"),
-        ({"template": {}, "partials": [TRUE, {"executors": [{"image": "x"}]}]}, "partials[1]: executors[0].command: is missing"),
+        (
+            {"template": delivering("/x/{% TASK_INDEX %}", "/x/1{% TASK_INDEX %}"), "repeat": 11},
+            "indexes 0 and 10",
+        ),
+        (
+            {
+                "template": delivering("{% U %}"),
+                "vars": [{"U": "s3://b/k"}, {"U": "/c"}, {"U": "file:///b//k"}],
+            },
+            "indexes 0 and 2",
+        ),
+        (
+            {"template": delivering("{% U %}", type="DIRECTORY"), "vars": [{"U": "/d/e"}, {"U": "/d/"}]},
+            "both deliver to /d;",
+        ),
+        (
+            {"template": {}, "partials": [TRUE, {"executors": [{"image": "x"}]}]},
+            "partials[1]: executors[0].command: is missing",
+        ),
         ({"template": delivering("/x"), "partials": [{}, {}]}, "indexes 0 and 1"),
     ],
-)  # fmt: skip
+)
 def test_refusals_name_the_field(prepare, document, message):
     with pytest.raises(BadInput) as refusal:
         prepare(document)
@@ -185,12 +215,18 @@ def test_destinations_clash_exactly_when_one_holds_another(places):
     ("text", "expected"),
     [
         ("/outs/a", "W/outs/a"),
-        ("cd /outs && cat </outs/a >'/outs/b' --x=/outs:/outs/c -o/outs/d", "cd W/outs && cat <W/outs/a >'W/outs/b' --x=W/outs:W/outs/c -oW/outs/d"),
-        ("ls /tmp/declared /tmp /tmp/other /tmp/declared.bak", "ls W/tmp/declared /tmp /tmp/other /tmp/declared.bak"),
+        (
+            "cd /outs && cat </outs/a >'/outs/b' --x=/outs:/outs/c -o/outs/d",
+            "cd W/outs && cat <W/outs/a >'W/outs/b' --x=W/outs:W/outs/c -oW/outs/d",
+        ),
+        (
+            "ls /tmp/declared /tmp /tmp/other /tmp/declared.bak",
+            "ls W/tmp/declared /tmp /tmp/other /tmp/declared.bak",
+        ),
         ('/outside ./outs a/outs $X/outs "$X"/outs ${X}/outs $(pwd)/outs s3://outs/a', None),
         ("file:///outs/a", "file://W/outs/a"),
     ],
-)  # fmt: skip
+)
 def test_only_declared_paths_are_rewritten_for_the_host(tmp_path, text, expected):
     stage = Stage(Task(outputs=[Output("/outs/a"), Output("/tmp/declared")]), str(tmp_path), "")
     assert stage.rewrite(text).replace(str(tmp_path), "W") == (expected or text)

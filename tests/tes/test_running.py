@@ -32,7 +32,8 @@ def test_a_task_with_every_field(each_lab):
                 env={"WORD": "$HOME"},
             ),
             sh(
-                "mkdir -p /glob/x /dir/empty; cp /logs/err /glob/x/1.txt; : > /glob/x/2.no; echo top > /top; ln -s /tmp/in /dir/link"
+                "mkdir -p /glob/x /dir/empty; cp /logs/err /glob/x/1.txt; : > /glob/x/2.no;"
+                "echo top > /top; ln -s /tmp/in /dir/link"
             ),
         ],
         "outputs": [

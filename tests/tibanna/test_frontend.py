@@ -56,13 +56,19 @@ def delivering(target, **args):
         (job(command=3), "args.command: expected str | array | null, got int"),
         (job(language="cwl", cwl_version="draft-3"), "args.cwl_version: draft-3 is not supported"),
         (job(**WDL, wdl_child_filenames=["../x"]), "args.wdl_child_filenames: '../x' would not stay inside"),
-        (job(**WDL, output_target={"t.g": "x"}), "args.output_target.t.g: the workflow has no such file output; did you mean 't.f'"),
+        (
+            job(**WDL, output_target={"t.g": "x"}),
+            "args.output_target.t.g: the workflow has no such file output; did you mean 't.f'",
+        ),
         (job(**WDL, input_parameters={"t.z": 1}), "is not an input of t"),
         (job(config={"instance_type": "q9.huge", "cpu": 0}), 'add [instance_types."q9.huge"]'),
         (job(config={"ebs_size": "lots"}), "config.ebs_size: 'lots' must be"),
         (job(config={"behavior_on_capacity_limit": "panic"}), "config.behavior_on_capacity_limit: invalid"),
         (job(top={"jobid": "../x"}), "jobid: names the job's log files"),
-        (job(custom_errors=[{"error_type": "E", "pattern": "("}]), "args.custom_errors[0].pattern: is not a regular"),
+        (
+            job(custom_errors=[{"error_type": "E", "pattern": "("}]),
+            "args.custom_errors[0].pattern: is not a regular",
+        ),
         (reading(object_key="gone"), "/gone does not exist"),
         (reading(object_key="../a"), "args.input_files.x: the key '../a' may not contain '..'"),
         (reading(object_key="/"), "args.input_files.x: object_key '/' names no object"),
@@ -84,7 +90,7 @@ def delivering(target, **args):
         (job(dependency={"job_id": ["nobody"]}), "dependency: no job has the jobid or run_name 'nobody'"),
         ([job(top={"jobid": a}, dependency={"job_id": [b]}) for a, b in ("ab", "ba")], "wait for each other"),
     ],
-)  # fmt: skip
+)
 def test_refusals_name_the_field(prepare, document, message):
     with pytest.raises(BadInput) as refusal:
         prepare(document)
@@ -99,9 +105,16 @@ def test_refusals_name_the_field(prepare, document, message):
         ({"instance_type": ["c5.4xlarge", "t3.small"], "cpu": 64, "mem": 1, "ebs_size": 3}, (2, 2, 15, 0)),
         ({"instance_type": "big.metal", "ebs_size": "5.5x"}, (128, 512, 22 + 5, 0)),
         ({"instance_type": "t2.micro", "spot_instance": True}, (1, 1, 15, 100)),
-        ({"instance_type": "t2.micro", "spot_instance": True, "behavior_on_capacity_limit": "retry_without_spot"}, (1, 1, 15, 1)),
+        (
+            {
+                "instance_type": "t2.micro",
+                "spot_instance": True,
+                "behavior_on_capacity_limit": "retry_without_spot",
+            },
+            (1, 1, 15, 1),
+        ),
     ],
-)  # fmt: skip
+)
 def test_config_becomes_a_request(prepare, config, expected):
     os.truncate("a", 4 * GIB)
     [shard] = prepare(reading() | {"config": {"log_bucket": "b", **config}}).take(9)
