@@ -5,6 +5,7 @@ The `as_*` functions also take values that are typed already, and raise ValueErr
 
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
 from hpcwdl.errors import BadInput
@@ -26,12 +27,30 @@ class Cell(str):
     """Text whose type the target decides: 007 is a String as written, or the Int 7."""
 
     __slots__ = ()
+    doubtful_marks = ","  # those that leave it open whether a fraction's 1,234 is about one or a thousand
 
 
 class SemicolonCell(Cell):
     """A cell of a semicolon table, whose author may write one thousand as 1.000."""
 
     __slots__ = ()
+    doubtful_marks = ",."
+
+
+class DecimalCommaCell(SemicolonCell):
+    """The same, in a column whose other numbers show that its commas are decimal marks."""
+
+    __slots__ = ()
+    doubtful_marks = "."
+
+
+def semicolon_column_kind(cells: Iterable[str]) -> type[Cell]:
+    """By the decimal marks that leave no doubt, like that of 0,25."""
+    numbers = (cell for cell in map(str.strip, cells) if _DECIMAL.fullmatch(cell))
+    sure = "".join(number for number in numbers if not _THOUSANDS_OR_DECIMALS.fullmatch(number))
+    if ("," in sure) == ("." in sure):
+        return SemicolonCell
+    return DecimalCommaCell if "," in sure else Cell
 
 
 def as_int(cell: Json) -> int:
@@ -46,7 +65,7 @@ def as_int(cell: Json) -> int:
 
 
 def as_float(cell: Json) -> float:
-    number = float(_number(cell, "a number", doubtful_marks=",." if isinstance(cell, SemicolonCell) else ","))
+    number = float(_number(cell, "a number", getattr(cell, "doubtful_marks", ",")))
     if not math.isfinite(number):
         raise ValueError(f"{_shown(cell)} is too large a number")
     return number

@@ -3,12 +3,12 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import TextIO
 
 from hpcwdl.errors import BadInput
-from hpcwdl.readers.cells import Cell, SemicolonCell
+from hpcwdl.readers.cells import Cell, semicolon_column_kind
 from hpcwdl.readers.grid import HEADER_SEARCH_ROWS, Grid
 from hpcwdl.readers.headers import HeaderGuess, guess_header
 from hpcwdl.units import MIB, show_size
@@ -30,8 +30,9 @@ def read_delimited(stream: TextIO, path: Path, known: Sequence[str]) -> Grid:
     if not readings:
         raise BadInput(f"{path}: is empty")
     best = max(readings, key=_Reading.likelihood)  # of equals, the first
-    kind = SemicolonCell if best.separator == ";" else Cell
-    return Grid(path, "line", best.header_line, best.header, lambda: _records(stream, path, best), kind)
+    return Grid(
+        path, "line", best.header_line, best.header, lambda: _records(stream, path, best), best.kinds()
+    )
 
 
 class _Reading:
@@ -49,6 +50,12 @@ class _Reading:
         rows = [(reader.line_num, row) for row in reader]
         guess = guess_header([row for _, row in rows], known)
         return cls(separator, guess, rows) if guess else None
+
+    def kinds(self) -> list[type[Cell]] | None:
+        if self.separator != ";":
+            return None
+        columns = islice(zip_longest(self.header, *self.below, fillvalue=""), len(self.header))
+        return [semicolon_column_kind(column[1:]) for column in columns]
 
     def likelihood(self) -> tuple[int, bool, int, int]:
         width = len(self.header)

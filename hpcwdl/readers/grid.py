@@ -20,7 +20,7 @@ class Grid:
         header_number: int,
         header: list[str],
         records: Callable[[], Iterable[tuple[int, list[str]]]],
-        kind: type[Cell] = Cell,
+        kinds: list[type[Cell]] | None = None,
     ) -> None:
         self.path = path
         self.unit = unit
@@ -28,14 +28,14 @@ class Grid:
         while not self._names[-1]:
             self._names.pop()
         self._records = records
-        self._kind = kind
+        self._kinds = kinds or [Cell] * len(header)
         self.columns = [name for name in self._names if name]
         if twice := [name for name, count in Counter(self.columns).items() if count > 1]:
             raise BadInput(f"{path}, {unit} {header_number}: two columns are named {twice[0]!r}; rename one")
 
     def rows(self) -> Iterator[tuple[int, dict[str, Json]]]:
         """Rows with a cell outside every column are left out, and named together at the end."""
-        names, kind, width = self._names, self._kind, len(self._names)
+        names, kinds, width = self._names, self._kinds, len(self._names)
         # An unnamed first column is the row numbers that R and pandas add.
         gaps = [position for position, name in enumerate(names) if position and not name]
         header = {name: name for name in self.columns} if len(self.columns) > 1 else None
@@ -46,7 +46,7 @@ class Grid:
                 continue
             row = {
                 name: kind(text)
-                for name, cell in zip(names, cells, strict=False)
+                for name, kind, cell in zip(names, kinds, cells, strict=False)
                 if name and (text := cell.strip())
             }
             if row and row != header:  # tables joined with cat repeat their header

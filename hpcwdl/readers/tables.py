@@ -52,7 +52,7 @@ def read_table(path: Path, known: Sequence[str] = ()) -> Table:
     if suffix in YAML_SUFFIXES:
         items = _items(parse_yaml(stream.read(), path), path)
         return _object_table(path, "row", lambda: enumerate(items, 1))
-    if re.match(r"\{.*\}\s*(\n|$)", start) or (start.startswith("{") and suffix != ".json"):
+    if suffix in (".jsonl", ".ndjson") or _starts_json_lines(start, suffix):
         return _object_table(path, "line", lambda: _json_lines(stream, path))
     if re.match(r"\[\s*[{\]]", start) or suffix == ".json":
         text = stream.read()
@@ -60,6 +60,11 @@ def read_table(path: Path, known: Sequence[str] = ()) -> Table:
         return _object_table(path, "row", lambda: enumerate(pieces, 1))
     grid = read_delimited(stream, path, known)
     return Table(path, grid.columns, grid.unit, grid.rows)
+
+
+def _starts_json_lines(start: str, suffix: str) -> bool:
+    """A .json file that starts with { may be JSON Lines, or a document that is no table."""
+    return bool(re.match(r"\{.*\}\s*(\n|$)" if suffix == ".json" else r"\{", start))
 
 
 def _json_lines(stream: TextIO, path: Path) -> Iterator[tuple[int, Json]]:

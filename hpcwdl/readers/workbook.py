@@ -8,22 +8,19 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    CellError,
-    MergedCellsNotLoaded,
-    MergedCellsNotSupported,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+import python_calamine
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hpcwdl.errors import BadInput
+from hpcwdl.model import Json
 from hpcwdl.readers.grid import HEADER_SEARCH_ROWS, Grid
 from hpcwdl.readers.headers import guess_header
 from hpcwdl.readers.text import MAX_FILE_BYTES
 from hpcwdl.units import show_size
+
+# Python 3.10 gets a release of calamine that has neither option.
+_HAS_OPTIONS = hasattr(python_calamine, "CellError")
+_KEEP_ERRORS: dict[str, Json] = {"preserve_errors": True} if _HAS_OPTIONS else {}
 
 
 def read_workbook(content: bytes, path: Path, known: Sequence[str]) -> Grid:
@@ -66,7 +63,7 @@ def _records(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
         return
     merged = _merged_down(sheet, first_column=sheet.start[1])
     carried: dict[int, tuple[str, int]] = {}  # column -> text, and the last row that shows it
-    rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    rows: Iterator[Sequence[object]] = sheet.iter_rows(**_KEEP_ERRORS)
     for position, values in enumerate(rows):
         cells = [value if isinstance(value, str) else _text(value) for value in values]
         if merged and any(cells):
@@ -80,17 +77,19 @@ def _records(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
 def _merged_down(sheet: CalamineSheet, first_column: int) -> dict[int, list[tuple[int, int]]]:
     """A cell merged down a column is stored in its first row only. By that row: its column and last row."""
     merged: dict[int, list[tuple[int, int]]] = {}
-    with suppress(MergedCellsNotLoaded, MergedCellsNotSupported):
-        for (top, left), (bottom, right) in sheet.merged_cell_ranges:
+    with suppress(CalamineError):  # ods
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
             if left == right and 0 <= left - first_column < sheet.width:
                 merged.setdefault(top, []).append((left - first_column, bottom))
     return merged
 
 
 def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    if not _HAS_OPTIONS:
+        return book.get_sheet_by_name(name)
     try:
         return book.get_sheet_by_name(name, load_merged_cells=True)
-    except MergedCellsNotSupported:  # ods
+    except python_calamine.MergedCellsNotSupported:  # ods
         return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
@@ -104,4 +103,4 @@ def _text(value: object) -> str:
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(round(value.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    return value.value if isinstance(value, CellError) else str(value)
+    return str(getattr(value, "value", value))  # an error cell's value is its text, like #N/A

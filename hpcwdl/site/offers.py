@@ -53,7 +53,8 @@ class Offer:
         # Nodes whose memory Slurm was never told report 1 MiB, and any --mem would be refused.
         self.unmetered = all(shape.memory <= MIB for shape in partition.shapes)
         site_time = first_set(own.max_time, site.limits.max_time)
-        self.max_time = min(partition.max_time or math.inf, site_time or math.inf)
+        limits = [max(limit // 60 * 60, 60) for limit in (partition.max_time, site_time) if limit]
+        self.max_time: float = min(limits, default=math.inf)
 
     def fit(self, request: Request, give: Give) -> Fit | None:
         """The placement that keeps most of the request, if a node can hold it."""
@@ -132,7 +133,7 @@ class Offer:
         return Size(
             cpu=min(shape.cpu, first_set(own.max_cpu, first_set(limits.max_cpu, shape.cpu))),
             memory=min(memory, first_set(own.max_memory, first_set(limits.max_memory, memory))) // MIB * MIB,
-            time=self.max_time if self.max_time == math.inf else max(self.max_time // 60 * 60, 60),
+            time=self.max_time,
             gpus=min(gpus, first_set(own.max_gpus, first_set(limits.max_gpus, gpus))),
             tmp=shape.tmp // MIB * MIB,
         )
@@ -163,11 +164,14 @@ class Offer:
     def _constraint(self, request: Request) -> str | None:
         return request.constraint or first_set(self.own.constraint, self.site.defaults.constraint) or None
 
+    def _unasked_time(self) -> int | None:
+        """Slurm's own default is spelt out where we know it, since Slurm can pick one that never starts."""
+        if default := self.partition.default_time:
+            return int(min(_round_up(default, 60), self.max_time))
+        return int(self.max_time) if self.max_time < (self.partition.max_time or math.inf) else None
+
     def _placement(self, request: Request, size: Size, gpu_type: str | None) -> Placement:
         site, own = self.site, self.own
-        # With no time given Slurm applies the partition's own default, which may be over the site's limit.
-        unasked = self.partition.default_time or self.partition.max_time or math.inf
-        time = size.time or (self.max_time // 60 * 60 or 60 if unasked > self.max_time else 0)
         options = (*site.slurm.sbatch_options, *own.sbatch_options)
         gpu_option = own.gpu_option or site.slurm.gpu_option
         if gpu_option == "gres" and any(option.startswith("--gres=") for option in options):
@@ -176,7 +180,7 @@ class Offer:
             partition=self.name,
             cpu=size.cpu,
             memory=size.memory,
-            time=int(time) or None,
+            time=int(size.time) or self._unasked_time(),
             gpus=size.gpus,
             gpu_type=gpu_type,
             tmp=size.tmp,

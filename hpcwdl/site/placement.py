@@ -31,7 +31,7 @@ class Placer:
         """Raises ShardError if no partition can hold the request, and it may not be cut to fit.
 
         `preemptible` prefers a partition that the site marks so. A placement's time is None where neither the
-        task nor the site gives one: Slurm then applies its own default, within limits that we cannot see.
+        task, the site nor the partition has a default: Slurm then gives the most that it allows.
         """
         found = self._remembered(request, preemptible, clamp)
         if isinstance(found, str):

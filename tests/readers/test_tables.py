@@ -4,6 +4,7 @@ import io
 
 import openpyxl
 import pytest
+import python_calamine
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,6 +87,14 @@ def test_semicolon_tables_have_decimal_commas_and_doubtful_points(table):
         as_float(second["depth"])
 
 
+@pytest.mark.parametrize(("sure", "doubtful"), [("0,25", "1,125"), ("0.25", "1.125")])
+def test_a_column_s_other_numbers_settle_its_decimal_mark(table, sure, doubtful):
+    first, _ = rows(table(f"sample;depth;other\na;{doubtful};{doubtful}\nb;{sure};1\n"))
+    assert as_float(first["depth"]) == 1.125
+    with pytest.raises(ValueError, match="thousands or decimals"):
+        as_float(first["other"])
+
+
 def test_dsub_headers_pass_through(table):
     read = table("--env SAMPLE\t--input BAM\nsample\t/a.bam\n", "tasks.tsv")
     assert rows(read) == [{"--env SAMPLE": "sample", "--input BAM": "/a.bam"}]
@@ -155,7 +164,7 @@ def workbook(path, **sheets):
 
 
 def test_spreadsheet_cells_read_as_they_show(tmp_path):
-    values = [7.0, 0.25, "007", True, datetime.date(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30), "#N/A"]
+    values = [7.0, 0.25, "007", True, datetime.date(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)]
     data = [[], [None, "Plate 7"], [None, "sample", "depth"], *([None, "s", value] for value in values)]
     read = workbook(tmp_path / "t.xlsx", notes=[["Read me"], ["first"]], hidden=data, data=data)
     assert [row["depth"] for row in rows(read)] == [
@@ -165,10 +174,18 @@ def test_spreadsheet_cells_read_as_they_show(tmp_path):
         "true",
         "2024-02-01",
         "2024-02-01T09:30:00",
-        "#N/A",
     ]
     number, first = next(iter(read))
     assert (read.unit, number, type(first["depth"])) == ("row", 4, Cell)
+
+
+@pytest.mark.skipif(
+    not hasattr(python_calamine, "CellError"), reason="calamine for Python 3.10 drops error cells"
+)
+def test_a_failed_formula_is_not_an_absent_value(tmp_path):
+    assert rows(workbook(tmp_path / "t.xlsx", data=[KNOWN, ["a", "#N/A"]])) == [
+        {"sample": "a", "depth": "#N/A"}
+    ]
 
 
 def test_a_cell_merged_down_a_column_counts_for_each_of_its_rows(tmp_path):

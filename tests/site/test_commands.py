@@ -52,13 +52,13 @@ def test_a_node_that_is_down_is_no_fault_of_the_file(hpcwdl, slurm, write):
 @pytest.fixture(scope="module")
 def _accounted():
     with SlurmCluster(accounting=True) as cluster:
-        cluster.add_user(MaxSubmitJobs=1)
+        cluster.add_user(MaxSubmitJobs=1, MaxWall=120)
         yield cluster
 
 
 @pytest.fixture
 def cluster(_accounted, hpcwdl):
-    """With accounting, and a quota of one job."""
+    """With accounting, a quota of one job, and a limit of two hours."""
     hpcwdl.on(_accounted)
     yield _accounted
     _accounted.run("scontrol", "update", "PartitionName=gpu", "AllowAccounts=ALL")
@@ -68,6 +68,11 @@ def cluster(_accounted, hpcwdl):
 def test_a_full_quota_is_no_fault_of_the_file(hpcwdl, cluster):
     cluster.run("sbatch", "--hold", "--output=/dev/null", "--wrap=true")
     assert "no faults" in hpcwdl("site", "check").stdout
+
+
+def test_a_task_with_no_time_starts_where_the_user_s_limit_is_above_the_partition_s(hpcwdl, cluster, write):
+    task = write("version 1.1\ntask t { command <<< >>> output { Int n = 1 } }", "t.wdl")
+    assert '"t.n": 1' in hpcwdl("submit", task, "--wait").stdout
 
 
 def test_accounts_and_qos_are_checked(hpcwdl, cluster, write):

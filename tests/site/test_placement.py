@@ -111,6 +111,12 @@ def test_site_defaults_steer_a_task_but_never_strand_it(placer):
     assert site.place(Request(partition="short")) == Placement("short", 1, 64 * GIB, HOUR)
 
 
+def test_a_partition_s_default_time_is_asked_for_by_name(placer):
+    cluster = cluster_of(Partition("p", (PLAIN,), max_time=2 * HOUR, default_time=HOUR))
+    assert placer(cluster=cluster).place(Request()).time == HOUR
+    assert placer('limits.max_time = "10m"', cluster).place(Request()).time == 600
+
+
 def test_a_site_time_limit_binds_tasks_that_give_no_time(placer):
     assert placer('limits.max_time = "10m"').place(Request()).time == 600
     assert placer('limits.max_time = "10h"').place(Request()).time is None
