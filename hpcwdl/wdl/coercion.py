@@ -38,6 +38,13 @@ def mismatch(value: Json, expected: object) -> ValueError:
     return ValueError(f"expected {expected}, not {shown if len(shown) <= 60 else shown[:57] + '...'}")
 
 
+def utf8(text: str) -> str:
+    """The text, unless it holds bytes that JSON cannot, as a file's name may."""
+    if not text.isascii() and text.encode(errors="replace").decode() != text:
+        raise ValueError(f"{text!a} is not UTF-8")
+    return text
+
+
 def _present(wdl_type: Type.Base, locate: Locate, read: Read | None) -> Convert:
     if isinstance(wdl_type, PATHS):
         return lambda value: locate(_path(value, wdl_type), wdl_type)

@@ -11,9 +11,9 @@ from hpcwdl.readers import cells
 from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.readers.tables import match_columns, read_table
-from hpcwdl.transfer.urls import local_path
+from hpcwdl.transfer.urls import REMOTE_SCHEMES, scheme_of
 from hpcwdl.wdl.attributes import interpret
-from hpcwdl.wdl.coercion import Convert, converter, mismatch
+from hpcwdl.wdl.coercion import Convert, converter, mismatch, utf8
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import PATHS, members_of
 from hpcwdl.wdl.parameters import Parameters
@@ -135,8 +135,11 @@ class InputReader:
 
     def _converter(self, name: str, resolver: PathResolver) -> Convert:
         def locate(text: str, wdl_type: Type.Base) -> str | None:
-            if local_path(text) is None or not self.check_files:
+            scheme = scheme_of(text)
+            if scheme in REMOTE_SCHEMES or not self.check_files:
                 return text
+            if scheme not in ("", "file"):
+                raise ValueError(f"{scheme}:// URLs cannot be fetched; give a path, http(s):// or s3://")
             path = resolver.resolve(text)
             if isinstance(wdl_type, Type.Directory) and not os.path.isdir(path):
                 raise ValueError(f"{path} is not a folder")
@@ -178,7 +181,7 @@ def _read(wdl_type: Type.Base) -> Convert:
 
 def _read_text(value: Json) -> Json:
     if isinstance(value, (str, os.PathLike)):
-        return str(value)
+        return utf8(str(value))
     if isinstance(value, (list, dict)):
         raise mismatch(value, "text")
     return str(value).lower()  # a number or a Boolean, as JSON wrote it

@@ -7,6 +7,7 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import is_url
+from hpcwdl.wdl.coercion import utf8
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.places import WorkPlace
 
@@ -24,7 +25,7 @@ class OutputPlace(WorkPlace):
         from glob import glob
 
         found = sorted(glob(pattern, root_dir=self.folder.work))
-        return [self._lasting(path) for path in map(self.locate, found) if os.path.isfile(path)]
+        return [self._lasting(utf8(path)) for path in map(self.locate, found) if os.path.isfile(path)]
 
     def readable(self, path: str) -> str:
         path = super().readable(path)

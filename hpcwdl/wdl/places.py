@@ -1,6 +1,7 @@
 """Where expressions find and put files: on the submitting side, and in a shard's folder."""
 
 import os
+import time
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
@@ -13,6 +14,8 @@ from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import paths_in
 from hpcwdl.wdl.language.versions import BEFORE_1_2
 from hpcwdl.wdl.program import Formula
+
+_PATIENCE_SECONDS = 10  # in all, for one plan
 
 
 def download(url: str, run: RunFolder) -> str:
@@ -68,6 +71,15 @@ class PlanPlace(BasePlace):
     def __init__(self, run: RunFolder, base: str) -> None:
         super().__init__(run, run.written)
         self.base = base
+        self._patience = _PATIENCE_SECONDS
+
+    def readable(self, path: str) -> str:
+        path = super().readable(path)
+        # On NFS a shard's files may show here a moment after its result does.
+        while self._patience and path.startswith(self.run.calls) and not os.path.exists(path):
+            self._patience -= 1
+            time.sleep(1)
+        return path
 
     def locate(self, path: str) -> str:
         path = local_path(path) or path

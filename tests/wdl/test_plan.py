@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import threading
 
 import pytest
 from support.wdl_driver import open_plan
@@ -224,3 +225,13 @@ def test_what_is_known_before_anything_runs(wdl):
     assert frontend.images(submission, None) == [("first:2",), ("second",), ("perhaps",)]
     assert json.dumps(frontend.template(submission.files[0], None)) == '{"w.needed": "File"}'
     assert frontend.check(submission.files[0], None, print) == "WDL 1.1, workflow w, 1 task"
+
+
+def test_an_output_that_shows_late_is_waited_for(wdl):
+    text = """workflow w { call t  output { Int n = read_int(t.file) } }
+        task t { command {} output { File file = "n" } }"""
+    run = wdl.prepare(text)
+    plan, file = open_plan(run), f"{run.calls}/n"
+    plan.succeeded(plan.take(1)[0].key, {"file": file})
+    threading.Timer(0.1, wdl.write, (file, "7")).start()
+    assert (plan.take(1), plan.outputs()) == ([], {"w.n": 7})

@@ -114,6 +114,7 @@ def test_the_runtime_section_cannot_know_the_allocation(wdl, value, message):
         ),
         ("", "", 'Int n = read_int("n.txt")', ErrorType.OUTPUT, "/work/n.txt"),
         ("echo x", "", "Int n = read_int(stdout())", ErrorType.EVALUATION, "main.wdl:3: output n: read_int("),
+        (r"touch $'\xe9'", "", 'Array[File] all = glob("*")', ErrorType.EVALUATION, "is not UTF-8"),
         ("~{1 / 0}", "", "", ErrorType.EVALUATION, "main.wdl:2: command: division by zero"),
     ],
 )

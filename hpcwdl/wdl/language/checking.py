@@ -61,7 +61,8 @@ def _typecheck(document: Tree.Document) -> None:
         workflow.name = name
         workflow.complete_calls = True  # the inputs file may give what its calls leave out
         if workflow.outputs is None:
-            workflow.outputs = [_call_output(workflow, output.name) for output in workflow.effective_outputs]
+            as_written = sorted(workflow.effective_outputs, key=lambda output: output.info.pos.line)
+            workflow.outputs = [_call_output(workflow, output.name) for output in as_written]
 
 
 def _hide_shadowed_structs(document: Tree.Document) -> None:

@@ -107,6 +107,11 @@ class Transformer(_parser._DocTransformer):
     def build_call_inputs(self, meta: Any, items: list[Any]) -> Any:
         return dict(items) if self._version in LENIENT else self.call_inputs(meta, items)
 
+    def build_call_try(self, meta: Any, items: list[Any]) -> None:
+        raise ValueError("`call?` is an extension of miniwdl's that hpcwdl does not have")
+
+    build_call_try_as = build_call_try
+
     def build_scatter(self, meta: Any, items: list[Any]) -> Any:
         return self.scatter(meta, [items[0], self._as_items(items[1]), *items[2:]])
 
