@@ -38,6 +38,12 @@ def parse_reference(name: str) -> Reference:
     return Reference(redact(name), name, name)
 
 
+def anchor(name: str, folder: str) -> str:
+    """A name that means the same from any folder: a relative path is taken from `folder`."""
+    is_relative = not scheme_of(name) and _is_path(name) and not name.startswith("~")
+    return os.path.normpath(os.path.join(folder, name)) if is_relative else name
+
+
 def _is_path(name: str) -> bool:
     return name.startswith(("/", "./", "../", "~")) or (name.endswith((".sif", ".simg")) and ":" not in name)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcwdl.containers.images import ImageStore, cache_name
-from hpcwdl.containers.references import parse_reference
+from hpcwdl.containers.references import anchor, parse_reference
 from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image
@@ -65,6 +65,11 @@ def test_local_images_and_lists(store, tmp_path, monkeypatch):
     for name in (str(image), image.as_uri(), "my tools.sif", "./my tools.sif"):
         assert store().obtain(("/missing.sif", "not cached", name)) == Image(f"file://{image}", str(image))
     assert store().obtain((str(tmp_path),)).path == str(tmp_path)
+
+
+def test_only_relative_paths_are_anchored():
+    assert [anchor(name, "/a/b") for name in ("t.sif", "../box")] == ["/a/b/t.sif", "/a/box"]
+    assert all(anchor(name, "/a") == name for name in ("lab/tool:1", "/t.sif", "oras://lab/t.sif", "~/t.sif"))
 
 
 def test_the_site_names_local_copies(store, tmp_path):
