@@ -62,7 +62,7 @@ def _kind_of(file: Path, parsed: dict[Path, Json]) -> Kind:
     from hpcwdl.tes.frontend import recognises as is_tes
     from hpcwdl.tibanna.frontend import recognises as is_tibanna
 
-    document = parsed[file] = read_document(file)
+    document = parsed[file] = read_document(file, lazy=("vars", "partials"))
     if is_tibanna(document):
         return "tibanna"
     if is_tes(document):
