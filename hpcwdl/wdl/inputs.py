@@ -11,7 +11,7 @@ from hpcwdl.readers import cells
 from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.readers.tables import match_columns, read_table
-from hpcwdl.transfer.urls import local_path
+from hpcwdl.transfer.urls import scheme_of
 from hpcwdl.wdl.attributes import interpret
 from hpcwdl.wdl.coercion import Convert, converter, mismatch, utf8
 from hpcwdl.wdl.language import Type
@@ -135,8 +135,11 @@ class InputReader:
 
     def _converter(self, name: str, resolver: PathResolver) -> Convert:
         def locate(text: str, wdl_type: Type.Base) -> str | None:
-            if local_path(text) is None or not self.check_files:
+            scheme = scheme_of(text)
+            if scheme in ("http", "https", "s3") or not self.check_files:
                 return text
+            if scheme not in ("", "file"):
+                raise ValueError(f"{scheme}:// URLs cannot be fetched; give a path, http(s):// or s3://")
             path = resolver.resolve(text)
             if isinstance(wdl_type, Type.Directory) and not os.path.isdir(path):
                 raise ValueError(f"{path} is not a folder")
