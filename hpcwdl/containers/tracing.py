@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from hpcwdl.store.folder import RunFolder
+
 Place = tuple[str, str]  # a path in the container, and the host's path for it with no links in it
 
 _ROOT: Place = ("/", "/")
@@ -21,7 +23,7 @@ class Tracer:
         self.needs: dict[str, str] = {}
         self.hidden: set[str] = set()  # the host's paths with a leading dot that were passed through
         self._is_closed = is_closed
-        self._in_run = run_path + "/"
+        self._outputs = RunFolder(run_path).calls + "/"
         self._folders: dict[str, Place] = {"/": _ROOT}
         self._companions: dict[Place, dict[str, list[str]]] = {}
         self._scanned: set[Place] = set()
@@ -114,9 +116,9 @@ class Tracer:
     def _companions_of(self, folder: Place, name: str) -> list[str]:
         """Siblings such as ref.dict and ref.fa.fai for ref.fa, where binding the folder would not show them.
 
-        Each is given once. Folders in the run are not listed: a gather may read from 100,000 of them.
+        Each is given once. Shards' folders are not listed: a gather may read from 100,000 of them.
         """
-        if folder[1].startswith(self._in_run):
+        if folder[1].startswith(self._outputs):
             return []
         if folder not in self._companions:
             by_stem = self._companions[folder] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from hpcwdl.transfer.urls import TransferError, redact, scheme_of
+from hpcwdl.transfer.urls import REMOTE_SCHEMES, TransferError, redact, scheme_of
 
 T = TypeVar("T")
 
@@ -187,7 +187,7 @@ def open_remote(url: str, profile: str | None) -> Remote:
     scheme = scheme_of(url)
     if scheme == "s3":
         return S3Object(url, profile)
-    if scheme not in ("http", "https"):
+    if scheme not in REMOTE_SCHEMES:
         raise TransferError(
             f"{redact(url)}: {scheme}:// is not supported; use http, https, s3, or a path on the cluster"
         )

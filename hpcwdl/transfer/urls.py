@@ -4,6 +4,7 @@ import re
 
 from hpcwdl.errors import HpcwdlError
 
+REMOTE_SCHEMES = ("http", "https", "s3")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # The second form is a password with an unescaped / ? or # in it.
 _USER = re.compile(r"://(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)")

@@ -136,6 +136,12 @@ def test_links_resolve_and_siblings_show(contained, tmp_path):
     assert seen == "abc"
 
 
+def test_linked_siblings_among_the_runs_downloads_resolve(contained, tmp_path):
+    bam = link(Path(contained.run.downloads, "job/x.bam"), write(tmp_path / "one/x", "a"))
+    index = link(Path(bam + ".bai"), write(tmp_path / "two/x", "b"))
+    assert cat(contained, bam, index, reads=[bam]) == "ab"
+
+
 def test_links_inside_a_directory_resolve(contained, tmp_path):
     link(tmp_path / "far/dir/deeper", write(tmp_path / "farther/f", "deep"))
     link(tmp_path / "in/set/sub/dir", tmp_path / "far/dir")
