@@ -80,7 +80,7 @@ class OutputPlace(WorkPlace):
         kept = self._keeping_place(path)
         if not os.path.exists(kept):
             # The node records the last exit code, which must stay the command's.
-            argv = ["bash", "-c", f'cp -RL -- "$0" "$1" 2>/dev/null; exit {self.exit_code}', path, kept]
+            argv = ["sh", "-c", f'cp -RL -- "$0" "$1" 2>/dev/null; exit {self.exit_code}', path, kept]
             self.attempt.execute(
                 Command(argv, self.folder.stdout, self.folder.stderr, image=self.attempt.images[0])
             )

@@ -64,7 +64,7 @@ class WorkflowPlan:
         self._common = copy.inputs()
         self._graph = Graph(self._target, self._common, None if manifest.rows is None else manifest.columns)
         self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base))
-        self._maker = ShardMaker(copy.run, self._evaluator)
+        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base)
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
         self._state: State

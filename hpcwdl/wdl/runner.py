@@ -63,7 +63,7 @@ class Runner:
         folder = attempt.folder
         script = self._evaluator.evaluate(task.command, values, "command")
         with open(folder.command, "wb") as stream:
-            stream.write(os.fsencode(script))
+            stream.write(script.encode(errors="surrogateescape"))
         reads = [path for given in inputs.values() for path in given.paths]
         for declaration in task.declarations:
             if declaration.name not in inputs:

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from hpcwdl.containers.references import anchor
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
@@ -17,8 +18,9 @@ _UNSET = object()
 
 
 class ShardMaker:
-    def __init__(self, run: RunFolder, evaluator: Evaluator) -> None:
+    def __init__(self, run: RunFolder, evaluator: Evaluator, base: str) -> None:
         self.run = run
+        self.base = base
         self.evaluator = evaluator
         self._private = Evaluator(PrivatePlace(run, ""))
         # Each entry holds on to the values whose id() is in its key.
@@ -61,6 +63,7 @@ class ShardMaker:
             values = dict(inputs)
             self._declare(task.for_runtime, values)
             needs = self._interpret(task, values, overrides)
+            needs.images = tuple(tuple(anchor(name, self.base) for name in names) for names in needs.images)
             declared = {d: values[d.name] for d in task.for_runtime if d.name not in inputs}
             if declared:
                 needs.details["declared"] = {d.name: self.pack(value, d) for d, value in declared.items()}

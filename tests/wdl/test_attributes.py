@@ -107,3 +107,10 @@ def test_each_shard_has_its_own_request_or_its_own_problem(wdl):
     one, bad, two = open_plan(wdl.prepare(text, rows=wdl.write("rows.csv", "size\n1\nx\n2\n"))).take(9)
     assert (one.request.memory, two.request.memory) == (GIB, 2 * GIB)
     assert bad.problem.reason.startswith("main.wdl:6: runtime attribute memory: 'x GiB' is not a size")
+
+
+def test_a_relative_image_stays_where_the_run_was_submitted(wdl, monkeypatch):
+    image = wdl.write("tools.sif", "")
+    run = wdl.prepare('task t { command {} runtime { container: ["tools.sif", "ubuntu"] } }')
+    monkeypatch.chdir("/")
+    assert open_plan(run).take(1)[0].images == ((str(image), "ubuntu"),)
