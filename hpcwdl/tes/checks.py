@@ -21,7 +21,7 @@ from hpcwdl.tes.resources import BACKEND_PARAMETERS, amount
 from hpcwdl.tes.schema import Complain
 from hpcwdl.tes.task import has_wildcard
 from hpcwdl.tes.template import INDEX, PLACEHOLDER, Batch
-from hpcwdl.transfer.urls import is_url
+from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url
 
 Rule = Callable[[str], object]  # raises ValueError
 _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[^/]+)+")
@@ -81,8 +81,13 @@ class Checker:
                 checks.probes.append(Probe(field, _form(text), rule))
             else:
                 _apply(rule, text, field, complain)
+        folders = set()  # one task may merge several into one place
         for position, output in enumerate(template.get("outputs", ())):
             if url := output.get("url"):
+                if output.get("type") == "DIRECTORY":
+                    if url in folders:
+                        continue
+                    folders.add(url)
                 field = f"outputs[{position}].url"
                 if url.endswith("/") and output.get("type") != "DIRECTORY" and not _matches_many(output):
                     url += os.path.basename(output.get("path", ""))
@@ -128,7 +133,12 @@ class Checker:
         if not template.get("executors"):
             complain("executors", "is missing; a task needs at least one, with a command")
         for position, executor in enumerate(template.get("executors", ())):
-            yield from _executor_rules(executor, f"executors[{position}]", complain)
+            where, command = f"executors[{position}]", executor.get("command", ())
+            if len(command) == 1 and " " in PLACEHOLDER.sub("", command[0]):
+                self.notes[f'{where}.command is one program name; for a shell, write ["sh", "-c", "..."]'] = (
+                    None
+                )
+            yield from _executor_rules(executor, where, complain)
         for position, volume in enumerate(template.get("volumes", ())):
             yield f"volumes[{position}]", volume, _check_path
         for section in ("inputs", "outputs"):
@@ -183,7 +193,7 @@ class Checker:
             return None
         if not place.startswith("/"):
             if is_url(place):
-                require_reachable(place, ("http", "https", "s3"))
+                require_reachable(place, REMOTE_SCHEMES)
                 return None
             place = self._resolve(self.resolvers, place)
         if not os.access(place, os.R_OK):

@@ -67,7 +67,11 @@ def _parcels(output: Output, stage: Stage, tmpdir: str) -> Iterator[Parcel]:
     if not was_written(source):
         if output.optional:
             return
-        raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is missing")
+        stray = output.source is None and os.path.exists(output.path)
+        advice = (
+            "; the host's own file of that name does not count, so spell the path out in the command" * stray
+        )
+        raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is missing{advice}")
     is_folder = os.path.isdir(source)
     if output.type and is_folder != (output.type == "DIRECTORY"):
         raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is not a {output.type.lower()}")

@@ -31,7 +31,7 @@ def read_header(columns: Sequence[str]) -> tuple[dict[str, str], list[FileColumn
     unnamed = {"INPUT": 0, "OUTPUT": 0}
     for column in columns:
         flag, _, name = column.partition(" ") if column.startswith("-") else ("--env", "", column)
-        name = name.strip()
+        flag, name = flag.lower(), name.strip()
         if flag not in _FLAGS:
             raise ValueError(f"column {column!r} is not one of dsub's{did_you_mean(flag, _FLAGS)}")
         if flag == "--label":

@@ -74,6 +74,8 @@ class Intake:
             variables = variables_of(batch, index, row)
             checker.check_row(checks, index, variables, complain)
             checker.check_files(index, row, complain)
+            if "PATH" in variables:
+                checker.notes["the variable PATH replaces the one that commands are looked up in"] = None
             if images_vary or not index:
                 self._note_images(batch.template, variables)
             self._count(row, keep)

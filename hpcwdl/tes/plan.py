@@ -6,6 +6,7 @@ from itertools import islice
 import msgspec
 from msgspec import Struct
 
+from hpcwdl.containers.references import anchor
 from hpcwdl.model import CustomError, Json, Request, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.checks import variables_used
@@ -26,8 +27,9 @@ def _needed_fields(template: dict[str, Json]) -> list[Json]:
     return [template.get("resources", {}), [entry.get("image") for entry in template.get("executors", ())]]
 
 
-def image_choices(images: Iterable[str]) -> tuple[tuple[str, ...], ...]:
-    return tuple((image,) for image in images)
+def image_choices(images: Iterable[str], folder: str | None = None) -> tuple[tuple[str, ...], ...]:
+    """`folder` is where the run was submitted, which a relative path to an image starts from."""
+    return tuple((anchor(image, folder) if folder else image,) for image in images)
 
 
 class BatchPlan:
@@ -81,7 +83,10 @@ class BatchPlan:
             resources, images = fields
             self._latest = (
                 fields,
-                (*read_resources(resources), image_choices(dict.fromkeys(filter(None, images)))),
+                (
+                    *read_resources(resources),
+                    image_choices(dict.fromkeys(filter(None, images)), self._batch.folders[0]),
+                ),
             )
         return self._latest[1]
 

@@ -79,6 +79,8 @@ class Stage:
                 raise ShardError(
                     ErrorType.INPUT, f"two inputs would be staged at {path}; give each its own path"
                 )
+            if source and entry.writable_up_to and os.path.isfile(source):
+                entry.writable = os.path.getsize(source) <= entry.writable_up_to
             if source is None or entry.unzip or entry.writable or entry.script or path in self._files:
                 own[path] = entry, source
             else:

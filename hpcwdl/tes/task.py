@@ -29,6 +29,7 @@ class Input(Struct, omit_defaults=True):
     profile: str | None = None  # of AWS credentials
     unzip: Literal["gz", "bz2"] | None = None
     writable: bool = False  # a private copy, which the command may change or remove
+    writable_up_to: int = 0  # the same, for a file of at most this many bytes
     script: bool = False  # its content names declared paths
     pattern: str | None = None  # of the folder at `url`, only the files whose names match
 

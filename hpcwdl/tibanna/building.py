@@ -51,7 +51,7 @@ class Builder:
         self._run = run
         self._site = site
         self._problems = Problems()
-        self._jobs = Jobs(common_name(drafts), [], [])
+        self._jobs = Jobs(common_name(drafts), os.getcwd(), [], [])
         self._copies: dict[Workflow, str] = {}
         self._cwl: dict[Workflow, list[Json]] = {}
 

@@ -10,11 +10,14 @@ from hpcwdl.tes.places import climbs, declared_path, is_within, locate
 from hpcwdl.tes.task import Input
 from hpcwdl.tibanna.description import FieldError, Language, convert, without_blanks
 from hpcwdl.transfer.urls import is_url
+from hpcwdl.units import MIB
 
 ROOT = "/data1"
 INPUT = f"{ROOT}/input"
 OUT = f"{ROOT}/out"
 _DEEPEST_LIST = 3
+# Commands written for Tibanna may unpack, move or edit their inputs. Larger files are not worth a copy each.
+_COPIED_BYTES = 256 * MIB
 
 
 class _Entry(Struct):
@@ -62,6 +65,7 @@ class Layout:
         self.arguments: dict[str, Json] = {}  # the declared paths that each named input stands for
         self.rearranged = False  # some file is not simply an object under its own name
         self._buckets = buckets
+        self._runs_command = language in ("shell", "snakemake")
 
     def add(self, section: str, key: str, value: Json) -> None:
         """Take one entry of input_files or secondary_files. Raises FieldError."""
@@ -111,6 +115,8 @@ class Layout:
         source = Input(
             declared, url, profile=entry.profile, unzip=entry.unzip, writable=not (named or entry.mount)
         )
+        if named and self._runs_command and not entry.mount:
+            source.writable_up_to = _COPIED_BYTES
         self.sources.append((path, source))
         if target or not entry.mount:
             self.put(source, path)

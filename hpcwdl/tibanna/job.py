@@ -42,6 +42,7 @@ class Job(Struct, omit_defaults=True):
 
 class Jobs(Struct):
     name: str
+    folder: str  # where they were submitted
     jobs: list[Job]
     groups: list[list[int]]  # jobs of one WDL workflow that start together, in the order of its instances
 

@@ -29,6 +29,7 @@ STAGE = "stage-inputs"  # no WDL call has a hyphen in its name
 DELIVER = "deliver-outputs"
 _TRANSFER = Request(cpu=1, memory=GIB)
 _LOGGED_CALLS = 200
+_LATE_LOGS = 1000  # the run's end waits for these; jobs that ran come first
 
 
 class _State(Struct):
@@ -120,27 +121,33 @@ class JobsPlan:
 
     def stopped(self, read_error: Callable[[], Json]) -> None:
         """Send the logs of the jobs that did not succeed, but for those whose runner said it all."""
-        from hpcwdl.tes.logbook import record_end
-
         error = read_error()
         failures: dict[int, dict[str, Json]] = defaultdict(dict)
         for key, entry in error["tasks"].items():
             failures[self._number(key)][key] = entry
-        for number, job in enumerate(self._jobs):
-            entries = failures[number]
-            kinds = [entry["errorType"] for entry in entries.values()]
-            if number in self._state.delivered or (not job.instance and kinds == [ErrorType.COMMAND_FAILED]):
-                continue
-            reasons = [f"{key}: {entry['errorType']}: {entry['reason']}" for key, entry in entries.items()]
-            book = replace(job.logbook, calls=self._state.calls.get(number, {}))
-            logs = [
-                entry.get(name) or ""
-                for key, entry in entries.items()
-                if key not in book.calls
-                for name in ("stdoutFile", "stderrFile")
-            ]
+        unlogged = [
+            number
+            for number, job in enumerate(self._jobs)
+            if number not in self._state.delivered
+            and (
+                job.instance
+                or [one["errorType"] for one in failures[number].values()] != [ErrorType.COMMAND_FAILED]
+            )
+        ]
+        unlogged.sort(key=lambda number: not any(one["duration"] >= 0 for one in failures[number].values()))
+        for number in unlogged[:_LATE_LOGS]:
             with suppress(HpcwdlError, OSError):
-                record_end(book, logs, {}, "\n".join(reasons[:_LOGGED_CALLS]) or error["reason"])
+                self._send_log(number, failures[number], error["reason"])
+
+    def _send_log(self, number: int, failures: dict[str, Json], run_reason: str) -> None:
+        from hpcwdl.tes.logbook import record_end
+
+        book = replace(self._jobs[number].logbook, calls=self._state.calls.get(number, {}))
+        shown = list(failures.items())[:_LOGGED_CALLS]
+        reasons = [f"{key}: {entry['errorType']}: {entry['reason']}" for key, entry in shown]
+        others = [entry for key, entry in shown if key not in book.calls]
+        logs = [entry.get(name) or "" for entry in others for name in ("stdoutFile", "stderrFile")]
+        record_end(book, logs, {}, "\n".join(reasons) or run_reason)
 
     def save(self) -> bytes:
         self._state.ready = list(self._ready)
@@ -188,12 +195,12 @@ class JobsPlan:
             index=(number,) if len(self._jobs) > 1 else (),
             inputs={"jobid": self._jobs[number].jobid},
             request=_TRANSFER,
-            images=image_choices(task.images()),
+            images=image_choices(task.images(), self._all.folder),
             details={"task": stow(self._run, msgspec.to_builtins(replace(task, logbook=book)))},
         )
 
     def _open(self, group: int) -> None:
-        if group not in self._state.workflows:
+        if group not in self._state.workflows and self._all.groups[group][0] not in self._state.results:
             self._state.workflows[group] = None
             self._stirred[group] = None
 
@@ -215,6 +222,8 @@ class JobsPlan:
             self._adopt(shard, numbers[shard.index[0]])
         for position, values in workflow.finished():
             self._ready.append(self._delivery(numbers[position], values))
+        if len(shards) < limit and all(number in self._state.results for number in reversed(numbers)):
+            del self._workflows[group], self._state.workflows[group]
         return shards
 
     def _adopt(self, shard: Shard, number: int) -> None:

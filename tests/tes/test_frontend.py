@@ -147,6 +147,15 @@ def test_one_folder_takes_files_of_different_names(prepare):
     assert len(tasks(prepare(template, repeat=3))) == 3
 
 
+def test_folders_of_one_task_may_merge(prepare):
+    assert len(tasks(prepare(delivering("/d", "/d", type="DIRECTORY")))[0].outputs) == 2
+
+
+def test_dsub_flags_may_be_in_capitals(prepare):
+    [task] = tasks(prepare(TRUE, "--ENV ID\t--Output\nx\t/out/x\n"))
+    assert task.executors[0].env == {"ID": "x", "OUTPUT_0": "/mnt/data/output/file/out/x", "TASK_INDEX": "0"}
+
+
 def test_partials_merge_maps_by_key_and_objects_by_position():
     base = {
         "executors": [{"command": ["a", "b"], "env": {"X": "1", "Y": "1"}}, {"image": "i"}],
@@ -173,6 +182,14 @@ def test_rows_ask_for_their_own_resources_and_images(prepare):
     shards = frontend.open_plan(run, Site(), None).take(5)
     assert [shard.images for shard in shards] == [(("tool:1",),), (("tool:1.5",),)]
     assert shards[1].request == Request(memory=3 << 29, disks=(("", 2 << 30),), gpus=1, preemptible=3)
+
+
+def test_an_image_file_is_found_from_where_it_was_submitted(prepare, tmp_path, monkeypatch):
+    Path("tools.sif").touch()
+    run = prepare({"executors": [{"command": ["true"], "image": "tools.sif"}]})
+    monkeypatch.chdir("/")
+    [[[image]]] = [shard.images for shard in frontend.open_plan(run, Site(), None).take(1)]
+    assert image.endswith(f"{tmp_path}/tools.sif")
 
 
 def test_a_saved_plan_goes_on_where_it_was(prepare):

@@ -57,7 +57,7 @@ def test_snakemake_example(examples, tmp_path_factory):
 def test_every_language_in_one_run_on_the_host(lab):
     require("snakemake", "Debian's snakemake")
     lab.copy_examples("tibanna")
-    outputs = lab.succeed(*EXPECTED)
+    outputs = lab.succeed(*EXPECTED, run="Ann's run")
     results = lab.folder / "buckets/my-results"
     assert outputs["job.outputs"] == [[str(results / name) for name in files] for files in EXPECTED.values()]
     assert lab.files(results) == {name: text for files in EXPECTED.values() for name, text in files.items()}

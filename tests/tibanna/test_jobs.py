@@ -45,6 +45,7 @@ def test_inputs_land_where_commands_expect_them(each_lab):
         "gunzip own.gz",
         "cat y own > /data1/out/all",
         "cd /data1/input",
+        "echo changed >> d/a",
         "cat one sub/two d/a d/a.idx z ../input-mounted-my-data/m/* >> ../out/all",
     ]
     target = {"file:///data1/out/all": "all"}
@@ -57,12 +58,15 @@ def test_inputs_land_where_commands_expect_them(each_lab):
         "d/a",
         "d/b",
         "d/a",
+        "changed",
         "d/a.idx",
         "gz",
         "m/beside",
         "m/big",
     ]
     assert (lab.folder / "buckets/my-data/z.gz").exists()
+    assert lab.read("buckets/my-data/d/a") == "d/a\n"
+    assert not (lab.run / "calls/job/0/work/data1/input/one").exists()
 
 
 def test_every_form_of_target(each_lab):

@@ -19,7 +19,7 @@ task lower {
     File list
   }
   command <<<
-    tr A-Z a-z < '~{list}' > lowered.txt
+    tr A-Z a-z < "~{list}" > lowered.txt
   >>>
   output {
     File lowered = "lowered.txt"
@@ -35,7 +35,9 @@ task merge {
     Int top
   }
   command <<<
-    sort -u '~{sep="' '" lists}' | head -n ~{top} > merged.txt
+    set -e
+    sort -u "~{sep='" "' lists}" > sorted.txt
+    head -n ~{top} sorted.txt > merged.txt
   >>>
   output {
     File merged = "merged.txt"

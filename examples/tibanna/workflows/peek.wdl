@@ -13,7 +13,7 @@ task line {
   File list
   String program
   command {
-    ${program} -n 1 '${list}' > line.txt
+    ${program} -n 1 "${list}" > line.txt
   }
   output {
     File found = "line.txt"
