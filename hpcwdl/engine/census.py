@@ -64,6 +64,9 @@ class Census:
                 self.rows.setdefault(state.job.name, []).append(state)
         return True
 
+    def states(self) -> list[JobState]:
+        return [row for rows in self.rows.values() for row in rows]
+
     def compare(self, job: JobTally) -> None:
         """Note how many of a job's elements are still to come, after its journals were read."""
         begun = started_indexes(job)

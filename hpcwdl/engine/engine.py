@@ -149,6 +149,8 @@ class Engine:
         if submit:
             self.arrays.supply(gather=gather, seconds=_STEP_SECONDS)
             self.book.commit()
+        quota = self.arrays.starved and "the job quota is full; more is submitted as jobs end"
+        tally.holdups = [holdup for holdup in (blocked, quota) if holdup]
         more = not tally.stopped and self.feed.has_more
         self._due = 0 if more else time.time() + _BLOCKED_SECONDS if blocked else math.inf
         self._unsaved = True
@@ -238,10 +240,5 @@ class Engine:
             self.context.wake_helper()
 
     def status(self) -> Status:
-        notes = [self.census.unreachable] if self.census.unreachable else []
-        if self.arrays.starved:
-            notes.append("the job quota is full; more is submitted as jobs end")
-        if not self.tally.state and (blocked := self.feed.plan.blocked()):
-            notes.append(blocked)
-        rows = (row for rows in self.census.rows.values() for row in rows)
-        return summarise(self.context.run, self.context.info, self.tally, rows, notes)
+        notes = [*filter(None, [self.census.unreachable]), *self.tally.holdups]
+        return summarise(self.context.run, self.context.info, self.tally, self.census.states(), notes)

@@ -49,7 +49,7 @@ def look(context: Context) -> Status:
             notes.append(
                 f"none of its jobs is in the queue{died}; `hpcwdl wait {context.info.id}` moves it on"
             )
-    return summarise(run, context.info, tally, (row for rows in census.rows.values() for row in rows), notes)
+    return summarise(run, context.info, tally, census.states(), notes + tally.holdups)
 
 
 def _settle(engine: Engine, seconds: float) -> None:

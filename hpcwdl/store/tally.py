@@ -114,6 +114,7 @@ class Tally(Struct):
     faults: list[str] = []
     node_failures: dict[str, int] = {}
     helper_deaths: int = 0  # in a row
+    holdups: list[str] = []  # as the last engine saw them; only a snapshot has these
     stopped: ledger.Stopped | None = None
     state: ledger.FinalState | None = None
     ended: float | None = None
@@ -171,7 +172,7 @@ class Tally(Struct):
                 self.stopped = event
                 self._halt_all(Failure(ErrorType.CANCELLED, event.reason))
             case ledger.Ended():
-                self.state, self.ended = event.state, time
+                self.state, self.ended, self.holdups = event.state, time, []
             case ledger.Reopened():
                 self._reopen(event, time)
             case ledger.Submitting():
