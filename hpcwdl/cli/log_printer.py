@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from hpcwdl.api.logs import Logs, Piece, Stream
+from hpcwdl.report.logs import Logs, Piece, Stream
 from hpcwdl.report.safe_text import printable
 
 _LONGEST_HELD = 1 << 20

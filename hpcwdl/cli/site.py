@@ -22,7 +22,7 @@ def init() -> None:
     Example:
       hpcwdl site init > site.toml
     """
-    from hpcwdl.api.doctor import draft_site_file
+    from hpcwdl.doctor.describe import draft_site_file
 
     show(draft_site_file().rstrip("\n"))
 
@@ -38,9 +38,7 @@ def check(
         Path, typer.Option("--dir", metavar="DIR", help="The folder that probes test as a home for runs.")
     ] = Path(),
     image: Annotated[str | None, typer.Option(metavar="NAME", help="The image that probes start.")] = None,
-    timeout: Annotated[
-        int, typer.Option(metavar="SECONDS", min=1, help="How long to wait for the probes.")
-    ] = 300,
+    timeout: Annotated[str, typer.Option(metavar="SPAN", help="How long to wait for the probes.")] = "5m",
 ) -> None:
     """Check the settings against the cluster. Exits with 2 on a fault.
 
@@ -49,15 +47,20 @@ def check(
       hpcwdl site check site.toml
       hpcwdl site check --probe --dir /scratch/me --image ubuntu:24.04
     """
-    from hpcwdl.api.site_check import check_site
+    from hpcwdl.doctor.check import check_site
+    from hpcwdl.site.spelling import read_time
 
     if file and site:
         raise BadInput("give the site file once, as FILE or with --site")
+    try:
+        seconds = read_time(timeout)
+    except ValueError as error:
+        raise BadInput(f"--timeout: {error}") from None
     show(check_site(file or site, say))
     if probe:
-        from hpcwdl.api.site_probe import probe_site
+        from hpcwdl.doctor.probe import probe_site
 
-        probe_site(file or site, folder, image, timeout, say, show)
+        probe_site(file or site, folder, image, seconds, say, show)
 
 
 @app.command("show")
@@ -83,8 +86,8 @@ def show_site(
       hpcwdl site show
       hpcwdl site show --cpu 8 --memory 100G --time 12h
     """
-    from hpcwdl.api.doctor import explain_request, show_settings
     from hpcwdl.api.options import read_memory, read_time
+    from hpcwdl.doctor.describe import explain_request, show_settings
     from hpcwdl.model import Request
     from hpcwdl.site.loading import Overrides
 

@@ -119,17 +119,17 @@ def logs(
       hpcwdl logs RUN 17 --attempt 0 --stderr
       hpcwdl logs RUN --follow
     """
-    from hpcwdl.api import logs as api
     from hpcwdl.api.run import open_run
     from hpcwdl.cli.log_printer import LogPrinter
+    from hpcwdl.report.logs import STREAMS, follow_logs, read_logs
 
     if follow and attempt is not None:
         raise BadInput("--follow takes the latest attempt, so it cannot go with --attempt")
-    streams = api.STREAMS if stdout == stderr else api.STREAMS[:1] if stdout else api.STREAMS[1:]
+    streams = STREAMS if stdout == stderr else STREAMS[:1] if stdout else STREAMS[1:]
     if follow:
-        pieces = api.follow_logs(open_run(run), key, streams, tail)
+        pieces = follow_logs(open_run(run).folder, key, streams, tail)
     else:
-        pieces = api.read_logs(open_run(run).logs(key, attempt), streams, tail)
+        pieces = read_logs(open_run(run).logs(key, attempt), streams, tail)
     if len(streams) == 1 and not sys.stdout.isatty():
         for piece in pieces:
             write([piece.content])
@@ -162,12 +162,12 @@ def report(
       hpcwdl report RUN --format tsv
       hpcwdl report RUN -o sizes.toml && hpcwdl submit ... --site sizes.toml
     """
-    from hpcwdl.api.reporting import report_text
     from hpcwdl.api.run import open_run
+    from hpcwdl.report.forms import report_text
 
     opened = open_run(run)
     chosen = "json" if as_json else form.value if form else None
     if str(file) == "-" or (file is None and chosen not in (None, "html")):
-        write_json([report_text(opened, chosen or "html").encode()])
+        write_json([report_text(opened.folder, chosen or "html").encode()])
     else:
         show_path(opened.report(file or f"{opened.id}.html", chosen))

@@ -27,6 +27,12 @@ class Selection(Struct, frozen=True):
         call, index = split_key(key)
         return (self.calls is None or call in self.calls) and (index or (0,))[: len(self.index)] == self.index
 
+    def telling_text(self) -> str:
+        """What all of its keys contain. A key with no index counts as index 0."""
+        if any(self.index):
+            return f"[{max(self.index)}]"
+        return next(iter(self.calls)).rpartition(".")[2] if self.calls and len(self.calls) == 1 else ""
+
     def failures(self, tally: Tally) -> list[Failed]:
         """Those that were only cancelled come last."""
         held = (failed for failed in failures_in_order(tally) if self.holds(failed.shard.key))

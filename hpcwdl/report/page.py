@@ -11,19 +11,20 @@ from hpcwdl import __version__
 from hpcwdl.report.error_json import LOG_TAIL_BYTES
 from hpcwdl.report.failure_text import next_steps
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members
-from hpcwdl.report.figures import Figures, as_site_file
+from hpcwdl.report.figures import as_site_file, work_out
 from hpcwdl.report.keys import split_key
 from hpcwdl.report.safe_text import last_lines, one_line, printable, secrets_in, without_secrets
-from hpcwdl.report.status import Status
+from hpcwdl.report.status import summarise
 from hpcwdl.report.status_text import elapsed
 from hpcwdl.report.timeline import HEIGHT, WIDTH, Timeline
+from hpcwdl.site.settings import Site
 from hpcwdl.site.templates import render
-from hpcwdl.store.files import read_tail
+from hpcwdl.store.files import read_record, read_tail
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.history import PastAttempt
-from hpcwdl.store.info import read_environment
+from hpcwdl.store.history import History, PastAttempt
+from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.reader import RunReader
 from hpcwdl.units import show_duration, show_size
 
 _GROUPS_SHOWN = 30
@@ -49,22 +50,18 @@ class Cause(Struct):
     examples: list[Example]
 
 
-def render_page(
-    run: RunFolder,
-    status: Status,
-    tally: Tally,
-    attempts: Sequence[PastAttempt],
-    figures: Figures,
-    templates: str | None,
-) -> str:
+def render_page(run: RunFolder) -> str:
+    tally = RunReader(run).tally
+    status, attempts = summarise(run, read_info(run), tally), list(History(run, brief=True).attempts())
     now = time.time()
+    figures = work_out(status, attempts, now)
     timeline = Timeline(status.submitted, status.ended or now)
     groups = group_failures(tally)
     retried = _retried(attempts)
     hide = partial(without_secrets, known=secrets_in(read_environment(run)))
     page = render(
         "report.html.j2",
-        templates,
+        read_record(run.settings, Site).templates,
         status=status,
         figures=figures,
         elapsed=elapsed(status),

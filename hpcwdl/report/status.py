@@ -12,7 +12,7 @@ from hpcwdl.report.error_json import run_reason
 from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.tally import CallTally, Tally
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -42,15 +42,15 @@ class Status(Struct, rename="camel"):
     calls: list[CallStatus]
     reason: str | None  # what has failed so far
     notes: list[str]  # what else holds the run up
-    seconds_left: float | None  # for the shards known so far, at the present pace
+    seconds_left: float | None  # at the present pace
+    more_to_come: bool  # there may be work that seconds_left leaves out
 
 
 def summarise(
     run: RunFolder, info: RunInfo, tally: Tally, jobs: Iterable[JobState] = (), notes: Iterable[str] = ()
 ) -> Status:
     waiting: Counter[str] = Counter()
-    running: Counter[str] = Counter()
-    spent: dict[str, float] = {}
+    spent: dict[str, list[float]] = {}  # by each running shard
     reasons = _pending_reasons(tally, jobs)
     waiting_for: dict[str, set[str]] = {}
     now = time.time()
@@ -60,15 +60,15 @@ def summarise(
         for name in calls:
             waiting_for.setdefault(name, set()).update(reasons.get(queue.number, ()))
         for slot in queue.started.values():
-            running[slot.call] += 1
-            spent[slot.call] = spent.get(slot.call, 0) + now - slot.started
+            spent.setdefault(slot.call, []).append(max(0, now - slot.started))
     failed = Counter(failure.shard.call for failure in tally.failed.values())
     cancelled = Counter(
         f.shard.call for f in tally.failed.values() if f.failure.error_type is ErrorType.CANCELLED
     )
     rows = []
-    for name, call in tally.calls.items():
-        known = call.succeeded + failed[name] + running[name] + waiting[name]
+    for name in dict.fromkeys([*tally.calls, *info.totals]):
+        call, running = tally.calls.get(name) or CallTally(), len(spent.get(name, ()))
+        known = call.succeeded + failed[name] + running + waiting[name]
         total = max(known, info.totals.get(name, 0))
         ran = call.succeeded - call.reused
         rows.append(
@@ -76,7 +76,7 @@ def summarise(
                 name=name,
                 total=total,
                 waiting=waiting[name] + (0 if tally.state else total - known),
-                running=running[name],
+                running=running,
                 succeeded=call.succeeded,
                 failed=failed[name],
                 cancelled=cancelled[name],
@@ -99,6 +99,7 @@ def summarise(
         reason=run_reason(info, tally) if troubled else None,
         notes=list(notes),
         seconds_left=None if tally.state else _seconds_left(rows, spent),
+        more_to_come=not tally.state and (info.chained or any(map(_is_unmeasured, rows))),
     )
 
 
@@ -111,12 +112,21 @@ def _pending_reasons(tally: Tally, jobs: Iterable[JobState]) -> dict[int | None,
     return reasons
 
 
-def _seconds_left(calls: list[CallStatus], spent: dict[str, float]) -> float | None:
-    work = 0.0
+def _is_unmeasured(call: CallStatus) -> bool:
+    return call.mean_seconds is None and call.waiting + call.running > 0
+
+
+def _seconds_left(calls: list[CallStatus], spent: dict[str, list[float]]) -> float | None:
+    """For the calls of which a shard has finished, on as many elements as run now."""
+    work = longest = 0.0
     for call in calls:
-        if unfinished := call.waiting + call.running:
-            if call.mean_seconds is None:
-                return None
-            work += max(0, unfinished * call.mean_seconds - spent.get(call.name, 0))
+        if call.mean_seconds is not None:
+            begun = spent.get(call.name, [])
+            # The first to finish are the quick ones, so one that is overdue is expected to be twice as late.
+            rests = [abs(call.mean_seconds - seconds) for seconds in begun]
+            ran = call.succeeded - call.reused
+            mean = (ran * call.mean_seconds + sum(begun) + sum(rests)) / (ran + len(begun))
+            work += sum(rests) + call.waiting * mean
+            longest = max(longest, mean if call.waiting else 0, *rests)
     width = sum(call.running for call in calls)
-    return work / width if width else None
+    return max(work / width, longest) if width and work else None

@@ -8,6 +8,8 @@ from hpcwdl.report.safe_text import one_line
 from hpcwdl.report.status import CallStatus, Status
 from hpcwdl.units import show_duration
 
+_LEAST_ESTIMATE = 3  # seconds; starting a job takes as long
+
 
 def elapsed(status: Status) -> str:
     return show_duration(max(0, (status.ended or time.time()) - status.submitted))
@@ -16,8 +18,7 @@ def elapsed(status: Status) -> str:
 def headline(status: Status) -> str:
     match status.state:
         case "running":
-            left = "" if status.seconds_left is None else f", about {_rough(status.seconds_left)} left"
-            return f"Run {status.id} has been going for {elapsed(status)}{left}"
+            return f"Run {status.id} has been going for {elapsed(status)}{_time_left(status)}"
         case "succeeded":
             return f"Run {status.id} succeeded in {elapsed(status)}"
         case "failed":
@@ -26,8 +27,12 @@ def headline(status: Status) -> str:
             return f"Run {status.id} was cancelled after {elapsed(status)}"
 
 
-def _rough(seconds: float) -> str:
-    return show_duration(max(1, seconds) if seconds < 120 else round(seconds / 60) * 60)
+def _time_left(status: Status) -> str:
+    seconds = status.seconds_left
+    if seconds is None or seconds < _LEAST_ESTIMATE:
+        return ""
+    span = show_duration(seconds if seconds < 120 else round(seconds / 60) * 60)
+    return f", about {span} left" + " for the calls under way" * status.more_to_come
 
 
 def call_counts(call: CallStatus) -> dict[str, int]:

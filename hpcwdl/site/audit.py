@@ -121,6 +121,9 @@ def _quota(site: Site, cluster: Cluster) -> Iterator[Finding]:
         )
     elif jobs > (cluster.max_submit_jobs or jobs):
         yield Finding(key, f"Slurm lets you submit only {cluster.max_submit_jobs} jobs", fatal=False)
+    if site.helper.enabled and 1 in (jobs, cluster.max_submit_jobs):
+        text = "a quota of one job leaves no place for a helper, so runs need `wait` or cron"
+        yield Finding(key if jobs == 1 else (), text, fatal=False)
 
 
 def _unplaceable_tasks(site: Site, cluster: Cluster) -> Iterator[Finding]:

@@ -51,10 +51,10 @@ class Placer:
         for offer, why in candidates.items():
             if offer.fit(request, Give.NOTHING):
                 verdict = "chosen" if offer is chosen else "fits too"
+            elif offer is chosen:
+                verdict = f"chosen as the nearest fit, though it {offer.shortfall(request)}"
             else:
-                verdict = "chosen, with the request cut to fit: it " * (offer is chosen) + offer.shortfall(
-                    request
-                )
+                verdict = offer.shortfall(request)
             lines.append(f"{offer.name} ({why}): {verdict}")
         for offer in self._offers.values():
             if offer not in candidates and not request.partition:

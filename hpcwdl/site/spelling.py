@@ -43,7 +43,7 @@ def read_name(value: Json, folder: str = "") -> str:
     return str(value)
 
 
-def _read_time(value: Json, folder: str) -> int:
+def read_time(value: Json, folder: str = "") -> int:
     if isinstance(value, datetime.time):
         return parse_duration(value.strftime("%H:%M:%S"))
     if _is_bare_number(value):
@@ -123,7 +123,7 @@ def _is_bare_number(value: Json) -> bool:
 
 
 READERS: dict[str, Callable[[Json, str], Json]] = {
-    "time": _read_time,
+    "time": read_time,
     "size": _read_size,
     "name": read_name,
     "sbatch option": _read_sbatch_option,

@@ -1,14 +1,18 @@
 """Every attempt that a run has made, for reports, logs and reuse."""
 
 from collections.abc import Iterator
+from sys import intern
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpcwdl.model import Allocation, Failure
+from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
+from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import Queue, Ticket
 from hpcwdl.store.reader import read_batch
 
 
@@ -46,9 +50,19 @@ class PastAttempt(Struct, gc=False):
         return self.verdict.failure if self.verdict else finished.failure if finished else None
 
 
+class Listed(Struct):
+    """An attempt that was queued or reused."""
+
+    key: str
+    attempt: int
+    folder: str
+
+
 class History:
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, *, brief: bool = False) -> None:
+        """`brief` drops inputs, output values and fingerprints, which are most of a large run's records."""
         self._run = run
+        self._brief = brief
         self.reused: list[ledger.Reused] = []
         self._placements: dict[int, Placement] = {}
         self._batches: list[tuple[ledger.Queued, ledger.Entry]] = []
@@ -79,7 +93,10 @@ class History:
                 case journal.Allocated() if visit:
                     allocation = visit.allocation = record.allocation
                 case journal.Finished() if visit and self._visits.get((queue, record.position)) is visit:
-                    visit.finished, visit.ended = record, record.time
+                    visit.finished, visit.ended = (
+                        _brief_result(record) if self._brief else record,
+                        record.time,
+                    )
                 case journal.Left() if visit and visit.ended is None:
                     visit.ended = record.time
 
@@ -90,4 +107,45 @@ class History:
             for position, ticket in enumerate(read_batch(self._run, event, entry), event.first):
                 verdict, judged = self._verdicts.get((event.queue, position), (None, None))
                 visit = self._visits.get((event.queue, position))
-                yield PastAttempt(ticket, placement, entry.time, visit, verdict, judged)
+                kept = _brief_ticket(ticket) if self._brief else ticket
+                yield PastAttempt(kept, placement, entry.time, visit, verdict, judged)
+
+
+# Shared by all brief records, since even empty values add up.
+_BLANK_RESULT = journal.Finished(0, 0)
+_BLANK_TICKET = Ticket(Shard("", "", "", "wdl", ""), "", "")
+
+
+def _brief_result(result: journal.Finished) -> journal.Finished:
+    result.outputs, result.fingerprint = _BLANK_RESULT.outputs, _BLANK_RESULT.fingerprint
+    result.output_stamp = ""
+    result.output_paths = list(map(intern, result.output_paths))
+    return result
+
+
+def _brief_ticket(ticket: Ticket) -> Ticket:
+    shard, blank = ticket.shard, _BLANK_TICKET
+    names = replace(
+        blank.shard, key=shard.key, call=intern(shard.call), name=intern(shard.name), index=shard.index
+    )
+    return Ticket(names, "", ticket.folder, blank.tries if ticket.tries == blank.tries else ticket.tries)
+
+
+def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
+    """The attempts whose keys contain a text. It reads no journal, and decodes no batch without that text."""
+    needle = msgspec.json.encode(containing)[1:-1]
+    for entry in reversed(list(ledger.read_entries(run))):
+        for event in reversed(entry.events):
+            if isinstance(event, ledger.Reused) and containing in event.key:
+                yield Listed(event.key, 0, event.folder)
+            elif isinstance(event, ledger.Queued) and _may_hold(run, event, needle):
+                for ticket in reversed(read_batch(run, event, entry)):
+                    if containing in ticket.shard.key:
+                        yield Listed(ticket.shard.key, ticket.tries.attempt, ticket.folder)
+
+
+def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:
+    try:
+        return needle in read_bytes(Queue(run, event.queue).batch_path(range(event.first, event.end)))
+    except FileNotFoundError:
+        return True  # it is still a draft

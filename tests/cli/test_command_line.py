@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -143,3 +144,15 @@ def test_completion_offers_commands_and_run_ids(hpcwdl, one_task):
     assert complete("re") == ["resubmit", "report"]
     assert complete("logs", "t-") == os.listdir(hpcwdl.cwd / "hpcwdl-runs")
     assert complete("logs", "other") == []
+
+
+def test_the_references_examples_run(hpcwdl, one_task, tmp_path):
+    os.rename(tmp_path / one_task("sleep 1", 'runtime { memory: "1 GiB" }'), tmp_path / "pipeline.wdl")
+    (tmp_path / "inputs.json").write_text("{}")
+    hpcwdl("submit", "pipeline.wdl", "--dir", "RUN", "--wait")
+    script = "".join(re.findall(r"(?s)```sh\n(.*?)```", REFERENCE))
+    said = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=hpcwdl.env, text=True)
+    second = said.splitlines()[-1]
+    hpcwdl("wait", second)
+    (call,) = json.loads(hpcwdl("report", second, "--json").stdout)["calls"]
+    assert call["memoryRequested"]["most"] == 256 << 20

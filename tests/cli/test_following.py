@@ -14,6 +14,7 @@ HOSTILE = r"[bold]x[/red] \x1b]0;title\x07\x1b[2J"
 def test_a_failed_run_ends_with_cause_stderr_and_next_command(hpcwdl, failed, tmp_path):
     assert failed.stdout == (tmp_path / "run/error.json").read_text()
     assert "  wf.align: 3/5 done, 2 failed, 3 retried\n" in failed.stderr
+    assert "  wf.merge: 0/1 done, 1 not run\n" in failed.stderr
     assert failed.stderr.endswith(
         f""": 2 of 5 shards of wf.align failed
 
@@ -78,7 +79,7 @@ def test_pending_reasons_show_and_ctrl_c_leaves_the_run_going(hpcwdl, slurm, one
 
 def test_a_day_of_waiting_in_a_pipe_takes_few_lines(capsys):
     call = CallStatus("wf.a", 86400, 0, 1, 0, 0, 0, 0, 0, None, [])
-    status = Status("id", "wf", "/run", "running", "slurm", 0, None, [call], None, [], 7210)
+    status = Status("id", "wf", "/run", "running", "slurm", 0, None, [call], None, [], 7210, False)
     clock = [0]
     progress = PlainProgress(lambda: clock[0])
     for clock[0] in range(0, 86400, 2):

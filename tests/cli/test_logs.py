@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.recorded_run import EXIT_1, RecordedRun
 
-from hpcwdl.api.logs import Logs, Piece, find_logs, follow_logs, read_logs
-from hpcwdl.api.run import Run
 from hpcwdl.cli.log_printer import LogPrinter
 from hpcwdl.errors import BadInput
+from hpcwdl.report.logs import Logs, Piece, follow_logs, read_logs
 
 
 def test_logs_of_a_failed_run(hpcwdl, failed):
@@ -41,7 +40,7 @@ def test_follow_waits_for_a_shard_to_start(tmp_path, monkeypatch):
     recorded = RecordedRun(tmp_path / "run").add("wf.a", [0], stderr="first")
     later = [2, 1]
     monkeypatch.setattr("time.sleep", lambda _: recorded.add("wf.a", [later.pop()], stderr="shard {i}"))
-    assert [piece.content for piece in follow_logs(Run(recorded.folder), "2")] == [b"shard 2"]
+    assert [piece.content for piece in follow_logs(recorded.folder, "2")] == [b"shard 2"]
 
 
 @pytest.fixture
@@ -69,7 +68,7 @@ def run(tmp_path):
     ],
 )
 def test_which_log_a_key_means(run, key, attempt, text):
-    assert b"".join(piece.content for piece in read_logs(find_logs(run, key, attempt))).decode() == text
+    assert b"".join(piece.content for piece in read_logs(run.logs(key, attempt))).decode() == text
 
 
 @pytest.mark.parametrize(
@@ -83,12 +82,18 @@ def test_which_log_a_key_means(run, key, attempt, text):
 )
 def test_a_wrong_key_is_explained(run, key, attempt, message):
     with pytest.raises(BadInput, match=message):
-        find_logs(run, key, attempt)
+        run.logs(key, attempt)
+
+
+def test_finding_a_log_reads_no_history(run, monkeypatch):
+    monkeypatch.setattr("hpcwdl.store.history.History.__init__", None)
+    assert run.logs("1", 2).stderr.endswith("/1.try3/stderr")
+    assert run.logs("0").key == "wf.sort[0]"
 
 
 def test_a_whole_key_needs_no_record_of_the_run(run, monkeypatch):
     monkeypatch.setattr("hpcwdl.store.ledger.read_entries", None)
-    assert find_logs(run, "wf.sort[1]").stderr.endswith("/1.try11/stderr")
+    assert run.logs("wf.sort[1]").stderr.endswith("/1.try11/stderr")
 
 
 @given(st.text("a\n", max_size=12), st.integers(0, 5))

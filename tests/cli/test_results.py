@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.api.collect import _Found, _lay_out
+from hpcwdl.results.collect import _Found, _lay_out
 
 SHAPES = r"""
 version 1.2
@@ -158,3 +160,28 @@ def test_clean_keeps_every_step_to_an_output_and_follows_no_link_out(hpcwdl, one
     assert Path(outputs["t.f"]).read_text() == "kept\n"
     assert Path(outputs["t.d"], "link").read_text() == "also\n"
     assert os.listdir(theirs) == ["big"]
+
+
+@pytest.mark.parametrize("relocate", [os.rename, partial(shutil.copytree, symlinks=True)], ids=["mv", "cp"])
+def test_a_run_that_was_moved_or_copied_keeps_its_outputs(hpcwdl, samples, tmp_path, relocate):
+    (tmp_path / "cure").touch()
+    hpcwdl(*samples, "--wait")
+    relocate(tmp_path / "run", tmp_path / "archive")
+    hpcwdl("clean", "archive")
+    assert [name for name in files_in(tmp_path / "archive/calls") if "/work/" in name] == [
+        "wf.align/1/work/out.bam",
+        "wf.merge/0/work/all.bam",
+        "wf.merge/0/work/second.bam",
+    ]
+    shutil.rmtree(tmp_path / "run", ignore_errors=True)
+    assert "output linked is gone" in hpcwdl("outputs", "archive", "--to", "out", check=1).stderr
+
+
+def test_files_that_key_a_map_are_gathered_also_from_a_moved_run(hpcwdl, one_task, tmp_path):
+    outputs = 'output { Map[File, Int] sizes = {"a/f": 1, "b/f": 2} }'
+    file = one_task("mkdir a b; echo a > a/f; echo b > b/f", outputs)
+    hpcwdl("submit", file, "--dir", "run", "--wait")
+    os.rename(tmp_path / "run", tmp_path / "moved")
+    sizes = json.loads(hpcwdl("outputs", "moved", "--to", "out").stdout)["t.sizes"]
+    assert sizes == {f"{tmp_path}/out/sizes/0/f": 1, f"{tmp_path}/out/sizes/1/f": 2}
+    assert [Path(path).read_text() for path in sizes] == ["a\n", "b\n"]

@@ -3,10 +3,12 @@ import json
 import re
 import subprocess
 
+import pytest
 from support.needs import require
 from support.recorded_run import EXIT_1, RecordedRun
 
-from hpcwdl.api.reporting import report_text, write_report
+from hpcwdl.errors import BadInput
+from hpcwdl.report.forms import report_text
 
 # The report allows no script, so it is measured from a page around it.
 FRAME = """<pre id="facts"></pre><script>
@@ -49,7 +51,7 @@ def test_the_page_in_a_browser(tmp_path, monkeypatch):
     recorded = RecordedRun(tmp_path / "run").add("wf.<b>align", range(3), seconds=900, cores=2)
     recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, final=False)
     recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, attempt=1, stderr=log)
-    write_report(recorded.add("wf.many", range(150), seconds=300).end("failed"), tmp_path / "report.html")
+    recorded.add("wf.many", range(150), seconds=300).end("failed").report(tmp_path / "report.html")
     assert "hunter2" not in (tmp_path / "report.html").read_text()
 
     looks = look_in_chromium(tmp_path)
@@ -80,10 +82,19 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
         recorded = RecordedRun(tmp_path / str(shards)).add("wf.a", range(shards))
         recorded.add("wf.b", range(shards // 10), failure=EXIT_1, final=False)
         recorded.add("wf.b", range(shards // 10), failure=EXIT_1, attempt=1)
-        return len(report_text(recorded.end("failed")))
+        return len(report_text(recorded.end("failed").folder))
 
     assert size(20_000) < 1.2 * size(1000) < 60_000
 
 
 def test_a_run_with_no_shard_has_a_page(tmp_path):
-    assert "No shard has been queued" in report_text(RecordedRun(tmp_path / "run").end("succeeded"))
+    assert "No shard has been queued" in report_text(RecordedRun(tmp_path / "run").end("succeeded").folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "state/settings.json", "jobs/0/manifest.json", "state/../run.json"]
+)
+def test_a_report_never_replaces_the_runs_record(tmp_path, name):
+    run = RecordedRun(tmp_path / "run").end("succeeded")
+    with pytest.raises(BadInput, match="run's record"):
+        run.report(tmp_path / "run" / name)

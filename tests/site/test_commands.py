@@ -1,7 +1,10 @@
 """site init, check and show, through the installed command."""
 
 import getpass
+import os
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import tomli
@@ -67,7 +70,9 @@ def cluster(_accounted, hpcwdl):
 
 def test_a_full_quota_is_no_fault_of_the_file(hpcwdl, cluster):
     cluster.run("sbatch", "--hold", "--output=/dev/null", "--wrap=true")
-    assert "no faults" in hpcwdl("site", "check").stdout
+    done = hpcwdl("site", "check")
+    assert "no faults" in done.stdout
+    assert "runs need `wait` or cron" in done.stderr
 
 
 def test_a_task_with_no_time_starts_where_the_user_s_limit_is_above_the_partition_s(hpcwdl, cluster, write):
@@ -136,7 +141,7 @@ def test_a_probe_that_leaves_no_log_means_the_folder_is_not_shared(hpcwdl, slurm
 
 def test_a_probe_that_never_starts_is_cancelled(hpcwdl, slurm, write):
     slurm.run("scontrol", "update", "NodeName=g1", "State=DOWN", "Reason=test")
-    done = hpcwdl("site", "check", write("[partitions.gpu]"), "--probe", "--timeout", "1", check=1)
+    done = hpcwdl("site", "check", write("[partitions.gpu]"), "--probe", "--timeout", "1s", check=1)
     assert "no answer from gpu" in done.stderr
     assert slurm.jobs() == []
 
@@ -171,3 +176,14 @@ def test_without_slurm(hpcwdl, write):
 )
 def test_bad_input(hpcwdl, arguments, message):
     assert message in hpcwdl("site", *arguments, check=2).stderr
+
+
+def test_the_manuals_commands_run(hpcwdl, slurm, write, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/site.md").read_text()
+    script = "".join(re.findall(r"(?s)```sh\n(.*?)```", manual))
+    if os.geteuid() == 0:
+        write('containers.options = ["--userns"]', "standing.toml")
+        hpcwdl.env["HPCWDL_SITE"] = str(tmp_path / "standing.toml")
+    said = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=hpcwdl.env, text=True)
+    assert said.count("ok         the run folder is shared") == 5
+    assert "Goes to smt, with 8 CPUs" in said

@@ -7,7 +7,7 @@ import tomli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.api.doctor import show_settings
+from hpcwdl.doctor.describe import show_settings
 from hpcwdl.errors import BadInput
 from hpcwdl.site.listing import list_settings
 from hpcwdl.site.loading import Overrides, load_site

@@ -2,9 +2,12 @@
 
 import json
 import re
+import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from support.cluster import until
 
 from hpcwdl.units import GIB, MIB
 
@@ -140,3 +143,48 @@ def test_helper_jobs_run_where_the_site_says(submit, slurm):
 def test_no_helper_job_where_nodes_may_not_submit(submit, slurm):
     submit("helper.enabled = false", "script=sleep 60")
     assert slurm.jobs("%P") == ["short"]
+
+
+def test_the_notify_command_is_told_how_an_unattended_run_ended(submit, tmp_path):
+    told = tmp_path / "told"
+    script = f'echo "$HPCWDL_RUN $HPCWDL_RUN_ID $HPCWDL_STATE: $HPCWDL_REASON" >> {told}'
+    folder = submit(f"notify = ['sh', '-c', '{script}']", "script=false").stdout.rstrip("\n")
+    until(lambda: told.exists() and told.read_text(), "the notice")
+    assert told.read_text() == f"{folder} {Path(folder).name} failed: look failed\n"
+
+
+def test_floors_keep_queries_and_submissions_apart(submit, hpcwdl, write, tmp_path):
+    for program in ("squeue", "sbatch"):
+        real = shutil.which(program, path=hpcwdl.env["PATH"])
+        noting = f'#!/bin/sh\ndate +%s.%N >> {tmp_path}/{program}.times\nexec {real} "$@"\n'
+        write(noting, f"bin/{program}").chmod(0o755)
+    # With room for one job, each shard takes a query and a submission, and without floors about a second.
+    site = """
+        limits = {poll_interval = "4s", submit_interval = "5s", max_submitted_jobs = 1}
+        node.pack_window = 0
+    """
+    rows = write("script\ntrue\ntrue\ntrue\n", "rows.csv")
+    submit(site, "--rows", rows, "--wait", env={"PATH": f"{tmp_path}/bin:{hpcwdl.env['PATH']}"})
+    for program, floor in (("squeue", 4), ("sbatch", 5)):
+        times = [float(line) for line in (tmp_path / f"{program}.times").read_text().split()]
+        assert len(times) >= 3
+        assert min(later - earlier for earlier, later in pairwise(times)) > floor - 1
+
+
+def test_a_partition_has_its_own_retry_budget_and_template(submit, write, tmp_path):
+    write(
+        '{% extends "hpcwdl/array.sbatch.j2" %}{% block before %}\n'
+        '{% if placement.partition != "whole" %}echo {{ placement.partition }}'
+        f" >> {tmp_path}/died; exit 1"
+        "{% endif %}\n\n{% endblock %}",
+        "jinja/array.sbatch.j2",
+    )
+    site = """
+        templates = "jinja"
+        retries.cluster = 0
+        limits.filesystem_delay = "1s"
+        partitions = {short = {}, smt.cluster_retries = 1}
+    """
+    for partition, status in (("short", 1), ("smt", 1), ("whole", 0)):
+        submit(site, "--partition", partition, "--wait", check=status)
+    assert (tmp_path / "died").read_text().split() == ["short", "smt", "smt"]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcwdl.api.doctor import scheduler_for, uses_slurm
 from hpcwdl.containers.runtime import find_runtime
+from hpcwdl.doctor.describe import scheduler_for, uses_slurm
 from hpcwdl.errors import BadInput, Problems, ShardError
 from hpcwdl.model import Request
 from hpcwdl.scheduler.commands import Commands
@@ -44,7 +44,10 @@ def check_site(file: Path | None, notify: Callable[[str], None]) -> str:
     for key, text, fatal in dict.fromkeys(findings):
         place = [origin_of(layers, key), show_key(key)] if key else []
         message = ": ".join(filter(None, [*place, text]))
-        problems.add(message) if fatal else notify(f"note: {message}")
+        if fatal:
+            problems.add(message)
+        else:
+            notify(f"note: {message}")
     problems.raise_any()
     files = ", ".join(str(layer.file) for layer in layers if layer.file)
     return f"{files or 'The built-in settings'}: no faults{against}"
@@ -79,9 +82,10 @@ def _barriers(site: Site, cluster: Cluster) -> Iterator[Finding]:
         wishes[("helper", "partition")] = site.helper.partition
     for key, partition in (wishes if site.partitions else {(): None, **wishes}).items():
         try:
-            placer.place_helper() if key[:1] == ("helper",) else placer.place(
-                Request(partition=partition), clamp=True
-            )
+            if key[:1] == ("helper",):
+                placer.place_helper()
+            else:
+                placer.place(Request(partition=partition), clamp=True)
         except ShardError as error:
             yield Finding(key, str(error))
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 
 from hpcwdl import boot
-from hpcwdl.api.doctor import scheduler_for, uses_slurm
-from hpcwdl.api.probe_node import NOT_TRIED, Order
-from hpcwdl.api.site_check import trial_command, trial_placements
 from hpcwdl.containers.images import ImageStore
+from hpcwdl.doctor.check import trial_command, trial_placements
+from hpcwdl.doctor.describe import scheduler_for, uses_slurm
+from hpcwdl.doctor.probe_node import NOT_TRIED, Order
 from hpcwdl.errors import BadInput, HpcwdlError, Problems, ShardError
 from hpcwdl.model import Image, Request
 from hpcwdl.scheduler.protocol import Full, Job, JobRef, Placement, Refused, Scheduler, Unreachable

@@ -1,0 +1,1 @@
+"""Trying one shard again by hand, outside the run's record."""

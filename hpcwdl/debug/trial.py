@@ -1,0 +1,134 @@
+"""Sets a trial up, and passes its logs on while it runs."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpcwdl import boot
+from hpcwdl.debug.inside import Order, order_file, result_file
+from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.frontend import Notify
+from hpcwdl.model import Allocation, Failure, Json
+from hpcwdl.report.keys import select
+from hpcwdl.report.logs import STREAMS, Logs, Piece, read_new
+from hpcwdl.scheduler.environment import scrub
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.site.placement import node_settings
+from hpcwdl.site.settings import Site
+from hpcwdl.store.files import publish_record, read_record
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.history import History
+from hpcwdl.store.info import read_environment, read_info
+from hpcwdl.store.journal import Finished
+from hpcwdl.store.queue import Ticket
+from hpcwdl.store.reader import RunReader
+from hpcwdl.units import show_size
+
+_LOOK_SECONDS = 0.1
+
+
+class Trial(Struct):
+    key: str
+    folder: str  # laid out as a shard's; it is the caller's to remove
+    failure: Failure | None
+    outputs: dict[str, Json]
+
+
+def debug_shard(
+    run: RunFolder,
+    key: str | None,
+    shell: bool,
+    dir: str | os.PathLike[str] | None,
+    notify: Notify,
+    watch: Callable[[Piece], None] | None,
+) -> Trial:
+    """Run a shard as its last attempt ran, or open a shell in the place of its command."""
+    ticket, placement, granted = _last_attempt(run, key)
+    folder = ShardFolder(_scratch_folder(run, dir))
+    allocation = _allocation_here(placement, granted)
+    shard = replace(ticket.shard, details={**ticket.shard.details, "deliver": False})
+    settings = node_settings(read_record(run.settings, Site), placement.partition)
+    publish_record(order_file(folder), Order(replace(ticket, shard=shard), allocation, settings, shell))
+    share = f"{allocation.cpu} CPU{'s' * (allocation.cpu != 1)} and {show_size(allocation.memory)}"
+    notify(f"Trying {shard.key} on this machine, telling it that it has {share}")
+    process = subprocess.Popen(
+        boot.command("hpcwdl.debug.inside", run.path, folder.path), env=_environment(run)
+    )
+    _run_to_end(process, Logs(shard.key, folder.stdout, folder.stderr), watch, shell)
+    try:
+        result = read_record(result_file(folder), Finished)
+    except FileNotFoundError:
+        raise HpcwdlError(f"the trial was stopped; its files are in {folder.path}") from None
+    return Trial(shard.key, folder.path, result.failure, result.outputs)
+
+
+def _last_attempt(run: RunFolder, typed: str | None) -> tuple[Ticket, Placement, Allocation | None]:
+    info, tally = read_info(run), RunReader(run).tally
+    wanted = select(typed, info, tally)
+    if failed := next(iter(wanted.failures(tally)), None):
+        if failed.placement is None or (info.containers and failed.shard.images and not failed.images):
+            raise HpcwdlError(f"{failed.shard.key} never became ready to run: {failed.failure.reason}")
+        return Ticket(failed.shard, "", "", failed.tries, failed.images), failed.placement, failed.allocation
+    if not typed:
+        raise BadInput("no shard has failed; name the one to try")
+    matches = [past for past in History(run).attempts() if wanted.holds(past.ticket.shard.key)]
+    if not matches:
+        raise BadInput(f"this run has not queued a shard {typed}; `hpcwdl status` shows what it has")
+    last = next(past for past in reversed(matches) if past.ticket.shard.key == matches[0].ticket.shard.key)
+    return last.ticket, last.placement, last.visit.allocation if last.visit else None
+
+
+def _scratch_folder(run: RunFolder, wanted: str | os.PathLike[str] | None) -> str:
+    if wanted is None:
+        return os.path.realpath(tempfile.mkdtemp(prefix="hpcwdl-debug-"))
+    path = os.path.realpath(wanted)
+    if f"{path}/".startswith(f"{run.path}/"):
+        raise BadInput(f"--dir: {wanted} lies in the run's folder; choose a place outside it")
+    if os.path.exists(path) and (not os.path.isdir(path) or os.listdir(path)):
+        raise BadInput(f"--dir: {wanted} is not an empty folder")
+    os.makedirs(path, exist_ok=True)
+    return path
+
+
+def _allocation_here(placement: Placement, granted: Allocation | None) -> Allocation:
+    """The figures that the attempt saw, so that its command comes out the same."""
+    count = len(granted.gpu_ids) if granted else placement.gpus
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return Allocation(
+        cpu=(granted or placement).cpu,
+        memory=(granted or placement).memory,
+        source="local",
+        gpu_ids=tuple(visible.split(",")[:count] if visible else map(str, range(count))),
+        node=os.uname().nodename,
+        partition=placement.partition,
+    )
+
+
+def _environment(run: RunFolder) -> dict[str, str]:
+    """The run's, with this terminal and, under srun, this job."""
+    lasting = scrub(os.environ)
+    present = {name: value for name, value in os.environ.items() if name not in lasting or name == "TERM"}
+    return scrub(read_environment(run)) | present
+
+
+def _run_to_end(
+    process: subprocess.Popen[bytes], logs: Logs, watch: Callable[[Piece], None] | None, shell: bool
+) -> None:
+    offsets = dict.fromkeys(STREAMS, 0)
+    # In a shell, Ctrl-C is the shell's.
+    expected = (subprocess.TimeoutExpired, KeyboardInterrupt) if shell else (subprocess.TimeoutExpired,)
+    try:
+        while process.returncode is None:
+            with suppress(*expected):
+                process.wait(None if shell else _LOOK_SECONDS)
+            if watch:
+                for piece in read_new(logs, offsets):
+                    watch(piece)
+    finally:
+        process.terminate()
+        process.wait()

@@ -1,0 +1,1 @@
+"""The site commands: drafting, showing, checking and probing a site's settings."""

@@ -1,0 +1,194 @@
+"""Finding and reading a shard's stdout and stderr."""
+
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Literal
+
+from msgspec import Struct
+
+from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.report.keys import Selection, select, split_key
+from hpcwdl.store.folder import RunFolder, ShardFolder, shard_name
+from hpcwdl.store.history import Listed, newest_first
+from hpcwdl.store.info import read_info
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.tally import Tally
+
+Stream = Literal["stdout", "stderr"]
+STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+_CHUNK_BYTES = 1 << 20
+_PAUSES = (0.2, 2.0)
+
+
+class Logs(Struct, frozen=True):
+    """Of one attempt. A file is missing if the attempt ended before its command started."""
+
+    key: str
+    stdout: str
+    stderr: str
+
+    def path(self, stream: Stream) -> str:
+        return self.stdout if stream == "stdout" else self.stderr
+
+
+class Piece(Struct):
+    logs: Logs
+    stream: Stream
+    content: bytes
+
+
+class NotStarted(HpcwdlError):
+    """The shard has no logs yet, but the run is still going."""
+
+
+def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None) -> Logs:
+    """The logs of a shard's last attempt, or of the given one, counted from 0.
+
+    Where `key` leaves a choice, a failed shard comes first, then a running one, then the newest.
+    """
+    if key and attempt is None and split_key(key)[1] and (logs := _latest(run, key)):
+        return logs
+    return _find(run, RunReader(run).tally, key, attempt, running_first=False)
+
+
+def _logs(key: str, folder: ShardFolder) -> Logs:
+    return Logs(key, folder.stdout, folder.stderr)
+
+
+def _latest(run: RunFolder, key: str) -> Logs | None:
+    """From one listing, however large the run."""
+    call, index = split_key(key)
+    parent, first = os.path.split(run.shard(shard_name(call, index, 0)).path)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        tries = [name for name in os.listdir(parent) if name.partition(".")[0] == first]
+        for name in sorted(tries, key=lambda name: (len(name), name), reverse=True):
+            folder = ShardFolder(f"{parent}/{name}")
+            if os.path.exists(folder.work):
+                return _logs(key, folder)
+    return None
+
+
+def _running(tally: Tally, wanted: Selection) -> list[str]:
+    started = (slot for queue in tally.queues.values() for slot in queue.started.values())
+    return [slot.key for slot in sorted(started, key=lambda slot: slot.started) if wanted.holds(slot.key)]
+
+
+def _find(
+    run: RunFolder, tally: Tally, typed: str | None, attempt: int | None, *, running_first: bool
+) -> Logs:
+    wanted = select(typed, read_info(run), tally)
+    failures = wanted.failures(tally)
+    failed, running = [failed.shard.key for failed in failures if failed.element], _running(tally, wanted)
+    key = next(iter(running + failed if running_first else failed + running), None)
+    if key and attempt is None and (logs := _latest(run, key)):
+        return logs
+    if failures and not key and typed and attempt is None:
+        raise HpcwdlError(f"{failures[0].shard.key} never ran: {failures[0].failure.reason}")
+    if logs := _from_history(run, wanted, key, attempt):
+        return logs
+    if tally.state is None:
+        raise NotStarted(f"{typed or 'the first shard'} has not started yet; --follow waits for it")
+    if typed:
+        raise BadInput(f"no shard {typed} has run; indexes count from 0, and `hpcwdl status` shows how many")
+    raise HpcwdlError("no shard has run; `hpcwdl errors` says why")
+
+
+def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: int | None) -> Logs | None:
+    def started(containing: str, holds: Callable[[str], bool]) -> Iterator[Listed]:
+        listed = (each for each in newest_first(run, containing) if holds(each.key))
+        return (each for each in listed if os.path.exists(run.shard(each.folder).work))
+
+    if key is None:
+        matches = started(wanted.telling_text(), wanted.holds)
+        if (newest := next(matches, None)) is None:
+            return None
+        # Whoever asks for an attempt means a shard that had so many.
+        key = next((each for each in chain([newest], matches) if each.attempt >= (attempt or 0)), newest).key
+    folders = {each.attempt: each.folder for each in reversed(list(started(key, key.__eq__)))}
+    if not folders:
+        return None
+    if attempt is not None and attempt not in folders:
+        raise BadInput(f"{key} has no attempt {attempt}, only {', '.join(map(str, folders))}")
+    return _logs(key, run.shard(folders[max(folders) if attempt is None else attempt]))
+
+
+def read_logs(logs: Logs, streams: Sequence[Stream] = STREAMS, tail: int | None = None) -> Iterator[Piece]:
+    """Each log in turn, or its last `tail` lines. An empty log gives one empty piece."""
+    for stream in streams:
+        yield Piece(logs, stream, b"")
+        yield from read_new(logs, {stream: _tail_offset(logs.path(stream), tail)})
+
+
+def follow_logs(
+    run: RunFolder, key: str | None = None, streams: Sequence[Stream] = STREAMS, tail: int | None = None
+) -> Iterator[Piece]:
+    """As they are written, through any retries, until the shard has ended."""
+    reader = RunReader(run)
+    logs, pauses = _once_started(run, reader, key), _pauses()
+    offsets = {stream: _tail_offset(logs.path(stream), tail) for stream in streams}
+    while True:
+        # Asked before reading, so that the last words are not missed.
+        over = reader.tally.state is not None or logs.key not in reader.tally.open
+        latest = _latest(run, logs.key) or logs
+        for piece in read_new(logs, offsets):
+            pauses = _pauses()
+            yield piece
+        if latest != logs:
+            logs, offsets = latest, dict.fromkeys(streams, 0)
+        elif over:
+            return
+        else:
+            time.sleep(next(pauses))
+            _catch_up(reader)
+
+
+def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> Logs:
+    """While it waits it reads only what is new, since a search of the history reads all."""
+    info, tally, pauses = read_info(run), reader.tally, _pauses()
+    while True:
+        with suppress(NotStarted):
+            return _find(run, tally, typed, None, running_first=True)
+        news: list[str] = []
+        while not (news or tally.state):
+            tally.successes.clear()
+            time.sleep(next(pauses))
+            if _catch_up(reader):
+                wanted = select(typed, info, tally)
+                news = _running(tally, wanted) + list(filter(wanted.holds, [*tally.successes, *tally.failed]))
+
+
+def _catch_up(reader: RunReader) -> bool:
+    return reader.read_ledger() | reader.read_journals()
+
+
+def _pauses() -> Iterator[float]:
+    pause, longest = _PAUSES
+    while True:
+        yield pause
+        pause = min(longest, pause * 1.2)
+
+
+def read_new(logs: Logs, offsets: dict[Stream, int]) -> Iterator[Piece]:
+    """What the logs hold past these offsets, which move on."""
+    for stream in offsets:
+        with suppress(FileNotFoundError), open(logs.path(stream), "rb") as file:
+            file.seek(offsets[stream])
+            # Up to its present end, so that a busy stdout does not starve stderr.
+            end = os.fstat(file.fileno()).st_size
+            while file.tell() < end and (content := file.read(_CHUNK_BYTES)):
+                offsets[stream] += len(content)
+                yield Piece(logs, stream, content)
+
+
+def _tail_offset(path: str, lines: int | None) -> int:
+    if lines is None or not os.path.exists(path) or not os.path.getsize(path):
+        return 0
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        offset = len(content)
+        while lines > 0 and offset:
+            offset, lines = content.rfind(b"\n", 0, offset - 1) + 1, lines - 1
+        return offset

@@ -1,0 +1,165 @@
+"""Freeing a run's intermediate files."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec import Struct
+
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.model import Json
+from hpcwdl.results.companions import data_names
+from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
+from hpcwdl.store.files import read_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import read_info
+from hpcwdl.store.reader import RunReader
+
+_MOST_LINKS = 40  # in one path, as on Linux
+
+
+class Cleaned(Struct):
+    files: int = 0
+    size: int = 0  # bytes of disk; a file that has a hard link elsewhere frees none
+    problems: list[str] = []  # what could not be removed
+
+
+def clean_run(run: RunFolder, *, dry_run: bool = False) -> Cleaned:
+    """Remove what shards left in their folders, but for logs, final outputs and what those link to.
+
+    Of a run that has not succeeded, all shards' outputs stay, since `resubmit` builds on them.
+    """
+    state = RunReader(run).tally.state
+    if state is None:
+        raise HpcwdlError(f"run {read_info(run).id} is still going; wait for it or cancel it first")
+    needed = _Needed(run)
+    if state == "succeeded":
+        needed.add_value(read_record(run.outputs, dict))
+    folders = []
+    for folder, finished in ended_attempts(run, brief=state == "succeeded"):
+        folders.append(folder)
+        if finished and state != "succeeded":
+            needed.add_value([finished.outputs, output_paths(folder, finished)])
+    sweeper = _Sweeper(needed, dry_run)
+    for folder in folders:
+        for entry in _listing(folder.path):
+            if entry.is_dir(follow_symlinks=False) and entry.path != folder.written:
+                sweeper.empty(entry.path)
+    sweeper.empty(run.reused)
+    return sweeper.result
+
+
+def _listing(folder: str) -> list[os.DirEntry[str]]:
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        return list(entries)
+    return []
+
+
+class _Needed:
+    """Files and trees, and every link and folder on the way to them."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.whole: set[str] = set()
+        self.passed: dict[str, str] = {}  # with where each really leads
+
+    def add_value(self, value: Json) -> None:
+        if isinstance(value, dict):
+            self.add_value([*value, *value.values()])
+        elif isinstance(value, list):
+            for item in value:
+                self.add_value(item)
+        elif path := as_path(value):
+            self.add(path)
+
+    def add(self, path: str) -> None:
+        pending = [path, *counterparts(self._run, path)]
+        while pending:
+            real = self._resolve("/", pending.pop(), _MOST_LINKS)
+            if real not in self.whole:
+                self.whole.add(real)
+                own = real.startswith(f"{self._run.path}/")
+                pending += _links_below(real) if own else counterparts(self._run, real)
+
+    def _resolve(self, folder: str, path: str, links_left: int) -> str:
+        real = "" if path.startswith("/") else folder
+        for name in path.split("/"):
+            if name == "..":
+                real = real.rpartition("/")[0]
+            elif name not in ("", "."):
+                step = f"{real}/{name}"
+                if step not in self.passed:
+                    self.passed[step] = step
+                    if links_left and os.path.islink(step):
+                        self.passed[step] = self._resolve(real, os.readlink(step), links_left - 1)
+                real = self.passed[step]
+        return real
+
+    def holds(self, entry: os.DirEntry[str]) -> bool:
+        """An index that nobody declared is still looked for beside its data."""
+        folder = os.path.dirname(entry.path)
+        return entry.path in self.passed or any(
+            f"{folder}/{n}" in self.passed for n in data_names(entry.name)
+        )
+
+
+def _links_below(folder: str) -> Iterator[str]:
+    if os.path.isdir(folder):
+        for parent, folders, files in os.walk(folder):
+            yield from filter(os.path.islink, (f"{parent}/{name}" for name in folders + files))
+
+
+class _Sweeper:
+    """Never follows a link, so it cannot leave the folder that it is given."""
+
+    def __init__(self, needed: _Needed, dry_run: bool) -> None:
+        self._needed = needed
+        self._dry_run = dry_run
+        self._names_seen: Counter[int] = Counter()
+        self.result = Cleaned()
+
+    def empty(self, top: str) -> None:
+        pending, folders = [top], []
+        if self._within_needed(top) or os.path.islink(top):
+            return
+        while pending:
+            folder = pending.pop()
+            try:
+                found = self._remove_files(folder)
+            except OSError as error:
+                self.result.problems.append(f"{error.filename}: {error.strerror}")
+                continue
+            pending += found
+            folders += found
+        for folder in reversed(folders):
+            if not self._dry_run and folder not in self._needed.passed:
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+    def _within_needed(self, path: str) -> bool:
+        while path and path not in self._needed.whole:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
+    def _remove_files(self, folder: str) -> list[str]:
+        """Gives the folders in it that may hold more."""
+        entries = [entry for entry in _listing(folder) if entry.path not in self._needed.whole]
+        folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        files = [e for e in entries if not e.is_dir(follow_symlinks=False) and not self._needed.holds(e)]
+        if entries and not self._dry_run and not os.access(folder, os.W_OK):
+            os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)  # package managers leave read-only trees
+        for entry in files:
+            status = entry.stat(follow_symlinks=False)
+            if not self._dry_run:
+                os.unlink(entry.path)
+            self._count(status)
+        return folders
+
+    def _count(self, status: os.stat_result) -> None:
+        self.result.files += 1
+        if self._dry_run and status.st_nlink > 1:
+            self._names_seen[status.st_ino] += 1
+        if status.st_nlink <= max(1, self._names_seen[status.st_ino]):
+            self.result.size += status.st_blocks * 512

@@ -1,0 +1,39 @@
+"""Where a run's attempts left their files."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from hpcwdl.model import Json
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.history import History
+from hpcwdl.store.journal import Finished
+from hpcwdl.transfer.urls import local_path
+
+_FOLDER_OF_FILES = re.compile(r"/(?=(?:calls|reused|written|downloads)/)")
+
+
+def ended_attempts(run: RunFolder, *, brief: bool) -> Iterator[tuple[ShardFolder, Finished | None]]:
+    """Reused ones too. One that was killed has reported nothing."""
+    history = History(run, brief=brief)
+    yield from ((run.shard(event.folder), event.finished) for event in history.reused)
+    for past in history.attempts():
+        if past.visit and (past.verdict or past.visit.ended):
+            yield run.shard(past.ticket.folder), past.visit.finished
+
+
+def output_paths(folder: ShardFolder, finished: Finished | None) -> list[str]:
+    return [os.path.join(folder.path, path) for path in finished.output_paths] if finished else []
+
+
+def as_path(value: Json) -> str | None:
+    """JSON does not say which strings are paths, so this is any that could be."""
+    return local_path(value) if isinstance(value, str) and value.startswith(("/", "file://")) else None
+
+
+def counterparts(run: RunFolder, path: str) -> list[str]:
+    """What a path elsewhere would be here, had the run's folder been moved or copied since it was written."""
+    if path.startswith(f"{run.path}/"):
+        return []
+    places = (run.path + path[match.start() :] for match in _FOLDER_OF_FILES.finditer(path))
+    return list(filter(os.path.lexists, places))
