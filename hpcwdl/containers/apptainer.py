@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hpcwdl.attempt import Command, Mount
 from hpcwdl.containers.host import streams
 from hpcwdl.containers.layout import HOME, Layout, site_mounts
+from hpcwdl.containers.loan import Loan, can_lend
 from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime, runtime_environment
 from hpcwdl.containers.scratch import Scratch, remove
@@ -30,6 +31,8 @@ _WRITABLE_OPTIONS = ("--writable", "-w", "--overlay", "-o", "--compat", "--scrat
 # What the runtime says, and the option that gets round it.
 _REMEDIES = (("capability set", "--userns"), ("fuse", "--unsquash"))
 _NO_SHELL = re.compile(r"/bin/sh\b.*(no such file|not found)", re.IGNORECASE)
+
+Key = tuple[str, str, bool]  # the image, the writable folder, and whether commands bring mounts
 
 
 class _NoShell(Exception):
@@ -53,8 +56,8 @@ class Apptainer:
         self._gpu_env = {name: os.environ[name] for name in _GPU_VARIABLES if gpus and name in os.environ}
         # The user's own settings for the runtime would add binds and variables.
         self._env = {k: v for k, v in os.environ.items() if not k.startswith(("APPTAINER", "SINGULARITY"))}
-        self._sessions: dict[tuple[str, str], Session] = {}  # the least recently used first
-        self._used: set[tuple[str, str]] = set()  # by this shard
+        self._sessions: dict[Key, Session] = {}  # the least recently used first
+        self._used: set[Key] = set()  # by this shard
         self._workdirs: dict[str, str | None] = {}
         self._without_shell: set[str] = set()
 
@@ -84,7 +87,7 @@ class Apptainer:
     def end_shard(self) -> None:
         for key in self._used:
             session = self._sessions.get(key)
-            if session and not (self._shareable and session.is_clean and session.layout.tidy()):
+            if session and not self._tidied(session):
                 _end(self._sessions.pop(key))
         self._used.clear()
 
@@ -95,15 +98,12 @@ class Apptainer:
     def _execute(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
     ) -> Finished:
-        writable = self._writable_folder(folder)
         if not interactive and image.path not in self._without_shell:
             try:
-                return self._in_session(
-                    command, image, writable, env, command.argv == ["bash", folder.command]
-                )
+                return self._in_session(command, image, folder, env)
             except _NoShell:
                 self._without_shell.add(image.path)
-        layout = self._layout(writable, command)
+        layout = self._layout(self._writable_folder(folder), command)
         try:
             return self._directly(command, image, layout, env, interactive)
         finally:
@@ -114,38 +114,46 @@ class Apptainer:
             return folder.path
         return f"{self._run.calls}/{folder.path[len(self._run.calls) + 1 :].partition('/')[0]}"
 
+    def _tidied(self, session: Session) -> bool:
+        """Whether it is fit for another shard."""
+        return self._shareable and session.is_clean and session.layout.tidy()
+
     def _in_session(
-        self, command: Command, image: Image, writable: str, env: dict[str, str], any_shell: bool
+        self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str]
     ) -> Finished:
+        writable = self._writable_folder(folder)
         paths, command = _streams_inside(command, writable)
-        job = (command.argv, str(command.workdir), env, paths, any_shell)
+        key, mounts = (image.path, writable, bool(command.mounts)), command.mounts
+        lendable = writable != folder.path and can_lend(mounts, folder.path)
+        any_shell = command.argv == ["bash", folder.command]
         for _ in range(2):  # a container may have been killed while it was idle
-            if command.mounts:  # they cannot be changed in a running container
-                session = self._start(image, self._layout(writable, command))
-            else:
-                session = self._shared_session(command, image, writable)
+            session = self._sessions[key] = self._session(key, command, image, lendable)
             try:
-                return session.execute(*job)
+                return session.execute(command.argv, str(command.workdir), env, paths, any_shell)
             except Gone:
                 continue
             finally:
-                if command.mounts:
-                    _end(session)
+                if not mounts:
+                    self._used.add(key)
+                elif not (session.loan and self._tidied(session) and session.loan.take_back(mounts)):
+                    _end(self._sessions.pop(key))
         raise _failure(image, "it was killed before it could take the command")
 
-    def _shared_session(self, command: Command, image: Image, writable: str) -> Session:
-        key = (image.path, writable)
-        self._used.add(key)
-        session = self._sessions.get(key)
-        if session and not session.ended and session.layout.view.admits(command.reads):
-            session.layout.link_inputs()
-            del self._sessions[key]
-        else:
-            if session or len(self._sessions) >= SESSIONS_KEPT:
-                _end(self._sessions.pop(key if session else next(iter(self._sessions))))
-            earlier = session.layout.view if session else None
-            session = self._start(image, self._layout(writable, command, earlier))
-        self._sessions[key] = session
+    def _session(self, key: Key, command: Command, image: Image, lendable: bool) -> Session:
+        """The running container if it can serve, else a new one."""
+        session, mounts = self._sessions.pop(key, None), command.mounts
+        if session:
+            sees_inputs = not session.ended and session.layout.view.admits(command.reads)
+            if sees_inputs and (not session.loan or (lendable and session.loan.lend(mounts))):
+                session.layout.link_inputs()
+                return session
+            _end(session)
+        elif len(self._sessions) >= SESSIONS_KEPT:
+            _end(self._sessions.pop(next(iter(self._sessions))))
+        earlier = session.layout.view if session and not mounts else None
+        session = self._start(image, self._layout(key[1], command, earlier))
+        if mounts and lendable and not session.layout.nests_in(mounts):
+            session.loan = Loan(mounts, f"{self._run.state}/lent")
         return session
 
     def _layout(self, writable: str, command: Command, earlier: View | None = None) -> Layout:
@@ -227,6 +235,8 @@ def _tidy(path: str) -> str:
 def _end(session: Session) -> None:
     session.close()
     session.layout.remove()
+    if session.loan:
+        session.loan.close()
 
 
 def _streams_inside(command: Command, writable: str) -> tuple[Sequence[str], Command]:

@@ -5,10 +5,12 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from typing import Any
 
 from hpcwdl.attempt import Command
 from hpcwdl.containers.processes import Finished, Supervisor
+from hpcwdl.containers.runtime import is_program
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store.files import read_bytes
 
@@ -61,6 +63,7 @@ class Host:
         self._setup = setup
         self._modules = modules
         self._environment = dict(os.environ)
+        self._programs: dict[str, str] = {}
 
     def execute(
         self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
@@ -82,14 +85,24 @@ class Host:
             )
         return finished
 
+    def _find(self, name: str) -> str:
+        """Search PATH once an element, since its folders may be on a shared filesystem."""
+        if name not in self._programs:
+            folders = takewhile(os.path.isabs, os.get_exec_path(self._environment))
+            self._programs[name] = next(filter(is_program, (f"{folder}/{name}" for folder in folders)), name)
+        return self._programs[name]
+
     def _run(
         self, argv: Sequence[str], command: Command, workdir: str, env: dict[str, str], interactive: bool
     ) -> Finished:
+        program = argv[0] if "/" in argv[0] or "PATH" in command.env else self._find(argv[0])
         with streams(command, interactive) as files:
             try:
-                return self._supervisor.run(argv, interactive, cwd=workdir, env=env, **files)
+                return self._supervisor.run(
+                    argv, interactive, executable=program, cwd=workdir, env=env, **files
+                )
             except OSError as error:
-                if error.filename != argv[0] or error.errno == errno.E2BIG:
+                if error.filename != program or error.errno == errno.E2BIG:
                     raise
                 # As a shell reports it, here and in a container.
                 message = os.fsencode(f"{argv[0]}: {error.strerror}\n")

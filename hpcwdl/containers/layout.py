@@ -38,9 +38,8 @@ class Layout:
         self._linked: set[str] = set()
         self._mounts = {mount.target: mount for mount in (*self._private_mounts(), *fixed)}
         try:
-            if any(
-                target.startswith(_SHM + "/") for target in self._mounts
-            ):  # the runtime's has no room for them
+            # The runtime's /dev/shm has no room for mounts.
+            if any(target.startswith(_SHM + "/") for target in self._mounts):
                 self._make_point(f"{self._fresh}/shm", is_folder=True)
                 self._mounts.setdefault(_SHM, Mount(f"{self._fresh}/shm", _SHM, writable=True))
             self._settle()
@@ -60,6 +59,12 @@ class Layout:
             quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
             options += ["--mount", quoted if mount.writable else quoted + ",ro"]
         return options
+
+    def nests_in(self, mounts: Sequence[Mount]) -> bool:
+        """Whether some mount lands inside a writable one of these."""
+        return any(
+            outer and outer.writable and outer in mounts for outer in map(self._around, self._mounts.values())
+        )
 
     def link_inputs(self) -> None:
         if len(self._linked) < len(self.view.tmp_links):

@@ -12,9 +12,13 @@ def find_runtime(configured: str | None, env: Mapping[str, str]) -> str | None:
     for name in (os.path.expanduser(configured),) if configured else PROGRAMS:
         for folder in ("",) if "/" in name else os.get_exec_path(env):
             path = os.path.abspath(os.path.join(folder, name))
-            if os.path.isfile(path) and os.access(path, os.X_OK):
+            if is_program(path):
                 return path
     return None
+
+
+def is_program(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
 def missing_runtime(configured: str | None) -> str:

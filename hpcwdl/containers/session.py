@@ -9,6 +9,7 @@ from shlex import join, quote
 from typing import TYPE_CHECKING
 
 from hpcwdl.containers.layout import CONTROL, Layout
+from hpcwdl.containers.loan import Loan
 from hpcwdl.containers.processes import Finished, Supervisor, family, is_readable
 from hpcwdl.store.files import read_tail
 
@@ -60,6 +61,7 @@ class Session:
     ) -> None:
         """Start `argv`, which ends in SHELL. If that fails, `started` is false and `words` says why."""
         self.layout = layout
+        self.loan: Loan | None = None  # where its first command's mounts can serve later ones
         self._supervisor = supervisor
         self._log = f"{layout.folder}/log"
         self._report = b""

@@ -176,3 +176,11 @@ def test_importing_the_launcher_is_light():
     path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     loaded = subprocess.check_output([sys.executable, "-S", "-c", code], env={"PYTHONPATH": path}, text=True)
     assert not {"psutil", "fsspec", "logging", "pathlib", "shutil"} & set(loaded.split())
+
+
+def test_a_commands_own_path_decides_which_program_runs(make_element, tmp_path):
+    element, program = make_element(), tmp_path / "echo"
+    program.write_text("#!/bin/sh\necho own")
+    program.chmod(0o700)
+    assert element.says(["echo", "usual"]) == "usual"
+    assert element.says(["echo", "usual"], env={"PATH": str(tmp_path)}) == "own"
