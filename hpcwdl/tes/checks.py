@@ -70,6 +70,9 @@ class Checker:
         self.destinations = Destinations()
         self.notes: dict[str, None] = {}
 
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
     def take_apart(self, template: dict[str, Json], complain: Complain) -> TemplateChecks:
         """Check all that is the same for every row, and return the rest."""
         literal = self.batch.form == "task"
@@ -123,6 +126,8 @@ class Checker:
         if "*" in url or (pattern and column.recursive):
             raise ValueError(f"in {cell!r}, '*' may stand only in the name of a file")
         if column.is_output:
+            if (pattern or column.recursive) and has_wildcard(url):
+                raise ValueError(f"the folder in {cell!r} may not have '?' or '[' in its name")
             place = self._destination(url, url)
             if not pattern and not column.recursive:
                 self.destinations.add(place, index, column.name)
@@ -135,9 +140,7 @@ class Checker:
         for position, executor in enumerate(template.get("executors", ())):
             where, command = f"executors[{position}]", executor.get("command", ())
             if len(command) == 1 and " " in PLACEHOLDER.sub("", command[0]):
-                self.notes[f'{where}.command is one program name; for a shell, write ["sh", "-c", "..."]'] = (
-                    None
-                )
+                self.note(f'{where}.command is one program name; for a shell, write ["sh", "-c", "..."]')
             yield from _executor_rules(executor, where, complain)
         for position, volume in enumerate(template.get("volumes", ())):
             yield f"volumes[{position}]", volume, _check_path
@@ -161,9 +164,7 @@ class Checker:
             if self.resolvers is not None or "://" in entry["url"]:
                 yield f"{where}.url", entry["url"], partial(self._source, entry.get("type"))
         elif "content" not in entry:
-            self.notes[f"{where} has no url: it is the host's own file at its path, where there is one"] = (
-                None
-            )
+            self.note(f"{where} has no url: it is the host's own file at its path, where there is one")
         elif entry.get("type") == "DIRECTORY":
             complain(f"{where}.type", "must be FILE for an input with content")
 
@@ -174,7 +175,7 @@ class Checker:
             if field in resources:
                 yield f"resources.{field}", resources[field], amount
         if resources.get("zones"):
-            self.notes["resources.zones is ignored; choose a partition in backend_parameters"] = None
+            self.note("resources.zones is ignored; choose a partition in backend_parameters")
         for key, text in resources.get("backend_parameters", {}).items():
             field = f"resources.backend_parameters.{key}"
             if key in BACKEND_PARAMETERS:
@@ -184,7 +185,7 @@ class Checker:
             if resources.get("backend_parameters_strict"):
                 complain(field, f"is not supported{near}")
             else:
-                self.notes[f"{field} is not supported and is ignored{near}"] = None
+                self.note(f"{field} is not supported and is ignored{near}")
 
     def _source(self, kind: str | None, url: str) -> str | None:
         """The input's local path, if it has one and is looked for."""
@@ -213,9 +214,9 @@ class Checker:
     def _destination(self, written: str, url: str) -> str:
         if not url:
             raise ValueError("is empty")
-        if climbs(url) and not written.startswith("{%") and url.count("..") > written.count(".."):
-            raise ValueError(f"a variable leads {url!r} out of its folder")
         place = locate(url, self.batch.buckets)
+        if climbs(place) and not written.startswith("{%") and place.count("..") > written.count(".."):
+            raise ValueError(f"a variable leads {url!r} out of its folder")
         if self.resolvers is None and place.startswith("gs://"):  # the site that runs it may map the bucket
             return place.rstrip("/")
         return normal_destination(place, self.batch.folders[0])
@@ -257,7 +258,9 @@ def _check_wildcards(output: dict[str, str], where: str, complain: Complain) -> 
 
 
 def _matches_many(output: dict[str, str]) -> bool:
-    return has_wildcard(output.get("path", ""))
+    """With no path_prefix, `?` and `[` are taken for part of a name."""
+    path = output.get("path", "")
+    return has_wildcard(path) if "path_prefix" in output else "*" in path
 
 
 def _unless_empty(rule: Rule, text: str) -> object:

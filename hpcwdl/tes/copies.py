@@ -1,30 +1,60 @@
 """Private copies of inputs, unpacked if need be."""
 
 import os
-import shutil
+from collections.abc import Iterator
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.transfer.trees import walk
+from hpcwdl.transfer.urls import TransferError
+
+MOST_ENTRIES_COPIED = 1000
 
 
-def copy_input(source: str, target: str, unzip: str | None) -> None:
-    """Copy a file or a tree, unpacking what has the suffix `unzip`."""
-    if os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
-        for name in os.listdir(source):
-            packed = unzip and (name.endswith(f".{unzip}") or os.path.isdir(f"{source}/{name}"))
-            plain = name if os.path.isdir(f"{source}/{name}") else name.removesuffix(f".{unzip}")
-            copy_input(f"{source}/{name}", f"{target}/{plain if packed else name}", unzip if packed else None)
-    elif unzip:
+def is_small(source: str, limit: int) -> bool:
+    """Whether a file or a tree is quick to copy: of at most `limit` bytes, and with no broken link."""
+    if not os.path.isdir(source):
+        return os.path.getsize(source) <= limit
+    try:
+        for count, (_, entry) in enumerate(walk(source)):
+            limit -= entry.stat().st_size
+            if limit < 0 or count >= MOST_ENTRIES_COPIED:
+                return False
+    except (OSError, TransferError):
+        return False
+    return True
+
+
+def copy_input(source: str, target: str, unzip: str | None) -> Iterator[str]:
+    """Copy a file, or a tree with what has the suffix `unzip` unpacked. Gives the files made."""
+    if not os.path.isdir(source):
+        yield _copy_file(source, target, unzip)
+        return
+    os.makedirs(target, exist_ok=True)
+    for name, entry in walk(source):
+        if entry.is_dir():
+            os.makedirs(f"{target}/{name}", exist_ok=True)
+        elif unzip and name.endswith(f".{unzip}"):
+            yield _copy_file(entry.path, f"{target}/{name.removesuffix(f'.{unzip}')}", unzip)
+        else:
+            yield _copy_file(entry.path, f"{target}/{name}", None)
+
+
+def _copy_file(source: str, target: str, unzip: str | None) -> str:
+    import shutil
+
+    if unzip:
         _unpack(source, target, unzip)
     else:
         shutil.copyfile(source, target)
         if os.access(source, os.X_OK):
             os.chmod(target, os.stat(target).st_mode | 0o100)
+    return target
 
 
 def _unpack(source: str, target: str, kind: str) -> None:
     import bz2
     import gzip
+    import shutil
     import zlib
 
     try:

@@ -11,6 +11,7 @@ from hpcwdl.attempt import Attempt
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
+from hpcwdl.tes.links import CopyOut, settle_links
 from hpcwdl.tes.places import climbs, declared_path, join
 from hpcwdl.tes.staging import Stage, is_pattern, was_written
 from hpcwdl.tes.task import Output, Task
@@ -25,9 +26,13 @@ class Parcel(NamedTuple):
     output: Output
 
 
-def deliver_outputs(task: Task, stage: Stage, attempt: Attempt, run: RunFolder) -> None:
+def deliver_outputs(
+    task: Task, stage: Stage, attempt: Attempt, run: RunFolder, copy_out: CopyOut | None
+) -> None:
     """Nothing is sent unless every output is there."""
-    parcels = [parcel for output in task.outputs for parcel in _parcels(output, stage, attempt.tmpdir)]
+    parcels = [
+        parcel for output in task.outputs for parcel in _parcels(output, stage, attempt.tmpdir, copy_out)
+    ]
     senders: dict[str, str] = {}
     for parcel in parcels:
         for target, file in _files(parcel).items() if _is_unforeseen(parcel.output) else ():
@@ -59,11 +64,12 @@ def _files(parcel: Parcel) -> dict[str, str]:
     return {join(parcel.place, name): entry.path for name, entry in walk(parcel.source) if not entry.is_dir()}
 
 
-def _parcels(output: Output, stage: Stage, tmpdir: str) -> Iterator[Parcel]:
+def _parcels(output: Output, stage: Stage, tmpdir: str, copy_out: CopyOut | None) -> Iterator[Parcel]:
     if is_pattern(output):
-        yield from _matches(output, stage)
+        yield from _matches(output, stage, copy_out)
         return
-    source = output.source or _settled(stage, stage.host_path(output.path))
+    source = output.source or stage.host_path(output.path)
+    settle_links(stage, source, copy_out)
     if not was_written(source):
         if output.optional:
             return
@@ -83,37 +89,16 @@ def _parcels(output: Output, stage: Stage, tmpdir: str) -> Iterator[Parcel]:
     yield Parcel(source, place, output)
 
 
-def _matches(output: Output, stage: Stage) -> Iterator[Parcel]:
+def _matches(output: Output, stage: Stage, copy_out: CopyOut | None) -> Iterator[Parcel]:
     stage.for_host()
     prefix = (output.path_prefix or "").rstrip("/")
     for match in sorted(glob.glob(declared_path(output.path).lstrip("/"), root_dir=stage.work)):
-        source = _settled(stage, f"{stage.work}/{match}")
+        source = f"{stage.work}/{match}"
+        settle_links(stage, source, copy_out)
         relative = f"/{match}".removeprefix(prefix) or os.path.basename(match)
         if climbs(relative):
             raise ShardError(ErrorType.OUTPUT, f"/{match} without its path_prefix would leave its folder")
         yield Parcel(source, output.url and join(output.url, relative), output)
-
-
-def _settled(stage: Stage, source: str) -> str:
-    """Make the links at or under an output, which may name declared paths, resolve on the host."""
-    if not source.startswith(f"{stage.work}/"):
-        return source
-    paths = [source]
-    while paths:
-        path = paths.pop()
-        if os.path.islink(path):
-            stage.for_host()
-            target = os.path.normpath(os.readlink(path))
-            staged = stage.work + target
-            if target[0] == "/" and staged != path and stage.holds(target) and os.path.lexists(staged):
-                os.unlink(path)
-                os.symlink(staged, path)
-                paths.append(staged)
-        elif os.path.isdir(path):
-            stage.for_host()
-            with os.scandir(path) as entries:
-                paths += [entry.path for entry in entries if not entry.is_file(follow_symlinks=False)]
-    return source
 
 
 def _extract(archive: str, shown: str, tmpdir: str) -> str:

@@ -74,6 +74,6 @@ def add_files(task: Task, columns: Sequence[FileColumn], row: Mapping[str, str])
         if not column.is_output:
             task.inputs.append(Input(folder if pattern else path, url, pattern=pattern))
         elif column.recursive:  # dsub lets rows share a folder, so this is every file in it
-            task.outputs.append(Output(f"{path}/*", url, path_prefix=path))
+            task.outputs += [Output(f"{path}/{names}", url, path_prefix=path) for names in ("*", ".*")]
         else:
             task.outputs.append(Output(path, url, path_prefix=folder if pattern else None))

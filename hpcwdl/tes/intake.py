@@ -75,7 +75,7 @@ class Intake:
             checker.check_row(checks, index, variables, complain)
             checker.check_files(index, row, complain)
             if "PATH" in variables:
-                checker.notes["the variable PATH replaces the one that commands are looked up in"] = None
+                checker.note("the variable PATH replaces the one that commands are looked up in")
             if images_vary or not index:
                 self._note_images(batch.template, variables)
             self._count(row, keep)

@@ -23,6 +23,8 @@ def now() -> str:
 
 
 def record_start(book: Logbook) -> None:
+    for outcome in ("success", "error"):
+        _withdraw(f"{book.stem}.{outcome}")
     _send(book, "run.json", _pretty(book.description))
     _send(book, "job_started", b"")
 

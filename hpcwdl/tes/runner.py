@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -18,7 +20,10 @@ from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.staging import Stage, is_device
 from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
 from hpcwdl.tes.template import Batch, read_batch, task_of
-from hpcwdl.transfer.urls import is_url, redact
+from hpcwdl.transfer.urls import is_url
+
+if TYPE_CHECKING:
+    from hpcwdl.tes.links import CopyOut
 
 ECHOED_BYTES = 64 * 1024
 NESTED_IMAGES = "HPCWDL_IMAGES"  # for an executor that starts containers: a JSON map of names to local copies
@@ -41,49 +46,51 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         with _failing_as(ErrorType.INPUT):
             task = self._task(attempt.shard)
-        attempt.fingerprint = _fingerprint(task)
-        if attempt.shard.details.get("deliver") is False:  # a trial by hand
+        attempt.fingerprint, aside = _fingerprint(task), None
+        if attempt.shard.details.get("deliver") is False:  # a trial by hand, which leaves the run alone
             outputs = [replace(output, url=None) for output in task.outputs]
             task = replace(task, outputs=outputs, logbook=None, manifest=None, root=None)
+            aside = f"{attempt.folder.path}/downloads"
         with _logged(task.logbook, attempt):
             images = dict(zip(task.images(), attempt.images, strict=False))
+            contained = [executor.image in images for executor in task.executors]
             with _failing_as(ErrorType.INPUT):
                 stage = Stage(task, _emptied(task.root) if task.root else attempt.folder.work, attempt.tmpdir)
-                on_host = not any(executor.image in images for executor in task.executors)
-                stage.bring_in(task.inputs, [self._source(entry) for entry in task.inputs], on_host)
+                sources = [self._source(entry, aside) for entry in task.inputs]
+                stage.bring_in(task.inputs, sources, on_host=not any(contained))
+            copy_out = None
             for position, executor in enumerate(task.executors):
                 with _failing_as(ErrorType.INPUT):
                     command = _command(task, executor, images, stage, attempt)
-                _execute(command, executor, position, len(task.executors), attempt)
+                code = _execute(command, executor, position, len(task.executors), attempt)
+                if all(contained):
+                    copy_out = partial(_copy_out, attempt, stage, command.image, code)
             with _failing_as(ErrorType.OUTPUT):
-                self._deliver(task, stage, attempt)
+                self._deliver(task, stage, attempt, copy_out)
 
-    def _source(self, entry: Input) -> str | None:
+    def _source(self, entry: Input, aside: str | None) -> str | None:
         if entry.content or not entry.url:
             return entry.path if entry.content is None and os.path.exists(entry.path) else None
-        path = entry.url
-        if is_url(path):
+        if is_url(entry.url):
             from hpcwdl.transfer.fetch import fetch
 
-            path = fetch(
-                path + "/" * bool(entry.type == "DIRECTORY" and path[-1] != "/"),
-                self._run.downloads,
-                entry.profile,
-            )
-        elif not os.path.exists(path):
-            raise ShardError(ErrorType.INPUT, f"the input {redact(path)} does not exist")
-        return path
+            url = entry.url.rstrip("/") + "/" if entry.type == "DIRECTORY" else entry.url
+            return fetch(url, self._run.downloads, entry.profile, aside)
+        if not os.path.exists(entry.url):
+            raise ShardError(ErrorType.INPUT, f"the input {entry.url} does not exist")
+        return entry.url
 
-    def _deliver(self, task: Task, stage: Stage, attempt: Attempt) -> None:
+    def _deliver(self, task: Task, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
         if task.manifest:
             listed = msgspec.json.decode(read_bytes(stage.host_path(task.manifest)), type=list[Output] | str)
             if isinstance(listed, str):
                 raise ShardError(ErrorType.OUTPUT, listed)
             task.outputs += listed
+            attempt.fingerprint = {} if _uses_urls(task) else attempt.fingerprint
         if task.outputs:
             from hpcwdl.tes.delivery import deliver_outputs
 
-            deliver_outputs(task, stage, attempt, self._run)
+            deliver_outputs(task, stage, attempt, self._run, copy_out)
         if task.root:
             stage.for_host()
         else:
@@ -97,12 +104,30 @@ def _emptied(folder: str) -> str:
     return folder
 
 
+def _uses_urls(task: Task) -> bool:
+    """Nothing would tell whether a remote input has changed, or a remote output is intact."""
+    return any(is_url(entry.url or "") for entries in (task.inputs, task.outputs) for entry in entries)
+
+
 def _fingerprint(task: Task) -> dict[str, str]:
-    if task.logbook or any(is_url(output.url or "") for output in task.outputs):
-        return {}  # nothing would tell whether what it delivered is intact
-    sources = [entry.url or entry.path for entry in task.inputs if not entry.content]
-    stamps = stamp_files("/", (source for source in sources if not is_url(source)))
-    return {"task text": digest(msgspec.json.encode(task)), "inputs": stamps}
+    if not task.executors or _uses_urls(task):
+        return {}
+    # Each run has its own copy of a workflow's files, so those count by content.
+    scripts = [entry for entry in task.inputs if entry.script and entry.url]
+    others = [entry for entry in task.inputs if not (entry.script and entry.url)]
+    texts = [(entry.path, read_bytes(entry.url or "")) for entry in scripts]
+    essence = replace(task, inputs=others, logbook=None, shared_destinations=False)
+    stamps = stamp_files("/", (entry.url or entry.path for entry in others if not entry.content))
+    return {"task text": digest(msgspec.json.encode([essence, texts])), "inputs": stamps}
+
+
+def _copy_out(attempt: Attempt, stage: Stage, image: Image | None, code: int, path: str, copy: str) -> None:
+    # The node records the last exit code, which must stay the executor's.
+    argv = ["sh", "-c", f'cp -RL -- "$0" "$1" || rm -rf -- "$1"; exit {code}', path, copy]
+    mounts, reads = stage.for_container()
+    log = attempt.folder.stderr
+    attempt.execute(Command(argv, log, log, workdir="/", image=image, reads=reads, mounts=mounts))
+    stage.for_host()
 
 
 def _command(
@@ -162,7 +187,7 @@ def _stdin(path: str | None, stage: Stage) -> str | None:
     return source
 
 
-def _execute(command: Command, executor: Executor, position: int, count: int, attempt: Attempt) -> None:
+def _execute(command: Command, executor: Executor, position: int, count: int, attempt: Attempt) -> int:
     folder = attempt.folder
     try:
         code = attempt.execute(command)
@@ -174,6 +199,7 @@ def _execute(command: Command, executor: Executor, position: int, count: int, at
     if code and not executor.ignore_error:
         which = f"executors[{position}] " if count > 1 else ""
         raise ShardError(ErrorType.COMMAND_FAILED, f"{which}exited with code {code}")
+    return code
 
 
 def _echo(redirected: str, log: str) -> None:

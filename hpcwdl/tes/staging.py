@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from hpcwdl.attempt import Mount
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.tes.copies import copy_input, is_small
 from hpcwdl.tes.places import ancestors, declared_path, is_within
 from hpcwdl.tes.task import Executor, Input, Output, Task, has_wildcard
 
@@ -28,7 +29,7 @@ class Stage:
         self._in_place: dict[str, str] = {}  # declared path -> the user's file or folder
         self._folders: set[str] = set()  # writable
         self._files: set[str] = set()  # our own, or to be written
-        self._copies: dict[str, int] = {}  # of inputs, with their modification times
+        self._copies: dict[str, int] = {}  # of input files on the host, with their modification times
         self._linked: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
         self._declare(task)
@@ -79,8 +80,8 @@ class Stage:
                 raise ShardError(
                     ErrorType.INPUT, f"two inputs would be staged at {path}; give each its own path"
                 )
-            if source and entry.writable_up_to and os.path.isfile(source):
-                entry.writable = os.path.getsize(source) <= entry.writable_up_to
+            if source and entry.writable_up_to:
+                entry.writable = is_small(source, entry.writable_up_to)
             if source is None or entry.unzip or entry.writable or entry.script or path in self._files:
                 own[path] = entry, source
             else:
@@ -115,11 +116,9 @@ class Stage:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         self._files.add(path)
         if source is not None and not entry.script:
-            from hpcwdl.tes.copies import copy_input
-
-            copy_input(source, target, entry.unzip)
+            copies = list(copy_input(source, target, entry.unzip))
             if entry.writable or entry.unzip:
-                self._copies[path] = os.stat(target).st_mtime_ns
+                self._copies |= {copy: os.stat(copy).st_mtime_ns for copy in copies}
             return
         if source is None:
             text = entry.content or ""
@@ -138,6 +137,9 @@ class Stage:
             if above in self._in_place:
                 return self._in_place[above] + path[len(above) :]
         return self.work + path
+
+    def is_input(self, path: str) -> bool:
+        return path in self._in_place
 
     def holds(self, path: str) -> bool:
         """Whether the path is in, or above, something declared."""
@@ -194,9 +196,9 @@ class Stage:
         """Free the space of copied inputs that the task did not change."""
         for path, modified in self._copies.items():
             with suppress(OSError):
-                needed = any(is_within(self.work + path, output) for output in keep)
-                if not needed and os.stat(self.work + path).st_mtime_ns == modified:
-                    os.unlink(self.work + path)
+                needed = any(is_within(path, output) for output in keep)
+                if not needed and os.path.realpath(path) == path and os.stat(path).st_mtime_ns == modified:
+                    os.unlink(path)
 
     def rewrite(self, text: str) -> str:
         """The text with each declared path as the host has it."""

@@ -29,7 +29,7 @@ class Input(Struct, omit_defaults=True):
     profile: str | None = None  # of AWS credentials
     unzip: Literal["gz", "bz2"] | None = None
     writable: bool = False  # a private copy, which the command may change or remove
-    writable_up_to: int = 0  # the same, for a file of at most this many bytes
+    writable_up_to: int = 0  # the same, for an input of at most this many bytes
     script: bool = False  # its content names declared paths
     pattern: str | None = None  # of the folder at `url`, only the files whose names match
 
@@ -65,9 +65,7 @@ class Task(Struct, omit_defaults=True):
     # Beyond TES:
     modules: list[str] = []
     nested_images: list[str] = []  # images that an executor on the host starts by itself
-    manifest: str | None = (
-        None  # a declared path, where an executor lists further outputs, or a fault, as JSON
-    )
+    manifest: str | None = None  # a declared path, where an executor lists more outputs, or a fault
     shared_destinations: bool = False  # other shards may deliver under the same URLs
     root: str | None = None  # where to stage, if not in the shard's folder
     logbook: Logbook | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from hpcwdl.errors import Problems, did_you_mean
+from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.frontend import Prepared
 from hpcwdl.model import Json
 from hpcwdl.site.settings import Site
@@ -45,8 +45,16 @@ def common_name(drafts: list[Draft]) -> str:
     return run_name(names.pop() if len(names) == 1 else "", "job")
 
 
+def _by_file(problem: str, labels: dict[str, str]) -> str:
+    """Name a job by its file, where a message about its workflow's inputs has its key."""
+    key, _, rest = problem.partition(": ")
+    return f"{labels[key]}: args.input_files or input_parameters: {rest}" if key in labels else problem
+
+
 class Builder:
-    def __init__(self, drafts: list[Draft], run: RunFolder, site: Site) -> None:
+    def __init__(self, drafts: list[Draft], run: RunFolder, site: Site, checking: bool = False) -> None:
+        """When only `checking`, nothing is looked for but the workflows' files."""
+        self._checking = checking
         self._drafts = drafts
         self._run = run
         self._site = site
@@ -63,9 +71,11 @@ class Builder:
             jobs.append(self._job(draft))
             with reporting(self._problems, draft.label):
                 for name in dependency_names(draft.description):
-                    directory.link(jobs[number], number, name)
-                self._check_places(draft, jobs[number])
-                self._size_disk(draft, jobs[number])
+                    if name in names or not self._checking:
+                        directory.link(jobs[number], number, name)
+                if not self._checking:
+                    self._check_needs(draft, jobs[number])
+                    self._size_disk(draft, jobs[number])
                 if draft.language != "wdl":
                     jobs[number].task = self._task(draft)
         self._refuse_clashes()
@@ -103,7 +113,9 @@ class Builder:
         errors = draft.description.args.custom_errors + draft.description.custom_errors
         return Job(draft.jobid, draft.request, Logbook(draft.log_stem, record), custom_errors=errors)
 
-    def _check_places(self, draft: Draft, job: Job) -> None:
+    def _check_needs(self, draft: Draft, job: Job) -> None:
+        if draft.language == "cwl":
+            cwl.require_cwltool()
         places = {"config.log_bucket": draft.log_stem}
         places |= {target.field: target.place for target in draft.targets.primary.values()}
         for field, source in draft.layout.sources:
@@ -150,7 +162,6 @@ class Builder:
             shared_destinations=len(self._drafts) > 1,
         )
         if workflow and draft.language == "cwl":
-            cwl.require_cwltool()
             if workflow not in self._cwl:
                 self._cwl[workflow] = cwl.read_documents(self._copy(workflow), workflow.names)
             self._check_output_names(draft, cwl.output_names(self._cwl[workflow][0]))
@@ -214,14 +225,14 @@ class Builder:
         main = workflow.place(workflow.names[0])
         if main.startswith("s3://"):
             main = f"{self._copy(workflow)}/{workflow.names[0]}"
-        prepared = prepare_instances(
-            main,
-            [self._wdl_inputs(number) for number in numbers],
-            self._run,
-            group_folder(group),
-            prefixes=[self._jobs.key(number) for number in numbers],
-            check_files=False,
-        )
+        prefixes = {self._jobs.key(number): self._drafts[number].label for number in numbers}
+        inputs = [self._wdl_inputs(number) for number in numbers]
+        try:
+            prepared = prepare_instances(
+                main, inputs, self._run, group_folder(group), prefixes=list(prefixes), check_files=False
+            )
+        except BadInput as error:
+            raise BadInput("\n".join(_by_file(line, prefixes) for line in str(error).split("\n"))) from None
         declared = Copy(self._run, group_folder(group)).program().target(None).outputs
         outputs = [output.label for output in declared if holds_paths(output.type)]
         for number in numbers:

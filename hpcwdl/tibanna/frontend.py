@@ -25,9 +25,9 @@ def recognises(document: Json) -> bool:
 def check(file: Path, site: Site, notify: Notify) -> str:
     """A workflow at a URL is not fetched."""
     drafts = read_drafts(Submission([file]), site, notify)
-    for workflow in dict.fromkeys(draft.workflow for draft in drafts):
-        if workflow and not is_url(workflow.folder):
-            _workflow_images(workflow, str(file), site)
+    local = [draft for draft in drafts if not (draft.workflow and is_url(draft.workflow.folder))]
+    with tempfile.TemporaryDirectory() as folder:
+        Builder(local, RunFolder(folder), site, checking=True).build()
     if len(drafts) == 1:
         return f"Tibanna job {common_name(drafts)}, {drafts[0].language}"
     languages = Counter(draft.language for draft in drafts)

@@ -16,7 +16,7 @@ from hpcwdl.store.folder import RunFolder, shard_name
 from hpcwdl.store.values import stow, unstow
 from hpcwdl.tes.plan import image_choices
 from hpcwdl.tes.task import Logbook, Task
-from hpcwdl.tibanna.job import Instance, Job, group_folder, read_jobs
+from hpcwdl.tibanna.job import Instance, group_folder, read_jobs
 from hpcwdl.tibanna.sizing import disks_for_inputs
 from hpcwdl.tibanna.targets import Result, named_outputs
 from hpcwdl.transfer.urls import TransferError
@@ -178,11 +178,19 @@ class JobsPlan:
             self._open(job.instance.group)
         elif job.task:
             shard = self._shard(number, "", job.task, job.logbook)
-            try:
-                shard.request = _sized(job)
-            except TransferError as error:
-                shard.problem = Failure(ErrorType.INPUT, str(error))
+            shard.request = self._request(number, shard)
             self._ready.append(shard)
+
+    def _request(self, number: int, shard: Shard) -> Request:
+        """The job's, now that its inputs can be measured. If they cannot, the shard fails."""
+        job = self._jobs[number]
+        if rule := job.disk_rule:
+            try:
+                disks = disks_for_inputs(rule.factor, rule.as_is, rule.inputs)
+                job.request, job.disk_rule = replace(job.request, disks=disks), None
+            except TransferError as error:
+                shard.problem = shard.problem or Failure(ErrorType.INPUT, str(error))
+        return job.request
 
     def _shard(self, number: int, step: str, task: Task, book: Logbook) -> Shard:
         suffix = f".{step}" if step else ""
@@ -228,15 +236,15 @@ class JobsPlan:
 
     def _adopt(self, shard: Shard, number: int) -> None:
         """A task that names no CPUs or memory has the job's, as it would on the job's own machine."""
-        job, asked = self._jobs[number], shard.request
+        job, asked, whole = self._jobs[number], shard.request, self._request(number, shard)
         assert job.instance
         shard.index = (number, *shard.index[1:]) if len(self._jobs) > 1 else shard.index[1:]
         shard.request = replace(
             asked,
-            cpu=asked.cpu or job.request.cpu,
-            memory=asked.memory or job.request.memory,
-            disks=asked.disks or job.request.disks,
-            preemptible=asked.preemptible or job.request.preemptible,
+            cpu=asked.cpu or whole.cpu,
+            memory=asked.memory or whole.memory,
+            disks=asked.disks or whole.disks,
+            preemptible=asked.preemptible or whole.preemptible,
         )
         if job.instance.env:
             shard.details = shard.details | {"env": job.instance.env}
@@ -264,15 +272,6 @@ def _fate(run: RunFolder) -> str | None:
     if os.path.exists(run.error):
         return "failed or was cancelled; resubmit that run, then this one"
     return None if os.path.exists(run.info) else "is gone"
-
-
-def _sized(job: Job) -> Request:
-    rule = job.disk_rule
-    return (
-        replace(job.request, disks=disks_for_inputs(rule.factor, rule.as_is, rule.inputs))
-        if rule
-        else job.request
-    )
 
 
 def _paths(value: Json) -> Iterator[str]:

@@ -14,8 +14,11 @@ from hpcwdl.transfer.urls import TransferError, local_path, redact
 DOWNLOADS_AT_ONCE = 8
 
 
-def fetch(url: str, downloads_folder: str, profile: str | None = None) -> str:
-    """The local path of a file or folder, downloaded unless it is there already. Local ones stay in place."""
+def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: str | None = None) -> str:
+    """The local path of a file or folder, downloaded unless it is there already. Local ones stay in place.
+
+    With `aside`, `downloads_folder` is only read, and a new download goes there instead.
+    """
     with _explained("fetch", url):
         if (path := local_path(url)) is not None:
             os.stat(path)
@@ -24,6 +27,7 @@ def fetch(url: str, downloads_folder: str, profile: str | None = None) -> str:
         folder, name = remote.place()
         path = inside(os.path.join(downloads_folder, digest(folder)), name, redact(url))
         if not os.path.exists(path):
+            path = aside + path.removeprefix(downloads_folder) if aside else path
             os.makedirs(os.path.dirname(path), exist_ok=True)
             make_once(path, lambda draft: _download(remote, draft))
         return path

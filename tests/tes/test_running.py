@@ -1,6 +1,7 @@
 """What a TES task does, which is the same in a container and on the host."""
 
 import json
+import shutil
 
 from support.batches import IMAGE
 
@@ -158,6 +159,7 @@ def test_dsub_wildcards_and_folders(each_lab):
     ]
     script = (
         'cat $INPUT_0 > "$(dirname "$ONE")/$ID.txt"; mkdir $TREE/sub; echo ${ALL:+$(ls $ALL)} > $TREE/sub/$ID'
+        "; echo dot > $TREE/.$ID"
     )
     lab.succeed({"executors": [sh(script)]}, "--rows", lab.put("tasks.tsv", "\n".join(table)))
     assert lab.files("buckets/my-results") == {
@@ -165,6 +167,8 @@ def test_dsub_wildcards_and_folders(each_lab):
         "s2.txt": "c.sam\n",
         "tree/sub/s1": "a.bam b.bam c.sam\n",
         "tree/sub/s2": "\n",
+        "tree/.s1": "dot\n",
+        "tree/.s2": "dot\n",
     }
 
 
@@ -191,3 +195,52 @@ def test_resubmit_and_reuse_run_only_what_is_needed(lab):
     assert lab.succeed(template, "--repeat", 2, "--reuse", lab.run) == outputs
     assert sorted(lab.read("ran").split()) == ["0", "1", "1"]
     assert lab.files("out") == {"0": "good\n", "1": "good now\n"}
+
+
+def test_links_among_outputs_mean_what_they_did_in_the_container(lab, sif):
+    lab.use_containers(sif)
+    private = lab.put("private/key", "private\n")
+    lab.put("tree/file", "input\n")
+    (lab.folder / "tree/own").symlink_to("/o/file")
+    template = {
+        "inputs": [{"url": "tree", "path": "/tree"}],
+        "executors": [sh('cd /o; echo made > file; eval "$DO"')],
+        "outputs": [{"path": "/o/sub/x", "url": "out/{% TASK_INDEX %}"}],
+        "volumes": ["/o"],
+    }
+    scripts = [
+        "ln -s /etc/of-the-image sub/x",
+        "ln -s /tree/file hop; ln -s ../hop sub/x",
+        'echo scratch > "$TMPDIR/t"; ln -s "$TMPDIR/t" sub/x',
+        f"ln -s {private} sub/x",
+        f"mkdir sub/x; ln -s {private.parent} sub/x/folder",
+        f"rmdir sub; ln -s {lab.put('private/x', 'private').parent} sub",
+        "ln -s /tree/own sub/x",
+    ]
+    tasks = lab.fail({"template": template, "vars": [{"DO": script} for script in scripts]})
+    assert {key: entry["errorType"] for key, entry in tasks.items()} == {
+        f"task[{n}]": "OutputError" for n in (3, 4, 5, 6)
+    }
+    assert lab.files("out") == {"0": "image\n", "1": "input\n", "2": "scratch\n"}
+    assert str((lab.folder / "tree/own").readlink()) == "/o/file"
+
+
+def test_brackets_in_an_outputs_name_are_no_pattern_without_a_prefix(lab):
+    lab.succeed({"executors": [sh("echo x > '/o/a[1]?'")], "outputs": [{"path": "/o/a[1]?", "url": "out/"}]})
+    assert lab.files("out") == {"a[1]?": "x\n"}
+
+
+def test_a_remote_input_is_never_taken_for_unchanged_and_a_trial_fetches_aside(lab, web):
+    task = {
+        "inputs": [{"url": web.put("ref", "old\n"), "path": "/in/ref"}],
+        "executors": [{"command": ["cat", "/in/ref"]}],
+    }
+    lab.succeed(task)
+    web.put("ref", "new\n")
+    lab.succeed(task, "--reuse", lab.run)
+    assert lab.stdout("task") == "new\n"
+    lab.command("debug", lab.run, "task", "--dir", "first")
+    assert len(web.requests) == 2
+    shutil.rmtree(lab.run / "downloads")
+    lab.command("debug", lab.run, "task", "--dir", "second")
+    assert (lab.read("second/stdout"), (lab.run / "downloads").exists()) == ("new\n", False)

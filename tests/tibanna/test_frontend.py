@@ -161,3 +161,38 @@ def test_yaml_parameters_take_the_workflows_types(prepare):
 def test_unknown_fields_are_named_with_the_nearest(prepare, capsys):
     prepare(job(output_targets={}, top={"_tibanna": {}}))
     assert "args.output_targets (did you mean 'output_target'?)\n" in capsys.readouterr().out
+
+
+def test_a_workflows_disk_is_sized_once_the_job_it_waits_for_has_made_the_inputs(prepare):
+    Path("w.wdl").write_text("version 1.0\ntask t { input { File f } command {} }")
+    fields = {"input_files": {"f": "s3://b/made"}, "dependency": {"job_id": ["maker"]}}
+    plan = prepare([job(top={"jobid": "maker"}), job(config={"ebs_size": "3x"}, **WDL, **fields)])
+    [maker] = plan.take(10)
+    with open("made", "wb") as sparse:
+        sparse.truncate(10 * GIB)
+    plan.succeeded(maker.key, {})
+    [call] = plan.take(10)
+    assert call.request.disks == (("", 35 * GIB),)
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (
+            job(**WDL, input_parameters={"ss": 1}),
+            r"job.json: args.input_files or input_parameters: ss is not",
+        ),
+        (job(**WDL, output_target={"ff": "f"}), r"job.json: args.output_target.ff: the workflow has no such"),
+        ([job(output_target={"file:///data1/out/f": "f"})] * 2, r"job.json\[0\] also delivers to"),
+    ],
+)
+def test_check_finds_what_submit_would(prepare, document, message):
+    Path("job.json").write_text(json.dumps(document))
+    with pytest.raises(BadInput, match=message):
+        frontend.check(Path("job.json"), Site(), print)
+
+
+def test_check_needs_neither_inputs_nor_earlier_runs(prepare):
+    document = job(config={"ebs_size": "2x"}, input_files={"x": "s3://b/no"}, dependency={"job_id": "no"})
+    Path("job.json").write_text(json.dumps(document))
+    assert frontend.check(Path("job.json"), Site(buckets={"b": "/none"}), print) == "Tibanna job job, shell"

@@ -307,3 +307,37 @@ def test_a_cwl_workflow_runs_its_steps_in_a_pulled_image(lab, sif, registry):
     )
     lab.succeed(description)
     assert lab.files("buckets/my-results") == {"seen.txt": "a\nidx\nimage\nme\n"}
+
+
+def test_a_folder_of_inputs_is_the_jobs_own(each_lab):
+    lab = each_lab
+    lab.put("buckets/my-data/set/deep/a", "a\n")
+    script = "cd /data1/input/set; echo b >> deep/a; cp deep/a index"
+    target = {"file:///data1/input/set/index": "index"}
+    lab.put("buckets/my-data/set/unread", "")
+    lab.succeed(job(script, input_files={"set": data("set")}, output_target=target))
+    assert lab.files("buckets/my-data") == {"set/deep/a": "a\n", "set/unread": ""}
+    assert lab.read("buckets/my-results/index") == "a\nb\n"
+    assert set(lab.files(lab.run / "calls/job/0/work/data1/input/set")) == {"deep/a", "index"}
+
+
+def test_reuse_takes_over_the_jobs_that_are_unchanged(lab):
+    def copying(name):
+        script = f"echo {name} >> {lab.folder}/ran; cat /data1/input/{name} > out"
+        return job(script, input_files={"x": data(name)}, output_target={"file:///data1/shell/out": name})
+
+    for name in "abc":
+        lab.put(f"buckets/my-data/{name}", name)
+    jobs = [copying(name) for name in "abc"]
+    lab.succeed(jobs)
+    lab.put("buckets/my-data/b", "changed")
+    (lab.folder / "buckets/my-results/c").unlink()
+    lab.succeed(jobs, "--reuse", lab.run)
+    assert sorted(lab.read("ran").split()) == ["a", "b", "b", "c", "c"]
+    assert lab.files("buckets/my-results") == {"a": "a", "b": "changed", "c": "c"}
+
+
+def test_an_earlier_outcome_is_withdrawn_when_a_job_starts(lab):
+    marker = lab.put("buckets/my-logs/again.success", "")
+    lab.succeed(job(f"test ! -e {marker}", top={"jobid": "again"}))
+    assert marker.exists()
