@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from hpcwdl import __version__
-from hpcwdl.cli import files, running, site, viewing
+from hpcwdl.cli import files, options, running, site, viewing
 from hpcwdl.cli.terminal import say
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.report.safe_text import without_secrets
@@ -23,13 +23,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (running.submit, running.check, running.pull, running.wait, viewing.status):
-    app.command()(_command)
-app.command("list")(viewing.list_runs)
-for _command in (viewing.errors, viewing.logs, files.debug, running.resubmit, running.cancel):
-    app.command()(_command)
-for _command in (files.outputs, viewing.report, files.clean):
-    app.command()(_command)
+for _command in (
+    *(running.submit, running.check, running.pull, running.wait, viewing.status, viewing.list_runs),
+    *(viewing.errors, viewing.logs, files.debug, running.resubmit, running.cancel),
+    *(files.outputs, viewing.report, files.clean),
+):
+    app.command(_command.__name__.removesuffix("_runs"), cls=options.Command)(_command)
 app.add_typer(site.app, name="site")
 
 

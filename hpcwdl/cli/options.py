@@ -2,11 +2,25 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from hpcwdl.errors import BadInput
+
+_TAKE_ONE_FILE = ("inputs", "rows", "partials", "site")
+
+
+class Command(TyperCommand):
+    """Refuses a second file for an option, since it would silently replace the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if option.name in _TAKE_ONE_FILE and given.count(option) > 1 and not ctx.resilient_parsing:
+                raise BadInput(f"--{option.name} is given twice, but takes one file; merge them")
+        return super().parse_args(ctx, args)
 
 
 def _complete_run(incomplete: str) -> list[str]:

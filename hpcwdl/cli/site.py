@@ -27,7 +27,7 @@ def init() -> None:
     show(draft_site_file().rstrip("\n"))
 
 
-@app.command()
+@app.command(cls=options.Command)
 def check(
     file: Annotated[
         Path | None, typer.Argument(metavar="[FILE]", help="A site file, read over the others as --site is.")
@@ -63,7 +63,7 @@ def check(
         probe_site(file or site, folder, image, seconds, say, show)
 
 
-@app.command("show")
+@app.command("show", cls=options.Command)
 def show_site(
     site: options.SiteFile = None,
     cpu: Annotated[int | None, typer.Option(metavar="N", min=1, help="A request's CPUs.")] = None,

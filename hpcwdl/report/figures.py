@@ -1,6 +1,5 @@
 """A run's figures, and their forms as JSON, TSV and a site file."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -10,8 +9,9 @@ from hpcwdl.report.safe_text import one_line, spreadsheet_cell, without_secrets
 from hpcwdl.report.sizing import Suggestion, suggest
 from hpcwdl.report.status import State, Status
 from hpcwdl.report.usage import CallUsage, call_usage
+from hpcwdl.site.listing import spell
+from hpcwdl.site.site_file import show_key
 from hpcwdl.store.history import PastAttempt
-from hpcwdl.units import GIB, MIB
 
 _PLAIN_COLUMNS = (
     *("call", "task", "shards", "succeeded", "failed", "cancelled", "reused", "retries", "attempts"),
@@ -89,23 +89,9 @@ def as_site_file(figures: Figures) -> str:
         "# They suit inputs like that run's. Check tasks whose commands fix their own memory or threads.",
     ]
     for task, suggestion in figures.suggested.items():
-        # A JSON string is a TOML string, but for DEL and escaped surrogate pairs.
-        name = json.dumps(task, ensure_ascii=False).replace("\x7f", "\\u007f")
         basis = f"{suggestion.measured:,} shard{'s' * (suggestion.measured != 1)} measured"
-        lines += ["", f"[tasks.{task if task.isascii() and task.isidentifier() else name}]  # {basis}"]
-        if suggestion.cpu:
-            lines.append(f"cpu = {suggestion.cpu}")
-        if memory := suggestion.memory:
-            lines.append(f'memory = "{_exact_size(memory)}"')
-        if suggestion.time:
-            lines.append(f'time = "{_exact_duration(suggestion.time)}"')
+        lines += ["", f"[{show_key(('tasks', task))}]  # {basis}"]
+        for key, unit in (("cpu", None), ("memory", "size"), ("time", "time")):
+            if value := getattr(suggestion, key):
+                lines.append(f"{key} = {spell(value, unit)}")
     return "\n".join(lines) + "\n"
-
-
-def _exact_size(size: int) -> str:
-    return f"{size // MIB} MiB" if size % GIB else f"{size // GIB} GiB"
-
-
-def _exact_duration(seconds: int) -> str:
-    hours, minutes = divmod(seconds // 60, 60)
-    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(minutes)

@@ -97,6 +97,14 @@ class _Needed:
                 real = self.passed[step]
         return real
 
+    def covers(self, path: str) -> bool:
+        """A folder above the run, which an output may well name, does not count."""
+        while path.startswith(self._run.path):
+            if path in self.whole:
+                return True
+            path = os.path.dirname(path)
+        return False
+
     def holds(self, entry: os.DirEntry[str]) -> bool:
         """An index that nobody declared is still looked for beside its data."""
         folder = os.path.dirname(entry.path)
@@ -122,7 +130,7 @@ class _Sweeper:
 
     def empty(self, top: str) -> None:
         pending, folders = [top], []
-        if self._within_needed(top) or os.path.islink(top):
+        if self._needed.covers(top) or os.path.islink(top):
             return
         while pending:
             folder = pending.pop()
@@ -137,11 +145,6 @@ class _Sweeper:
             if not self._dry_run and folder not in self._needed.passed:
                 with suppress(OSError):
                     os.rmdir(folder)
-
-    def _within_needed(self, path: str) -> bool:
-        while path and path not in self._needed.whole:
-            path = path.rpartition("/")[0]
-        return bool(path)
 
     def _remove_files(self, folder: str) -> list[str]:
         """Gives the folders in it that may hold more."""

@@ -33,22 +33,20 @@ def _entries(value: Json, kind: inspect.Type, key: Key) -> Iterator[tuple[Key, s
             yield from _entries(item, kind.value_type, (*key, name))
     else:
         unit = (kind.extra or {})["unit"] if isinstance(kind, inspect.Metadata) else None
-        yield key, None if value is None else _spell(value, unit)
+        yield key, None if value is None else spell(value, unit)
 
 
-def _spell(value: Json, unit: str | None = None) -> str:
+def spell(value: Json, unit: str | None = None) -> str:
+    """A value in TOML."""
     if unit == "time":
         return _in_largest_unit(value, {"d": 86400, "h": 3600, "m": 60, "s": 1})
     if unit == "size":
         return _in_largest_unit(value, {"T": 2**40, "G": 2**30, "M": 2**20, "GB": 10**9, "MB": 10**6, "B": 1})
     if isinstance(value, Struct):
-        return (
-            "{ "
-            + ", ".join(f"{show_key((name,))} = {_spell(item)}" for name, item in asdict(value).items())
-            + " }"
-        )
+        pairs = (f"{show_key((name,))} = {spell(item)}" for name, item in asdict(value).items())
+        return f"{{ {', '.join(pairs)} }}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(spell, value))}]"
     return show_text(redact(value)) if isinstance(value, str) else str(value).lower()
 
 

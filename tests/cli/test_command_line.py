@@ -156,3 +156,10 @@ def test_the_references_examples_run(hpcwdl, one_task, tmp_path):
     hpcwdl("wait", second)
     (call,) = json.loads(hpcwdl("report", second, "--json").stdout)["calls"]
     assert call["memoryRequested"]["most"] == 256 << 20
+
+
+@pytest.mark.parametrize(
+    "words", ["submit a -i b --inputs=c", "submit a --rows b --rows c", "site show --site b --site c"]
+)
+def test_a_second_file_does_not_silently_replace_the_first(hpcwdl, words):
+    assert "is given twice" in hpcwdl(*words.split(), check=2).stderr

@@ -185,3 +185,9 @@ def test_files_that_key_a_map_are_gathered_also_from_a_moved_run(hpcwdl, one_tas
     sizes = json.loads(hpcwdl("outputs", "moved", "--to", "out").stdout)["t.sizes"]
     assert sizes == {f"{tmp_path}/out/sizes/0/f": 1, f"{tmp_path}/out/sizes/1/f": 2}
     assert [Path(path).read_text() for path in sizes] == ["a\n", "b\n"]
+
+
+def test_an_output_that_names_a_folder_above_the_run_does_not_stop_clean(hpcwdl, one_task, tmp_path):
+    file = one_task("touch junk", f'output {{ String project = "{tmp_path}" }}')
+    hpcwdl("submit", file, "--dir", "run", "--wait")
+    assert hpcwdl("clean", "run").stdout.endswith(" in 1 file\n")
