@@ -14,6 +14,8 @@ from hpcwdl.readers.headers import HeaderGuess, guess_header
 from hpcwdl.units import MIB, show_size
 
 MAX_CELL_BYTES = 16 * MIB
+# The fence around a pasted table, or the rule under its header.
+_MARKDOWN = re.compile(r"(```|~~~)[`~\w]*\s*|\|? ?:?--+:? ?\|[-:| ]*\n?")
 
 
 def read_delimited(stream: TextIO, path: Path, known: Sequence[str]) -> Grid:
@@ -46,7 +48,11 @@ class _Reading:
 
     @classmethod
     def of(cls, lines: list[str], separator: str, known: Sequence[str]) -> "_Reading | None":
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(
+            ["\n" if _MARKDOWN.fullmatch(line) else line for line in lines],
+            delimiter=separator,
+            skipinitialspace=True,
+        )
         rows = [(reader.line_num, row) for row in reader]
         guess = guess_header([row for _, row in rows], known)
         return cls(separator, guess, rows) if guess else None
@@ -77,9 +83,11 @@ def _records(stream: TextIO, path: Path, reading: _Reading) -> Iterator[tuple[in
     number = first = reading.header_line + 1
     try:
         for row in reader:
-            if not (
-                latest[0] == "#" and row[0][:1] == "#" and _is_comment(row, reading, f"{path}, line {number}")
-            ):
+            if latest[0] == "#" and row[0][:1] == "#":
+                skipped = _is_comment(row, reading, f"{path}, line {number}")
+            else:
+                skipped = latest[0] in "`~|-:" and bool(_MARKDOWN.fullmatch(latest))
+            if not skipped:
                 yield number, row
             number = first + reader.line_num
     except csv.Error as error:

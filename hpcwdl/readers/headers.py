@@ -1,6 +1,7 @@
 """Finding a table's header, and matching its columns to the names that are wanted."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -82,6 +83,12 @@ def column_names(row: Sequence[str]) -> list[str]:
     names = [cell.strip() for cell in row]
     if names and names[0].strip("# "):
         names[0] = names[0].lstrip("# ")
+    # dsub's bare flags may repeat. Trailing spaces tell them apart.
+    repeats: Counter[str] = Counter()
+    for position, name in enumerate(names):
+        if _DSUB_HEADER.fullmatch(name):
+            names[position] += " " * repeats[name]
+            repeats[name] += 1
     return names
 
 

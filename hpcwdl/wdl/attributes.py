@@ -18,7 +18,7 @@ REQUIREMENTS = frozenset(
     ("container", "docker", "cpu", "memory", "gpu", "fpga", "disks"),
 ) | {"maxRetries", "max_retries", "returnCodes", "return_codes"}
 _DISK = re.compile(
-    r"(?:(/.*?|local-disk)\s+)?([\d.]+)\s*([KMGT]i?B?|B)?(?:\s+(?:HDD|SSD|LOCAL))?", re.IGNORECASE
+    r"(?:(/.*?|local-disk)\s+)?(\d+(?:\.\d*)?)\s*([KMGT]i?B?|B)?(?:\s+(?:HDD|SSD|LOCAL))?", re.IGNORECASE
 )
 
 

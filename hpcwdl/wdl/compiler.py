@@ -7,13 +7,12 @@ from hpcwdl.errors import BadInput, Problems
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr, Type
 from hpcwdl.wdl.language.checking import Namesake, Tree, in_order, where
-from hpcwdl.wdl.language.expressions import descendants, nesting
+from hpcwdl.wdl.language.expressions import Application, descendants, names_in
 from hpcwdl.wdl.language.transformer import HINT
 from hpcwdl.wdl.language.types import describe, fits, holds_paths
 from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow, calls_in
 from hpcwdl.wdl.reflection import PROVIDED
 
-MAX_NESTING = 500
 MAX_CALLS = 50_000
 Compiled = dict[int, Task | Workflow]  # by the id() of the tree's node
 
@@ -103,13 +102,12 @@ class Compiler:
         return Declaration(name, node.type, formula, is_input, is_env, label=node.name)
 
     def _formula(self, expr: Expr.Base, target: Type.Base) -> Formula:
-        if nesting(expr) > MAX_NESTING:
-            raise BadInput(f"{where(expr.pos)}: an expression may nest at most {MAX_NESTING} levels deep")
-        needs = {}
+        needs = names_in(expr)
         for node in descendants(expr):
             if isinstance(node, Expr.Ident):
-                needs[node.name] = node.type
                 node.referee = None  # or the whole tree would be kept
+            elif isinstance(node, Application) and not node.function_name.startswith("_"):
+                node.names = tuple(names_in(node))
         bare = expr.expr if isinstance(expr, Expr.Get) and not expr.member else expr
         copies = bare.name if isinstance(bare, Expr.Ident) and fits(bare.type, target) else None
         return Formula(

@@ -6,9 +6,9 @@ from typing import Protocol
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
 from hpcwdl.wdl.coercion import Convert, converter
-from hpcwdl.wdl.language import Error, Expr, Type
+from hpcwdl.wdl.language import Error, Expr, Type, Value
 from hpcwdl.wdl.language.functions import Files, Library
-from hpcwdl.wdl.language.types import fits
+from hpcwdl.wdl.language.types import fits, members_of
 from hpcwdl.wdl.language.values import Wrapped, unwrap, wrap
 from hpcwdl.wdl.program import Declaration, Formula
 
@@ -54,19 +54,32 @@ class Evaluator:
         self.place.formula = formula
         try:
             result = formula.expr.eval(_Environment(formula, values), library)  # type: ignore[arg-type]
-            if isinstance(result, Wrapped) and not check_paths and fits(result.type, formula.type):
-                return result.plain
-            return self.convert(unwrap(result), formula.type)
+            return (
+                self._convert(unwrap(result), formula.type)
+                if check_paths
+                else self._plain(result, formula.type)
+            )
         except (Error.RuntimeError, ValueError, ShardError) as error:
             raise _explained(error, formula, what) from None
 
-    def convert(self, value: Json, wdl_type: Type.Base) -> Json:
+    def _plain(self, value: Value.Base, wdl_type: Type.Base) -> Json:
+        """Converts only what must be, so that a large array is not copied for each struct that holds it."""
+        if isinstance(value, Wrapped) and fits(value.type, wdl_type):
+            return value.plain
+        if isinstance(value, (Value.Pair, Value.Struct)) and (members := members_of(wdl_type)):
+            parts = (
+                dict(zip(("left", "right"), value.value, strict=True))
+                if isinstance(value, Value.Pair)
+                else value.value
+            )
+            if parts.keys() == members.keys():
+                return {name: self._plain(parts[name], member) for name, member in members.items()}
+        return self._convert(unwrap(value), wdl_type)
+
+    def _convert(self, value: Json, wdl_type: Type.Base) -> Json:
         if id(wdl_type) not in self._converters:
             convert = converter(wdl_type, lambda path, path_type: self.place.declared(path, path_type))
-            self._converters[id(wdl_type)] = (
-                wdl_type,
-                convert,
-            )  # the type is kept so that its id stays its own
+            self._converters[id(wdl_type)] = wdl_type, convert  # keeping the type keeps its id its own
         return self._converters[id(wdl_type)][1](value)
 
     def declare(self, declarations: Iterable[Declaration], values: dict[str, Json]) -> None:
@@ -90,8 +103,7 @@ def _explained(error: Exception, formula: Formula, what: str) -> ShardError:
         message = f"{cause.node} has no value"
     else:
         message = str(cause) or "a value that it needs is not defined"
-        if isinstance(node := getattr(error, "node", None), Expr.Apply) and node.function_name.startswith(
-            "read_"
-        ):
+        node = getattr(error, "node", None)
+        if isinstance(node, Expr.Apply) and node.function_name.startswith("read_"):
             message = f"{node}: {message}"
     return ShardError(ErrorType.EVALUATION, f"{where}: {what}: {message[:500]}")

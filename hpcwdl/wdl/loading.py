@@ -41,7 +41,7 @@ class Loader:
             main = self._document(0)
         except RecursionError:
             raise BadInput(
-                f"{self.sources[0].name}: its expressions, sections or imports nest too deeply"
+                f"{self.sources[0].name}: it has too many names in one scope, or nests too deeply"
             ) from None
         tasks = [each for each in self._compiled.values() if isinstance(each, Task)]
         workflow = self._compiled.get(id(main.workflow))

@@ -44,6 +44,9 @@ class BasePlace:
     def locate(self, path: str) -> str:
         raise NotImplementedError
 
+    def beside_document(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.formula.folder, path))
+
     def readable(self, path: str) -> str:
         return download(path, self.run) if is_url(path) else self.locate(path)
 
@@ -106,7 +109,23 @@ class WorkPlace(BasePlace):
         self.folder = folder
 
     def locate(self, path: str) -> str:
+        path = local_path(path) or path
         return path if is_url(path) else os.path.normpath(os.path.join(self.folder.work, path))
+
+
+class CommandPlace(WorkPlace):
+    """For what is evaluated on the node before the command runs."""
+
+    def locate(self, path: str) -> str:
+        beside = self.beside_document(path)
+        if (
+            self.formula.version not in BEFORE_1_2
+            and path
+            and os.path.isabs(beside)
+            and os.path.exists(beside)
+        ):
+            return beside
+        return super().locate(path)
 
     def declared(self, path: str, wdl_type: Type.Base) -> str | None:
         return self.readable(path)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-from hpcwdl.errors import ShardError
+from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.transfer.urls import is_url
@@ -137,5 +137,7 @@ class Preview:
             runtime.pop(attribute, None)
         try:
             return interpret(runtime, hints, overrides), unknown
-        except BadAttribute:
+        except BadAttribute as error:
+            if self._count(step):
+                raise BadInput(f"{task.where_set(error.name)}: {error}") from None
             return None, unknown | (runtime.keys() & IMAGES)

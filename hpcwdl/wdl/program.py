@@ -48,6 +48,9 @@ class Task(Struct, eq=False):
     provided: tuple[str, ...]  # which of `wdl` and `task` it uses
     digest: str  # of its text and its types
 
+    def where_set(self, attribute: str) -> str:
+        return (self.runtime.get(attribute) or self.hints.get(attribute) or self.command).where
+
 
 class Call(Struct, eq=False):
     name: str

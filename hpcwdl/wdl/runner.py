@@ -2,7 +2,7 @@
 
 import os
 
-from hpcwdl.attempt import Attempt, Command
+from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -12,7 +12,7 @@ from hpcwdl.wdl.fingerprints import Input, Inspector
 from hpcwdl.wdl.language.types import holds_paths, paths_in
 from hpcwdl.wdl.language.values import as_text
 from hpcwdl.wdl.outputs import OutputPlace
-from hpcwdl.wdl.places import WorkPlace
+from hpcwdl.wdl.places import CommandPlace
 from hpcwdl.wdl.program import Task
 from hpcwdl.wdl.reflection import provide
 from hpcwdl.wdl.stored import load_task
@@ -25,18 +25,19 @@ class Runner:
         self._run = run
         self._tasks: dict[str, Task] = {}
         self._inspector = Inspector(run)
-        self._evaluator = Evaluator(WorkPlace(run, ShardFolder(run.path)))
+        self._evaluator = Evaluator(CommandPlace(run, ShardFolder(run.path)))
 
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
         inputs = self._inputs(task, attempt.shard)
         attempt.fingerprint = _fingerprint(task, attempt.shard, inputs)
         values = {name: given.value for name, given in inputs.items()} | provide(task, attempt, None)
-        self._evaluator.place = WorkPlace(self._run, attempt.folder)
+        self._evaluator.place = CommandPlace(self._run, attempt.folder)
         self._evaluator.declare(task.declarations, values)
-        code = attempt.execute(self._command(task, attempt, inputs, values))
+        command = self._command(task, attempt, inputs, values)
+        code = attempt.execute(command)
         _judge(code, attempt)
-        self._evaluator.place = OutputPlace(self._run, attempt, code)
+        self._evaluator.place = OutputPlace(self._run, attempt, code, command.mounts)
         self._collect(task, attempt, values | provide(task, attempt, code))
 
     def fingerprint(self, shard: Shard) -> dict[str, str]:
@@ -78,6 +79,7 @@ class Runner:
             | {d.name: as_text(values[d.name]) for d in task.declarations if d.is_env},
             image=attempt.images[0] if attempt.images else None,
             reads=reads,
+            mounts=_volumes(attempt, reads),
             modules=attempt.shard.details.get("modules", ()),
         )
 
@@ -92,6 +94,17 @@ class Runner:
                 attempt.output_paths += [
                     path for path in paths_in(value, output.type) if path.startswith("/")
                 ]
+
+
+def _volumes(attempt: Attempt, reads: list[str]) -> list[Mount]:
+    """In a container, an empty folder at each mount point of `disks` that hides none of the task's files."""
+    mounts = []
+    for number, (point, _) in enumerate(attempt.shard.request.disks if attempt.images else ()):
+        within = point.rstrip("/") + "/"
+        if not any(f"{path}/".startswith(within) for path in (attempt.folder.path, attempt.tmpdir, *reads)):
+            os.mkdir(source := f"{attempt.folder.path}/disk{number}")
+            mounts.append(Mount(source, os.path.normpath(point), writable=True))
+    return mounts
 
 
 def _fingerprint(task: Task, shard: Shard, inputs: dict[str, Input]) -> dict[str, str]:

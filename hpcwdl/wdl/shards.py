@@ -84,8 +84,7 @@ class ShardMaker:
         try:
             return interpret(runtime, hints, overrides)
         except BadAttribute as error:
-            formula = task.runtime.get(error.name) or task.hints.get(error.name) or task.command
-            raise ShardError(ErrorType.EVALUATION, f"{formula.where}: {error}") from None
+            raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
 
     def pack(self, value: Json, declaration: Declaration) -> Json:
         """A value as a shard carries it: with its URLs fetched, and stored once if it is large."""

@@ -43,6 +43,8 @@ FORMS = {
     "comments": "# by hand, in May\nsample,depth\n#first lane\n007,3\n# one, two, three\né b,\n",
     "header after #": "## version 2\n#sample\tdepth\n007\t3\né b\n",
     "padding": 'sample , depth\n 007\u00a0, "3"\né b  ,  \n',
+    "Markdown fence": "```csv\nsample,depth\n007,3\né b,\n```\n",
+    "Markdown table": "| sample | depth |\n|:---|---:|\n| 007 | 3 |\n| é b | |\n",
     "short row": "sample,depth\n007,3\né b\n",
     "two files joined": "sample,depth\n007,3\nsample,depth\né b,\n",
 }
@@ -239,3 +241,11 @@ def test_doubtful_columns(columns, known, problem):
 
 def test_a_column_like_one_that_is_there_is_only_unused():
     assert match_columns(["sample", "sample2"], ["sample"]).unused == ["sample2"]
+
+
+def test_a_fence_is_never_the_header(table):
+    assert rows(table("```\nname\na\n```", known=())) == [{"name": "a"}]
+
+
+def test_dsub_may_repeat_a_bare_flag(table):
+    assert rows(table("--input\t--input\na\tb\n", "t.tsv", known=())) == [{"--input": "a", "--input ": "b"}]

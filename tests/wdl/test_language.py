@@ -8,6 +8,8 @@ import sys
 import pytest
 from support.wdl_driver import drive
 
+from hpcwdl.wdl.places import PlanPlace
+
 STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point end }\n"
 
 
@@ -42,11 +44,34 @@ STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point en
         ("1.0", 'Line v = {"name": "l", "end": object { x: 1 }}', {"name": "l", "end": {"x": 1, "y": None}}),
         ("1.0", 'Int v = point["x"]', 5),
         ("1.0", "Int? v = None", None),
+        ("1.0", "Array[Int] v = [0x1F, 010]", [31, 10]),
+        ("1.0", 'Boolean v = "true"', True),
+        ("1.0", 'Map[String, Int] v = {"a" + "b": 1}', {"ab": 1}),
+        ("1.0", 'String v = "~{default=false nothing} ~{default=-1 nothing}"', "false -1"),
+        ("1.0", "String v = \"[~{sep=' ' prefix('-I ', no_list)}]\"", "[]"),
+        ("1.0", r'String v = sub("a.b", "\\.", "\\_$0\\$1$2")', "a_.$1$2b"),
+        ("1.0", r'String v = sub("ab", "(a)", "\\1\\1")', "aab"),
+        ("1.0", 'String v = read_string(write_lines(["  7 ", ""]))', "7"),
+        ("1.1", 'String v = read_string(write_lines(["  7 ", ""]))', "  7 "),
+        ("1.0", 'Array[String] v = read_lines(write_lines([" a", "", "b", ""]))', [" a", "", "b"]),
+        ("1.0", 'Array[String] v = read_lines(write_lines([""]))', []),
+        ("1.1", 'Array[String] v = read_lines(write_lines([""]))', [""]),
+        ("1.0", r'Map[String, Int] v = read_map(write_lines(["a\t1", ""]))', {"a": 1}),
+        ("1.1", 'Array[Boolean] v = read_lines(write_lines(["true", "False"]))', [True, False]),
+        ("1.1", "String v = read_object(write_object(object { a: 1 })).a", "1"),
+        ("1.1", "Boolean v = 1 < 2 == 2 < 3", True),
+        ("1.1", 'Array[Boolean] v = [true == "true", 1 == true, 1 != "1"]', [True, False, False]),
+        ("1.1", "Boolean v = [1, 2] == [1.0, 2.0]", True),
+        ("1.1", 'Array[String] v = [basename("a/b/"), basename("a/b.txt", ".txt")]', ["b", "b"]),
+        ("1.1", 'Pair[Int, String] v = cross([1, 2], ["a", "b"])[1]', {"left": 1, "right": "b"}),
+        ("1.2", "String v = <<<a ~{1}>>>", "a 1"),
+        ("1.2", "Array[Float] v = [3 ** 2, 4.0 ** -1]", [9.0, 0.25]),
     ],
 )
 def test_values(wdl, version, declaration, expected):
     text = f"""workflow w {{
       String? nothing
+      Array[String]? no_list
       Point point = object {{ x: 5 }}
       Object thing = object {{ word: "hi", half: 0.5, inner: object {{ n: 2 }} }}
       output {{ {declaration} }}\n}}"""
@@ -63,10 +88,14 @@ def test_values(wdl, version, declaration, expected):
         ("Int v = length(range(100000000))", "range takes a length from 0 to 10,000,000"),
         ("Int v = 9223372036854775807 + 1", "64 bits"),
         ("Int v = read_json(write_json(object { a: 1 })).b", "has no member b"),
+        ("Int v = 9 ** 9999999999", "is too large"),
+        ("Int v = length(cross(range(10000), range(10000)))", "at most 10,000,000 pairs"),
+        ('Float v = size("main.wdl", "lots")', "not 'lots'"),
+        ("String v = \"~{sep=',' read_json(write_json(1))}\"", "the option sep= cannot take 1"),
     ],
 )
 def test_a_failed_expression_names_its_file_line_and_cause(wdl, declaration, cause):
-    outcome = wdl.run(f"workflow w {{\n{declaration}\n}}")
+    outcome = wdl.run(f"workflow w {{\n{declaration}\n}}", "1.2")
     assert outcome.outputs is None
     (fault,) = outcome.faults
     assert fault.startswith("main.wdl:3: v: ")
@@ -90,13 +119,47 @@ def test_a_failed_expression_names_its_file_line_and_cause(wdl, declaration, cau
         ('import "absent.wdl"\nworkflow w {}', "main.wdl:2: cannot import"),
         ('import "main.wdl"\nworkflow w {}', "main.wdl imports itself"),
         ("workflow w { Int x = 1" + " + 1" * 600 + " }", "at most 500 levels"),
-        ("workflow w { Int x = " + "-" * 20000 + "1 }", "nest too deeply"),
+        ("workflow w { Int x = " + "-" * 20000 + "1 }", "at most 500 levels"),
+        ("task t { command {} meta { a: " + "[" * 3000 + "]" * 3000 + "} }", "at most 500 levels"),
+        ("workflow w {" + "if (true) {" * 101 + "}" * 102, "at most 100 levels of sections"),
+        ("workflow w { Int x = " + "9" * 5000 + " }", "is too large for an Int"),
+        ('task t { command {}\nruntime { memory: "4 gigs" } }', "main.wdl:3: runtime attribute memory"),
         ("task a { command {} }\ntask b { command {} }", "choose one with --task: a, b"),
     ],
     ids=lambda value: value[:30],
 )
 def test_wrong_documents_are_refused(wdl, text, message):
     assert message in wdl.refusal(text)
+
+
+def test_a_scatter_over_an_empty_literal(wdl):
+    text = "workflow w { scatter (x in []) { Int n = 1 } output { Array[Int] ns = n } }"
+    assert wdl.outputs(text) == {"ns": []}
+
+
+def test_a_function_of_what_a_scatter_does_not_change_is_called_once(wdl, monkeypatch):
+    read = []
+    monkeypatch.setattr(PlanPlace, "readable", lambda _, path: read.append(path) or path)
+    text = """
+        workflow w {
+          scatter (file in [write_lines(["a", "b", "c"]), write_lines(["x", "y", "z"])]) {
+            scatter (i in range(3)) { String line = read_lines(file)[i] }
+          }
+          output { Array[Array[String]] lines = line }
+        }"""
+    assert wdl.outputs(text) == {"lines": [["a", "b", "c"], ["x", "y", "z"]]}
+    assert len(read) == 2
+
+
+def test_a_task_finds_files_beside_its_document(wdl):
+    wdl.write("data/n.txt", "7")
+    text = """
+        task t {
+          Map[File, Int] table = {"data/n.txt": read_int("data/n.txt")}
+          command {}
+          output { Int n = table["data/n.txt"] }
+        }"""
+    assert wdl.outputs(text, "1.2") == {"n": 7}
 
 
 def test_an_unknown_version_is_refused(wdl):

@@ -149,6 +149,34 @@ def test_output_files(wdl):
     assert Path("b.txt").read_text() == "the user's own"
 
 
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("*.x", ["B.x", "a.x", "c d.x", "é.x"]),
+        ("*.{y,x}", ["it's.y", "B.x", "a.x", "c d.x", "é.x"]),
+        ("{a,a,absent}.x", ["a.x"]),
+        ("[^a].x", ["B.x", "é.x"]),
+        ("[[:upper:]]*", ["B.x"]),
+        ("c d*", ["c d.x"]),
+        ("it's*", ["it's.y"]),
+        ("$(echo a).x", []),
+        ("", []),
+    ],
+)
+def test_glob_is_that_of_bash_without_folders(wdl, pattern, names):
+    text = """
+        task t {
+          input { String pattern }
+          command <<< touch a.x B.x é.x .hidden.x "c d.x" "it's.y"; mkdir folder.x; ln -s gone link.x >>>
+          output { Array[File] found = glob(pattern) }
+        }"""
+    assert list(map(os.path.basename, wdl.outputs(text, inputs={"pattern": pattern})["found"])) == names
+
+
+def test_a_missing_hint_is_none_by_index_too(wdl):
+    assert wdl.outputs('task t { command {} output { String? h = wdl.hints["absent"] } }') == {"h": None}
+
+
 def test_a_tiny_shard_takes_six_inodes(wdl):
     folder = Path(wdl.run('task t { command { touch x } output { File x = "x" } }').attempts["t"].folder.path)
     assert sorted(path.name for path in folder.rglob("*")) == ["command", "stderr", "stdout", "work", "x"]
@@ -216,3 +244,21 @@ def test_outputs_that_only_the_container_has(hpcwdl, sif, tmp_path):
     outputs = json.loads(hpcwdl("submit", "t.wdl", "--wait").stdout)
     assert [Path(path).read_text() for path in outputs["t.files"]] == ["scratch\n"] * 2
     assert (outputs["t.absent"], outputs["t.image"]) == (None, f"file://{sif}")
+
+
+def test_disks_are_mounted_in_a_container(hpcwdl, sif, tmp_path):
+    (tmp_path / "in.txt").write_text("hello")
+    (tmp_path / "t.wdl").write_text(f"""version 1.1
+        task t {{
+          input {{ File given }}
+          command <<< cp ~{{given}} /mnt/out/a.txt && ln -s /mnt/out/a.txt link >>>
+          runtime {{ container: "{sif}"  disks: ["2", "/mnt/out 1 GiB", "{tmp_path} 1 GiB"] }}
+          output {{
+            Array[File] files = flatten([["/mnt/out/a.txt", "link"], glob("/mnt/out/*.txt")])
+            Float size = wdl.runtime.disks["/mnt/out"]
+          }}
+        }}""")
+    hpcwdl("submit", "t.wdl", "given=in.txt", "--dir", "run[1]", "--wait", "--executor", "local")
+    outputs = json.loads((tmp_path / "run[1]/outputs.json").read_text())
+    assert [Path(file).read_text() for file in outputs["t.files"]] == ["hello"] * 3
+    assert outputs["t.size"] == 2**30

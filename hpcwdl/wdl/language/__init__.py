@@ -34,6 +34,6 @@ if sys.flags.isolated and "WDL" not in sys.modules:
 # miniwdl recurses once for each name in scope, and large workflows have thousands.
 sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))
 
-from WDL import Error, Expr, Type  # noqa: E402
+from WDL import Error, Expr, Type, Value  # noqa: E402
 
-__all__ = ["Error", "Expr", "Type"]
+__all__ = ["Error", "Expr", "Type", "Value"]

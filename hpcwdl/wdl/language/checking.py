@@ -1,6 +1,6 @@
 """Type checking: miniwdl's, with nodes that change what it accepts.
 
-A checked expression turns back into miniwdl's own class, so that it can be loaded without this module.
+A checked expression turns into a class that can be loaded without this module, and so without the parser.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from WDL import Error, Expr, StdLib, Tree, Type
 
 from hpcwdl.errors import BadInput
-from hpcwdl.wdl.language.expressions import Provided
-from hpcwdl.wdl.language.functions import UNTYPED, Library
+from hpcwdl.wdl.language.expressions import Application, Provided
+from hpcwdl.wdl.language.functions import Library
+from hpcwdl.wdl.language.operators import UNTYPED
 from hpcwdl.wdl.language.types import members_of, struct_of
 from hpcwdl.wdl.language.versions import LENIENT
 from hpcwdl.wdl.reflection import task_type
 
-__all__ = ["Apply", "Array", "Map", "Namesake", "Struct", "Task", "Tree", "in_order", "typecheck", "where"]
+__all__ = ["Tree"]
 
 K = TypeVar("K", bound=Hashable)
 _OUTPUTS_ONLY = ("stdout", "stderr", "glob")
@@ -86,6 +87,13 @@ def _become(expr: Expr.Base, plain: type[Expr.Base], type_env: Any) -> Type.Base
     return expr._infer_type(type_env)
 
 
+def _comparable(one: Type.Base, other: Type.Base) -> bool:
+    """Beyond what miniwdl compares: any two primitives, and arrays of Ints with arrays of Floats."""
+    if isinstance(one, Type.Array) and isinstance(other, Type.Array):
+        return {type(one.item_type), type(other.item_type)} == {Type.Int, Type.Float}
+    return all(isinstance(side, (Type.String, Type.Boolean, Type.Int, Type.Float)) for side in (one, other))
+
+
 class Apply(Expr.Apply):
     """Checked against our library, whichever one miniwdl passes."""
 
@@ -102,14 +110,17 @@ class Apply(Expr.Apply):
         if name == "_at" and (key := self.arguments[1].literal) and self.version in LENIENT:
             members = members_of(self.arguments[0].type)
             if isinstance(self.arguments[0].type, Type.StructInstance) and key.value in members:
-                self.__class__ = Expr.Apply  # type: ignore[assignment]
+                self.__class__ = Application  # type: ignore[assignment]
                 return members[key.value]
+        if name in ("_eqeq", "_neq") and _comparable(*(argument.type for argument in self.arguments)):
+            self.__class__ = Application  # type: ignore[assignment]
+            return Type.Boolean()
         kinds = {type(argument.type) for argument in self.arguments}
         if name in UNTYPED and Type.Any in kinds and not (Type.String in kinds and name.endswith("_add")):
             self.function_name = f"_untyped{name}"
         self._stdlib = _library(self.version)
         try:
-            return _become(self, Expr.Apply, type_env)
+            return _become(self, Application, type_env)
         except (AssertionError, IndexError):  # miniwdl does not count the arguments of min and max
             raise Error.ValidationError(self, f"{name}() cannot take these arguments") from None
 
@@ -121,6 +132,14 @@ class Array(Expr.Array):
         if of_strings and any(isinstance(item.type, Type.Array) for item in self.items):
             raise Error.ValidationError(self, "an array cannot hold both strings and arrays")
         return found
+
+
+class NoItems(Expr.Array):
+    """The `[]` of `scatter (x in [])`, whose variable needs some type."""
+
+    def _infer_type(self, type_env: Any) -> Type.Base:
+        self.__class__ = Expr.Array  # type: ignore[assignment]
+        return Type.Array(Type.String())
 
 
 class Map(Expr.Map):

@@ -1,5 +1,6 @@
 """Expression nodes that follow the specification, or Cromwell, where miniwdl's are stricter."""
 
+import operator
 import re
 import sys
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 from WDL import Error, Expr, Type, Value
 
 from hpcwdl.wdl.language.types import Object
-from hpcwdl.wdl.language.values import WrappedMap, as_text, unwrap, wrap
+from hpcwdl.wdl.language.values import Wrapped, WrappedMap, as_text, unwrap, wrap
 
 _ESCAPE = re.compile(r"\\([0-7]{3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _ESCAPED = dict(zip("\\\"'~$ntrbfav\n", [*"\\\"'~$\n\t\r\b\f\a\v", ""], strict=True))
@@ -38,6 +39,37 @@ class Text(Expr.String):
         return Value.String("".join([p if isinstance(p, str) else p.eval(env, stdlib).value for p in parts]))
 
 
+class Application(Expr.Apply):
+    """A call of a function or an operator.
+
+    A function remembers its latest result, so that `keys(table)[i]` in a scatter lists the keys once.
+    """
+
+    names: tuple[str, ...] | None = None  # those in a function's arguments
+    _latest: tuple[list[object], Value.Base] | None = None
+
+    def _eval(self, env: Any, stdlib: Any) -> Value.Base:
+        if self.names is None:
+            return self._apply(env, stdlib)
+        given = [stdlib.files, *(env.values[name] for name in self.names)]
+        if not (self._latest and all(map(operator.is_, given, self._latest[0]))):
+            result = self._apply(env, stdlib)
+            if isinstance(result, (Value.Array, Value.Map)) and not isinstance(result, Wrapped):
+                result = wrap(unwrap(result), self.type)
+            self._latest = given, result
+        return self._latest[1]
+
+    def _apply(self, env: Any, stdlib: Any) -> Value.Base:
+        try:
+            return super()._eval(env, stdlib)
+        except Exception as error:
+            if getattr(error, "node", self) is self:  # and not one of its arguments
+                for argument in self.arguments:
+                    if isinstance(argument.eval(env, stdlib), Value.Null):
+                        raise Error.NullValue(argument) from None
+            raise
+
+
 class Placeholder(Expr.Placeholder):
     """Takes `true=` without `false=`, `sep=` for a single value, and values of a type not yet known."""
 
@@ -58,7 +90,18 @@ class Placeholder(Expr.Placeholder):
         if isinstance(value, list) and "sep" in self.options:
             return Value.String(self.options["sep"].join(map(as_text, value)))
         text = as_text(value)
+        if self._check_quant and (misfit := self._misfit_option(value)):
+            raise ValueError(f"the option {misfit}= cannot take {text[:60]}")
         return Value.String(self.options.get(text, text) if isinstance(value, bool) else text)
+
+    def _misfit_option(self, value: object) -> str | None:
+        """For a value whose type could not be checked beforehand."""
+        misfits = {
+            "sep": True,
+            "true": not isinstance(value, bool),
+            "default": isinstance(value, (list, dict)),
+        }
+        return next((name for name in self.options if misfits.get(name)), None)
 
 
 class Get(Expr.Get):
@@ -75,6 +118,9 @@ class Get(Expr.Get):
                 return owner.known.get(name) or Type.Any(null=owner.null_safe)
             if isinstance(owner, Type.Any):
                 return owner
+            # miniwdl types what read_object gives as a Map, and Cromwell takes any Map for an Object.
+            if isinstance(owner, Type.Map) and (isinstance(self.expr, Expr.Apply) or not self._check_quant):
+                return owner.item_type[1]
             if name in getattr(owner, "members", ()):
                 return owner.members[name]  # type: ignore[attr-defined,no-any-return]
             raise
@@ -104,13 +150,13 @@ class Provided(Expr.Null):
         return Type.Any()
 
 
+def names_in(expr: Expr.Base) -> dict[str, Type.Base]:
+    return {node.name: node.type for node in descendants(expr) if isinstance(node, Expr.Ident)}
+
+
 def descendants(expr: Expr.Base) -> Iterator[Expr.Base]:
     """An expression and all beneath it."""
     pending: list[Any] = [expr]
     while pending:
         yield (node := pending.pop())
         pending.extend(node.children)
-
-
-def nesting(expr: Any) -> int:
-    return 1 + max(map(nesting, expr.children), default=0)

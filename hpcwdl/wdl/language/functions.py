@@ -3,8 +3,6 @@
 
 import io
 import json
-import math
-import operator
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -14,11 +12,12 @@ from WDL import Error, Expr, StdLib, Type, Value
 
 from hpcwdl.model import Json
 from hpcwdl.units import parse_size
+from hpcwdl.wdl.language import operators
 from hpcwdl.wdl.language.types import PATHS, Object, holds_paths, paths_in
 from hpcwdl.wdl.language.values import WrappedArray, WrappedMap, as_text, key_text, unwrap, wrap
 from hpcwdl.wdl.language.versions import LENIENT
 
-MAX_RANGE = 10_000_000
+MAX_ITEMS = 10_000_000
 Call = Callable[[Expr.Apply, list[Value.Base]], Value.Base]
 
 
@@ -27,6 +26,8 @@ class Files(Protocol):
 
     def locate(self, path: str) -> str:
         """What a relative path refers to."""
+
+    def beside_document(self, path: str) -> str: ...
 
     def readable(self, path: str) -> str:
         """The path to open for a path or URL."""
@@ -53,47 +54,6 @@ class _Amended(StdLib.EagerFunction):
         return self.call(expr, arguments)
 
 
-class _Sign(StdLib.EagerFunction):
-    def __init__(self, factor: int) -> None:
-        self.factor = factor
-
-    def infer_type(self, expr: Expr.Apply) -> Type.Base:
-        return expr.arguments[0].typecheck(Type.Float()).type
-
-    def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
-        return wrap(self.factor * arguments[0].value)
-
-
-class _Untyped(StdLib.EagerFunction):
-    """An operator with an operand whose type is known only from its value, like an Object's member."""
-
-    def __init__(self, operate: Callable[[Json, Json], Json], result: Type.Base) -> None:
-        self.operate = operate
-        self.result = result
-
-    def infer_type(self, expr: Expr.Apply) -> Type.Base:
-        return self.result
-
-    def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
-        for argument, value in zip(expr.arguments, arguments, strict=True):
-            if isinstance(value, Value.Null):
-                raise Error.NullValue(argument)
-        return wrap(self.operate(*map(unwrap, arguments)))
-
-
-class _Items(StdLib.EagerFunction):
-    """A Map as an array of pairs; anything else as it is."""
-
-    def infer_type(self, expr: Expr.Apply) -> Type.Base:
-        given = expr.arguments[0].type
-        return Type.Array(Type.Pair(*given.item_type)) if isinstance(given, Type.Map) else given
-
-    def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
-        if not isinstance(given := arguments[0], Value.Map):
-            return given
-        return wrap([{"left": unwrap(key), "right": unwrap(value)} for key, value in given.value], expr.type)
-
-
 class Library(StdLib.TaskOutputs):
     """The functions of one WDL version. Set `files` before evaluating."""
 
@@ -102,12 +62,13 @@ class Library(StdLib.TaskOutputs):
     def __init__(self, version: str) -> None:
         super().__init__(version, write_dir="unused")
         self._stock = vars(self) | {"_rem": self._sub}  # typed like subtraction: WDL has % for floats too
-        self._minus, self._plus, self._items = _Sign(-1), _Sign(1), _Items()
+        self._minus, self._plus = operators.Sign(-1), operators.Sign(1)
+        self._items, self._truths = operators.Items(), operators.Truths()
         for name, call in self._amendments().items():
             if name in self._stock:
                 setattr(self, name, _Amended(self._stock[name], call))
-        for name, (operate, result) in UNTYPED.items():
-            setattr(self, f"_untyped{name}", _Untyped(operate, result))
+        for name, (operate, result) in operators.UNTYPED.items():
+            setattr(self, f"_untyped{name}", operators.Untyped(operate, result))
         for name, parameter in (("write_object", Object()), ("write_objects", Type.Array(Object()))):
             typing = StdLib.StaticFunction(name, [parameter], Type.File(), NotImplementedError)
             setattr(self, name, _Amended(typing, self._write_objects))
@@ -118,14 +79,17 @@ class Library(StdLib.TaskOutputs):
             "contains_key": self._has_key,
             "_eqeq": lambda _, sides: Value.Boolean(self._equal(*sides)),
             "_neq": lambda _, sides: Value.Boolean(not self._equal(*sides)),
-            "_div": lambda expr, sides: wrap(_divide(*(side.coerce(expr.type).value for side in sides))),
-            "_rem": lambda expr, sides: wrap(_remainder(*(side.coerce(expr.type).value for side in sides))),
+            "_div": _arithmetic(operators.divide),
+            "_rem": _arithmetic(operators.remainder),
+            "_pow": _arithmetic(operators.power),
+            "basename": _basename,
+            "cross": _cross,
             "range": _range,
             "select_first": self._select_first,
             "sub": self._substitute,
             "size": self._size,
             "read_json": lambda _, file: wrap(json.loads(self._text(file[0]))),
-            "read_string": lambda _, file: Value.String(self._text(file[0]).rstrip("\r\n")),
+            "read_string": self._read_string,
             "write_json": self._write_json,
             "write_lines": lambda _, lines: self._write_rows([line] for line in unwrap(lines[0])),
             "stdout": lambda *_: Value.File(self.files.stream("stdout")),
@@ -162,9 +126,15 @@ class Library(StdLib.TaskOutputs):
 
     def _text(self, file: Value.Base) -> str:
         if isinstance(file, Value.Null):
-            raise Error.NullValue(file.expr)  # type: ignore[arg-type]
+            raise ValueError("no file is given")
         with open(self.files.readable(file.value), encoding="utf-8", errors="replace", newline="") as stream:
-            return stream.read()
+            text = stream.read()
+        # In Cromwell, empty lines at the end are no lines: `echo "" > list` gives an empty array.
+        return text.rstrip("\r\n") if self.wdl_version in LENIENT else text
+
+    def _read_string(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.String:
+        text = self._text(arguments[0])
+        return Value.String(text.strip(" \t\r\n") if self.wdl_version in LENIENT else text.rstrip("\r\n"))
 
     def _write_rows(self, rows: Iterable[Iterable[Json]]) -> Value.File:
         text = "".join(["\t".join(map(as_text, row)) + "\n" for row in rows])
@@ -191,25 +161,28 @@ class Library(StdLib.TaskOutputs):
         if not holds_paths(wdl_type):
             wdl_type = Type.Array(Type.File()) if isinstance(subject, list) else Type.File()
         total = sum(_disk_size(self.files.readable(path)) for path in paths_in(subject, wdl_type))
-        return Value.Float(
-            total / (parse_size(f"1{arguments[1].value}", letter_base=1000) if arguments[1:] else 1)
-        )
+        unit = arguments[1].value if arguments[1:] else "B"
+        try:
+            return Value.Float(total / parse_size(f"1 {unit}", letter_base=1000))
+        except ValueError:
+            raise ValueError(f"size takes a unit like GB or GiB, not {unit!r}") from None
 
     # Values.
 
     def _key(self, mapping: WrappedMap, key: Value.Base) -> str:
         key_type = mapping.type.item_type[0]
         if isinstance(key_type, PATHS) and key.value not in mapping.plain:
-            return self.files.locate(key.value)
+            beside = self.files.beside_document(key.value)
+            return beside if beside in mapping.plain else self.files.locate(key.value)
         return key_text(key.coerce(key_type).value if key.value is not None else None)
 
     def _look_up(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         owner, key = arguments
         if isinstance(owner, WrappedMap):
             text = self._key(owner, key)
-            if text not in owner.plain:
+            if text not in owner.plain and not getattr(expr.arguments[0].type, "null_safe", False):
                 raise LookupError(f"{expr.arguments[0]} has no key {text!r}")
-            return wrap(owner.plain[text], owner.type.item_type[1])
+            return wrap(owner.plain.get(text), owner.type.item_type[1])
         if isinstance(owner, Value.Array) and isinstance(key, Value.Int):
             if not 0 <= key.value < len(owner.value):
                 length = len(owner.value)
@@ -226,14 +199,10 @@ class Library(StdLib.TaskOutputs):
 
     def _equal(self, left: Value.Base, right: Value.Base) -> bool:
         one, other = unwrap(left), unwrap(right)
-        if (
-            isinstance(one, str)
-            and isinstance(other, str)
-            and any(isinstance(v.type, PATHS) for v in (left, right))
-        ):
-            return self.files.locate(one) == self.files.locate(other)
+        if type(one) is type(other) is str and any(isinstance(side.type, PATHS) for side in (left, right)):
+            one, other = self.files.locate(one), self.files.locate(other)
         # Maps are equal only with their keys in the same order.
-        return bool(one == other) and (not isinstance(left, Value.Map) or list(one) == list(other))
+        return operators.equal(one, other) and (not isinstance(left, Value.Map) or list(one) == list(other))
 
     def _select_first(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         for candidate in (*(arguments[0].value or ()), *arguments[1:]):
@@ -245,41 +214,42 @@ class Library(StdLib.TaskOutputs):
 
     def _substitute(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         text, pattern, replacement = arguments
-        if self.wdl_version in LENIENT and "(" in str(pattern.value):
-            # Cromwell names groups as Java does.
-            replacement = Value.String(re.sub(r"(?<!\\)\$(\d)", r"\\g<\1>", as_text(replacement.value)))
+        if self.wdl_version in LENIENT:
+            replacement = Value.String(_from_java(as_text(replacement.value), "(" in str(pattern.value)))
         return self._as_stock(expr, [text, pattern, replacement])
 
 
-def _divide(dividend: Json, divisor: Json) -> Json:
-    """Integers round toward zero, as in the other engines; Python's round down."""
-    if not divisor:
-        raise ZeroDivisionError("division by zero")
-    if isinstance(dividend, float) or isinstance(divisor, float):
-        return dividend / divisor
-    return abs(dividend) // abs(divisor) * (-1 if dividend * divisor < 0 else 1)
+def _arithmetic(operate: Callable[[Json, Json], Json]) -> Call:
+    return lambda expr, sides: wrap(operate(*(side.coerce(expr.type).value for side in sides)))
 
 
-def _remainder(dividend: Json, divisor: Json) -> Json:
-    return dividend - divisor * math.trunc(_divide(dividend, divisor))
+def _from_java(replacement: str, has_groups: bool) -> str:
+    """Cromwell's `sub` names a group as $1, and takes a mark after a backslash as it is."""
+
+    def translate(match: re.Match[str]) -> str:
+        if match[1]:
+            return f"\\g<{match[1]}>" if has_groups or match[1] == "0" else match[0]
+        return match[0] if match[2] == "\\" else match[2]
+
+    return re.sub(r"\$(\d)|\\([\W_])", translate, replacement)
 
 
-UNTYPED: dict[str, tuple[Callable[[Json, Json], Json], Type.Base]] = {
-    **dict.fromkeys(("_add", "_interpolation_add"), (operator.add, Type.Any())),
-    "_sub": (operator.sub, Type.Any()),
-    "_mul": (lambda left, right: (left + 0) * (right + 0), Type.Any()),  # Python would repeat a string
-    "_div": (_divide, Type.Any()),
-    "_lt": (operator.lt, Type.Boolean()),
-    "_lte": (operator.le, Type.Boolean()),
-    "_gt": (operator.gt, Type.Boolean()),
-    "_gte": (operator.ge, Type.Boolean()),
-}
+def _basename(expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
+    path, *suffix = (as_text(argument.value) for argument in arguments)
+    return Value.String(os.path.basename(path.rstrip("/")).removesuffix("".join(suffix)))
+
+
+def _cross(expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
+    lefts, rights = map(unwrap, arguments)
+    if (length := len(lefts) * len(rights)) > MAX_ITEMS:
+        raise ValueError(f"cross makes at most {MAX_ITEMS:,} pairs, not {length:,}")
+    return wrap([{"left": left, "right": right} for left in lefts for right in rights], expr.type)
 
 
 def _range(expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
     length = arguments[0].coerce(Type.Int()).value
-    if not 0 <= length <= MAX_RANGE:
-        raise ValueError(f"range takes a length from 0 to {MAX_RANGE:,}, not {length:,}")
+    if not 0 <= length <= MAX_ITEMS:
+        raise ValueError(f"range takes a length from 0 to {MAX_ITEMS:,}, not {length:,}")
     return WrappedArray(list(range(length)), Type.Int())
 
 
@@ -294,4 +264,5 @@ def _has_other_keys(wdl_type: Type.Base) -> bool:
 def _disk_size(path: str) -> int:
     if not os.path.isdir(path):
         return os.path.getsize(path)
-    return sum(os.path.getsize(f"{folder}/{name}") for folder, _, names in os.walk(path) for name in names)
+    members = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+    return sum(map(os.path.getsize, filter(os.path.exists, members)))

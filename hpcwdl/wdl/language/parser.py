@@ -14,7 +14,24 @@ from hpcwdl.errors import BadInput
 from hpcwdl.wdl.language.transformer import Transformer
 
 _VERSION = re.compile(r"(?:\s|#[^\n]*\n)*version[ \t]+([^\s#]+)")
+MAX_NESTING = 500  # of anything
+MAX_SECTIONS = 100  # scatters and conditionals within each other
 _GRAMMAR_CHANGES = {
+    # Equality binds less tightly than < and >.
+    'expr_infix2 "==" expr_infix3 -> eqeq\n            |': "",
+    'expr_infix2 "!=" expr_infix3 -> neq\n            |': "",
+    'expr_infix1 "&&" expr_infix2 -> land\n            | expr_infix2\n': (
+        'expr_infix1 "&&" equality -> land | equality\n'
+        '?equality: equality "==" expr_infix2 -> eqeq | equality "!=" expr_infix2 -> neq | expr_infix2\n'
+    ),
+    "| SIGNED_INT -> int": "| SIGNED_INT -> int | HEXADECIMAL -> int",
+    "%import common.INT\n": "%import common.INT\nHEXADECIMAL.2: /0[xX][0-9a-fA-F]+/\n",
+    "?map_key: expr_core": "?map_key: expr",
+    "?placeholder_value: string_literal": (
+        '?placeholder_value: "true" -> boolean_true | "false" -> boolean_false'
+        " | SIGNED_INT -> int | SIGNED_FLOAT -> float | string_literal"
+    ),
+    "/>>>/ -> string": '">>>" -> multistring',  # as a pattern, it is missed straight after a placeholder
     '| "!" expr_core -> negate': '| "!" expr_core -> negate | "-" expr_core -> minus | "+" expr_core -> plus',
     '_EITHER_DELIM expr "}"': '_EITHER_DELIM placeholder "}"',
     '"${" expr "}"': '"${" placeholder "}"',
@@ -45,16 +62,29 @@ def parse(text: str, name: str) -> Tree.Document:
         tree = _lark(version).parse(text + "\n")
         if not tree.children:
             raise BadInput(f"{name} is empty")
+        _refuse_deep_nesting(tree, name)
         keywords = _grammar.keywords[version] - {"left", "right"}
         transformer = Transformer(text, keywords, [], version, declared, uri=name, abspath=name)
         document: Tree.Document = transformer.transform(tree)
     except lark.UnexpectedInput as error:
         raise BadInput(_syntax_error(error, text, name, declared)) from None
     except lark.exceptions.VisitError as error:
-        if isinstance(error.orig_exc, RecursionError):
-            raise error.orig_exc from None
         raise BadInput(f"{name}:{error.obj.meta.line}: {error.orig_exc}") from None  # type: ignore[union-attr]
     return document
+
+
+def _refuse_deep_nesting(tree: lark.ParseTree, name: str) -> None:
+    pending = [(tree, 0, 0)]
+    while pending:
+        node, depth, sections = pending.pop()
+        sections += node.data in ("scatter", "conditional")
+        if depth > MAX_NESTING or sections > MAX_SECTIONS:
+            limit = (
+                f"{MAX_SECTIONS} levels of sections" if sections > MAX_SECTIONS else f"{MAX_NESTING} levels"
+            )
+            raise BadInput(f"{name}:{node.meta.line}: a document may nest at most {limit}")
+        children = (child for child in node.children if isinstance(child, lark.Tree) and child.children)
+        pending += ((child, depth + 1, sections) for child in children)
 
 
 def _syntax_error(error: lark.UnexpectedInput, text: str, name: str, declared: str | None) -> str:

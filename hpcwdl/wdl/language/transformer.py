@@ -13,6 +13,7 @@ from hpcwdl.wdl.language.versions import BEFORE_1_2, LENIENT
 from hpcwdl.wdl.reflection import task_type, wdl_type
 
 HINT = "hints."  # marks the hints among a task's runtime attributes, where miniwdl checks their types
+_LONGEST_INT = 30  # characters
 
 
 def _json(value: Any) -> Json:
@@ -20,7 +21,7 @@ def _json(value: Any) -> Json:
 
 
 def _finish_parts(parts: list[Any], decode: Any) -> list[Any]:
-    return ['"', *(decode(part) if isinstance(part, str) else part for part in parts), '"']
+    return ['"', *(decode(str(part)) if isinstance(part, str) else part for part in parts), '"']
 
 
 def _trim_lines(parts: list[Any]) -> list[Any]:
@@ -64,9 +65,18 @@ class Transformer(_parser._DocTransformer):
             node.__class__ = checking.Struct
         if isinstance(node, Tree.Decl):
             node.decor["mentions"] = {str(name.children[0]) for name in tree.find_data("left_name")}
-            if isinstance(node.type, Type.Array) and isinstance(node.type.item_type, Type.Pair) and node.expr:
-                node.expr = self._as_items(node.expr)
+            node.expr = node.expr and self._loosened(node.expr, node.type)
         return node
+
+    def _loosened(self, expr: Expr.Base, declared: Type.Base) -> Expr.Base:
+        """With the coercions that miniwdl lacks."""
+        item = declared.item_type if isinstance(declared, Type.Array) else None
+        if isinstance(item, Type.Pair):
+            return self._as_items(expr)
+        are_lines = isinstance(item, Type.Boolean) and getattr(expr, "function_name", "") == "read_lines"
+        if are_lines or (isinstance(declared, Type.Boolean) and self._version in LENIENT):
+            return self._apply(expr.pos, "_truths", [expr])
+        return expr
 
     def _as_items(self, expr: Expr.Base) -> Expr.Base:
         """Cromwell takes a Map for an array of pairs."""
@@ -113,7 +123,15 @@ class Transformer(_parser._DocTransformer):
     build_call_try_as = build_call_try
 
     def build_scatter(self, meta: Any, items: list[Any]) -> Any:
-        return self.scatter(meta, [items[0], self._as_items(items[1]), *items[2:]])
+        variable, over, *body = items
+        if isinstance(over, Expr.Array) and not over.items:
+            over = checking.NoItems(over.pos, [])
+        return self.scatter(meta, [variable, self._as_items(over), *body])
+
+    def build_int(self, meta: Any, items: list[Any]) -> Expr.Base:
+        if len(items[0]) > _LONGEST_INT:
+            raise ValueError(f"{items[0][:_LONGEST_INT]}... is too large for an Int")
+        return Expr.Int(self._sp(meta), int(items[0], 16 if "x" in items[0].lower() else 10))
 
     def build_object_kv(self, meta: Any, items: list[Any]) -> tuple[str, Expr.Base]:
         return str(items[0]), items[1]
@@ -122,11 +140,12 @@ class Transformer(_parser._DocTransformer):
         return expressions.unescape(items[0][1:-1])
 
     def build_string(self, meta: Any, items: list[Any]) -> Expr.Base:
-        parts = [str(item) if isinstance(item, str) else item for item in items[1:-1]]
-        if items[0] == "<<<":
-            if self._version in BEFORE_1_2:
-                raise Error.ValidationError(self._sp(meta), "multi-line strings need WDL 1.2")
-            parts = _trim_lines([_join_continued(p) if isinstance(p, str) else p for p in parts])
+        return expressions.Text(self._sp(meta), _finish_parts(items[1:-1], expressions.unescape))
+
+    def build_multistring(self, meta: Any, items: list[Any]) -> Expr.Base:
+        if self._version in BEFORE_1_2:
+            raise ValueError("multi-line strings need WDL 1.2")
+        parts = _trim_lines([_join_continued(p) if isinstance(p, str) else p for p in items[1:]])
         return expressions.Text(self._sp(meta), _finish_parts(parts, expressions.unescape))
 
     def build_command(self, meta: Any, items: list[Any]) -> dict[str, Expr.Base]:
