@@ -33,7 +33,7 @@ def read_delimited(stream: TextIO, path: Path, known: Sequence[str]) -> Grid:
         raise BadInput(f"{path}: is empty")
     best = max(readings, key=_Reading.likelihood)  # of equals, the first
     return Grid(
-        path, "line", best.header_line, best.header, lambda: _records(stream, path, best), best.kinds()
+        path, "line", best.header_line, best.header, known, lambda: _records(stream, path, best), best.kinds()
     )
 
 
@@ -88,10 +88,15 @@ def _records(stream: TextIO, path: Path, reading: _Reading) -> Iterator[tuple[in
             else:
                 skipped = latest[0] in "`~|-:" and bool(_MARKDOWN.fullmatch(latest))
             if not skipped:
-                yield number, row
+                yield number, list(map(_without_formula, row)) if '="' in latest else row
             number = first + reader.line_num
     except csv.Error as error:
         raise BadInput(f"{path}, line {number}: {_explain(error)}") from error
+
+
+def _without_formula(cell: str) -> str:
+    """Programs write ="007" so that Excel keeps the zeros."""
+    return match[1] if (match := re.fullmatch(r'="([^"]*)"', cell)) else cell
 
 
 def _is_comment(row: list[str], reading: _Reading, place: str) -> bool:

@@ -1,13 +1,13 @@
 """Rows of cells under a header, from a text file or a workbook."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hpcwdl.errors import BadInput, Problems
 from hpcwdl.model import Json
 from hpcwdl.readers.cells import Cell
-from hpcwdl.readers.headers import column_names
+from hpcwdl.readers.headers import column_names, distinct
 
 HEADER_SEARCH_ROWS = 200
 
@@ -19,12 +19,13 @@ class Grid:
         unit: str,
         header_number: int,
         header: list[str],
+        known: Sequence[str],
         records: Callable[[], Iterable[tuple[int, list[str]]]],
         kinds: list[type[Cell]] | None = None,
     ) -> None:
         self.path = path
         self.unit = unit
-        self._names = column_names(header)
+        self._names = distinct(column_names(header), known)
         while not self._names[-1]:
             self._names.pop()
         self._records = records
@@ -38,7 +39,7 @@ class Grid:
         names, kinds, width = self._names, self._kinds, len(self._names)
         # An unnamed first column is the row numbers that R and pandas add.
         gaps = [position for position, name in enumerate(names) if position and not name]
-        header = {name: name for name in self.columns} if len(self.columns) > 1 else None
+        header = {name: name.rstrip() for name in self.columns} if len(self.columns) > 1 else None
         problems = Problems()
         for number, cells in self._records():
             if (gaps or len(cells) > width) and (stray := self._stray(cells, gaps)):

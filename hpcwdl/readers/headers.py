@@ -83,13 +83,21 @@ def column_names(row: Sequence[str]) -> list[str]:
     names = [cell.strip() for cell in row]
     if names and names[0].strip("# "):
         names[0] = names[0].lstrip("# ")
-    # dsub's bare flags may repeat. Trailing spaces tell them apart.
-    repeats: Counter[str] = Counter()
-    for position, name in enumerate(names):
-        if _DSUB_HEADER.fullmatch(name):
-            names[position] += " " * repeats[name]
-            repeats[name] += 1
     return names
+
+
+def distinct(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Trailing spaces tell apart the names that may repeat: unwanted ones, and dsub's bare flags."""
+    wanted = set(map(_bare, known))
+    repeats: Counter[str] = Counter()
+    result = []
+    for name in names:
+        result.append(name + " " * repeats[name])
+        if name.startswith("--"):
+            repeats[name] += bool(_DSUB_HEADER.fullmatch(name))
+        elif name and known and _bare(name) not in wanted:
+            repeats[name] += 1
+    return result
 
 
 def _bare(name: str) -> str:

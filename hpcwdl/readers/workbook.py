@@ -37,7 +37,7 @@ def read_workbook(content: bytes, path: Path, known: Sequence[str]) -> Grid:
     rivals = [repr(sheet.name) for score, sheet, *_ in candidates if score == best]
     if best[0] and len(rivals) > 1:
         raise BadInput(f"{path}: sheets {' and '.join(rivals)} each hold such a table; hide all but one")
-    return Grid(path, "row", number, header, lambda: islice(_records(chosen), number, None))
+    return Grid(path, "row", number, header, known, lambda: islice(_records(chosen), number, None))
 
 
 def _sheets(content: bytes, path: Path) -> list[CalamineSheet]:

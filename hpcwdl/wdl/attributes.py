@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -17,6 +18,23 @@ IMAGES = ("singularity", "container", "docker")
 REQUIREMENTS = frozenset(
     ("container", "docker", "cpu", "memory", "gpu", "fpga", "disks"),
 ) | {"maxRetries", "max_retries", "returnCodes", "return_codes"}
+_OURS = REQUIREMENTS | {
+    *(
+        "cpus",
+        "memory_mb",
+        "memory_gb",
+        "gpuCount",
+        "gpu_count",
+        "gpuType",
+        "gpu_type",
+        "singularity",
+        "modules",
+    ),
+    *("time", "timeout", "time_minutes", "runtime_minutes", "walltime", "preemptible", "queue"),
+    *("continueOnReturnCode", "failOnStderr", "partition", "account", "qos", "slurm_constraint"),
+    *(f"slurm_{name}{kind}" for name in ("partition", "account", "qos") for kind in ("", "_gpu")),
+    "disk",  # a cloud's: it has no effect, but is no misspelling
+}
 _DISK = re.compile(
     r"(?:(/.*?|local-disk)\s+)?(\d+(?:\.\d*)?)\s*([KMGT]i?B?|B)?(?:\s+(?:HDD|SSD|LOCAL))?", re.IGNORECASE
 )
@@ -77,6 +95,11 @@ def interpret(runtime: dict[str, Json], hints: dict[str, Json], overrides: dict[
         others | hints | hinted,
         {name: value for name, value in details.items() if value},
     )
+
+
+def meant_attribute(name: str) -> str | None:
+    """The attribute that this one, which has no effect, is probably a misspelling of."""
+    return None if name in _OURS else next(iter(get_close_matches(name.lower(), _OURS, 1, 0.8)), None)
 
 
 def _as_attributes(hints: dict[str, Json]) -> dict[str, Json]:

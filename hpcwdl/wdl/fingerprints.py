@@ -78,7 +78,10 @@ class Inspector:
         return f"{name} {digest(os.fsencode(repr(sorted(members))))}"
 
     def _state(self, path: str, status: os.stat_result) -> str:
-        if not path.startswith(self.run.downloads + "/"):
+        downloads = self.run.downloads + "/"  # which may also hold links to the user's own files
+        if not (
+            path.startswith(downloads) and os.path.realpath(path).startswith(os.path.realpath(downloads))
+        ):
             return f"{status.st_size} {status.st_mtime_ns}"
         # A download's time tells nothing. Its place, which follows from its URL, and its two ends stand in.
         with open(path, "rb") as stream:

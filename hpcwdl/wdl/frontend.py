@@ -71,7 +71,7 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     if submission.rows:
         manifest.columns, rows = reader.rows(submission.rows, notify)
         manifest.rows = _store_rows(copy, rows)
-        if not manifest.rows:
+        if not (manifest.rows or reader.problems.count):
             reader.problems.add(f"{submission.rows} has no rows")
     else:
         reader.require(reader.mentioned)

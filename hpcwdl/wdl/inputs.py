@@ -10,9 +10,9 @@ from hpcwdl.model import Json
 from hpcwdl.readers import cells
 from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.paths import PathResolver
-from hpcwdl.readers.tables import match_columns, read_table
+from hpcwdl.readers.tables import Table, match_columns, read_table
 from hpcwdl.transfer.urls import scheme_of
-from hpcwdl.wdl.attributes import interpret
+from hpcwdl.wdl.attributes import interpret, meant_attribute
 from hpcwdl.wdl.coercion import Convert, converter, mismatch, utf8
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import PATHS, members_of
@@ -49,9 +49,8 @@ class InputReader:
                 if name in seen:
                     raise ValueError("it is given twice, under two names")
                 seen.add(name)
-                if (converted := self._converter(name, resolver)(value)) is not None or self._takes_none(
-                    name
-                ):
+                converted = self._converter(name, resolver)(value)
+                if converted is not None or self._takes_none(name):
                     values[name] = converted
             except ValueError as error:
                 self.problems.add(f"{where}{key}: {error}")
@@ -96,7 +95,7 @@ class InputReader:
         needed = [column for column, name in columns.items() if name in required]
 
         def read() -> Iterator[dict[str, Json]]:
-            for number, row in table:
+            for number, row in self._whole_rows(table):
                 values = {}
                 for column, cell in row.items():
                     if column in converters:
@@ -114,11 +113,23 @@ class InputReader:
 
         return list(columns.values()), read()
 
+    def _whole_rows(self, table: Table) -> Iterator[tuple[int, dict[str, Json]]]:
+        """Broken rows are named together with the wrong values of the others."""
+        try:
+            yield from table
+        except BadInput as error:
+            self.problems.add(str(error))
+
     def _match(self, file: Path, columns: list[str], notify: Notify) -> dict[str, str]:
         exact = [column for column in columns if self.parameters.resolve(column)]
         match = match_columns(columns, list(dict.fromkeys([*self.parameters.inputs, *exact])))
         for problem in match.problems:
             self.problems.add(f"{file}: {problem}")
+        for column in match.unused:
+            owner = self.parameters.inputs.get(name := column.rpartition(".")[0])
+            if owner and members_of(owner.type):
+                form = "=...;".join(members_of(owner.type))
+                self.problems.add(f"{file}: column {column!r}: give {name} in one column, as {form}=...")
         if match.unused:
             shown = ", ".join(match.unused[:_NAMES_SHOWN]) + ", ..." * (len(match.unused) > _NAMES_SHOWN)
             notify(
@@ -146,7 +157,10 @@ class InputReader:
             return path
 
         if not (declaration := self.parameters.inputs.get(name)):
-            return lambda value: _override(".".join(name.split(".")[-2:]), value)
+            section, attribute = name.split(".")[-2:]
+            if section == "runtime" and (meant := meant_attribute(attribute)):
+                self.problems.add(f"{name} would have no effect; did you mean {meant!r}?")
+            return lambda value: _override(f"{section}.{attribute}", value)
         # Null for an input that has a default asks for the default.
         return converter(
             declaration.type.copy(optional=True) if declaration.formula else declaration.type, locate, _read
@@ -199,8 +213,10 @@ def _read_record(value: Json, wdl_type: Type.Base, members: list[str]) -> Json:
     if value is None:
         return None
     is_pair = isinstance(wdl_type, Type.Pair)
-    if is_pair and isinstance(value, (list, tuple)) and len(value) == 2:
-        return {"left": value[0], "right": value[1]}
+    if is_pair and (isinstance(value, (list, tuple)) or (isinstance(value, str) and value.startswith("["))):
+        if len(items := _read_array(value)) != 2:
+            raise mismatch(value, wdl_type)
+        return {"left": items[0], "right": items[1]}
     record = {str(name).lower() if is_pair else name: item for name, item in cells.as_mapping(value).items()}
     for name in record.keys() - members:
         # The specification lets an object carry more than a struct takes, but a misspelling must not pass.

@@ -86,6 +86,8 @@ class Loader:
     def _location(self, importer: int, uri: str) -> str:
         uri = local_path(uri) or uri
         source = self.sources[importer]
+        if not uri.isprintable():
+            raise BadInput(f"{uri!r} is not a path or a URL")
         if is_url(uri):
             return uri
         if not source.folder:

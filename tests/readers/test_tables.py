@@ -45,6 +45,7 @@ FORMS = {
     "padding": 'sample , depth\n 007\u00a0, "3"\né b  ,  \n',
     "Markdown fence": "```csv\nsample,depth\n007,3\né b,\n```\n",
     "Markdown table": "| sample | depth |\n|:---|---:|\n| 007 | 3 |\n| é b | |\n",
+    "zeros kept for Excel": 'sample,depth\n="007",3\n"=""é b""",\n',
     "short row": "sample,depth\n007,3\né b\n",
     "two files joined": "sample,depth\n007,3\nsample,depth\né b,\n",
 }
@@ -245,6 +246,10 @@ def test_a_column_like_one_that_is_there_is_only_unused():
 
 def test_a_fence_is_never_the_header(table):
     assert rows(table("```\nname\na\n```", known=())) == [{"name": "a"}]
+
+
+def test_an_unwanted_column_may_repeat(table):
+    assert rows(table("sample,note,note\na,1,2\n")) == [{"sample": "a", "note": "1", "note ": "2"}]
 
 
 def test_dsub_may_repeat_a_bare_flag(table):

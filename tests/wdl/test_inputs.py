@@ -42,6 +42,7 @@ def echo(wdl_type):
         ("Array[Array[Int]]", "[[1], [2, 3]]", [[1], [2, 3]]),
         ("Map[Int, Boolean]", "1=yes;2=no", {"1": True, "2": False}),
         ("Pair[Int, String]", '{"Left": 1, "Right": "a"}', {"left": 1, "right": "a"}),
+        ("Pair[Int, String]", "[1, 007]", {"left": 1, "right": "007"}),
         ("Sample", "name=007", {"name": "007", "depth": None}),
         ("Object", "{a: 1, b: 007}", {"a": 1, "b": "007"}),
     ],
@@ -223,3 +224,47 @@ def test_a_value_passes_through_miniwdl_and_its_own_type_unchanged(kind, data):
     value = data.draw(values)
     again = converter(wdl_type, lambda path, _: path)(unwrap(wrap(value, wdl_type)))
     assert json.dumps(again, sort_keys=True) == json.dumps(value, sort_keys=True)
+
+
+def test_a_broken_row_hides_no_other_fault(wdl):
+    message = wdl.refusal(echo("Int"), rows=wdl.write("t.csv", "x,note\none,\n2,a,b\n"))
+    assert "line 2, column x" in message
+    assert "line 3: 'b' is under no name" in message
+
+
+def test_a_struct_split_over_columns_is_not_dropped(wdl):
+    message = wdl.refusal(echo("Sample?"), rows=wdl.write("t.csv", "x.name,x.depth\na,1\n"))
+    assert "give x in one column, as name=...;depth=..." in message
+
+
+@pytest.mark.parametrize("name", ["memmory", "Memory"])
+def test_a_misspelt_override_is_refused(wdl, name):
+    inputs = {f"runtime.{name}": "1G", "runtime.zones": "a", "runtime.disk": "1 GB"}
+    message = wdl.refusal("task t { command {} }", inputs=inputs)
+    assert message == f"runtime.{name} would have no effect; did you mean 'memory'?"
+
+
+def test_rows_of_a_workflow_with_urls_and_nested_settings(hpcwdl, s3, web, tmp_path):
+    for key in ("a b.txt", "ref.txt", "folder/one.txt"):
+        s3.put(key, key.encode())
+    web.put("c.txt", "c")
+    bucket = f"s3://{s3.bucket}"
+    (tmp_path / "w.wdl").write_text("""version 1.2
+        workflow w {
+          input { File reads  File ref  Directory extra }
+          call cat { files = [reads, ref], extra }
+          output { String text = cat.text  Float size = size(reads) }
+        }
+        task cat {
+          input { Array[File] files  Directory extra  String mark = "" }
+          command <<< cat ~{sep(" ", quote(files))} ~{extra}/*; echo ~{mark}~{wdl.hints.zones} >>>
+          output { String text = read_string(stdout()) }
+        }""")
+    (tmp_path / "rows.csv").write_text(f"Reads,cat.mark\n{bucket}/a b.txt,!\n{web.url}/c.txt,\n")
+    inputs = {"w.ref": f"{bucket}/ref.txt", "w.extra": f"{bucket}/folder", "w.cat.runtime.zones": "z"}
+    (tmp_path / "in.json").write_text(json.dumps(inputs))
+    done = hpcwdl("submit", "w.wdl", "-i", "in.json", "--rows", "rows.csv", "--wait", env=s3.env)
+    assert json.loads(done.stdout) == {
+        "w.text": ["a b.txtref.txtfolder/one.txt!z", "cref.txtfolder/one.txtz"],
+        "w.size": [7, 1],
+    }

@@ -117,6 +117,7 @@ def test_a_failed_expression_names_its_file_line_and_cause(wdl, declaration, cau
         ('workflow w { String s = "\\U99999999" }', "main.wdl:2: "),
         ("workflow w { input { Int? x } Int y = x }", "Expected Int instead of Int?"),
         ('import "absent.wdl"\nworkflow w {}', "main.wdl:2: cannot import"),
+        ('import "a\\x00.wdl" as a\nworkflow w {}', "is not a path"),
         ('import "main.wdl"\nworkflow w {}', "main.wdl imports itself"),
         ("workflow w { Int x = 1" + " + 1" * 600 + " }", "at most 500 levels"),
         ("workflow w { Int x = " + "-" * 20000 + "1 }", "at most 500 levels"),
@@ -192,6 +193,8 @@ def test_what_cromwell_lets_pass(wdl):
           Options options = object { n: maybe }
           call library.same { input: n = options.n }
           scatter (entry in table) { String joined = entry.left + entry.right }
+          Boolean? wanted = true
+          if (wanted) { Int first = table.a }
           output { Int twice = total * 2  Int total = same.same.n  Array[String] joined = joined }
         }"""
     outputs = wdl.outputs(text, "1.0", inputs={"w.same.same.step": 10})

@@ -215,6 +215,18 @@ def test_a_fingerprint_changes_with_what_decides_the_outputs_and_nothing_else(wd
     assert differing(fingerprint()) == {"input data"}
 
 
+def test_a_link_among_the_downloads_counts_as_the_file_that_it_leads_to(wdl):
+    own = wdl.write("own.txt", "x")
+    run = wdl.prepare("task t { input { File f } command {} }", inputs={"f": "own.txt"})
+    (shard,) = open_plan(run).take(1)
+    os.makedirs(run.downloads)
+    shard.inputs["f"] = f"{run.downloads}/own.txt"
+    os.symlink(own, shard.inputs["f"])
+    before = Runner(run).fingerprint(shard)
+    os.utime(own, (1, 1))
+    assert Runner(run).fingerprint(shard) != before
+
+
 def test_the_allocation_on_slurm(hpcwdl, slurm, tmp_path):
     (tmp_path / "t.wdl").write_text("""version 1.2
     task t {

@@ -49,13 +49,13 @@ class Items(StdLib.EagerFunction):
 
 
 class Truths(StdLib.EagerFunction):
-    """Lets text pass for Booleans. The declaration that takes it does the converting."""
+    """Lets text and optionals pass for Booleans. What takes the value does the converting."""
 
     def infer_type(self, expr: Expr.Apply) -> Type.Base:
         given = expr.arguments[0].type
         if isinstance(given, Type.Array) and isinstance(given.item_type, Type.String):
             return Type.Array(Type.Boolean(), given.optional)
-        return Type.Boolean(given.optional) if isinstance(given, Type.String) else given
+        return Type.Boolean() if isinstance(given, (Type.String, Type.Boolean)) else given
 
     def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         return arguments[0]

@@ -128,6 +128,9 @@ class Transformer(_parser._DocTransformer):
             over = checking.NoItems(over.pos, [])
         return self.scatter(meta, [variable, self._as_items(over), *body])
 
+    def build_conditional(self, meta: Any, items: list[Any]) -> Any:
+        return self.conditional(meta, [self._loosened(items[0], Type.Boolean()), *items[1:]])
+
     def build_int(self, meta: Any, items: list[Any]) -> Expr.Base:
         if len(items[0]) > _LONGEST_INT:
             raise ValueError(f"{items[0][:_LONGEST_INT]}... is too large for an Int")
