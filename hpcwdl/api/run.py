@@ -28,11 +28,11 @@ from hpcwdl.store.reader import RunReader
 from hpcwdl.store.tally import Tally
 
 if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
-    from hpcwdl.api.clean import Cleaned
-    from hpcwdl.api.collect import Collected
-    from hpcwdl.api.debug import Trial
-    from hpcwdl.api.logs import Logs, Piece
+    from hpcwdl.debug.trial import Trial
     from hpcwdl.report.figures import Figures
+    from hpcwdl.report.logs import Logs, Piece
+    from hpcwdl.results.clean import Cleaned
+    from hpcwdl.results.collect import Collected
 
 
 class Run:
@@ -51,11 +51,11 @@ class Run:
         return read_record(self.folder.settings, Site)
 
     def tally(self) -> Tally:
-        return RunReader(self.folder).tally
+        return intervene.look(Context(self.folder, ignore)).tally
 
     def status(self) -> Status:
         """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
-        return intervene.look(Context(self.folder, ignore))
+        return summarise(self.folder, self.info, *intervene.look(Context(self.folder, ignore)))
 
     def wait(self, watch: Watch | None = None, notify: Notify | None = None) -> Status:
         """Stay until the run ends; `watch` is given its status as it changes."""
@@ -79,9 +79,9 @@ class Run:
 
     def logs(self, key: str | None = None, attempt: int | None = None) -> "Logs":
         """The log files of a shard's last attempt, or of the given one, counted from 0."""
-        from hpcwdl.api.logs import find_logs
+        from hpcwdl.report.logs import find_logs
 
-        return find_logs(self, key, attempt)
+        return find_logs(self.folder, key, attempt)
 
     def debug(
         self,
@@ -93,33 +93,33 @@ class Run:
         watch: "Callable[[Piece], None] | None" = None,
     ) -> "Trial":
         """Run a shard again on this machine, outside the run's record; `watch` is given its logs."""
-        from hpcwdl.api.debug import debug_shard
+        from hpcwdl.debug.trial import debug_shard
 
-        return debug_shard(self, key, shell, dir, notify or ignore, watch)
+        return debug_shard(self.folder, key, shell, dir, notify or ignore, watch)
 
     def figures(self) -> "Figures":
         """What each call asked for and used, and what to ask for next time."""
-        from hpcwdl.api.reporting import run_figures
+        from hpcwdl.report.forms import run_figures
 
-        return run_figures(self)
+        return run_figures(self.folder)
 
     def report(self, file: PathLike, form: str | None = None) -> str:
         """Write html, json, tsv or toml, as `form` or else the file's name says. Returns the file's path."""
-        from hpcwdl.api.reporting import write_report
+        from hpcwdl.report.forms import write_report
 
-        return write_report(self, file, form)
+        return write_report(self.folder, file, form)
 
     def collect(self, to: PathLike, *, link: bool = False) -> "Collected":
         """Copy or hard-link the output files to a folder, overwriting nothing."""
-        from hpcwdl.api.collect import collect_outputs
+        from hpcwdl.results.collect import collect_outputs
 
-        return collect_outputs(self, to, link=link)
+        return collect_outputs(self.folder, self.outputs(), to, link=link)
 
     def clean(self, *, dry_run: bool = False) -> "Cleaned":
         """Remove the intermediate files of a run that has ended."""
-        from hpcwdl.api.clean import clean_run
+        from hpcwdl.results.clean import clean_run
 
-        return clean_run(self, dry_run=dry_run)
+        return clean_run(self.folder, dry_run=dry_run)
 
     def cancel(self, notify: Notify | None = None) -> Status:
         """Stop every job of the run, and return once they are gone."""
@@ -169,7 +169,7 @@ class Run:
             yield
         except KeyboardInterrupt:
             context = Context(self.folder, notify)
-            if not self.tally().jobs or not context.may_drive:
+            if not RunReader(self.folder).tally.jobs or context.obstacle:
                 raise
             if context.on_slurm:
                 context.wake_helper()

@@ -78,7 +78,7 @@ def submit(
                 registry.forget(run.id)
                 discard.append(folder)
                 raise
-            status = launch(engine, wait=wait, watch=watch)
+            status = launch(engine, wait=wait, watch=watch, first=True)
     if wait and status is None:
         run.wait(watch, context.notify)
     return run
@@ -114,7 +114,9 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise FileExistsError
-        os.mkdir(run.state)  # of two that are given the same folder, one fails here
+        # Private, as inputs may be signed URLs. Of two that are given the same folder, one fails here.
+        os.mkdir(run.state, 0o700)
+        os.mkdir(run.documents, 0o700)
     except FileExistsError:
         raise BadInput(f"{path} is not an empty folder; choose another with --dir") from None
     except OSError as error:
@@ -158,7 +160,9 @@ def _prepare(
     )
     if max_parallel is not None and max_parallel < 1:
         raise BadInput("--max-parallel: must be at least 1")
-    earlier = open_run(reuse).path if reuse else None
+    earlier = open_run(reuse) if reuse else None
+    if earlier and (moved := earlier.info.displacement(earlier.folder)):
+        raise BadInput(f"--reuse: {reuse} cannot be reused: {moved}")
     kind, submission = identify(
         Submission(
             files=_paths(file),
@@ -182,6 +186,7 @@ def _prepare(
         name=prepared.name,
         kind=kind,
         source=str(submission.files[0].absolute()),
+        folder=run.path,
         created=clock.time(),
         host=os.uname().nodename,
         user=os.getuid(),
@@ -191,7 +196,7 @@ def _prepare(
         containers=submission.containers,
         fail_fast=options.get("fail_fast", False),
         max_parallel=max_parallel,
-        reuse=earlier,
+        reuse=earlier.info.folder if earlier else None,
         site_file=str(site_file.absolute()) if site_file else None,
     )
     os.mkdir(run.ledger)

@@ -1,6 +1,8 @@
 """Keeps one helper job pending, set to start when the run may next need moving on."""
 
+import os
 import time
+from contextlib import suppress
 
 from hpcwdl.engine import quota
 from hpcwdl.engine.book import Book
@@ -25,7 +27,12 @@ class Alarm:
         self._census = census
         self._jobs = jobs
         self._inquest = inquest
-        self.refusal: str | None = None
+        self._refusal: str | None = None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no helper job will ever run."""
+        return self._refusal or self._inquest.stuck_helper
 
     def sleeper(self) -> JobTally | None:
         helpers = (job for job in reversed(self._book.tally.jobs.values()) if job.intent.queue is None)
@@ -33,23 +40,26 @@ class Alarm:
 
     def set(self, start: Start, wake_on: WakeOn) -> bool:
         """True if a helper job will come."""
+        # Elements must not go by an earlier sleep: hurrying a job that has been requeued since makes it fail.
+        with suppress(FileNotFoundError):
+            os.unlink(self._context.run.sleeper)
         if self.refusal or not self._context.uses_helper:
             return False
         try:
             job = self._reschedule(start) or self._submit(start)
         except (Refused, ShardError) as error:
-            self.refusal = str(error)
+            self._refusal = str(error)
             return False
         except (Full, Unreachable):
             return False
         self._book.commit()
         if job is None or job.ref is None:
             return False
+        if job.requeued:
+            return True
         # The longer a run has gone on, the less a few seconds matter and the more a helper job a shard would.
         pause = min(60, (time.time() - self._book.tally.opened) / 30)
-        # Slurm makes a requeued job wait, and its launch may fail if it is hurried.
-        not_before = time.time() + (150 if job.requeued else pause)
-        sleeper = Sleeper(job.ref, job.intent.job, unique_name(), wake_on, not_before)
+        sleeper = Sleeper(job.ref, job.intent.job, unique_name(), wake_on, time.time() + pause)
         publish_record(self._context.run.sleeper, sleeper)
         return True
 
@@ -65,6 +75,9 @@ class Alarm:
     def _submit(self, start: Start) -> JobTally | None:
         if self._context.job_limits and time.time() - self._census.taken > 1:
             self._census.take()
-        if self._census.unreachable or not quota.fits_a_helper(self._context, self._census):
+        busy = self._census.has_elements(self._book.tally)
+        if self._census.unreachable or not quota.fits_a_helper(
+            self._context, self._census, has_elements=busy
+        ):
             return None
         return self._jobs.submit_helper(self._context.placer.place_helper(), start)

@@ -17,13 +17,15 @@ from hpcwdl.model import Failure
 from hpcwdl.scheduler.protocol import Full, Refused, Unreachable
 from hpcwdl.site.placement import node_settings
 from hpcwdl.store.manifest import Manifest
-from hpcwdl.store.tally import JobTally, QueueTally
+from hpcwdl.store.tally import WHOLE_JOB, JobTally, QueueTally
 
 # Shards that trickle in gather for a time that doubles with each recent array of their queue.
 _FIRST_GATHERING = 0.5
 _LONGEST_GATHERING = 30
 _RECENT = 300
 _CENSUS_TRUSTED = 2
+_EXPLANATION_SECONDS = 10
+_SHUNNED_SECONDS = 3600
 _ELEMENTS_AFTER_A_STRIKE = 4
 
 
@@ -43,10 +45,10 @@ class Arrays:
         self._fits = math.inf  # elements that a quota of unknown size was last seen to take
         self._full_until = 0.0
         self._full_pause = 2.0
-        self.as_helper = False
         self.due = math.inf
         self.short = False  # some shards have no element in sight
         self.starved = False  # because of a quota
+        self.full_because = "the job quota is full"
 
     def by_queue(self) -> dict[int, list[JobTally]]:
         found: dict[int, list[JobTally]] = {}
@@ -96,7 +98,7 @@ class Arrays:
     def supply(self, *, gather: bool, seconds: float) -> None:
         deadline = time.time() + seconds
         self.due, self.short, self.starved = math.inf, False, False
-        jobs = self.by_queue()
+        jobs, unclear_until = self.by_queue(), self.unclear_until()
         gather &= any(queue.started for queue in self._tally.queues.values())
         wanting, self._wanting_since = self._wanting_since, {}
         for queue in list(self._tally.queues.values()):
@@ -105,7 +107,7 @@ class Arrays:
                 continue
             self._wanting_since[queue.number] = since = wanting.get(queue.number, time.time())
             full_array = wanted >= self._context.cluster.max_array_size
-            due = self._gathered_at(queue, since) if gather and not full_array else 0
+            due = max(unclear_until, self._gathered_at(queue, since) if gather and not full_array else 0)
             if time.time() >= max(due, self._full_until):
                 wanted = self._submit(
                     queue, min(wanted, len(queue.waiting) - len(self._passed_over(queue))), deadline
@@ -115,8 +117,19 @@ class Arrays:
                 self.starved |= self._full_until > due
             self.short |= wanted > 0
 
+    def unclear_until(self) -> float:
+        """While signals are unexplained, more elements might revive what a user is cancelling."""
+        signalled = (
+            element.left.time + _EXPLANATION_SECONDS
+            for job in self._tally.jobs.values()
+            for name, element in job.elements.items()
+            if element.left and element.left.troubled and name not in job.notices
+        )
+        return max([self._inquest.scancels.quiet_at, *signalled])
+
     def _wanted(self, queue: QueueTally, jobs: list[JobTally]) -> int:
-        if queue.halted or not queue.waiting or any(map(_awaits_explanation, jobs)):
+        # An array that has ended but is not yet closed may have results that show late.
+        if queue.halted or not queue.waiting or any(WHOLE_JOB in job.notices for job in jobs):
             return 0
         idle = sum(element.idle for job in jobs for element in job.alive().values())
         return len(queue.waiting) - idle - sum(map(self._census.coming, jobs))
@@ -160,8 +173,10 @@ class Arrays:
 
     def _room(self) -> int:
         def room() -> int:
-            busy = self._live_elements(None) > 0
-            return quota.room(self._context, self._census, as_helper=self.as_helper, has_elements=busy)
+            busy = self._census.has_elements(self._tally)
+            return quota.room(
+                self._context, self._census, as_helper=self._context.helper is not None, has_elements=busy
+            )
 
         if self._context.job_limits and time.time() - self._census.taken > _CENSUS_TRUSTED and room() > 0:
             self._census.take()
@@ -170,31 +185,32 @@ class Arrays:
     def _elements(self, job: JobTally) -> int:
         return len(job.alive()) + self._census.unstarted(job)
 
-    def _live_elements(self, queue: int | None) -> int:
-        groups = self.by_queue()
-        chosen = groups.values() if queue is None else [groups.get(queue, [])]
-        return sum(len(job.alive()) + self._census.coming(job) for jobs in chosen for job in jobs)
+    def _live_elements(self, queue: int) -> int:
+        return sum(map(self._census.live, self.by_queue().get(queue, [])))
 
     def _submit_one(self, queue: QueueTally, size: int, throttle: int | None) -> bool:
-        failures, threshold = self._tally.node_failures, self._context.site.retries.node_failures
-        avoid = tuple(sorted(node for node, count in failures.items() if count >= threshold))
         try:
-            self._jobs.submit_array(self._manifest(queue, size), throttle, avoid)
+            self._jobs.submit_array(self._manifest(queue, size), throttle, self._shunned_nodes())
         except Refused as error:
             self._inquest.halt(queue, Failure(ErrorType.SUBMIT, str(error)))
             self.due = 0
-        except Full:
+        except Full as error:
             self._fits = max(1, size // 2)
             if size == 1:
                 self._full_pause = min(2 * self._full_pause, 60)
                 self.due = self._full_until = time.time() + self._full_pause
-                self.starved = True
+                self.starved, self.full_because = True, str(error)
         except Unreachable:
             pass
         else:
             self._full_pause, self._fits = 2, 2 * self._fits
             return True
         return False
+
+    def _shunned_nodes(self) -> tuple[str, ...]:
+        since, enough = time.time() - _SHUNNED_SECONDS, self._context.site.retries.node_failures
+        failures = sorted(self._tally.node_failures.items())
+        return tuple(node for node, times in failures if len(times) >= enough and max(times.values()) > since)
 
     def _manifest(self, queue: QueueTally, size: int) -> Manifest:
         start = next(iter(queue.waiting))
@@ -208,9 +224,3 @@ class Arrays:
         name = self._jobs.next_name(queue.waiting[home].call)
         executor = self._context.info.executor
         return Manifest(name, executor, queue.number, start, home, size, queue.placement, settings)
-
-
-def _awaits_explanation(job: JobTally) -> bool:
-    """Until then, more elements might revive what a user has cancelled, or repeat work that shows late."""
-    troubled = (name for name, element in job.elements.items() if element.left and element.left.troubled)
-    return "" in job.notices or any(name not in job.notices for name in troubled)

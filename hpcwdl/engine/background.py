@@ -31,9 +31,9 @@ def main(run_path: str, mode: str) -> int:
 
 
 def _pass_for_cron(context: Context) -> None:
-    if context.may_drive and context.on_slurm:
+    if context.obstacle is None and context.on_slurm:
         move_on(context, _PASS_SECONDS)
-    elif context.may_drive:
+    elif context.obstacle is None:
         start_in_background(context)
 
 

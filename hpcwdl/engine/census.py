@@ -5,7 +5,7 @@ import time
 from hpcwdl.engine.context import JOB_MARK, Context
 from hpcwdl.scheduler.protocol import JobState, Unreachable
 from hpcwdl.store.journal import split_element_name
-from hpcwdl.store.tally import JobTally
+from hpcwdl.store.tally import JobTally, Tally
 
 _AFTER_SUBMITTING = 4
 _LONGEST_INTERVAL = 40
@@ -78,6 +78,15 @@ class Census:
     def unstarted(self, job: JobTally) -> int:
         """At most this many of its elements have yet to begin."""
         return max(0, self._expected.get(job.intent.name, job.intent.elements) - len(job.elements))
+
+    def live(self, job: JobTally) -> int:
+        """Its elements that are at work or can be counted on."""
+        return len(job.alive()) + self.coming(job)
+
+    def has_elements(self, tally: Tally) -> bool:
+        return any(
+            self.live(job) for job in tally.jobs.values() if job.intent.queue is not None and not job.closed
+        )
 
     def coming(self, job: JobTally) -> int:
         """Those that can be counted on."""

@@ -27,10 +27,13 @@ def front_end(kind: str) -> FrontEnd:
 
 
 class Context:
-    def __init__(self, run: RunFolder, notify: Notify, *, rehearsal: bool = False) -> None:
+    def __init__(
+        self, run: RunFolder, notify: Notify, *, rehearsal: bool = False, helper: int | None = None
+    ) -> None:
         self.run = run
         self.notify = notify
         self.rehearsal = rehearsal  # a dry run: nothing is pulled or submitted
+        self.helper = helper  # the number of the helper job that this process is
         self.info = read_info(run)
         self.site = read_record(run.settings, Site)
         self.environment = read_environment(run)
@@ -76,9 +79,13 @@ class Context:
         return self.on_slurm and self.site.helper.enabled and min(self.job_limits, default=2) > 1
 
     @property
-    def may_drive(self) -> bool:
-        """Another user sees none of the run's jobs, and another host none of a local run's processes."""
-        return self.info.user == os.getuid() and (self.on_slurm or self.info.host == os.uname().nodename)
+    def obstacle(self) -> str | None:
+        """Why this process may only look at the run."""
+        if self.info.user != os.getuid():
+            return "only the user who submitted it sees its jobs"
+        if not self.on_slurm and self.info.host != os.uname().nodename:
+            return f"its processes are on {self.info.host}"
+        return self.info.displacement(self.run)
 
     def wake_helper(self) -> None:
         with suppress(OSError, HpcwdlError):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from hpcwdl import boot
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.engine import Engine
+from hpcwdl.engine.engine import STANDBY_SECONDS, Engine
 from hpcwdl.engine.feed import Outdated
-from hpcwdl.errors import HpcwdlError
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Start, Unreachable
@@ -19,7 +19,6 @@ from hpcwdl.store.reader import RunReader
 
 Watch = Callable[[Status], None]
 
-STANDBY_SECONDS = 45
 _WATCH_BUSY_SECONDS = 0.2
 _WATCH_QUIET_SECONDS = 5
 _RETRY_SECONDS = 5
@@ -89,26 +88,30 @@ def follow(run: RunFolder, notify: Notify, watch: Watch | None) -> Status:
 def _look_on(context: Context, watch: Watch | None) -> Status | None:
     """Watch another process at work. None once it is this one's turn."""
     run, watcher, heard = context.run, _Watcher(watch), time.time()
-    if context.may_drive and not lease.is_held(run) and not has_result(run):
+
+    def is_our_turn() -> bool:
+        return context.obstacle is None and not lease.is_held(run)
+
+    if is_our_turn() and not has_result(run):
         return None
     reader = RunReader(run)
-    while not context.may_drive or lease.is_held(run) or has_result(run):
+    while not (reader.tally.state and has_result(run)):
+        if is_our_turn():
+            return None
+        if moved := context.info.displacement(run):
+            raise BadInput(f"run {context.info.id} cannot be followed here: {moved}")
+        watcher.offer(heard, lambda: summarise(run, context.info, reader.tally))
+        time.sleep(min(0.1 + (time.time() - heard) / 30, 1))
         if reader.read_ledger() | reader.read_journals():
             heard = time.time()
         reader.tally.successes.clear()
-        if reader.tally.state and has_result(run):
-            return summarise(run, context.info, reader.tally)
-        watcher.offer(heard, lambda: summarise(run, context.info, reader.tally))
-        time.sleep(min(0.1 + (time.time() - heard) / 30, 1))
-    return None
+    return summarise(run, context.info, reader.tally)
 
 
 def pass_over(engine: Engine, seconds: float) -> bool:
     """Do what can be done in about `seconds`, and leave the rest to a helper job. False if none comes."""
     deadline = time.time() + seconds
-    if not engine.tally.state and not engine.alarm.sleeper():
-        # Before any array, which might fill a quota.
-        engine.alarm.set(Start(delay=STANDBY_SECONDS), "anything")
+    engine.ensure_standby()
     engine.step(gather=False)
     while (
         not engine.tally.state

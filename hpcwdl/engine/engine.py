@@ -24,7 +24,9 @@ from hpcwdl.store import journal, ledger
 from hpcwdl.store.lease import RENEW_SECONDS, Lease
 from hpcwdl.store.manifest import WakeOn
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.tally import ElementTally
 
+STANDBY_SECONDS = 45
 _STEP_SECONDS = 0.5
 _SECONDS_PER_OPEN_SHARD = 0.003
 _BLOCKED_SECONDS = 5
@@ -129,12 +131,12 @@ class Engine:
         self._advanced = time.time()
         self._verdicts.judge_reported()
         self.inquest.conclude()
-        if self.inquest.everything_was_cancelled:
+        if self.inquest.scancels.meant_everything() and not self.census.has_elements(tally):
             self.stop("its jobs were cancelled with scancel", cancelled=True)
         self.book.commit()  # a plan that is catching up must find retries among the open shards
         if not tally.stopped:
             self.feed.pull(_STEP_SECONDS)
-        if self.context.info.fail_fast and (tally.failed or tally.faults):
+        if self.context.info.fail_fast and (len(tally.failed) > tally.left_failed or tally.faults):
             self.stop("stopped after the first failure, as --fail-fast asks", cancelled=False)
         self.book.commit()
         self.arrays.clear_away()
@@ -149,7 +151,7 @@ class Engine:
         if submit:
             self.arrays.supply(gather=gather, seconds=_STEP_SECONDS)
             self.book.commit()
-        quota = self.arrays.starved and "the job quota is full; more is submitted as jobs end"
+        quota = self.arrays.starved and f"more is submitted later: {self.arrays.full_because}"
         tally.holdups = [holdup for holdup in (blocked, quota) if holdup]
         more = not tally.stopped and self.feed.has_more
         self._due = 0 if more else time.time() + _BLOCKED_SECONDS if blocked else math.inf
@@ -168,10 +170,9 @@ class Engine:
         if any(left.troubled or waits or deserted for left in recent):
             self.census.soon()
 
-    def running(self) -> list[str]:
-        """The scheduler's names for the elements that are at work."""
-        names = (name for job in self.tally.jobs.values() for name in job.alive())
-        return [f"{job_id}_{index}" for job_id, index, _ in map(journal.split_element_name, names)]
+    def running(self) -> dict[str, ElementTally]:
+        """The elements that are at work."""
+        return {name: element for job in self.tally.jobs.values() for name, element in job.alive().items()}
 
     def stop(self, reason: str, *, cancelled: bool) -> None:
         if self.tally.stopped or self.tally.state:
@@ -189,9 +190,10 @@ class Engine:
         for number, jobs in self.arrays.by_queue().items():
             self.arrays.release(self.tally.queues[number], jobs, dismiss=True)
         announce(self.context, self.tally)
-        while sleeper := self.alarm.sleeper():
-            self.jobs.cancel(sleeper)
-            sleeper.closed = True
+        for number, job in self.tally.jobs.items():
+            if job.intent.queue is None and not job.closed and number != self.context.helper:
+                self.jobs.cancel(job)
+                job.closed = True
 
     def _save_when_worthwhile(self) -> None:
         if time.time() - self._saved_at > 5 + 20 * self._saving_took:
@@ -210,26 +212,34 @@ class Engine:
         """Whether a shard's success may call for a new submission."""
         return self.context.info.chained or self.arrays.short or not self.feed.drained
 
+    def ensure_standby(self) -> None:
+        """Call it before any array is submitted, since those might fill a quota."""
+        if not self.tally.state and not self.alarm.sleeper():
+            self.alarm.set(Start(delay=STANDBY_SECONDS), "anything")
+
     def set_alarm(self) -> bool:
         """Have a helper job come when there may be work to do. False if none will."""
         if self.tally.helper_deaths >= MOST_DEATHS:
             return False
         running, now = self.running(), time.time()
+        quiet = now - max(self.tally.progressed, self.tally.opened)
+        # Only a clock finds a job that was killed outright, pends for ever, or has room in a quota now.
+        patience = min(max(quiet, 30), 1800)
         wake_on: WakeOn = "anything"
         if self.due < math.inf and not self.feed.plan.blocked():
             start = Start(delay=max(0, math.ceil(self.due - now)))
         elif running:
             arrays = (job for jobs in self.arrays.by_queue().values() for job in jobs)
-            ids = [job.id for job in arrays if job.id and (job.alive() or self.census.coming(job))]
-            start = Start(after_any=(running[0], *ids[:_MOST_DEPENDENCIES]))
+            ids = tuple(job.id for job in arrays if job.id and self.census.live(job))
+            name, newest = max(running.items(), key=lambda item: item[1].began)
+            job_id, index, _ = journal.split_element_name(name)
+            minutes = math.ceil((max(0, now - newest.began) + patience) / 60)
+            start = Start(ids[:_MOST_DEPENDENCIES], or_running_for=(f"{job_id}_{index}", minutes))
             wake_on = "results" if self.results_matter else "trouble"
+        elif self.arrays.short or self.feed.plan.blocked() or self.tally.stopped:
+            start = Start(delay=round(min(patience / 3, 300)))
         else:
-            # Only a clock finds a job that pends for ever, was cancelled unseen, or has room in a quota now.
-            impatient = self.arrays.short or self.feed.plan.blocked() or self.tally.stopped
-            quiet = now - max(self.tally.progressed, self.tally.opened)
-            start = Start(
-                delay=round(min(max(quiet / 2, 10), 300) if impatient else min(max(quiet, 30), 1800))
-            )
+            start = Start(delay=round(patience))
         return self.alarm.set(start, wake_on)
 
     def hand_over(self) -> None:

@@ -1,10 +1,10 @@
 """The helper job: moves a run on while that is worth an allocation, and leaves a successor."""
 
 import gc
-import math
 import os
 import sys
 import time
+from contextlib import suppress
 
 from hpcwdl.engine.alarm import MOST_DEATHS
 from hpcwdl.engine.context import Context
@@ -22,19 +22,23 @@ _RETRY_SECONDS = 10
 
 
 def log(message: str) -> None:
-    print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # the log is on the run's disk, which may be full
+        print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)
 
 
-def main(run_path: str, number: str) -> int:
+def main(run_path: str, token: str, number: str) -> int:
     gc.enable()
     run, began, snapshot = RunFolder(run_path), time.time(), True
     while os.path.exists(run.info):
-        context = Context(run, log)
+        context = Context(run, log, helper=int(number))
+        if context.info.token != token:
+            break  # its run was deleted, and another submitted in its place
+        me = JobRef(element_identity("slurm")[0], context.job_name("helper", int(number)))
         deadline = began + _WORKING_SHARE * context.site.helper.time
         try:
             # It takes the lease even from a live holder, since it could not tell whether that one will stay.
             with Engine(context, snapshot=snapshot) as engine:
-                _serve(engine, int(number), began)
+                _serve(engine, int(number), me, began)
             break
         except ledger.Superseded:
             # Its rival may have committed once more and left, counting on this job.
@@ -44,21 +48,22 @@ def main(run_path: str, number: str) -> int:
             snapshot = False
         except (OSError, HpcwdlError) as error:
             log(str(error))
-            if time.time() > deadline or not isinstance(error, OSError | Unreachable):
+            if not isinstance(error, OSError | Unreachable):
+                return 1
+            if time.time() > deadline:
+                context.scheduler.requeue(me)
                 return 1
             time.sleep(_RETRY_SECONDS)
     return 0
 
 
-def _serve(engine: Engine, number: int, began: float) -> None:
+def _serve(engine: Engine, number: int, me: JobRef, began: float) -> None:
     context, tally = engine.context, engine.tally
-    me = JobRef(element_identity("slurm")[0], context.job_name("helper", number))
     if not tally.state:
         engine.book.decide(ledger.Woke(number))
-        engine.arrays.as_helper = True
         engine.inquest.poll()
-        # The successor comes first, in case this job dies; but a tiny quota is better spent on an element.
-        if tally.helper_deaths < MOST_DEATHS and min(context.job_limits, default=math.inf) > 2:
+        # The successor comes first, in case this job dies.
+        if tally.helper_deaths < MOST_DEATHS:
             engine.alarm.set(Start(after_any=(me.id,)), "trouble")
     if engine.alarm.refusal:
         # Arrays would be refused from this node too, and their shards would fail for it.

@@ -10,6 +10,7 @@ from hpcwdl.engine.causes import explain
 from hpcwdl.engine.census import Census, started_indexes
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Jobs
+from hpcwdl.engine.scancels import Scancels
 from hpcwdl.engine.verdicts import Verdicts
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
@@ -18,13 +19,12 @@ from hpcwdl.site.placement import cluster_retries
 from hpcwdl.store import ledger
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
-from hpcwdl.store.tally import JobTally, Notice, QueueTally
+from hpcwdl.store.tally import WHOLE_JOB, JobTally, Notice, QueueTally
 
 # How long a killed element's last records get to show, and an unanswered sbatch's job to appear.
 _SHORT_GRACE = 3
 _UNCONFIRMED_GRACE = 15
 _LOG_BYTES = 4096
-_WHOLE_JOB = ""
 _FORGOTTEN = Ending(ErrorType.LOST, "the scheduler no longer knows it")
 
 
@@ -39,13 +39,8 @@ class Inquest:
         self._recalled: dict[str, list[JobState]] = {}
         self._ripe: set[tuple[int, str]] = set()
         self.due = math.inf
-        self._helper_cancelled = self._work_cancelled = self._array_cancelled = False
-
-    @property
-    def everything_was_cancelled(self) -> bool:
-        """By someone's scancel, so that carrying on would revive what they stopped."""
-        meant = self._array_cancelled or (self._work_cancelled and self._helper_cancelled)
-        return meant and all(job.closed or job.intent.queue is None for job in self._tally.jobs.values())
+        self.scancels = Scancels()
+        self.stuck_helper: str | None = None
 
     def poll(self) -> None:
         self._book.reader.read_journals(everything=True)
@@ -66,12 +61,18 @@ class Inquest:
                 self._examine_elements(job, rows, known[number])
                 self._examine_array(job, self._tally.queues[job.intent.queue], rows)
 
+    def halt(self, queue: QueueTally, failure: Failure) -> None:
+        if not queue.halted:
+            self._book.decide(ledger.Halted(queue.number, failure))
+
     def _examine_helper(self, job: JobTally, rows: list[JobState]) -> None:
         if stuck := next((row for row in rows if row.stuck), None):
-            self._context.notify(f"the helper job cannot start: {stuck.waiting_for}")
+            self.stuck_helper = f"it would never start: {stuck.waiting_for}"
             self._jobs.cancel(job)
-        if all(row.phase == "ended" for row in rows) and (job.id or self._unconfirmed_too_long(job)):
-            self._helper_cancelled |= not rows or _cause(rows[0].ending) is ErrorType.CANCELLED
+            self._book.decide(ledger.Closed(job.intent.job))
+        elif all(row.phase == "ended" for row in rows) and (job.id or self._unconfirmed_too_long(job)):
+            if not rows or _cause(rows[0].ending) is ErrorType.CANCELLED:
+                self.scancels.saw("helper")
             self._book.decide(ledger.Closed(job.intent.job))
 
     def _unconfirmed_too_long(self, job: JobTally) -> bool:
@@ -87,15 +88,28 @@ class Inquest:
             element, row = job.elements[name], by_index.get(_index(name))
             requeued = latest[_index(name)] != name
             parted_well = element.left and not element.left.troubled
-            if parted_well or name in job.notices or (row and row.phase == "running" and not requeued):
+            if parted_well or name in job.notices:
                 continue
-            ending = self._find_ending(job, _index(name), None if requeued else row)
-            node = element.allocation.node if element.allocation else row.node if row else ""
+            if requeued or row is None or row.phase != "running":
+                ending = self._find_ending(job, _index(name), None if requeued else row)
+            elif element.left and (
+                logged := self._context.scheduler.read_ending(self._log(job, _index(name)))
+            ):
+                ending = logged  # Slurm may call it completing for long yet
+            else:
+                continue
+            if ending.cause is ErrorType.CANCELLED and element.shards and self._context.on_slurm:
+                self.scancels.saw("element")
+            # That the controller forgot a job says nothing about its node.
+            node = element.allocation.node if element.allocation and ending != _FORGOTTEN else ""
             self._book.decide(ledger.Noticed(job.intent.job, name, ending, node))
+
+    def _log(self, job: JobTally, index: int) -> str:
+        return read_tail(self._context.run.job(job.intent.job).log(index), _LOG_BYTES)
 
     def _find_ending(self, job: JobTally, index: int, row: JobState | None) -> Ending:
         """The scheduler's state, its log and its accounting each know some endings that the others do not."""
-        log = read_tail(self._context.run.job(job.intent.job).log(index), _LOG_BYTES)
+        log = self._log(job, index)
         ending = row.ending if row else None
         if _cause(ending) in (None, ErrorType.LOST):
             ending = self._context.scheduler.read_ending(log) or ending
@@ -123,16 +137,17 @@ class Inquest:
         begun = started_indexes(job)
         # Elements that ended without a journal.
         silent = [row for row in rows if row.phase == "ended" and row.index not in begun]
-        if any(_cause(row.ending) is ErrorType.CANCELLED for row in silent) and not job.trimmed:
+        rest_cancelled = not job.trimmed and any(_cause(row.ending) is ErrorType.CANCELLED for row in silent)
+        if rest_cancelled or (_cancelled_elements(job) > 1 and not self._census.live(job)):
             self._halt_as_cancelled(queue)
-        if live or _WHOLE_JOB in job.notices or not (job.id or self._unconfirmed_too_long(job)):
+        if live or WHOLE_JOB in job.notices or not (job.id or self._unconfirmed_too_long(job)):
             return
         if not all(element.left or name in job.notices for name, element in job.elements.items()):
             return
         ending = self._ending_of_silent(job, begun, silent if rows else None)
         if _cause(ending) is ErrorType.CANCELLED:
             self._halt_as_cancelled(queue)
-        self._book.decide(ledger.Noticed(job.intent.job, _WHOLE_JOB, ending))
+        self._book.decide(ledger.Noticed(job.intent.job, WHOLE_JOB, ending))
 
     def _ending_of_silent(self, job: JobTally, begun: set[int], rows: list[JobState] | None) -> Ending | None:
         """What became of the elements that left no journal; None if there is nothing to explain."""
@@ -151,7 +166,7 @@ class Inquest:
             return self._find_ending(job, first, None)
         # It never started. Only a controller that lost its state drops a pending job unasked.
         with suppress(Unreachable):
-            if rows or self._context.describe_afresh().booted + 1 < job.time:
+            if rows or _cancelled_elements(job) or self._context.describe_afresh().booted + 1 < job.time:
                 return Ending(ErrorType.CANCELLED)
         return _FORGOTTEN
 
@@ -169,7 +184,7 @@ class Inquest:
         self._judge_dead(ripe)
         busy = {slot.job for queue in self._tally.queues.values() for slot in queue.started.values()}
         for number, name in ripe:
-            if name == _WHOLE_JOB and number not in busy:
+            if name == WHOLE_JOB and number not in busy:
                 self._close(self._tally.jobs[number])
 
     def _newly_ripe(self, ripe: set[tuple[int, str]]) -> bool:
@@ -180,7 +195,7 @@ class Inquest:
         """Whether records that a slow filesystem holds back would have shown by now."""
         grace = self._context.site.limits.filesystem_delay if self._context.on_slurm else 0
         element = job.elements.get(name)
-        all_seen = name == _WHOLE_JOB and len(job.elements) >= job.intent.elements
+        all_seen = name == WHOLE_JOB and len(job.elements) >= job.intent.elements
         if notice.ending is None or all_seen or (element and element.left):
             return True
         if notice.ending.cause and notice.ending != _FORGOTTEN:
@@ -202,39 +217,36 @@ class Inquest:
                     notice = Notice(0, Ending(ErrorType.LOST, "its record is damaged"), "")
                 else:
                     continue
-                self._work_cancelled |= _cause(notice.ending) is ErrorType.CANCELLED
                 self._verdicts.judge_death(queue, position, notice)
 
     def _close(self, job: JobTally) -> None:
         assert job.intent.queue is not None
-        queue, endings = (
-            self._tally.queues[job.intent.queue],
-            [n.ending for n in job.notices.values() if n.ending],
-        )
-        if sum(ending.cause is ErrorType.CANCELLED for ending in endings) > 1:
-            self._halt_as_cancelled(queue)
+        queue = self._tally.queues[job.intent.queue]
+        endings = [notice.ending for notice in job.notices.values() if notice.ending]
         barren = bool(endings) and not any(element.shards for element in job.elements.values())
         self._book.decide(ledger.Closed(job.intent.job, barren))
         self._jobs.shut_out(job)
         if barren and queue.strikes > cluster_retries(self._context.site, queue.placement.partition):
             failure = explain(endings[-1], queue.placement.memory, queue.placement.time)
-            advice = "; `hpcwdl site check --probe` tests what jobs need" * (
-                failure.error_type is ErrorType.LOST
-            )
+            lost = failure.error_type is ErrorType.LOST
+            advice = "; `hpcwdl site check --probe` tests what jobs need" if lost else ""
             self.halt(queue, Failure(failure.error_type, f"it never started: {failure.reason}{advice}"))
 
     def _halt_as_cancelled(self, queue: QueueTally) -> None:
-        if queue.waiting and self._context.on_slurm:
-            self._array_cancelled = True
+        if queue.waiting and not queue.halted and self._context.on_slurm:
+            self.scancels.saw("array")
             self.halt(queue, explain(Ending(ErrorType.CANCELLED), 0, None))
-
-    def halt(self, queue: QueueTally, failure: Failure) -> None:
-        if not queue.halted:
-            self._book.decide(ledger.Halted(queue.number, failure))
 
 
 def _cause(ending: Ending | None) -> ErrorType | None:
     return ending.cause if ending else None
+
+
+def _cancelled_elements(job: JobTally) -> int:
+    at_work = (
+        notice for name, notice in job.notices.items() if name in job.elements and job.elements[name].shards
+    )
+    return sum(_cause(notice.ending) is ErrorType.CANCELLED for notice in at_work)
 
 
 def _index(element: str) -> int:

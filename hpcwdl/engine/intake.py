@@ -38,7 +38,7 @@ class Intake:
             if shard.problem:
                 raise ShardError(shard.problem.error_type, shard.problem.reason)
             placement = self.place(shard, tries)
-            ticket = make_ticket(shard, digest, tries, self._obtain(shard))
+            ticket = make_ticket(shard, digest, tries, self.obtain_images(shard))
         except ShardError as error:
             self.fail(ledger.Failed(shard, Failure(error.error_type, str(error)), tries))
             return True
@@ -77,7 +77,7 @@ class Intake:
             mark(folder.stderr)
             publish_record(folder.error, error_entry(run, self._context.info, failed, whole_inputs=False))
 
-    def _obtain(self, shard: Shard) -> tuple[Image, ...]:
+    def obtain_images(self, shard: Shard) -> tuple[Image, ...]:
         if not shard.images or not self._context.info.containers or self._context.rehearsal:
             return ()
         return tuple(map(self._images.obtain, shard.images))

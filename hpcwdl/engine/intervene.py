@@ -13,12 +13,14 @@ from hpcwdl.engine.engine import Engine
 from hpcwdl.engine.feed import Outdated
 from hpcwdl.engine.launch import launch, submit_first_jobs
 from hpcwdl.errors import BadInput, HpcwdlError, Problems, ShardError
-from hpcwdl.report.status import Status, summarise
+from hpcwdl.report.status import Status
+from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.site.placement import override
 from hpcwdl.store import lease, ledger
 from hpcwdl.store.files import publish_record
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.tally import Tally
 from hpcwdl.units import show_ranges
 
 _CANCEL_PATIENCE = 120
@@ -31,40 +33,58 @@ class Change(NamedTuple):
     only: list[range] | None
 
 
-def look(context: Context) -> Status:
-    """Submits nothing; but where no job is left to say how the run ended, it finds that out."""
+class Sight(NamedTuple):
+    tally: Tally
+    jobs: list[JobState]
+    notes: list[str]
+
+
+def look(context: Context) -> Sight:
+    """Submits nothing; but it records what has died unseen, and the end of a run that has no job left."""
     run, tally = context.run, RunReader(context.run).tally
-    if tally.state or not context.may_drive:
-        return summarise(run, context.info, tally)
+    if tally.state or context.obstacle:
+        return Sight(tally, [], [])
     census = Census(context, has_jobs=True)
-    notes = [] if census.take() else [str(census.unreachable)]
-    if not notes and not census.of_run and not lease.is_held(run):
+    if not census.take():
+        return Sight(tally, [], [str(census.unreachable)])
+    states, notes = census.states(), []
+    stuck = [state for state in states if state.stuck]
+    deserted = all(state.phase == "ended" or state.stuck for state in states)
+    at_work = sum(len(job.alive()) for job in tally.jobs.values())
+    unseen = stuck or at_work > sum(state.phase == "running" for state in states)
+    if (deserted or unseen) and not lease.is_held(run):
         with suppress(ledger.Superseded, Outdated, OSError), Engine(context) as engine:
             _settle(engine, _SETTLE_PATIENCE)
             tally = engine.tally
-        if not tally.state:
-            died = "; its helper jobs kept dying, see their logs in jobs/" * (
-                tally.helper_deaths >= MOST_DEATHS
-            )
-            notes.append(
-                f"none of its jobs is in the queue{died}; `hpcwdl wait {context.info.id}` moves it on"
-            )
-    return summarise(run, context.info, tally, census.states(), notes + tally.holdups)
+        if not tally.state and not deserted:
+            context.wake_helper()
+        elif not tally.state:
+            notes = [f"{_why_deserted(tally, stuck)}; `hpcwdl wait {context.info.id}` moves it on"]
+    return Sight(tally, states, notes + tally.holdups)
+
+
+def _why_deserted(tally: Tally, stuck: list[JobState]) -> str:
+    if stuck:
+        return f"its job {stuck[0].job.name} would never start: {stuck[0].waiting_for}"
+    if tally.helper_deaths >= MOST_DEATHS:
+        return "its helper jobs kept dying, as their logs in jobs/ may explain"
+    return "none of its jobs is in the queue"
 
 
 def _settle(engine: Engine, seconds: float) -> None:
-    """Record what has happened, without submitting anything."""
+    """Record what has happened or is just happening, without submitting anything."""
     deadline = time.time() + seconds
     engine.step(submit=False)
-    while not engine.tally.state and engine.inquest.due < deadline:
+    while not engine.tally.state and (now := time.time()) < deadline:
+        if not (engine.tally.stopped or engine.inquest.due < deadline or engine.arrays.unclear_until() > now):
+            break
         engine.nap()
         engine.step(submit=False)
 
 
 def _require_owner(context: Context) -> None:
-    if not context.may_drive:
-        where = "" if context.on_slurm else f", on {context.info.host}"
-        raise BadInput(f"run {context.info.id} can be changed only by the user who submitted it{where}")
+    if context.obstacle:
+        raise BadInput(f"run {context.info.id} cannot be changed here: {context.obstacle}")
 
 
 def cancel(context: Context) -> Status:
@@ -94,11 +114,11 @@ def resubmit(
         context.notify(f"run {context.info.id} has succeeded; there is nothing to run again")
         return 0, None
     context.notify(f"{count or 'no'} failed shard{' runs' if count == 1 else 's run'} again")
-    with suppress(Outdated), Engine(context) as engine:
+    with suppress(Outdated, ledger.Superseded), Engine(context) as engine:
         engine.feed.pull(0.5)
         engine.book.commit()
         submit_first_jobs(engine, refuse=False)
-        return count, launch(engine, wait=wait, watch=watch)
+        return count, launch(engine, wait=wait, watch=watch, first=False)
     return count, None
 
 
@@ -108,7 +128,7 @@ def _reopen(context: Context, change: Change) -> int | None:
         with suppress(ledger.Superseded), Engine(context) as engine:
             tally = engine.tally
             with suppress(Outdated):
-                _settle(engine, _SETTLE_PATIENCE)
+                _settle(engine, _CANCEL_PATIENCE / 4)
             if tally.state == "succeeded":
                 return None
             if tally.stopped and not tally.state:

@@ -29,7 +29,7 @@ class Jobs:
         self._context = context
         self._book = book
         self._census = census
-        self._last_submission = 0.0
+        self._last_submission = max((job.time for job in book.tally.jobs.values()), default=0.0)
         self.rehearsed: list[Script] = []
 
     def next_name(self, label: str) -> str:
@@ -64,7 +64,8 @@ class Jobs:
             self.rehearsed.append(script)
             self._census.count_submitted(intent.elements)
             return
-        time.sleep(max(0, self._last_submission + self._context.site.limits.submit_interval - time.time()))
+        interval = self._context.site.limits.submit_interval
+        time.sleep(min(interval, max(0, self._last_submission + interval - time.time())))
         self._last_submission = time.time()
         try:
             job_id = self._context.scheduler.submit(job)
@@ -88,7 +89,7 @@ class Jobs:
             "helper.sbatch.j2" if is_helper else "array.sbatch.j2",
             self._context.site.templates,
             directives=self._context.scheduler.directives(job),
-            command=boot.command(module, self._context.run.path, str(intent.job)),
+            command=boot.command(module, self._context.run.path, self._context.info.token, str(intent.job)),
             job=job,
             placement=job.placement,
         )

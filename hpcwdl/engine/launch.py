@@ -1,15 +1,15 @@
 """The first steps of a run, or of its resubmission, in which a fault can still be the command's own error."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from hpcwdl.engine.drivers import STANDBY_SECONDS, Watch, attend, pass_over, start_in_background
+from hpcwdl.engine.drivers import Watch, attend, pass_over, start_in_background
 from hpcwdl.engine.engine import Engine
 from hpcwdl.engine.feed import Outdated
 from hpcwdl.engine.jobs import Script
 from hpcwdl.errors import BadInput, ErrorType, Problems, ShardError
 from hpcwdl.model import Shard
 from hpcwdl.report.status import Status
-from hpcwdl.scheduler.protocol import Start, Unreachable
+from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.placement import override
 from hpcwdl.store import ledger
 from hpcwdl.store.queue import Tries
@@ -18,7 +18,7 @@ _FIRST_SECONDS = 0.5
 _REHEARSAL_SECONDS = 10
 
 
-def vet(engine: Engine, foreseen: Iterable[Shard]) -> None:
+def vet(engine: Engine, foreseen: Sequence[Shard]) -> None:
     """Refuse the run if a request that is known by now fits nowhere."""
     context, refused = engine.context, {}
     try:
@@ -42,6 +42,12 @@ def vet(engine: Engine, foreseen: Iterable[Shard]) -> None:
         problems.add(f"{', '.join(keys[:5])}{more}: {reason}")
     problems.raise_any()
     engine.book.commit()
+    # Here there is a network, which the helper job that meets these calls may lack.
+    for shard in foreseen:
+        try:
+            engine.intake.obtain_images(shard)
+        except ShardError as error:
+            context.notify(f"{shard.call} will fail unless this is mended: {error}")
 
 
 def rehearse(engine: Engine) -> list[Script]:
@@ -58,8 +64,7 @@ def submit_first_jobs(engine: Engine, *, refuse: bool) -> None:
     if not engine.context.on_slurm or not (engine.tally.open or engine.feed.plan.blocked()):
         return
     try:
-        # Before any array, which might fill a quota.
-        engine.alarm.set(Start(delay=STANDBY_SECONDS), "anything")
+        engine.ensure_standby()
         engine.arrays.supply(gather=False, seconds=_FIRST_SECONDS)
         engine.book.commit()
         refusals = [queue.halted.reason for queue in engine.tally.queues.values() if queue.halted]
@@ -71,13 +76,13 @@ def submit_first_jobs(engine: Engine, *, refuse: bool) -> None:
         raise
 
 
-def launch(engine: Engine, *, wait: bool, watch: Watch | None) -> Status | None:
+def launch(engine: Engine, *, wait: bool, watch: Watch | None, first: bool) -> Status | None:
     """The run's end, if `wait` is set and this engine saw it through."""
     context = engine.context
     context.notify(f"run {context.info.id} in {context.run.path}")
     try:
         if wait:
-            return attend(engine, watch, guarded=True)
+            return attend(engine, watch, guarded=first)
         if not context.on_slurm:
             engine.save()
             engine.release()

@@ -1,4 +1,4 @@
-"""How many more elements a run may have in the scheduler's queue."""
+"""How many more jobs a run may have in the scheduler's queue."""
 
 from hpcwdl.engine.census import Census
 from hpcwdl.engine.context import Context
@@ -8,22 +8,32 @@ _MOST_ELEMENTS = 10_000
 _SMALL_QUOTA = 4
 
 
-def _usage(context: Context, census: Census) -> list[tuple[int, int]]:
-    limits = (context.cluster.max_submit_jobs, context.site.limits.max_submitted_jobs)
-    pairs = zip(limits, (census.of_user, census.of_hpcwdl), strict=True)
-    return [(limit, used) for limit, used in pairs if limit is not None and context.on_slurm]
+def _free_places(context: Context, census: Census) -> list[tuple[int, int]]:
+    """Each quota, and how much of it is free."""
+    quotas = []
+    if context.on_slurm and (limit := context.cluster.max_submit_jobs) is not None:
+        # Other jobs that fill the quota by themselves may be another account's. sbatch will tell.
+        others = census.of_user - census.of_hpcwdl
+        quotas.append((limit, limit - (census.of_hpcwdl if others >= limit else census.of_user)))
+    if context.on_slurm and (limit := context.site.limits.max_submitted_jobs) is not None:
+        quotas.append((limit, limit - census.of_hpcwdl))
+    return quotas
 
 
-def fits_a_helper(context: Context, census: Census) -> bool:
-    return all(used < limit for limit, used in _usage(context, census))
+def fits_a_helper(context: Context, census: Census, *, has_elements: bool) -> bool:
+    """Helper jobs alone must never fill a quota, or no run could get an element in."""
+    return all(free >= (1 if has_elements else 2) for _, free in _free_places(context, census))
 
 
 def room(context: Context, census: Census, *, as_helper: bool, has_elements: bool) -> int:
     """Leaves a place for this run's next helper job and, if the quota allows, for another run's first."""
+    # A run with nothing in the queue takes even the last place, which its element gives back.
+    least = 0 if has_elements else 1
     most = min(_MOST_ELEMENTS, max(2, (context.cluster.max_job_count or 2 * _MOST_ELEMENTS) // 2))
-    free = [max(most - census.of_run, not has_elements)]
-    for limit, used in _usage(context, census):
-        spare = 1 + (limit > _SMALL_QUOTA) - as_helper if context.uses_helper else 0
-        # A run with nothing in the queue takes even the last place, which its element gives back.
-        free.append(max(limit - used - spare, not has_elements and used < limit))
-    return min(free)
+    rooms = [max(most - census.of_run, least)]
+    for limit, free in _free_places(context, census):
+        kept = (2 if limit > _SMALL_QUOTA else 1) if context.uses_helper else 0
+        if as_helper:
+            kept -= 1  # its own place is about to be free
+        rooms.append(min(free, max(free - kept, least)))
+    return min(rooms)

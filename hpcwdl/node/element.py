@@ -28,12 +28,12 @@ _WAKE_LEVELS = ("anything", "results", "trouble")
 
 
 class Element:
-    def __init__(self, run: RunFolder, job: int) -> None:
+    def __init__(self, run: RunFolder, job: int, manifest: Manifest) -> None:
         self._run = run
         self._job = run.job(job)
         self._began = time.time()
         self._termination = Termination()
-        self._manifest = read_record(self._job.manifest, Manifest)
+        self._manifest = manifest
         self._job_id, self._index, restart = element_identity(self._manifest.executor)
         self._journal = journal.Journal(run, job, journal.element_name(self._job_id, self._index, restart))
         self._claimer = Claimer(run, self._manifest.queue, self._manifest.start)
@@ -45,7 +45,10 @@ class Element:
         """The element's exit status: 0 unless it was stopped."""
         self._write(journal.Began(self._began))
         troubled, news = False, "anything"
-        claimed = self._claimer.claim(self._manifest.home + self._index) or self._claim_next()
+        claimed = None
+        # A trim may yet hit an element that was pending a moment ago.
+        if not os.path.exists(self._job.trimmed):
+            claimed = self._claimer.claim(self._manifest.home + self._index) or self._claim_next()
         while claimed:
             self._write(journal.Started(time.time(), claimed[0]))
             self._tell(news)
@@ -151,8 +154,11 @@ class Element:
                 time.sleep(2)
 
 
-def main(run_path: str, job: str) -> int:
+def main(run_path: str, token: str, number: str) -> int:
     run = RunFolder(run_path)
-    if os.path.exists(run.job(int(job)).closed):
+    job = run.job(int(number))
+    if os.path.exists(job.closed):
         return 0
-    return Element(run, int(job)).serve()
+    manifest = read_record(job.manifest, Manifest)
+    # The run may have been deleted since, and another submitted in its place.
+    return Element(run, int(number), manifest).serve() if token in manifest.name else 0

@@ -14,6 +14,7 @@ from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.ledger import Failed
 from hpcwdl.store.tally import Tally
 from hpcwdl.store.values import reference, unstow
+from hpcwdl.transfer.urls import redact
 
 LOG_TAIL_BYTES = 8192
 # With more failures than this, a large input that many share is named by its file rather than repeated.
@@ -39,7 +40,7 @@ def error_entry(
         "duration": round(failed.duration),
         "stdout": read_tail(folder.stdout, LOG_TAIL_BYTES) if folder else "",
         "stderr": read_tail(folder.stderr, LOG_TAIL_BYTES) if folder else "",
-        "inputs": inputs,
+        "inputs": _redacted(inputs),
         "outputs": finished.outputs if finished else {},
         "runtime": _runtime(failed),
         "hints": shard.hints,
@@ -50,6 +51,14 @@ def error_entry(
         "stderrFile": folder.stderr if folder else None,
         "slurm": _slurm(failed) if info.executor == "slurm" else None,
     }
+
+
+def _redacted(value: Json) -> Json:
+    if isinstance(value, str):
+        return redact(value) if "://" in value else value
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return {key: _redacted(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _runtime(failed: Failed) -> dict[str, Json]:

@@ -20,7 +20,8 @@ def own_words(stderr: str) -> str:
 
 
 def dependency(start: Start) -> str:
-    return "?".join(f"afterany:{job_id}" for job_id in start.after_any)
+    timer = ["after:{}+{}".format(*start.or_running_for)] if start.or_running_for else []
+    return "?".join([*(f"afterany:{job_id}" for job_id in start.after_any), *timer])
 
 
 class Commands:

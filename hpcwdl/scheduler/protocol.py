@@ -65,6 +65,8 @@ class Start(Struct, frozen=True, omit_defaults=True):
 
     after_any: tuple[str, ...] = ()
     delay: int = 0  # seconds from now
+    # Stands in for an ending in `after_any`: an element, and minutes since it started.
+    or_running_for: tuple[str, int] | None = None
 
 
 class Job(Struct, frozen=True):

@@ -20,6 +20,7 @@ _FITS_DIRECTIVE = re.compile(r"--[\w-]+(=[\w@%+=:,./?&|*\[\]()-]+)?", re.ASCII)
 _JOB_ID = re.compile(r"^(\d+)(?:;\S+)?$", re.MULTILINE)
 _FULL = re.compile(
     "(Max|Grp)Submit|MaxJobCount|Resource temporarily unavailable|retrying|I/O error writing script"
+    "|partition not available"
 )
 _NO_ANSWER = re.compile(
     "Socket timed out|Unable to contact|Zero Bytes|Connection (refused|reset|timed out)|Transport endpoint"

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ class RunInfo(Struct):
     name: str
     kind: Literal["wdl", "tes", "tibanna"]
     source: str
+    folder: str  # its records hold absolute paths
     created: float
     host: str
     user: int
@@ -32,6 +34,13 @@ class RunInfo(Struct):
     max_parallel: int | None
     reuse: str | None
     site_file: str | None
+
+    def displacement(self, run: RunFolder) -> str | None:
+        """Says so if `run` is not the folder that was submitted."""
+        with suppress(OSError):
+            if os.path.samefile(self.folder, run.path):
+                return None
+        return f"it was moved or copied from {self.folder}, where its jobs and paths belong"
 
 
 class _Versioned(Struct):

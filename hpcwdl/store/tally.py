@@ -10,6 +10,7 @@ from hpcwdl.scheduler.protocol import Ending, JobRef, Placement
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.queue import Ticket, Tries
 
+WHOLE_JOB = ""  # in place of an element's name
 NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
 
 
@@ -112,7 +113,8 @@ class Tally(Struct):
     failed: dict[str, ledger.Failed] = {}
     redo: dict[str, Tries] = {}  # resubmitted, and not yet queued again
     faults: list[str] = []
-    node_failures: dict[str, int] = {}
+    node_failures: dict[str, dict[int, float]] = {}  # when each array last lost an element there
+    left_failed: int = 0  # failures that the last resubmission did not take back
     helper_deaths: int = 0  # in a row
     holdups: list[str] = []  # as the last engine saw them; only a snapshot has these
     stopped: ledger.Stopped | None = None
@@ -193,7 +195,7 @@ class Tally(Struct):
             case ledger.Noticed():
                 job.notices[event.element] = Notice(time, event.ending, event.node)
                 if event.node and event.ending and event.ending.cause in NODE_FAULTS:
-                    self.node_failures[event.node] = self.node_failures.get(event.node, 0) + 1
+                    self.node_failures.setdefault(event.node, {})[event.job] = time
             case ledger.Closed():
                 job.closed = True
                 if queue and job.id:
@@ -218,7 +220,8 @@ class Tally(Struct):
         self.epoch += 1
         self.opened = time
         self.state = self.ended = self.stopped = None
-        self.faults = []
+        self.faults, self.node_failures = [], {}
+        self.left_failed = len(self.failed) - len(event.keys)
         self.helper_deaths = 0
         for key in event.keys:
             failed = self.failed.pop(key)

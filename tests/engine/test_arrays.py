@@ -135,3 +135,9 @@ def test_a_local_run_goes_on_in_the_background(hpcwdl, trial):
     assert "local" in hpcwdl(*trial.write(5, chained=True)).stderr
     trial.await_end()
     assert trial.said() == numbers(5, "!")
+
+
+def test_the_error_json_shows_no_credentials(hpcwdl, tmp_path):
+    (tmp_path / "t.wdl").write_text("version 1.0\ntask t { input { String url } command { exit 1 } }")
+    done = hpcwdl("submit", "t.wdl", "url=https://me:s3cret@127.0.0.1/x?sig=s3cret", "--wait", check=1)
+    assert json.loads(done.stdout)["tasks"]["t"]["inputs"] == {"url": "https://127.0.0.1/x"}

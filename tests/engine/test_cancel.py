@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import pytest
@@ -79,3 +80,45 @@ def test_ctrl_c_stops_only_a_local_run(hpcwdl, slurm, trial, executor):
     trial.release()
     trial.await_end()
     assert trial.state() == ("succeeded" if executor == "slurm" else "cancelled")
+
+
+def test_scancel_of_everything_also_stops_what_was_not_yet_submitted(hpcwdl, slurm, trial):
+    two_placements = 'memory: "~{256 + i / 2} MiB"'
+    waiting = hpcwdl.popen(*trial.write(4, WAITS, two_placements), "--max-parallel", "2", "--wait")
+    trial.await_starts(2)
+    slurm.run("scancel", "--me")
+    assert waiting.wait(60) == 1
+    assert (trial.causes(), trial.starts().total()) == (all_cancelled(4), 2)
+
+
+def test_resubmit_straight_after_scancel(hpcwdl, slurm, trial):
+    hpcwdl(*trial.write(3, "[ $HPCWDL_ATTEMPT = 1 ] || until_released; echo ~{i}"))
+    trial.await_starts(3)
+    slurm.run("scancel", "--me")
+    hpcwdl("resubmit", trial.run, "--wait")
+    assert trial.said() == numbers(3)
+
+
+def test_a_copy_of_a_run_cannot_cancel_it(hpcwdl, slurm, trial, tmp_path):
+    hpcwdl(*trial.write(1, WAITS, site="[helper]\nenabled = false\n"))
+    trial.await_starts(1)
+    shutil.copytree(trial.run, tmp_path / "copy")
+    for command in ("cancel", "wait"):
+        assert "moved or copied" in hpcwdl(command, "copy", check=2).stderr
+    assert slurm.jobs(states="running")
+
+
+def test_a_deleted_runs_jobs_leave_a_new_run_in_its_folder_alone(hpcwdl, slurm, trial):
+    blocker = slurm.run(
+        "sbatch", "--parsable", "-p", "whole", "-o", "/dev/null", "--wrap", "sleep 300"
+    ).strip()
+    until(lambda: slurm.jobs(states="running"), "the node to fill")
+    arguments = trial.write(2, runtime='partition: "whole"')
+    hpcwdl(*arguments)
+    old_array = {job.split()[0] for job in slurm.jobs("%F %j") if "w.t" in job}
+    shutil.rmtree(trial.run)
+    hpcwdl(*arguments)
+    slurm.run("scancel", blocker)
+    trial.await_end()
+    assert trial.starts() == {0: 1, 1: 1}
+    assert not old_array & {trial.element(i)[0].partition("_")[0] for i in (0, 1)}

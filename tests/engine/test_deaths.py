@@ -230,3 +230,19 @@ def test_an_element_that_slurm_requeues_is_retried_once_and_leaves_no_job(hpcwdl
     assert waiting.wait(200) == 0
     assert trial.starts() == {0: 2}
     until(lambda: not slurm.jobs(), "the jobs to go", 20)
+
+
+def test_a_silent_death_is_found_while_its_siblings_run(hpcwdl, slurm, trial):
+    command = "until_released; [ ~{i} != 0 ] || kill -9 $PPID; sleep 300"
+    hpcwdl(*trial.write(2, command, site=NO_RETRIES), "--fail-fast")
+    until(lambda: "Dependency" in slurm.jobs("%r"), "the helper job to sleep")
+    trial.release()
+    trial.await_end(200)
+    assert trial.causes() == {"w.t[0]": "Lost", "w.t[1]": "Cancelled"}
+
+
+def test_errors_tells_of_a_death_that_nobody_has_seen(hpcwdl, slurm, trial):
+    command = "[ ~{i} != 0 ] || kill -9 $PPID; sleep 300"
+    hpcwdl(*trial.write(2, command, site=f"{NO_RETRIES}[helper]\nenabled = false\n"))
+    until(lambda: trial.starts().total() == 2 and len(slurm.jobs()) == 1, "the death")
+    assert list(json.loads(hpcwdl("errors", trial.run, "--json").stdout)["tasks"]) == ["w.t[0]"]

@@ -136,3 +136,19 @@ def test_a_full_disk_is_named_and_loses_nothing(hpcwdl, slurm, trial, small_disk
     hpcwdl("resubmit", trial.run, "--wait")
     assert trial.said() == numbers(3, "!")
     assert trial.starts() == {0: 2, 1: 1, 2: 1}
+
+
+def test_a_helper_job_outlasts_a_full_disk(hpcwdl, slurm, trial, small_disk):
+    trial.run = small_disk / "run"
+    hpcwdl(*trial.write(2, "echo ~{i}; until_released"))
+    until(lambda: "Dependency" in slurm.jobs("%r"), "the helper job to sleep")
+    until(
+        lambda: sum(path.stat().st_size for path in trial.run.glob("calls/w.t/*/stdout")) == 4, "the shards"
+    )
+    subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], capture_output=True)
+    trial.release()
+    until(lambda: [name[:6] for name in slurm.jobs("%j", "running")] == ["helper"], "the helper job")
+    time.sleep(3)
+    (small_disk / "filler").unlink()
+    trial.await_end()
+    assert trial.said() == numbers(2)

@@ -1,5 +1,5 @@
 import pytest
-from support.cluster import until
+from support.cluster import USER, until
 from support.trial import Trial, numbers
 
 NO_PACKING = "[node]\npack_window = 0\n"
@@ -60,3 +60,30 @@ def test_a_small_job_table_means_waves(hpcwdl, make_cluster, trial):
     hpcwdl.on(make_cluster("MaxJobCount=20"))
     hpcwdl(*trial.write(200), "--wait")
     assert trial.said() == numbers(200)
+
+
+def test_a_quota_of_two_is_enough(hpcwdl, slurm, trial):
+    hpcwdl(*trial.write(5, site="[limits]\nmax_submitted_jobs = 2\n"))
+    trial.await_end(250)
+    assert trial.said() == numbers(5)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_helper_jobs_never_wedge_a_quota_among_themselves(hpcwdl, strict, tmp_path):
+    trials = [Trial(hpcwdl, tmp_path, f"run{number}") for number in range(4)]
+    for trial in trials:
+        hpcwdl(*trial.write(4, "sleep 3; echo ~{i}", chained=True))
+    for trial in trials:
+        trial.await_end(800)
+        assert trial.said() == numbers(4, "!")
+
+
+def test_jobs_of_another_account_do_not_count_against_the_quota(hpcwdl, strict, trial):
+    strict.run("sacctmgr", "-i", "add", "account", "other")
+    strict.run("sacctmgr", "-i", "add", "user", USER, "account=other")
+    held = ("sbatch", "-H", "-A", "other", "-a", "0-4", "--wrap", "true")
+    until(lambda: strict.run(*held, check=False), "the other account")
+    hpcwdl(*trial.write(3))
+    trial.await_end()
+    assert trial.said() == numbers(3)

@@ -129,3 +129,11 @@ def test_a_retry_is_queued_once_by_an_engine_that_has_to_replay_the_plan(hpcwdl,
     hpcwdl("wait", trial.run)
     assert trial.said() == numbers(3)
     assert set(trial.starts().values()) == {2}
+
+
+def test_failures_that_were_left_do_not_stop_a_fail_fast_run_again(hpcwdl, trial):
+    command = "[ -e $trace.go ] || exit 1; echo ~{i}"
+    hpcwdl(*trial.write(3, command), "--fail-fast", "--max-parallel", "1", "--wait", check=1)
+    trial.release()
+    hpcwdl("resubmit", trial.run, "--only", "0", "--wait", check=1)
+    assert "w.t[0]" not in trial.causes()

@@ -34,6 +34,7 @@ class RecordedRun:
             name="wf",
             kind="wdl",
             source="wf.wdl",
+            folder=self.folder.path,
             created=self.now,
             host="elsewhere",
             user=os.getuid(),
