@@ -30,4 +30,7 @@ if __name__ == "__main__":
     sys.path += sys.argv[1:split]
     __import__(sys.argv[split + 1])
     status = sys.modules[sys.argv[split + 1]].main(*sys.argv[split + 2 :])
-    os._exit(status)  # all that it prints is flushed, and tearing down costs time
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(status)  # tearing down costs time
