@@ -9,7 +9,7 @@ from hpcwdl.wdl.coercion import Convert, converter
 from hpcwdl.wdl.language import Error, Expr, Type, Value
 from hpcwdl.wdl.language.functions import Files, Library
 from hpcwdl.wdl.language.types import fits, members_of
-from hpcwdl.wdl.language.values import Wrapped, unwrap, wrap
+from hpcwdl.wdl.language.values import Wrapped, as_text, unwrap, wrap
 from hpcwdl.wdl.program import Declaration, Formula
 
 
@@ -66,6 +66,8 @@ class Evaluator:
         """Converts only what must be, so that a large array is not copied for each struct that holds it."""
         if isinstance(value, Wrapped) and fits(value.type, wdl_type):
             return value.plain
+        if isinstance(value, Value.Float) and isinstance(wdl_type, Type.String):
+            return as_text(value.value, self.place.formula.version)
         if isinstance(value, (Value.Pair, Value.Struct)) and (members := members_of(wdl_type)):
             parts = (
                 dict(zip(("left", "right"), value.value, strict=True))

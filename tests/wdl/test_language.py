@@ -44,6 +44,12 @@ STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point en
         ("1.0", 'Line v = {"name": "l", "end": object { x: 1 }}', {"name": "l", "end": {"x": 1, "y": None}}),
         ("1.0", 'Int v = point["x"]', 5),
         ("1.0", "Int? v = None", None),
+        ("1.0", "String v = \"~{0.05} ~{0.0000001} ~{sep=',' [1.5]} \" + 2.0", "0.05 1e-07 1.5 2.0"),
+        ("1.0", 'Array[String] v = prefix("-", [0.5 + 1])', ["-1.5"]),
+        ("1.0", "String v = 0.25", "0.25"),
+        ("1.1", "String v = \"~{sep(',', [1.5])} \" + 2.0", "1.500000 2.000000"),
+        ("1.1", 'Int v = length(thing.list) + thing.list[1] + thing["inner"]["n"]', 8),
+        ("1.1", "Int v = if thing.yes then (if thing.yes && thing.yes then 1 else 2) else 3", 1),
         ("1.0", "Array[Int] v = [0x1F, 010]", [31, 10]),
         ("1.0", 'Boolean v = "true"', True),
         ("1.0", 'Map[String, Int] v = {"a" + "b": 1}', {"ab": 1}),
@@ -73,7 +79,8 @@ def test_values(wdl, version, declaration, expected):
       String? nothing
       Array[String]? no_list
       Point point = object {{ x: 5 }}
-      Object thing = object {{ word: "hi", half: 0.5, inner: object {{ n: 2 }} }}
+      Object thing = object {{
+        word: "hi", half: 0.5, yes: true, list: [3, 4], inner: object {{ n: 2 }} }}
       output {{ {declaration} }}\n}}"""
     assert wdl.outputs(STRUCTS + text, version) == {"v": expected}
 

@@ -174,7 +174,8 @@ def test_glob_is_that_of_bash_without_folders(wdl, pattern, names):
 
 
 def test_a_missing_hint_is_none_by_index_too(wdl):
-    assert wdl.outputs('task t { command {} output { String? h = wdl.hints["absent"] } }') == {"h": None}
+    text = 'task t { command {} output { String? h = wdl.hints["absent"]  String? g = wdl.hints.a["b"] } }'
+    assert wdl.outputs(text) == {"h": None, "g": None}
 
 
 def test_a_tiny_shard_takes_six_inodes(wdl):

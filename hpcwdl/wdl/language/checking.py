@@ -23,6 +23,12 @@ __all__ = ["Tree"]
 K = TypeVar("K", bound=Hashable)
 _OUTPUTS_ONLY = ("stdout", "stderr", "glob")
 _OF_PRIMITIVES = ("prefix", "suffix", "quote", "squote", "sep", "write_lines")
+# What these take a value for whose type is known only once it is there, like an Object's member.
+_ASSUMED: dict[str, Type.Base] = {
+    **dict.fromkeys(("_land", "_lor"), Type.Boolean()),
+    "length": Type.Array(Type.Any()),
+    "size": Type.File(),
+}
 _library = cache(Library)
 
 
@@ -87,6 +93,11 @@ def _become(expr: Expr.Base, plain: type[Expr.Base], type_env: Any) -> Type.Base
     return expr._infer_type(type_env)
 
 
+def _assume(expr: Expr.Base, wdl_type: Type.Base) -> None:
+    if isinstance(expr.type, Type.Any) and not isinstance(expr, Expr.Null):
+        expr._type = wdl_type.copy(optional=expr.type.optional)
+
+
 def _comparable(one: Type.Base, other: Type.Base) -> bool:
     """Beyond what miniwdl compares: any two primitives, and arrays of Ints with arrays of Floats."""
     if isinstance(one, Type.Array) and isinstance(other, Type.Array):
@@ -107,14 +118,12 @@ class Apply(Expr.Apply):
             array = self.arguments[-1].type
             if isinstance(array, Type.Array) and isinstance(array.item_type, Type.Array):
                 raise Error.ValidationError(self, f"{name}() cannot take {array}; flatten it")
-        if name == "_at" and (key := self.arguments[1].literal) and self.version in LENIENT:
-            members = members_of(self.arguments[0].type)
-            if isinstance(self.arguments[0].type, Type.StructInstance) and key.value in members:
-                self.__class__ = Application  # type: ignore[assignment]
-                return members[key.value]
-        if name in ("_eqeq", "_neq") and _comparable(*(argument.type for argument in self.arguments)):
+        if name in _ASSUMED:
+            for argument in self.arguments[: 1 if name == "size" else 2]:
+                _assume(argument, _ASSUMED[name])
+        if known := self._type_beyond_miniwdl():
             self.__class__ = Application  # type: ignore[assignment]
-            return Type.Boolean()
+            return known
         kinds = {type(argument.type) for argument in self.arguments}
         if name in UNTYPED and Type.Any in kinds and not (Type.String in kinds and name.endswith("_add")):
             self.function_name = f"_untyped{name}"
@@ -123,6 +132,26 @@ class Apply(Expr.Apply):
             return _become(self, Application, type_env)
         except (AssertionError, IndexError):  # miniwdl does not count the arguments of min and max
             raise Error.ValidationError(self, f"{name}() cannot take these arguments") from None
+
+    def _type_beyond_miniwdl(self) -> Type.Base | None:
+        types = [argument.type for argument in self.arguments]
+        if self.function_name in ("_eqeq", "_neq") and _comparable(*types):
+            return Type.Boolean()
+        if self.function_name == "_at" and isinstance(types[0], Type.Any):
+            return types[0]
+        if (
+            self.function_name == "_at"
+            and isinstance(types[0], Type.StructInstance)
+            and self.version in LENIENT
+        ):
+            return members_of(types[0]).get(getattr(self.arguments[1].literal, "value", ""))
+        return None
+
+
+class IfThenElse(Expr.IfThenElse):
+    def _infer_type(self, type_env: Any) -> Type.Base:
+        _assume(self.condition, Type.Boolean())
+        return _become(self, Expr.IfThenElse, type_env)
 
 
 class Array(Expr.Array):

@@ -88,8 +88,8 @@ class Placeholder(Expr.Placeholder):
         if value is None:
             return Value.String(self.options.get("default", ""))
         if isinstance(value, list) and "sep" in self.options:
-            return Value.String(self.options["sep"].join(map(as_text, value)))
-        text = as_text(value)
+            return Value.String(self.options["sep"].join(as_text(item, stdlib.wdl_version) for item in value))
+        text = as_text(value, stdlib.wdl_version)
         if self._check_quant and (misfit := self._misfit_option(value)):
             raise ValueError(f"the option {misfit}= cannot take {text[:60]}")
         return Value.String(self.options.get(text, text) if isinstance(value, bool) else text)

@@ -76,6 +76,7 @@ class Library(StdLib.TaskOutputs):
     def _amendments(self) -> dict[str, Call]:
         return {
             "_at": self._look_up,
+            **dict.fromkeys(("_interpolation_add", "prefix", "sep"), self._of_texts),
             "contains_key": self._has_key,
             "_eqeq": lambda _, sides: Value.Boolean(self._equal(*sides)),
             "_neq": lambda _, sides: Value.Boolean(not self._equal(*sides)),
@@ -137,7 +138,7 @@ class Library(StdLib.TaskOutputs):
         return Value.String(text.strip(" \t\r\n") if self.wdl_version in LENIENT else text.rstrip("\r\n"))
 
     def _write_rows(self, rows: Iterable[Iterable[Json]]) -> Value.File:
-        text = "".join(["\t".join(map(as_text, row)) + "\n" for row in rows])
+        text = "".join(["\t".join([as_text(cell, self.wdl_version) for cell in row]) + "\n" for row in rows])
         return Value.File(self.files.write(text.encode(), ".txt"))
 
     def _write_objects(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.File:
@@ -158,7 +159,7 @@ class Library(StdLib.TaskOutputs):
 
     def _size(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Float:
         subject, wdl_type = unwrap(arguments[0]), expr.arguments[0].type
-        if not holds_paths(wdl_type):
+        if isinstance(wdl_type, PATHS) or not holds_paths(wdl_type):
             wdl_type = Type.Array(Type.File()) if isinstance(subject, list) else Type.File()
         total = sum(_disk_size(self.files.readable(path)) for path in paths_in(subject, wdl_type))
         unit = arguments[1].value if arguments[1:] else "B"
@@ -178,6 +179,8 @@ class Library(StdLib.TaskOutputs):
 
     def _look_up(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         owner, key = arguments
+        if isinstance(owner, Value.Null) and expr.type.optional:
+            return owner
         if isinstance(owner, WrappedMap):
             text = self._key(owner, key)
             if text not in owner.plain and not getattr(expr.arguments[0].type, "null_safe", False):
@@ -203,6 +206,17 @@ class Library(StdLib.TaskOutputs):
             one, other = self.files.locate(one), self.files.locate(other)
         # Maps are equal only with their keys in the same order.
         return operators.equal(one, other) and (not isinstance(left, Value.Map) or list(one) == list(other))
+
+    def _of_texts(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
+        """For what may take numbers for text, which miniwdl would give six decimals in every version."""
+        if not isinstance(expr.type, (Type.Int, Type.Float)):
+            arguments = [wrap(self._floats_as_text(unwrap(argument))) for argument in arguments]
+        return self._as_stock(expr, arguments)
+
+    def _floats_as_text(self, plain: Json) -> Json:
+        if isinstance(plain, list):
+            return list(map(self._floats_as_text, plain))
+        return as_text(plain, self.wdl_version) if isinstance(plain, float) else plain
 
     def _select_first(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         for candidate in (*(arguments[0].value or ()), *arguments[1:]):

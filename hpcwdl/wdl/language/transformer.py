@@ -105,6 +105,9 @@ class Transformer(_parser._DocTransformer):
     def build_get_name(self, meta: Any, items: list[Any]) -> Expr.Base:
         return expressions.Get(self._sp(meta), items[0], str(items[1]))
 
+    def build_ifthenelse(self, meta: Any, items: list[Any]) -> Expr.Base:
+        return checking.IfThenElse(self._sp(meta), *items)
+
     def build_array(self, meta: Any, items: list[Any]) -> Expr.Base:
         return checking.Array(self._sp(meta), items)
 

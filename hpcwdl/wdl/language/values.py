@@ -10,6 +10,7 @@ from typing import Any
 from WDL import Type, Value
 
 from hpcwdl.model import Json
+from hpcwdl.wdl.language.versions import LENIENT
 
 _ANY = Type.Any()
 _STRING = Type.String()
@@ -118,8 +119,8 @@ def key_text(key: Json) -> str:
     return key if isinstance(key, str) else json.dumps(key)
 
 
-def as_text(plain: Json) -> str:
-    """What a placeholder makes of a value."""
-    if isinstance(plain, float):
+def as_text(plain: Json, version: str = "") -> str:
+    """What a placeholder makes of a value. Only from WDL 1.1 on does a Float have six decimals."""
+    if isinstance(plain, float) and version not in LENIENT:
         return f"{plain:.6f}"
     return "" if plain is None else key_text(plain)
