@@ -12,7 +12,15 @@ from hpcwdl.containers.host import streams
 from hpcwdl.containers.layout import HOME, Layout, site_mounts
 from hpcwdl.containers.loan import Loan, can_lend
 from hpcwdl.containers.processes import Finished, Supervisor
-from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime, runtime_environment
+from hpcwdl.containers.runtime import (
+    GPU_VARIABLES,
+    USER_SETTINGS,
+    complaint,
+    exec_options,
+    find_runtime,
+    missing_runtime,
+    runtime_environment,
+)
 from hpcwdl.containers.scratch import Scratch, remove
 from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
 from hpcwdl.containers.sif import recorded_workdir
@@ -25,7 +33,6 @@ from hpcwdl.store.folder import RunFolder, ShardFolder
 SESSIONS_KEPT = 3  # an element may take turns among a few calls
 _CALL = "/hpcwdl/call"  # a second way to the shards' folders, which no mount of a task can hide
 _ISOLATION = ("--containall", "--no-mount", "home,tmp,cwd", "--home", HOME)
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 # With these, one shard could change the image's files under the next.
 _WRITABLE_OPTIONS = ("--writable", "-w", "--overlay", "-o", "--compat", "--scratch", "-S")
 # What the runtime says, and the option that gets round it.
@@ -50,12 +57,11 @@ class Apptainer:
         self._run = run
         self._scratch = scratch
         self._runtime = runtime
-        self._options = [*settings.container_options, *_gpu_options(gpus), *_options_for_root()]
+        self._options = exec_options(settings.container_options, gpus)
         self._shareable = not any(option.startswith(_WRITABLE_OPTIONS) for option in self._options)
         self._site_mounts = site_mounts(settings.binds)
-        self._gpu_env = {name: os.environ[name] for name in _GPU_VARIABLES if gpus and name in os.environ}
-        # The user's own settings for the runtime would add binds and variables.
-        self._env = {k: v for k, v in os.environ.items() if not k.startswith(("APPTAINER", "SINGULARITY"))}
+        self._gpu_env = {name: os.environ[name] for name in GPU_VARIABLES if gpus and name in os.environ}
+        self._env = {name: value for name, value in os.environ.items() if not name.startswith(USER_SETTINGS)}
         self._sessions: dict[Key, Session] = {}  # the least recently used first
         self._used: set[Key] = set()  # by this shard
         self._workdirs: dict[str, str | None] = {}
@@ -252,18 +258,3 @@ def _streams_inside(command: Command, writable: str) -> tuple[Sequence[str], Com
             paths.append(f"/hpcwdl/stream{number}")
             mounts.append(Mount(path, paths[-1], writable=number > 0))
     return paths, replace(command, mounts=[*command.mounts, *mounts]) if mounts else command
-
-
-def _gpu_options(granted: bool) -> list[str]:
-    is_amd = os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
-    return ["--rocm" if is_amd else "--nv"] if granted else []
-
-
-def _options_for_root() -> list[str]:
-    """Root without every capability needs a user namespace. Foreseeing that saves a failed start."""
-    if os.geteuid() == 0:
-        with suppress(OSError, IndexError):
-            held = int(read_bytes("/proc/self/status").split(b"CapPrm:")[1].split()[0], 16)
-            if held + 1 != 2 << int(read_bytes("/proc/sys/kernel/cap_last_cap")):
-                return ["--userns"]
-    return []

@@ -58,7 +58,7 @@ def _check_path(text: str) -> None:
 
 
 def _check_name(name: str) -> None:
-    if not name or "=" in name:
+    if not name or "=" in name or "\0" in name:
         raise ValueError(f"{name!r} cannot name an environment variable")
 
 
@@ -215,6 +215,8 @@ class Checker:
         if not url:
             raise ValueError("is empty")
         place = locate(url, self.batch.buckets)
+        if "\0" in place:
+            raise ValueError("has a NUL character")
         if climbs(place) and not written.startswith("{%") and place.count("..") > written.count(".."):
             raise ValueError(f"a variable leads {url!r} out of its folder")
         if self.resolvers is None and place.startswith("gs://"):  # the site that runs it may map the bucket

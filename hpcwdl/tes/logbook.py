@@ -23,9 +23,9 @@ def now() -> str:
 
 
 def record_start(book: Logbook) -> None:
+    _send(book, "run.json", _pretty(book.description))
     for outcome in ("success", "error"):
         _withdraw(f"{book.stem}.{outcome}")
-    _send(book, "run.json", _pretty(book.description))
     _send(book, "job_started", b"")
 
 

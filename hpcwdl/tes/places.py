@@ -17,8 +17,8 @@ def declared_path(text: str) -> str:
     """The normal form of a path in a container. Raises ValueError."""
     if not text.startswith("/"):
         raise ValueError(f"{text!r} must be an absolute path")
-    if climbs(text):
-        raise ValueError(f"{text!r} may not contain '..'")
+    if climbs(text) or "\0" in text:
+        raise ValueError(f"{text!r} may not contain '..' or a NUL character")
     path = posixpath.normpath("/" + text.lstrip("/"))
     if path == "/":
         raise ValueError("'/' cannot be declared; name a file or folder under it")

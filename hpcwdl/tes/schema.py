@@ -29,6 +29,13 @@ def as_text(value: Json) -> str:
 
 
 def _text(value: Json, where: str, complain: Complain) -> str:
+    text = _content(value, where, complain)
+    if "\0" in text:
+        complain(where, "has a NUL character")
+    return text
+
+
+def _content(value: Json, where: str, complain: Complain) -> str:
     if isinstance(value, (dict, list)) or value is None:
         hint = "; in YAML, put quotes around text that starts with {%" if isinstance(value, dict) else ""
         complain(where, f"must be text{hint}")
@@ -127,7 +134,7 @@ read_task = _object(
     ("id", "state", "logs", "creation_time", "project", "description"),
     name=_text,
     executors=_list_of(_executor),
-    inputs=_list_of(_object((*_LABELS, "streamable"), path=_text, url=_text, content=_text, type=_kind)),
+    inputs=_list_of(_object((*_LABELS, "streamable"), path=_text, url=_text, content=_content, type=_kind)),
     outputs=_list_of(_object(_LABELS, path=_text, url=_text, path_prefix=_text, type=_kind)),
     resources=_resources,
     volumes=_list_of(_text),

@@ -76,7 +76,8 @@ class Stage:
                 continue
             if uses[path] > 1 and source:  # then the path can only be a folder that holds them all
                 path = f"{path}/{os.path.basename(source.rstrip('/'))}"
-            if self._in_place.get(path, source) != source or own.get(path, (entry, source))[1] != source:
+            rival, its_source = own.get(path) or (entry, self._in_place.get(path, source))
+            if (its_source, rival.content) != (source, entry.content):
                 raise ShardError(
                     ErrorType.INPUT, f"two inputs would be staged at {path}; give each its own path"
                 )

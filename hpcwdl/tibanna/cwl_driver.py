@@ -16,7 +16,13 @@ from cwltool.main import main as cwltool
 from cwltool.process import Process
 from cwltool.workflow import default_make_tool
 
-from hpcwdl.containers.runtime import find_runtime, missing_runtime
+from hpcwdl.containers.runtime import (
+    GPU_VARIABLES,
+    USER_SETTINGS,
+    exec_options,
+    find_runtime,
+    missing_runtime,
+)
 from hpcwdl.model import Json
 from hpcwdl.tes.runner import NESTED_IMAGES
 from hpcwdl.tibanna.cwl import Order, Settings
@@ -24,6 +30,7 @@ from hpcwdl.tibanna.inputs import map_leaves
 from hpcwdl.tibanna.targets import Result, named_outputs
 
 _AS_TIBANNA = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
+_PASSED_ON = ("HPCWDL_", *GPU_VARIABLES)
 _WRAPPER = """#!/bin/sh
 PATH=$PATH:{folder}
 [ "$2" = run ] || [ "$2" = exec ] || exec {program} "$@"
@@ -45,7 +52,7 @@ def main(order_file: str, settings_file: str, manifest: str) -> int:
     arguments = [
         *_AS_TIBANNA,
         *(_container_arguments(settings, images) if images else ["--no-container"]),
-        *(f"--preserve-environment={name}" for name in os.environ if name.startswith("HPCWDL_")),
+        *(f"--preserve-environment={name}" for name in os.environ if name.startswith(_PASSED_ON)),
         *(f"--outdir={order.root}/out", f"--tmp-outdir-prefix={order.root}/tmp/"),
         *settings.arguments,
         *(Path(settings.main).absolute().as_uri(), job.as_uri()),
@@ -75,6 +82,8 @@ def _container_arguments(settings: Settings, images: dict[str, str]) -> list[str
     runtime = find_runtime(settings.runtime, os.environ)
     if runtime is None:
         sys.exit(missing_runtime(settings.runtime))
+    for name in [name for name in os.environ if name.startswith(USER_SETTINGS)]:
+        del os.environ[name]
     folder = tempfile.mkdtemp()
     wrapper = Path(folder, "singularity")
     # cwltool uses `run`, for Docker's entrypoints. In any other image that would not start the command.
@@ -84,7 +93,7 @@ def _container_arguments(settings: Settings, images: dict[str, str]) -> list[str
             program=shlex.quote(runtime),
             folder=shlex.quote(os.path.dirname(runtime)),
             native="|".join(map(shlex.quote, native or ["/no-image"])),
-            options=shlex.join(settings.container_options),
+            options=shlex.join(exec_options(settings.container_options, os.environ["HPCWDL_GPU"] != "0")),
         )
     )
     wrapper.chmod(0o700)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from hpcwdl.model import Json
 from hpcwdl.tes.places import climbs, declared_path, is_within, locate
 from hpcwdl.tes.task import Input
-from hpcwdl.tibanna.description import FieldError, Language, convert, without_blanks
+from hpcwdl.tibanna.description import FieldError, Language, convert
 from hpcwdl.transfer.urls import is_url
 from hpcwdl.units import MIB
 
@@ -70,7 +70,8 @@ class Layout:
     def add(self, section: str, key: str, value: Json) -> None:
         """Take one entry of input_files or secondary_files. Raises FieldError."""
         path = f"args.{section}.{key}"
-        entry = convert(without_blanks(value), _Entry, path) if isinstance(value, dict) else _Entry(value)
+        fields = value if isinstance(value, dict) else {"object_key": value}
+        entry = convert({name: given for name, given in fields.items() if given}, _Entry, path)
         if not entry.object_key:
             return
         if entry.mount and (entry.rename or entry.unzip):

@@ -129,6 +129,8 @@ def _faults(description: Description, jobid: str, targets: Targets) -> Iterator[
     for name in ("container_image", "command") if runs_command else ():
         if not getattr(args, name):
             yield f"args.{name}", f"is missing; a {language} job needs it"
+    if "\0" in "".join(args.command or ""):
+        yield "args.command", "has a NUL character"
     for name in args.input_env:
         if not (name.isidentifier() and name.isascii()):
             yield f"args.input_env.{name}", "cannot name an environment variable"
@@ -144,7 +146,7 @@ def _faults(description: Description, jobid: str, targets: Targets) -> Iterator[
         for position, custom in enumerate(errors):
             try:
                 re.compile(custom.pattern)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 yield f"{prefix}custom_errors[{position}].pattern", f"is not a regular expression: {error}"
 
 

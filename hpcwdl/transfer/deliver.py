@@ -13,23 +13,19 @@ from hpcwdl.transfer.urls import TransferError, redact, scheme_of
 
 
 def deliver(
-    local_path: str,
-    url_or_path: str,
-    tags: Mapping[str, str] | str | None = None,
-    profile: str | None = None,
-    spent: bool = False,
+    local_path: str, url_or_path: str, tags: Mapping[str, str] | None = None, spent: bool = False
 ) -> None:
     """Copy a file or a folder's content to a path, a file URL or S3.
 
-    `tags` (a map, or "k=v&k2=v2") apply to S3 alone. `spent` says that nobody will write to the source
-    again, so a hard link may stand for a copy.
+    `tags` apply to S3 alone. `spent` says that nobody will write to the source again, so a hard link may
+    stand for a copy.
     """
     target = urls.local_path(url_or_path)
     try:
         if target is not None:
             _deliver_locally(local_path, os.path.abspath(target), spent)
         elif scheme_of(url_or_path) == "s3":
-            _upload(local_path, url_or_path, tags, profile)
+            _upload(local_path, url_or_path, tags or {})
         else:
             raise TransferError(f"cannot deliver to {redact(url_or_path)}: use a path, file:// or s3://")
     except OSError as error:
@@ -37,12 +33,12 @@ def deliver(
         raise TransferError(f"cannot deliver {local_path} to {redact(url_or_path)}: {cause}") from None
 
 
-def _upload(source: str, url: str, tags: Mapping[str, str] | str | None, profile: str | None) -> None:
+def _upload(source: str, url: str, tags: Mapping[str, str]) -> None:
     from urllib.parse import quote, urlencode
 
     from hpcwdl.transfer.remote import S3Object
 
-    tagging = tags if isinstance(tags, str) else urlencode(tags or {}, quote_via=quote)
+    tagging = urlencode(tags, quote_via=quote)
     if os.path.isdir(source):
         files = {
             f"{url.rstrip('/')}/{name}": entry.path for name, entry in walk(source) if not entry.is_dir()
@@ -54,7 +50,7 @@ def _upload(source: str, url: str, tags: Mapping[str, str] | str | None, profile
     for path in files.values():
         _require_regular(path)
     for destination, path in files.items():
-        S3Object(destination, profile).upload(path, tagging)
+        S3Object(destination, None).upload(path, tagging)
 
 
 def _deliver_locally(source: str, target: str, spent: bool) -> None:

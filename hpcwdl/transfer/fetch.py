@@ -33,10 +33,10 @@ def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: st
         return path
 
 
-def read_url(url: str, profile: str | None = None) -> bytes:
+def read_url(url: str) -> bytes:
     with _explained("read", url):
         path = local_path(url)
-        return open_remote(url, profile).read() if path is None else read_bytes(path)
+        return open_remote(url, None).read() if path is None else read_bytes(path)
 
 
 def size_of(url_or_path: str, profile: str | None = None) -> int:

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 from support.batches import IMAGE
 
 
@@ -172,6 +173,13 @@ def test_dsub_wildcards_and_folders(each_lab):
     }
 
 
+def test_dsub_numbers_its_unnamed_columns(lab):
+    first, second = lab.put("a", "a"), lab.put("b", "b")
+    table = f"--input\t--input\n{first}\t{second}\n"
+    lab.succeed({"executors": [sh('cat "$INPUT_1" "$INPUT_0"')]}, "--rows", lab.put("tasks.tsv", table))
+    assert lab.stdout("task") == "ba"
+
+
 def test_resources_reach_slurm_and_retries_are_counted(lab, slurm):
     parameters = {"Partition": "smt", "slurm_time": "7m", "maxRetries": "1", "VmSize": "big"}
     resources = {"cpuCores": "{% CPU %}", "ramGb": 0.5, "backendParameters": parameters}
@@ -244,3 +252,22 @@ def test_a_remote_input_is_never_taken_for_unchanged_and_a_trial_fetches_aside(l
     shutil.rmtree(lab.run / "downloads")
     lab.command("debug", lab.run, "task", "--dir", "second")
     assert (lab.read("second/stdout"), (lab.run / "downloads").exists()) == ("new\n", False)
+
+
+def test_two_contents_cannot_share_a_path(lab):
+    inputs = [{"path": "/a", "content": text} for text in "xy"]
+    [entry] = lab.fail({"executors": [sh("cat /a")], "inputs": inputs}).values()
+    assert (entry["errorType"], "two inputs would be staged at /a" in entry["reason"]) == ("InputError", True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"executors": [sh("a\0")]}, "executors[0].command[2]"),
+        ({"outputs": [{"path": "/a\0"}]}, "outputs[0].path"),
+        ({"outputs": [{"path": "/a", "url": "a\0"}]}, "outputs[0].url"),
+        ({"outputs": [{"path": "/a", "url": "file:///a%00"}]}, "outputs[0].url"),
+    ],
+)
+def test_a_nul_character_is_refused_by_its_field(lab, fields, field):
+    assert f"{field}: has a NUL" in lab.start({"executors": [sh("true")]} | fields, check=2).stderr

@@ -184,6 +184,9 @@ def test_a_workflows_disk_is_sized_once_the_job_it_waits_for_has_made_the_inputs
         ),
         (job(**WDL, output_target={"ff": "f"}), r"job.json: args.output_target.ff: the workflow has no such"),
         ([job(output_target={"file:///data1/out/f": "f"})] * 2, r"job.json\[0\] also delivers to"),
+        (job("a\0"), "args.command: has a NUL"),
+        (job(output_target={"file:///data1/\0": "f"}), "args.output_target.*NUL"),
+        (job(custom_errors=[{"error_type": "E", "pattern": "a{99999999999}"}]), "pattern: is not a regular"),
     ],
 )
 def test_check_finds_what_submit_would(prepare, document, message):
@@ -196,3 +199,7 @@ def test_check_needs_neither_inputs_nor_earlier_runs(prepare):
     document = job(config={"ebs_size": "2x"}, input_files={"x": "s3://b/no"}, dependency={"job_id": "no"})
     Path("job.json").write_text(json.dumps(document))
     assert frontend.check(Path("job.json"), Site(buckets={"b": "/none"}), print) == "Tibanna job job, shell"
+
+
+def test_false_stands_for_an_inputs_option_left_out(prepare):
+    assert len(prepare(reading(unzip=False, rename="", mount=None)).take(2)) == 1

@@ -274,6 +274,7 @@ def test_wdl_jobs_from_a_url_succeed_and_fail_apart(lab, web):
 def test_a_cwl_workflow_runs_its_steps_in_a_pulled_image(lab, sif, registry):
     lab.use_containers(sif)
     lab.containers = 'pull_options = ["--no-https"]'
+    lab.command.env |= {"APPTAINERENV_LEAK": "1", "APPTAINER_BIND": f"{lab.folder}:/leak"}
     image, _ = registry.push("cwl/tools:1")
     lab.put("buckets/my-data/a", "a\n")
     lab.put("buckets/other/a.idx", "idx\n")
@@ -281,7 +282,7 @@ def test_a_cwl_workflow_runs_its_steps_in_a_pulled_image(lab, sif, registry):
     step = {
         "cwlVersion": "v1.0",
         "class": "CommandLineTool",
-        "baseCommand": ["sh", "-c", 'cat "$0" "$0.idx" /etc/of-the-image; echo $WHO'],
+        "baseCommand": ["sh", "-c", 'cat "$0" "$0.idx" /etc/of-the-image; echo $WHO$LEAK; test ! -e /leak'],
         "inputs": {"file": file | {"inputBinding": {"position": 1}}},
         "stdout": "seen.txt",
         "outputs": {"seen": "stdout"},

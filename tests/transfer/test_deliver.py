@@ -74,7 +74,7 @@ def test_wrong_destinations(results, web):
 
 def test_s3_with_tags(results, s3):
     deliver(str(results), f"{s3.url}/out/", tags={"kind": "raw reads"})
-    deliver(str(results / "a"), f"{s3.url}/one #1", tags="a=1&b=2", profile="lab")
+    deliver(str(results / "a"), f"{s3.url}/one #1", tags={"a": "1", "b": "2"})
     assert s3.keys() == ["one #1", "out/a", "out/sub/b"]
     assert (s3.get("out/sub/b"), s3.tags("out/a")) == (b"1", {"kind": "raw reads"})
     assert s3.tags("one #1") == {"a": "1", "b": "2"}
