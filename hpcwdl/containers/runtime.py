@@ -39,6 +39,8 @@ def missing_runtime(configured: str | None) -> str:
 
 def runtime_environment(runtime: str, env: Mapping[str, str], temporary: str) -> dict[str, str]:
     """`env` for the program itself. Its helpers, such as squashfuse, may lie beside it."""
+    if "," in temporary or ":" in temporary:  # it could not unpack an image there
+        temporary = "/tmp"
     path = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(os.path.realpath(runtime))])
     return {**env, "PATH": path, "APPTAINER_TMPDIR": temporary, "SINGULARITY_TMPDIR": temporary}
 

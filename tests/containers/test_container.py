@@ -351,7 +351,7 @@ def test_a_shell_on_the_terminal(sif, tmp_path):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user; the rest ran as one")
 def test_an_ordinary_user_needs_no_settings(sif):
-    with tempfile.TemporaryDirectory(dir="/tmp") as root:
+    with tempfile.TemporaryDirectory(dir="/tmp", suffix="a,b:c") as root:
         os.chown(root, 65534, 65534)
         script = 'id -u; mkdir -p "$TMPDIR/a/b" /tmp/a/b; chmod 0 "$TMPDIR/a" /tmp/a'
         argv = [sys.executable, "-c", DRIVER, root, shutil.copy(sif, root), "nobody", "sh", "-c", script]
