@@ -99,6 +99,8 @@ def _json_fault(message: str, text: str, source: object, first_line: int) -> Bad
         return BadInput(f"{source}: is not valid JSON: {cause}")
     if re.match(r"//|/\*|#", text[len(before) : len(before) + 2]):
         cause = "JSON has no comments; remove this one"
+    elif text.startswith("```", len(before)):
+        cause = "remove Markdown's ``` lines"
     elif text.startswith(("'", "\u201c", "\u201d", "\u2018", "\u201e"), len(before)):
         cause = 'JSON takes only straight double quotes (")'
     line, column = first_line + before.count("\n"), len(before) - before.rfind("\n")

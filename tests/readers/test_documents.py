@@ -109,3 +109,9 @@ TREES = st.recursive(
 def test_both_formats_read_back_what_was_written(tree):
     assert parse_json(json.dumps(tree), "file") == tree
     assert parse_yaml(yaml.safe_dump(tree), "file") == tree
+
+
+def test_a_markdown_fence_around_json_is_named(tmp_path):
+    (tmp_path / "in.json").write_text("```json\n{}\n```\n")
+    with pytest.raises(BadInput, match=r"line 1.*remove Markdown's"):
+        read_document(tmp_path / "in.json")
