@@ -8,7 +8,8 @@ from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.tally import JobTally, Tally
 
 _AFTER_SUBMITTING = 4
-_LONGEST_INTERVAL = 40
+_LONGEST_INTERVAL = 50
+_GROWTH = 2.5
 
 
 def started_indexes(job: JobTally) -> set[int]:
@@ -44,7 +45,7 @@ class Census:
     def take(self) -> bool:
         """False if the scheduler did not answer: then nothing is known to have ended."""
         self._asked = asked = time.time()
-        self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
+        self._interval = min(_GROWTH * self._interval, _LONGEST_INTERVAL)
         try:
             states = self._context.scheduler.poll()
         except Unreachable as error:

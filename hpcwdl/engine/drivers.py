@@ -21,6 +21,8 @@ Watch = Callable[[Status], None]
 
 _WATCH_BUSY_SECONDS = 0.2
 _WATCH_QUIET_SECONDS = 5
+_LONGEST_STANDBY = 600
+_MARGIN = 30
 _RETRY_SECONDS = 5
 _PASS_PATIENCE = 5
 
@@ -46,15 +48,15 @@ def attend(engine: Engine, watch: Watch | None, *, guarded: bool = False) -> Sta
     """Step until the run ends. A helper job, put off again and again, stands by in case we are killed."""
     watcher, began = _Watcher(watch), time.time()
     armed = guarded and engine.alarm.sleeper() is not None
-    put_off_until = began + STANDBY_SECONDS * 2 / 3 if guarded else 0
+    put_off_until = began + STANDBY_SECONDS - _MARGIN if guarded else 0
     if engine.tally.state:
         engine.step()  # its last engine may have died while winding it up
     while not engine.tally.state:
         now = time.time()
         if now >= put_off_until or (armed and not engine.alarm.sleeper()):
-            delay = round(min(max(now - began, STANDBY_SECONDS), 600))
+            delay = round(min(max(3 * (now - began), STANDBY_SECONDS), _LONGEST_STANDBY))
             armed = engine.alarm.set(Start(delay=delay), "anything")
-            put_off_until = now + (delay * 2 / 3 if armed else 30)
+            put_off_until = now + (delay - _MARGIN if armed else _MARGIN)
         engine.step()
         if not engine.tally.state:
             watcher.offer(engine.heard, engine.status)

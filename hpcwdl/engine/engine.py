@@ -26,7 +26,7 @@ from hpcwdl.store.manifest import WakeOn
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.tally import ElementTally
 
-STANDBY_SECONDS = 45
+STANDBY_SECONDS = 180
 _STEP_SECONDS = 0.5
 _SECONDS_PER_OPEN_SHARD = 0.003
 _BLOCKED_SECONDS = 5

@@ -7,7 +7,7 @@ import os
 import time
 from contextlib import suppress
 
-from hpcwdl.store.files import publish, unique_name
+from hpcwdl.store.files import publish, read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
 
 RENEW_SECONDS = 10
@@ -38,14 +38,17 @@ def is_held(run: RunFolder) -> bool:
     pid = rest.partition(" ")[0]
     if not pid.isdecimal() or abs(time.time() - renewed) > EXPIRY_SECONDS:
         return False
-    if machine == _MACHINE:
-        try:
-            os.kill(int(pid), 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass
-    return True
+    return machine != _MACHINE or _is_alive(int(pid))
+
+
+def _is_alive(pid: int) -> bool:
+    with suppress(OSError):
+        # A killed process that its parent has not yet collected still takes signals.
+        return not read_bytes(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"Z")
+    with suppress(OSError):
+        os.kill(pid, 0)
+        return True
+    return False
 
 
 class Lease:

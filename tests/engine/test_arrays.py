@@ -103,10 +103,9 @@ def test_submit_leaves_no_process_and_no_helper_sits_idle(hpcwdl, slurm, trial):
 def test_a_run_outlives_a_killed_wait(hpcwdl, slurm, trial):
     waiting = hpcwdl.popen(*trial.write(3, "until_released; echo ~{i}", chained=True), "--wait")
     trial.await_starts(3)
-    waiting.kill()
-    waiting.wait()
+    waiting.kill()  # and left as a zombie
     trial.release()
-    trial.await_end()
+    trial.await_end(100)
     assert trial.said() == numbers(3, "!")
     assert set(trial.starts().values()) == {1}
 
