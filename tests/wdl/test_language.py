@@ -145,6 +145,19 @@ def test_a_scatter_over_an_empty_literal(wdl):
     assert wdl.outputs(text) == {"ns": []}
 
 
+@pytest.mark.parametrize("version", ["1.0", "1.2"])
+def test_a_scatter_over_an_untyped_value(wdl, version):
+    text = """
+        workflow w {
+          input { Object given }
+          scatter (row in given.rows) { scatter (x in row.xs) { Int n = x + 1  Int same = x } }
+          output { Array[Array[Int]] ns = n }
+        }"""
+    inputs = {"given": {"rows": [{"xs": [1, 2]}, {"xs": []}]}}
+    assert wdl.outputs(text, version, inputs=inputs) == {"ns": [[2, 3], []]}
+    assert "is not an array" in wdl.run(text, version, inputs={"given": {"rows": 1}}).faults[0]
+
+
 def test_a_function_of_what_a_scatter_does_not_change_is_called_once(wdl, monkeypatch):
     read = []
     monkeypatch.setattr(PlanPlace, "readable", lambda _, path: read.append(path) or path)

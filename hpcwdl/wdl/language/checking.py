@@ -163,14 +163,6 @@ class Array(Expr.Array):
         return found
 
 
-class NoItems(Expr.Array):
-    """The `[]` of `scatter (x in [])`, whose variable needs some type."""
-
-    def _infer_type(self, type_env: Any) -> Type.Base:
-        self.__class__ = Expr.Array  # type: ignore[assignment]
-        return Type.Array(Type.String())
-
-
 class Map(Expr.Map):
     """One whose values differ in type can still fill a struct or an Object."""
 

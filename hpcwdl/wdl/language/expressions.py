@@ -8,7 +8,7 @@ from typing import Any
 
 from WDL import Error, Expr, Type, Value
 
-from hpcwdl.wdl.language.types import Object
+from hpcwdl.wdl.language.types import Object, Untold
 from hpcwdl.wdl.language.values import Wrapped, WrappedMap, as_text, unwrap, wrap
 
 _ESCAPE = re.compile(r"\\([0-7]{3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
@@ -109,7 +109,8 @@ class Get(Expr.Get):
 
     def _infer_type(self, type_env: Any) -> Type.Base:
         try:
-            return super()._infer_type(type_env)
+            found = super()._infer_type(type_env)
+            return Type.Any() if isinstance(found, Untold) else found
         except Error.NoSuchMember as error:
             if error.node is not self:
                 raise

@@ -63,7 +63,11 @@ class Library(StdLib.TaskOutputs):
         super().__init__(version, write_dir="unused")
         self._stock = vars(self) | {"_rem": self._sub}  # typed like subtraction: WDL has % for floats too
         self._minus, self._plus = operators.Sign(-1), operators.Sign(1)
-        self._items, self._truths = operators.Items(), operators.Truths()
+        self._items, self._scattered, self._truths = (
+            operators.Items(),
+            operators.Scattered(),
+            operators.Truths(),
+        )
         for name, call in self._amendments().items():
             if name in self._stock:
                 setattr(self, name, _Amended(self._stock[name], call))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from WDL import Expr, StdLib, Type, Value
 
 from hpcwdl.model import Json
+from hpcwdl.wdl.language.types import Untold
 from hpcwdl.wdl.language.values import as_text, unwrap, wrap
 
 
@@ -46,6 +47,20 @@ class Items(StdLib.EagerFunction):
         if not isinstance(given := arguments[0], Value.Map):
             return given
         return wrap([{"left": unwrap(key), "right": unwrap(value)} for key, value in given.value], expr.type)
+
+
+class Scattered(StdLib.EagerFunction):
+    """Lets a scatter go over `[]`, and over a value whose type is not known beforehand."""
+
+    def infer_type(self, expr: Expr.Apply) -> Type.Base:
+        given = expr.arguments[0].type
+        item = given.item_type if isinstance(given, Type.Array) else given
+        return Type.Array(Untold()) if isinstance(item, Type.Any) else given
+
+    def _call_eager(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
+        if not isinstance(arguments[0], Value.Array):
+            raise ValueError(f"{expr.arguments[0]} is not an array")
+        return arguments[0]
 
 
 class Truths(StdLib.EagerFunction):

@@ -127,9 +127,9 @@ class Transformer(_parser._DocTransformer):
 
     def build_scatter(self, meta: Any, items: list[Any]) -> Any:
         variable, over, *body = items
-        if isinstance(over, Expr.Array) and not over.items:
-            over = checking.NoItems(over.pos, [])
-        return self.scatter(meta, [variable, self._as_items(over), *body])
+        return self.scatter(
+            meta, [variable, self._apply(over.pos, "_scattered", [self._as_items(over)]), *body]
+        )
 
     def build_conditional(self, meta: Any, items: list[Any]) -> Any:
         return self.conditional(meta, [self._loosened(items[0], Type.Boolean()), *items[1:]])

@@ -38,6 +38,10 @@ class Struct(Type.StructInstance):
             super().check(rhs, check_quant)
 
 
+class Untold(Type.Base):
+    """Stands for Any as the type of a scatter's variable, where miniwdl refuses that."""
+
+
 def struct_of(name: str, members: dict[str, Type.Base]) -> Struct:
     struct = Struct(name)
     struct.members = members
