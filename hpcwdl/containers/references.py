@@ -44,6 +44,11 @@ def anchor(name: str, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, name)) if is_relative else name
 
 
+def anchored(images: tuple[tuple[str, ...], ...], folder: str) -> tuple[tuple[str, ...], ...]:
+    """As `anchor`, for a shard's images."""
+    return tuple(tuple(anchor(name, folder) for name in names) for names in images)
+
+
 def _is_path(name: str) -> bool:
     return name.startswith(("/", "./", "../", "~")) or (name.endswith((".sif", ".simg")) and ":" not in name)
 

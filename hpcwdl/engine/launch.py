@@ -43,7 +43,7 @@ def vet(engine: Engine, foreseen: Sequence[Shard]) -> None:
     problems.raise_any()
     engine.book.commit()
     # Here there is a network, which the helper job that meets these calls may lack.
-    for shard in foreseen:
+    for shard in (later for later in foreseen if later.call not in engine.tally.calls):
         try:
             engine.intake.obtain_images(shard)
         except ShardError as error:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+from hpcwdl.containers.references import anchored
 from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
@@ -44,6 +45,7 @@ class Preview:
     def __init__(self, graph: Graph, common: dict[str, Json], base: str, rows: int | None = None) -> None:
         self.graph = graph
         self.rows = rows
+        self._base = base
         self._evaluator = Evaluator(_QuietPlace(RunFolder(""), base))
         self._known = {slot: common[name] for name, slot in graph.common.items()}
         self._tried: set[Slot] = set()
@@ -69,7 +71,10 @@ class Preview:
             needs, unknown = self._needs(step)
             if needs and self._count(step) and unknown <= _SAFE_TO_OMIT:
                 call = self.graph.name + step.call
-                yield Shard(call, call, step.task.name, "wdl", step.task.id, request=needs.request)
+                shard = Shard(call, call, step.task.name, "wdl", step.task.id, request=needs.request)
+                if unknown.isdisjoint(IMAGES):
+                    shard.images = anchored(needs.images, self._base)
+                yield shard
 
     def _count(self, step: Step) -> int | None:
         """How many times a step will be performed, if that can be told."""

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from hpcwdl.containers.references import anchor
+from hpcwdl.containers.references import anchored
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
@@ -63,7 +63,7 @@ class ShardMaker:
             values = dict(inputs)
             self._declare(task.for_runtime, values)
             needs = self._interpret(task, values, overrides)
-            needs.images = tuple(tuple(anchor(name, self.base) for name in names) for names in needs.images)
+            needs.images = anchored(needs.images, self.base)
             declared = {d: values[d.name] for d in task.for_runtime if d.name not in inputs}
             if declared:
                 needs.details["declared"] = {d.name: self.pack(value, d) for d, value in declared.items()}

@@ -103,3 +103,12 @@ def test_cancelling_ends_the_container_and_frees_its_scratch(hpcwdl, slurm, sif,
     hpcwdl("cancel", "run")
     until(lambda: not slurm.jobs(), "the jobs to end")
     assert not os.path.exists(os.path.dirname(tmpdir))
+
+
+def test_a_later_calls_image_is_pulled_at_submission(hpcwdl, registry, tmp_path):
+    (tmp_path / "w.wdl").write_text(
+        "version 1.1\nworkflow w { call first  call t after first }\ntask first { command { sleep 300 } }\n"
+        f'task t {{ command {{}} runtime {{ container: "{registry.push("later:1")[0]}" }} }}'
+    )
+    hpcwdl("submit", "w.wdl", *write_site(tmp_path, pull_options=["--no-https"]))
+    assert registry.layer_downloads("later") == 1
