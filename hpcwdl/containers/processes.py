@@ -16,7 +16,7 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from psutil import Process
 
-FIRST_SAMPLE_SECONDS = 0.1  # tiny commands end before psutil is even imported
+FIRST_SAMPLE_SECONDS = 0.2  # tiny commands end before psutil is even imported
 LONGEST_SAMPLE_GAP = 5.0
 GRACE_SECONDS = 1.5  # from TERM to KILL
 _TICK = 0.2  # how soon an interruption is noticed

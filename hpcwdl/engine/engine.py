@@ -145,8 +145,8 @@ class Engine:
         settled = not self.arrays.by_queue() if tally.stopped else self.feed.drained and not blocked
         if settled and not tally.open:
             decide_end(self.context, self.book, self.feed)
-            self._wind_up()
             self.save()
+            self._wind_up()
             return
         if submit:
             self.arrays.supply(gather=gather, seconds=_STEP_SECONDS)
@@ -187,13 +187,13 @@ class Engine:
         self._due = 0
 
     def _wind_up(self) -> None:
-        for number, jobs in self.arrays.by_queue().items():
-            self.arrays.release(self.tally.queues[number], jobs, dismiss=True)
         announce(self.context, self.tally)
         for number, job in self.tally.jobs.items():
             if job.intent.queue is None and not job.closed and number != self.context.helper:
                 self.jobs.cancel(job)
                 job.closed = True
+        for number, jobs in self.arrays.by_queue().items():
+            self.arrays.release(self.tally.queues[number], jobs, dismiss=True)
 
     def _save_when_worthwhile(self) -> None:
         if time.time() - self._saved_at > 5 + 20 * self._saving_took:
