@@ -156,9 +156,10 @@ def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> Logs:
         while not (news or tally.state):
             tally.successes.clear()
             time.sleep(next(pauses))
-            if _catch_up(reader):
-                wanted = select(typed, info, tally)
-                news = _running(tally, wanted) + list(filter(wanted.holds, [*tally.successes, *tally.failed]))
+            ended = [*tally.successes, *tally.failed] if _catch_up(reader) else []
+            wanted = select(typed, info, tally)
+            # Also without news: a shard is reported as started a moment before it has logs.
+            news = _running(tally, wanted) + list(filter(wanted.holds, ended))
 
 
 def _catch_up(reader: RunReader) -> bool:

@@ -1,8 +1,10 @@
 import io
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cluster import until
 from support.recorded_run import EXIT_1, RecordedRun
 
 from hpcwdl.cli.log_printer import LogPrinter
@@ -114,3 +116,18 @@ def test_where_a_log_is_cut_does_not_show(cut):
         printer.print(Piece(Logs("k", "", ""), "stdout", part))
     printer.close()
     assert output.getvalue() == "==> k stdout <==\néred\n10%\n90%\n\\x1b[2J\\xff\n"
+
+
+def test_follow_waits_for_a_started_shard_that_has_no_logs_yet(hpcwdl, one_task, tmp_path):
+    command = f"echo early; until [ -e '{tmp_path}/go' ]; do sleep 0.05; done"
+    hpcwdl("submit", one_task(command), "--dir", "run")
+    folder = tmp_path / "run/calls/t/0"
+    try:
+        until(lambda: (folder / "stdout").exists() and (folder / "stdout").read_text(), "the command")
+        (folder / "work").rename(folder / "hidden")
+        follower = hpcwdl.popen("logs", "run", "--follow", "--stdout")
+        time.sleep(1)
+        (folder / "hidden").rename(folder / "work")
+        assert follower.stdout.readline() == "early\n"
+    finally:
+        (tmp_path / "go").touch()
