@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the commands that we interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     path = os.get_exec_path()
     os.environ["PATH"] = os.pathsep.join(path + [folder for folder in TOOL_FOLDERS if folder not in path])
 
