@@ -88,12 +88,16 @@ def _container_arguments(settings: Settings, images: dict[str, str]) -> list[str
     wrapper = Path(folder, "singularity")
     # cwltool uses `run`, for Docker's entrypoints. In any other image that would not start the command.
     native = [path for path in images.values() if not _is_from_docker(runtime, path)]
+    options = exec_options(settings.container_options, os.environ["HPCWDL_GPU"] != "0")
+    # We cannot try again with this option, as the launcher does, once cwltool has failed a step.
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        options.append("--unsquash")
     wrapper.write_text(
         _WRAPPER.format(
             program=shlex.quote(runtime),
             folder=shlex.quote(os.path.dirname(runtime)),
             native="|".join(map(shlex.quote, native or ["/no-image"])),
-            options=shlex.join(exec_options(settings.container_options, os.environ["HPCWDL_GPU"] != "0")),
+            options=shlex.join(options),
         )
     )
     wrapper.chmod(0o700)
