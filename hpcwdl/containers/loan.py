@@ -19,7 +19,6 @@ class Loan:
     def __init__(self, mounts: Sequence[Mount], shelf: str) -> None:
         """The container was started with `mounts`. `shelf` is a folder on their filesystem."""
         self._shape = _shape(mounts)
-        self._shelf = shelf
         self._spares = {mount.target: f"{shelf}/{unique_name()}" for mount in mounts if mount.writable}
 
     def lend(self, mounts: Sequence[Mount]) -> bool:

@@ -147,7 +147,7 @@ class Arrays:
             if time.time() > deadline:
                 self.due = 0
                 break
-            size, throttle = self._size(wanted)
+            size, throttle = self._size(queue, wanted)
             if size <= 0:
                 break
             if self._submit_one(queue, size, throttle):
@@ -156,7 +156,7 @@ class Arrays:
                 break
         return wanted
 
-    def _size(self, wanted: int) -> tuple[int, int | None]:
+    def _size(self, queue: QueueTally, wanted: int) -> tuple[int, int | None]:
         """The next array's elements, and how many of them may run at once."""
         size = int(min(wanted, self._context.cluster.max_array_size, self._fits))
         limit, throttle = self._context.info.max_parallel, None
@@ -167,7 +167,7 @@ class Arrays:
             # A narrow throttle would outlast the arrays that it makes room for.
             size = size if throttle == limit else min(size, throttle)
         if size > 0:
-            size = min(size, self._room())
+            size = int(min(size, self._room(), self._room_in(queue.placement.partition)))
             self.starved |= size <= 0
         return size, throttle
 
@@ -181,6 +181,12 @@ class Arrays:
         if self._context.job_limits and time.time() - self._census.taken > _CENSUS_TRUSTED and room() > 0:
             self._census.take()
         return room()
+
+    def _room_in(self, partition: str) -> float:
+        queues = (queue for queue in self._tally.queues.values() if queue.placement.partition == partition)
+        return quota.room_in(
+            self._context, partition, lambda: sum(self._live_elements(q.number) for q in queues)
+        )
 
     def _elements(self, job: JobTally) -> int:
         return len(job.alive()) + self._census.unstarted(job)

@@ -1,5 +1,8 @@
 """How many more jobs a run may have in the scheduler's queue."""
 
+import math
+from collections.abc import Callable
+
 from hpcwdl.engine.census import Census
 from hpcwdl.engine.context import Context
 
@@ -37,3 +40,10 @@ def room(context: Context, census: Census, *, as_helper: bool, has_elements: boo
             kept -= 1  # its own place is about to be free
         rooms.append(min(free, max(free - kept, least)))
     return min(rooms)
+
+
+def room_in(context: Context, partition: str, count_own: Callable[[], int]) -> float:
+    """Under the partition's own QOS, less two places for helper jobs. Only sbatch knows others' use."""
+    limits = (each.max_submit_jobs for each in context.cluster.partitions if each.name == partition)
+    limit = next(limits, None)
+    return math.inf if limit is None else max(limit - 2, 1) - count_own()

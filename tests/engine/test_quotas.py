@@ -87,3 +87,15 @@ def test_jobs_of_another_account_do_not_count_against_the_quota(hpcwdl, strict, 
     hpcwdl(*trial.write(3))
     trial.await_end()
     assert trial.said() == numbers(3)
+
+
+def test_a_partitions_own_qos_leaves_room_for_helper_jobs(hpcwdl, make_cluster, trial):
+    cluster = make_cluster(accounting=True)
+    cluster.run("sacctmgr", "-i", "add", "qos", "few", "MaxSubmitJobsPerUser=5")
+    until(lambda: "few" in cluster.run("scontrol", "show", "assoc_mgr", "flags=qos"), "the QOS")
+    cluster.run("scontrol", "update", "PartitionName=short", "QOS=few")
+    hpcwdl.on(cluster)
+    hpcwdl(*trial.write(20, chained=True))
+    trial.await_end()
+    assert trial.said() == numbers(20, "!")
+    assert "--array=0-2" in trial.scripts()[0]
