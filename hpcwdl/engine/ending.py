@@ -43,6 +43,10 @@ def announce(context: Context, tally: Tally) -> None:
     """Safe to repeat."""
     if mark(context.run.announced(tally.epoch)) and context.site.notify:
         _run_notify_command(context, tally)
+
+
+def drop_environment(context: Context, tally: Tally) -> None:
+    """The last thing done: while the file is there, cron takes the tidying up for unfinished."""
     if tally.state == "succeeded":
         with suppress(FileNotFoundError):
             os.unlink(context.run.environment)

@@ -12,7 +12,7 @@ from hpcwdl.engine.arrays import Arrays
 from hpcwdl.engine.book import Book
 from hpcwdl.engine.census import Census
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.ending import announce, decide_end
+from hpcwdl.engine.ending import announce, decide_end, drop_environment
 from hpcwdl.engine.feed import Feed
 from hpcwdl.engine.inquest import Inquest
 from hpcwdl.engine.intake import Intake
@@ -194,6 +194,7 @@ class Engine:
                 job.closed = True
         for number, jobs in self.arrays.by_queue().items():
             self.arrays.release(self.tally.queues[number], jobs, dismiss=True)
+        drop_environment(self.context, self.tally)
 
     def _save_when_worthwhile(self) -> None:
         if time.time() - self._saved_at > 5 + 20 * self._saving_took:

@@ -96,6 +96,14 @@ def test_cron_moves_runs_on_with_their_first_environment(hpcwdl, slurm, tmp_path
     assert (tmp_path / "told").read_text() == "succeeded\n"
 
 
+def test_cron_cancels_the_helper_job_of_a_wait_that_died_while_tidying_up(hpcwdl, slurm, trial):
+    # The notify command runs just before the run's jobs are cancelled.
+    hpcwdl(*trial.write(1, site='notify = ["sh", "-c", "kill -9 $PPID"]\n'), "--wait", check=-signal.SIGKILL)
+    assert [name for name in slurm.jobs("%j") if name.startswith("helper")]
+    assert cron(hpcwdl).stderr == ""
+    until(lambda: not slurm.jobs(), "the jobs to go", 20)
+
+
 def test_a_paused_holder_does_no_harm_when_it_wakes(hpcwdl, slurm, trial):
     waiting = hpcwdl.popen(
         *trial.write(3, "until_released; echo ~{i}", chained=True, site=NO_HELPER), "--wait"
