@@ -69,6 +69,9 @@ class Inspector:
         if path.startswith(self.run.written + "/"):
             return os.path.basename(path)
         name = os.path.basename(path) if path.startswith(self.run.path + "/") else path
+        if path.startswith((self.run.calls + "/", self.run.reused + "/")):
+            # Two samples' files may agree in name, size and time. A hard link keeps the inode.
+            name += f" {status.st_ino}"
         if not stat.S_ISDIR(status.st_mode):
             return f"{name} {self._state(path, status)}"
         members = []

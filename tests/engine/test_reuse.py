@@ -75,3 +75,17 @@ def test_changed_inputs_and_damaged_outputs_are_not_reused(run, tmp_path):
     log = (tmp_path / "new/reuse.log").read_text()
     assert "w.upper[0] runs again: changed: input text" in log
     assert "w.upper[1] runs again: its outputs were changed or removed" in log
+
+
+def test_a_dropped_row_gives_no_sample_the_result_of_another(hpcwdl, tmp_path):
+    (tmp_path / "w.wdl").write_text("""version 1.1
+task make { input { String s } command <<< echo ~{s} > f; touch -d 2026-01-05 f >>> output { File f = "f" } }
+task read { input { File f } command <<< cat ~{f} >>> output { String s = read_string(stdout()) } }
+workflow w { input { String s } call make { input: s } call read { input: f = make.f }
+  output { String said = read.s } }
+""")
+    (tmp_path / "all.csv").write_text("s\nA\nB\nC\n")
+    (tmp_path / "fewer.csv").write_text("s\nB\nC\n")
+    hpcwdl("submit", "w.wdl", "--rows", "all.csv", "--dir", "old", "--wait")
+    done = hpcwdl("submit", "w.wdl", "--rows", "fewer.csv", "--reuse", "old", "--wait")
+    assert json.loads(done.stdout) == {"w.said": ["B", "C"]}
