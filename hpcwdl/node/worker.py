@@ -10,6 +10,7 @@ from importlib import import_module
 from hpcwdl.attempt import Attempt, Command, Runner
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
+from hpcwdl.masking import keeping_private, secrets_among
 from hpcwdl.model import Allocation, Failure
 from hpcwdl.node.oom import OomCounter
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -96,7 +97,8 @@ class Worker:
                 lambda command: self.execute(command, result),
             )
             try:
-                self._runners[shard.kind].run(attempt)
+                with keeping_private(folder, secrets_among(shard.details.get("env", {}).items())):
+                    self._runners[shard.kind].run(attempt)
             finally:
                 result.outputs = attempt.outputs
         result.output_paths = [path.removeprefix(f"{folder.path}/") for path in attempt.output_paths]

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import msgspec
 
 from hpcwdl.errors import ErrorType
+from hpcwdl.masking import mask
 from hpcwdl.model import Json
-from hpcwdl.store.files import read_tail
+from hpcwdl.report.secrets import masked_tail, run_secrets
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.journal import split_element_name
@@ -27,21 +28,23 @@ def error_entry(
 ) -> dict[str, Json]:
     shard, finished = failed.shard, failed.finished
     folder = run.shard(failed.folder) if failed.folder else None
+    hidden = run_secrets(run, info)
+    secrets = hidden.of(shard)
     inputs = {
         name: {"storedIn": f"{run.values}/{stored}.json"}
         if (stored := reference(value)) and not whole_inputs
         else unstow(run, value)
-        for name, value in shard.inputs.items()
+        for name, value in hidden.shown_inputs(shard).items()
     }
     return {
         "name": shard.name,
-        "reason": failed.failure.reason,
+        "reason": mask(failed.failure.reason, secrets),
         "returnCode": finished.return_code if finished else -1,
         "duration": round(failed.duration),
-        "stdout": read_tail(folder.stdout, LOG_TAIL_BYTES) if folder else "",
-        "stderr": read_tail(folder.stderr, LOG_TAIL_BYTES) if folder else "",
-        "inputs": _redacted(inputs),
-        "outputs": finished.outputs if finished else {},
+        "stdout": masked_tail(folder.stdout, LOG_TAIL_BYTES, secrets) if folder else "",
+        "stderr": masked_tail(folder.stderr, LOG_TAIL_BYTES, secrets) if folder else "",
+        "inputs": _redacted(inputs if shard.kind == "tes" else mask(inputs, secrets)),
+        "outputs": mask(finished.outputs, secrets) if finished else {},
         "runtime": _runtime(failed),
         "hints": shard.hints,
         "errorType": failed.label or failed.failure.error_type.value,

@@ -8,6 +8,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, log_tail, show_members
 from hpcwdl.report.safe_text import one_line, without_secrets
+from hpcwdl.report.secrets import RunSecrets
 from hpcwdl.report.status_text import aligned, near_path
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
@@ -25,8 +26,9 @@ def explain_failures(run: RunFolder, info: RunInfo, tally: Tally, most_groups: i
     groups = group_failures(tally)
     shown = groups[:most_groups]
     lines = [run_reason(info, tally) + (" so far" if tally.state is None and not tally.faults else "")]
+    secrets = RunSecrets(run)
     for group in shown:
-        lines += ["", *_describe(run, group)]
+        lines += ["", *_describe(run, group, secrets)]
     name = shlex.quote(near_path(run.path))
     if hidden := groups[len(shown) :]:
         count = sum(len(group.members) for group in hidden)
@@ -36,30 +38,32 @@ def explain_failures(run: RunFolder, info: RunInfo, tally: Tally, most_groups: i
     return without_secrets("\n".join(lines))
 
 
-def _describe(run: RunFolder, group: FailureGroup) -> Iterator[str]:
+def _describe(run: RunFolder, group: FailureGroup, secrets: RunSecrets) -> Iterator[str]:
     (example, *_), *others = by_last_words(run, group)
     count = len(group.members)
     yield one_line(show_members(group.members)) + (f" ({count:,} shards)" if count > 1 else "")
     same = all(failed.failure.reason == example.failure.reason for failed in group.members)
     whose = "" if same else f" (for example, in {example.shard.key})"
-    yield f"  {one_line(f'{group.error_type}{whose}: {example.failure.reason}', 2000)}"
+    known = secrets.of(example.shard)
+    reason = without_secrets(example.failure.reason, known)
+    yield f"  {one_line(f'{group.error_type}{whose}: {reason}', 2000)}"
     # Some programs complain on stdout.
     for stream in ("stderr", "stdout"):
         if tail := log_tail(run, example, stream, _LOG_LINES):
             yield f"  {stream}{f' of {one_line(example.shard.key)}' if count > 1 else ''} ends:"
-            yield from (f"    | {_shortened(line)}" for line in tail)
+            yield from (f"    | {_shortened(line, known)}" for line in tail)
             break
     for members in others[:_OTHER_ENDINGS]:
         last = "".join(log_tail(run, members[0], "stderr", 1))
         yield f"  stderr of {one_line(show_members(members))} " + (
-            f"ends: {_shortened(last)}" if last else "is empty"
+            f"ends: {_shortened(last, secrets.of(members[0].shard))}" if last else "is empty"
         )
     if len(others) > _OTHER_ENDINGS:
         yield "  and the others' stderr differs too"
 
 
-def _shortened(line: str) -> str:
-    line = without_secrets(line)
+def _shortened(line: str, known: list[str]) -> str:
+    line = without_secrets(line, known)
     return line if len(line) <= _LINE_WIDTH else f"{line[: _LINE_WIDTH // 2]} ... {line[-_LINE_WIDTH // 2 :]}"
 
 

@@ -8,12 +8,14 @@ from functools import partial
 from msgspec import Struct
 
 from hpcwdl import __version__
+from hpcwdl.model import Shard
 from hpcwdl.report.error_json import LOG_TAIL_BYTES
 from hpcwdl.report.failure_text import next_steps
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members
 from hpcwdl.report.figures import as_site_file, work_out
 from hpcwdl.report.keys import split_key
 from hpcwdl.report.safe_text import last_lines, one_line, printable, secrets_in, without_secrets
+from hpcwdl.report.secrets import RunSecrets
 from hpcwdl.report.status import summarise
 from hpcwdl.report.status_text import elapsed
 from hpcwdl.report.timeline import HEIGHT, WIDTH, Timeline
@@ -58,7 +60,18 @@ def render_page(run: RunFolder) -> str:
     timeline = Timeline(status.submitted, status.ended or now)
     groups = group_failures(tally)
     retried = _retried(attempts)
-    hide = partial(without_secrets, known=secrets_in(read_environment(run)))
+    secrets = RunSecrets(run)
+
+    def hide_for(shard: Shard) -> Hide:
+        return partial(without_secrets, known=secrets.of(shard))
+
+    retried_shown = {key: tries[-_ATTEMPTS_SHOWN:] for key, tries in list(retried.items())[:_RETRIED_SHOWN]}
+    known = [
+        secret
+        for tries in retried_shown.values()
+        for past in tries
+        for secret in secrets.of(past.ticket.shard)
+    ]
     page = render(
         "report.html.j2",
         read_record(run.settings, Site).templates,
@@ -68,10 +81,10 @@ def render_page(run: RunFolder) -> str:
         canvas={"width": WIDTH, "height": HEIGHT},
         ticks=timeline.ticks(),
         lanes=timeline.lanes(attempts),
-        causes=[_cause(run, group, hide) for group in groups[:_GROUPS_SHOWN]],
+        causes=[_cause(run, group, hide_for) for group in groups[:_GROUPS_SHOWN]],
         failures_left_out=sum(len(group.members) for group in groups[_GROUPS_SHOWN:]),
         steps=next_steps(shlex.quote(status.id), groups, tally),
-        retried={key: tries[-_ATTEMPTS_SHOWN:] for key, tries in list(retried.items())[:_RETRIED_SHOWN]},
+        retried=retried_shown,
         retried_count=len(retried),
         site_file=as_site_file(figures),
         version=__version__,
@@ -80,7 +93,7 @@ def render_page(run: RunFolder) -> str:
         span=_show_span,
         cores=lambda count: f"{count:.2f}".rstrip("0").removesuffix("."),
         moment=lambda at: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(at)),
-        safe=hide,
+        safe=partial(without_secrets, known={*known, *secrets_in(read_environment(run))}),
     )
     return printable(page)
 
@@ -89,10 +102,10 @@ def _show_span(seconds: float) -> str:
     return f"{seconds:.2g}s" if 0.01 <= seconds < 9.5 else show_duration(seconds)
 
 
-def _cause(run: RunFolder, group: FailureGroup, hide: Hide) -> Cause:
+def _cause(run: RunFolder, group: FailureGroup, hide_for: Callable[[Shard], Hide]) -> Cause:
     """Its examples differ in how their stderr ends, where the members do."""
     kinds = by_last_words(run, group)[:_EXAMPLES_IN_A_GROUP]
-    examples = [_example(run, members[0], hide) for members in kinds]
+    examples = [_example(run, members[0], hide_for(members[0].shard)) for members in kinds]
     return Cause(group.error_type, show_members(group.members), len(group.members), examples)
 
 

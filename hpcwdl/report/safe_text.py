@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from hpcwdl.masking import SHORTEST_SECRET, mask
 from hpcwdl.transfer.urls import redact
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
@@ -18,7 +19,6 @@ _LABELLED_SECRET = re.compile(
     | authorization ["']? : [ ]? ["']? (?:bearer|basic|token) [ ]
     ) [^\s"']+"""
 )
-_SHORTEST_SECRET = 8
 
 
 def printable(text: str) -> str:
@@ -39,8 +39,7 @@ def last_lines(log: str, count: int) -> list[str]:
 
 def without_secrets(text: str, known: Iterable[str] = ()) -> str:
     """Hides URLs' credentials and queries, and values that are labelled as passwords, tokens or keys."""
-    for secret in known:
-        text = text.replace(secret, "***")
+    text = mask(text, known)
     if "://" in text:
         text = _URL.sub(lambda url: redact(url[0]), text)
     return _LABELLED_SECRET.sub(r"\1***", text)
@@ -49,7 +48,7 @@ def without_secrets(text: str, known: Iterable[str] = ()) -> str:
 def secrets_in(environment: Mapping[str, str]) -> list[str]:
     """A task may print them without their names."""
     values = (value for name, value in environment.items() if re.search(_SECRET_NAME, name, re.IGNORECASE))
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+    return [value for value in values if len(value) >= SHORTEST_SECRET]
 
 
 def spreadsheet_cell(text: str) -> str:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from hpcwdl.errors import did_you_mean
 from hpcwdl.tes.task import Input, Output, Task
+from hpcwdl.transfer.urls import redact
 
 _FILE_FLAGS = ("--input", "--input-recursive", "--output", "--output-recursive")
 _FLAGS = ("--env", "--label", *_FILE_FLAGS)
@@ -51,9 +52,7 @@ def read_header(columns: Sequence[str]) -> tuple[dict[str, str], list[FileColumn
 
 
 def staged_path(column: FileColumn, url: str) -> str:
-    scheme, _, rest = url.rpartition("://")
-    if scheme.startswith("http"):
-        rest = rest.partition("?")[0].rpartition("@")[2]  # without credentials
+    scheme, _, rest = redact(url).rpartition("://")
     parts = ["_dotdot_" if part == ".." else part for part in rest.split("/") if part not in ("", ".")]
     return "/".join(["/mnt/data", "output" if column.is_output else "input", scheme or "file", *parts])
 

@@ -9,6 +9,7 @@ from hpcwdl.model import Json
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.tes.checks import Checker, TemplateChecks
 from hpcwdl.tes.forms import MAX_INDEXES, Source, read_variables
+from hpcwdl.tes.reserved import RESERVED, is_placed, is_read_by_command
 from hpcwdl.tes.schema import read_task
 from hpcwdl.tes.template import INDEX, PLACEHOLDER, merge, substitute, variables_of
 from hpcwdl.transfer.urls import redact
@@ -25,6 +26,7 @@ class Intake:
         self.problems = Problems()
         self.images: dict[str, None] = {}
         self._number: int | None = None  # of the row being checked
+        self._reserved: set[str] = set()  # such names that rows have had so far
 
     def run(self, keep: Keep, notify: Notify) -> None:
         """Raises BadInput, naming every bad row."""
@@ -74,11 +76,24 @@ class Intake:
             variables = variables_of(batch, index, row)
             checker.check_row(checks, index, variables, complain)
             checker.check_files(index, row, complain)
-            if "PATH" in variables:
-                checker.note("the variable PATH replaces the one that commands are looked up in")
+            if not RESERVED.isdisjoint(row):
+                self._check_reserved(row)
             if images_vary or not index:
                 self._note_images(batch.template, variables)
             self._count(row, keep)
+
+    def _check_reserved(self, row: dict[str, str]) -> None:
+        """A row's PATH or HOME is data. Where a command may expect it in the environment, do not guess."""
+        for name in sorted(RESERVED.intersection(row) - self._reserved):
+            self._reserved.add(name)
+            if is_placed(name, self.batch.template):
+                continue
+            advice = f'to set it, give the executor env: {{"{name}": "{{% {name} %}}"}}'
+            if is_read_by_command(name, self.batch.template):
+                problem = f"${name} could mean the system's or the column {name}"
+                self.problems.add(f"{self.source.file}: {problem}; rename the column, or {advice}")
+            else:
+                self.checker.note(f"the column {name} stays out of the environment; {advice}")
 
     def _partials(self, keep: Keep) -> None:
         for index, given in self.source.rows:

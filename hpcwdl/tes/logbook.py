@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from hpcwdl.masking import copy_masked, mask
 from hpcwdl.model import Json
 from hpcwdl.store.folder import ShardFolder
 from hpcwdl.tes.task import Logbook
@@ -31,12 +31,13 @@ def record_start(book: Logbook) -> None:
 
 def record_end(book: Logbook, logs: list[str], facts: dict[str, Json], failure: str | None) -> None:
     """The marker goes last, so that whoever sees it finds the rest."""
+    failure = mask(failure, book.secrets)
     with _sending(f"{book.stem}.log") as log:
         for key, first in book.calls.items():
             for folder in map(ShardFolder, [first, *sorted(glob.glob(f"{glob.escape(first)}.try*"))]):
                 log.write(f"## {key}\n".encode())
-                _append(log, [folder.stdout, folder.stderr])
-        _append(log, logs)
+                _append(log, [folder.stdout, folder.stderr], book.secrets)
+        _append(log, logs, book.secrets)
         if failure:
             log.write(f"hpcwdl: {failure}\n".encode(errors="replace"))
     outcome = {"end_time": now(), "status": 1 if failure else 0, "error": failure}
@@ -47,10 +48,10 @@ def record_end(book: Logbook, logs: list[str], facts: dict[str, Json], failure: 
     _withdraw(f"{book.stem}.{stale}")
 
 
-def _append(log: BinaryIO, paths: list[str]) -> None:
+def _append(log: BinaryIO, paths: list[str], secrets: list[str]) -> None:
     for path in paths:
         with suppress(FileNotFoundError), open(path, "rb") as part:
-            shutil.copyfileobj(part, log)
+            copy_masked(part, log, secrets)
 
 
 def _pretty(record: Json) -> bytes:

@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from hpcwdl.attempt import Attempt, Command
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
+from hpcwdl.masking import keeping_private
 from hpcwdl.model import Image, Shard
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.stamps import stamp_files
 from hpcwdl.store.values import digest, unstow
 from hpcwdl.tes.places import declared_path
+from hpcwdl.tes.secrets import secrets_of, written_variables
 from hpcwdl.tes.staging import Stage, is_device
 from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
 from hpcwdl.tes.template import Batch, read_batch, task_of
@@ -51,7 +53,8 @@ class Runner:
             outputs = [replace(output, url=None) for output in task.outputs]
             task = replace(task, outputs=outputs, logbook=None, manifest=None, root=None)
             aside = f"{attempt.folder.path}/downloads"
-        with _logged(task.logbook, attempt):
+        secrets = secrets_of(task) + written_variables(task)
+        with keeping_private(attempt.folder, secrets), _logged(task.logbook, attempt):
             images = dict(zip(task.images(), attempt.images, strict=False))
             contained = [executor.image in images for executor in task.executors]
             with _failing_as(ErrorType.INPUT):

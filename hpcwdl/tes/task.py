@@ -55,6 +55,7 @@ class Logbook(Struct, omit_defaults=True):
     opens: bool = True  # the job starts with this task
     closes: bool = True  # and succeeds with it
     calls: dict[str, str] = {}  # the keys and folders of earlier shards, whose output the log begins with
+    secrets: list[str] = []  # masked in all that is sent
 
 
 class Task(Struct, omit_defaults=True):
@@ -69,6 +70,7 @@ class Task(Struct, omit_defaults=True):
     shared_destinations: bool = False  # other shards may deliver under the same URLs
     root: str | None = None  # where to stage, if not in the shard's folder
     logbook: Logbook | None = None
+    secrets: list[str] = []  # of the variables that are in no executor's environment
 
     def images(self) -> list[str]:
         """In the order of `Shard.images`."""

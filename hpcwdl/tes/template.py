@@ -6,11 +6,13 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from hpcwdl.masking import secrets_among
 from hpcwdl.model import Json
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes import dsub
 from hpcwdl.tes.places import anchor, locate
+from hpcwdl.tes.reserved import withheld
 from hpcwdl.tes.task import Task
 
 INDEX = "TASK_INDEX"
@@ -86,13 +88,16 @@ def template_of(batch: Batch, row: dict[str, Json]) -> dict[str, Json]:
 
 
 def task_of(batch: Batch, index: int, row: dict[str, Json]) -> Task:
-    fields = template_of(batch, row)
+    fields = template = template_of(batch, row)
     variables = {}
     if batch.form != "task":
         variables = variables_of(batch, index, row)
         fields = substitute(fields, variables)
     task = msgspec.convert(fields, Task)
     exported = {name: value for name, value in variables.items() if name.isidentifier() and name.isascii()}
+    for name in withheld(exported, row if batch.form == "vars" else (), template):
+        del exported[name]
+    task.secrets = secrets_among(item for item in variables.items() if item[0] not in exported)
     for executor in task.executors:
         executor.env = exported | executor.env
     dsub.add_files(task, batch.file_columns, row)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.frontend import Prepared
+from hpcwdl.masking import secrets_among, url_secrets
 from hpcwdl.model import Json
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publish
@@ -21,7 +22,7 @@ from hpcwdl.tes.places import is_within, join
 from hpcwdl.tes.task import Executor, Input, Logbook, Task
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycles
-from hpcwdl.tibanna.description import FieldError, as_list, without_secrets
+from hpcwdl.tibanna.description import FieldError, as_list, public_record
 from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT, map_leaves
 from hpcwdl.tibanna.job import DiskRule, Instance, Job, Jobs, group_folder, jobs_file, names_file
 from hpcwdl.tibanna.reading import Draft, reporting
@@ -108,10 +109,13 @@ class Builder:
         return dict(names)
 
     def _job(self, draft: Draft) -> Job:
-        record = without_secrets({section: draft.document[section] for section in ("args", "config")})
+        command = shell_text(draft.description.args.command or "")
+        secrets = secrets_among(draft.env.items()) + (url_secrets(command) if "://" in command else [])
+        record = public_record(draft.document, secrets)
         record["Job"] = {"JOBID": draft.jobid, "run": self._run.path}
         errors = draft.description.args.custom_errors + draft.description.custom_errors
-        return Job(draft.jobid, draft.request, Logbook(draft.log_stem, record), custom_errors=errors)
+        logbook = Logbook(draft.log_stem, record, secrets=secrets)
+        return Job(draft.jobid, draft.request, logbook, custom_errors=errors)
 
     def _check_needs(self, draft: Draft, job: Job) -> None:
         if draft.language == "cwl":

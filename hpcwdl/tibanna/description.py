@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from hpcwdl.errors import did_you_mean
+from hpcwdl.masking import MASK, is_secret_name, mask, url_secrets
 from hpcwdl.model import CustomError, Json
 from hpcwdl.readers.cells import plain
 from hpcwdl.transfer.urls import is_url, redact
@@ -161,9 +162,22 @@ def unused_fields(document: dict[str, Json]) -> tuple[list[str], list[str]]:
     return cloud, unknown
 
 
-def without_secrets(value: Json) -> Json:
+def public_record(document: dict[str, Json], secrets: list[str]) -> dict[str, Json]:
+    """A description as the log bucket gets it. Of `input_env` it has only the names."""
+    record = {section: mask(_without_secrets(document[section]), secrets) for section in ("args", "config")}
+    args = record["args"]
+    if variables := document["args"].get("input_env"):
+        args["input_env"] = dict.fromkeys(variables, MASK)
+    if parameters := args.get("input_parameters"):
+        parameters |= {name: MASK for name in parameters if is_secret_name(name)}
+    return record
+
+
+def _without_secrets(value: Json) -> Json:
     if isinstance(value, dict):
-        return {key: without_secrets(item) for key, item in value.items() if key.lower() not in SECRETS}
+        return {key: _without_secrets(item) for key, item in value.items() if key.lower() not in SECRETS}
     if isinstance(value, list):
-        return [without_secrets(item) for item in value]
-    return redact(str(value)) if isinstance(value, str) and is_url(value) else plain(value)
+        return [_without_secrets(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        return redact(str(value)) if is_url(value) else mask(str(value), url_secrets(value))
+    return plain(value)

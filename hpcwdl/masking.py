@@ -1,0 +1,126 @@
+"""Recognising secrets among a task's variables, and keeping them out of what others can read."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from hpcwdl.errors import ShardError
+from hpcwdl.model import Json
+from hpcwdl.store.folder import ShardFolder
+
+MASK = "***"
+SHORTEST_SECRET = 8  # for a value whose name does not give it away
+_SHORTEST_MASKED = 4  # masking "1" or "no" wherever it stands would garble a log
+_CHUNK_BYTES = 1 << 20
+
+# These patterns stay text, since most elements never need them compiled.
+_SECRET_NAME = (
+    r"(?i)pass(word|wd|phrase)|secret(?![eio])|credential|authoriz|webhook|token(?!i[sz]|s)"
+    r"|(api|access|account|private|licen[sc]e|ssh)[_.-]?key"
+    r"|(^|[_.-])(pass|pw|key|auth|creds?|cookie|bearer|jwt|dsn)$|_(pat|pwd)$"
+)
+# QC_PASS=true and OBJECT_KEY=reads/a.fq are not what their names suggest.
+_ORDINARY_VALUE = r"(?i)true|false|pass|fail|none|null|[\w./-]*/[\w.-]+\.[a-z]\w{0,4}"
+_IDENTIFIER_NAME = r"(?i)sample|md5|sha\d|checksum|digest|commit|(^|_)(name|id|label)$"
+# A long run of letters and digits without the separators that names have.
+_RANDOM = r"(?=[A-Za-z0-9+]*\d)(?=[A-Za-z0-9+]*[A-Za-z])[A-Za-z0-9+]{20}"
+_URL_USER = r"://([^/?#\s]+)@|://([^/?#:\s]*:(?!\d*(?:[/?#]|$))[^@\s]+)@"
+_QUERY = r"\?([\w.%-]+=[^\s'\"]+)"
+
+
+def is_secret_name(name: str) -> bool:
+    return re.search(_SECRET_NAME, name) is not None
+
+
+def is_identifier_name(name: str) -> bool:
+    """Whether it names a sample or a checksum, whose value may look random and is no secret."""
+    return re.search(_IDENTIFIER_NAME, name) is not None and not is_secret_name(name)
+
+
+def is_secret(name: str, value: str) -> bool:
+    if is_secret_name(name):
+        return re.fullmatch(_ORDINARY_VALUE, value) is None
+    return bool(re.search(_RANDOM, value)) and not (re.match(r"/|\w+://", value) or is_identifier_name(name))
+
+
+def url_secrets(text: str) -> list[str]:
+    """The logins and queries of the URLs in a text, and their longer parts, which may be printed alone."""
+    found = []
+    if "@" in text:
+        for match in re.finditer(_URL_USER, text):
+            login = match[1] or match[2]
+            found += [login, login.partition(":")[2]]
+    if "?" in text:
+        for query in re.findall(_QUERY, text):
+            values = (pair.partition("=")[2] for pair in query.split("&"))
+            found += [query, *(value for value in values if len(value) >= SHORTEST_SECRET)]
+    return [secret for secret in found if len(secret) >= _SHORTEST_MASKED]
+
+
+def secrets_among(variables: Iterable[tuple[str, str]]) -> list[str]:
+    """What can be told for a secret: by its variable's name, by looking random, or by its place in a URL."""
+    found = []
+    for name, value in variables:
+        if len(value) < _SHORTEST_MASKED:
+            continue
+        found += url_secrets(value)
+        if is_secret(name, value):
+            # A key of several lines is seldom printed whole.
+            found += [value, *(line for line in value.splitlines() if len(line) >= SHORTEST_SECRET)]
+    return list(dict.fromkeys(found))
+
+
+def mask(value: Json, secrets: Iterable[str]) -> Json:
+    """A text, or every text in a JSON value, with the secrets replaced."""
+    ordered = sorted(secrets, key=len, reverse=True)
+
+    def within(item: Json) -> Json:
+        if isinstance(item, str):
+            for secret in ordered:
+                item = item.replace(secret, MASK)
+            return item
+        if isinstance(item, list):
+            return [within(member) for member in item]
+        return {key: within(member) for key, member in item.items()} if isinstance(item, dict) else item
+
+    return within(value) if ordered else value
+
+
+def copy_masked(source: BinaryIO, target: BinaryIO, secrets: Iterable[str]) -> None:
+    """Copy a log of any size, replacing also the secrets that lie across two reads."""
+    ordered = sorted(map(os.fsencode, secrets), key=len, reverse=True)
+    pattern = re.compile(b"|".join(map(re.escape, ordered)) or b"(?!)")
+    held_back = len(ordered[0]) - 1 if ordered else 0
+    pending = b""
+    while True:
+        chunk = source.read(_CHUNK_BYTES)
+        pending += chunk
+        decided = max(0, len(pending) - held_back) if chunk else len(pending)
+        done = 0
+        for match in pattern.finditer(pending) if ordered else ():
+            if match.start() >= decided:
+                break
+            target.write(pending[done : match.start()] + MASK.encode())
+            done = match.end()
+        target.write(pending[done:decided])
+        pending = pending[max(done, decided) :]
+        if not chunk:
+            return
+
+
+@contextmanager
+def keeping_private(folder: ShardFolder, secrets: list[str]) -> Iterator[None]:
+    """If an attempt has secrets, close its folder to others and keep them out of its failure's reason."""
+    if secrets:
+        os.chmod(folder.path, os.stat(folder.path).st_mode & ~0o077)
+        # The logs have modes of their own, since a later run may link them into another folder.
+        for log in (folder.stdout, folder.stderr):
+            os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))
+    try:
+        yield
+    except ShardError as error:
+        if secrets:
+            raise ShardError(error.error_type, mask(str(error), secrets)) from None
+        raise
