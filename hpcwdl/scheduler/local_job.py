@@ -16,21 +16,21 @@ from hpcwdl.store.files import mark, read_bytes
 CANCELLED = Ending(ErrorType.CANCELLED, "CANCELLED")
 
 
-class Submitted(Struct, frozen=True, tag=True):
+class Submitted(Struct, frozen=True, tag="Submitted"):
     name: str
     elements: int
     log_folder: str
     driver: ProcessId
 
 
-class Started(Struct, frozen=True, tag=True):
+class Started(Struct, frozen=True, tag="Started"):
     index: int
     process: ProcessId
     share: Share
     end_time: int | None
 
 
-class Ended(Struct, frozen=True, tag=True):
+class Ended(Struct, frozen=True, tag="Ended"):
     index: int
     ending: Ending
 

@@ -17,23 +17,25 @@ _SUFFIX = ".journal"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
-class Record(Struct, tag=True, omit_defaults=True):
+class Record(Struct, omit_defaults=True):
+    """One line of a journal. Its tag is in stored runs, and stays when its class is renamed."""
+
     time: float
 
 
-class Began(Record):
+class Began(Record, tag="Began"):
     pass
 
 
-class Allocated(Record):
+class Allocated(Record, tag="Allocated"):
     allocation: Allocation
 
 
-class Started(Record):
+class Started(Record, tag="Started"):
     position: int
 
 
-class Finished(Record):
+class Finished(Record, tag="Finished"):
     position: int
     failure: Failure | None = None
     outputs: dict[str, Json] = {}
@@ -47,11 +49,11 @@ class Finished(Record):
     output_stamp: str = ""
 
 
-class Idle(Record):
+class Idle(Record, tag="Idle"):
     """It has nothing to run and lingers for more."""
 
 
-class Left(Record):
+class Left(Record, tag="Left"):
     troubled: bool = False  # by a signal; the scheduler has more to say
 
 

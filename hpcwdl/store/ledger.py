@@ -23,30 +23,30 @@ from hpcwdl.store.queue import Tries
 FinalState = Literal["succeeded", "failed", "cancelled"]
 
 
-class Event(Struct, tag=True, omit_defaults=True):
-    pass
+class Event(Struct, omit_defaults=True):
+    """One decision. Its tag is in stored runs, and stays when its class is renamed."""
 
 
-class QueueOpened(Event):
+class QueueOpened(Event, tag="QueueOpened"):
     queue: int
     placement: Placement
     alone: bool = False  # each element runs one shard
 
 
-class Queued(Event):
+class Queued(Event, tag="Queued"):
     queue: int
     first: int
     end: int
 
 
-class Halted(Event):
+class Halted(Event, tag="Halted"):
     """The queue gets no more arrays; what its elements leave fails like this."""
 
     queue: int
     failure: Failure
 
 
-class Submitting(Event):
+class Submitting(Event, tag="Submitting"):
     """Committed before sbatch, so that a job is never unknown."""
 
     job: int
@@ -57,12 +57,12 @@ class Submitting(Event):
     home: int = 0
 
 
-class Submitted(Event):
+class Submitted(Event, tag="Submitted"):
     job: int
     id: str
 
 
-class Noticed(Event):
+class Noticed(Event, tag="Noticed"):
     """The scheduler no longer has an element (or, with no name, the job) that had not said goodbye."""
 
     job: int
@@ -71,23 +71,23 @@ class Noticed(Event):
     node: str = ""
 
 
-class Closed(Event):
+class Closed(Event, tag="Closed"):
     job: int
     barren: bool = False  # its elements died before they started any shard
 
 
-class Woke(Event):
+class Woke(Event, tag="Woke"):
     job: int
 
 
-class Rested(Event):
+class Rested(Event, tag="Rested"):
     """A helper job left in good order."""
 
     job: int
     requeued: bool = False
 
 
-class Judged(Event):
+class Judged(Event, tag="Judged"):
     """An attempt does not count, whatever it reports later. A retry or a Failed comes with it."""
 
     queue: int
@@ -95,7 +95,7 @@ class Judged(Event):
     failure: Failure | None = None  # None where it never started, or was killed for a neighbour's sake
 
 
-class Failed(Event):
+class Failed(Event, tag="Failed"):
     """A shard's last attempt, with all that the error JSON says of it."""
 
     shard: Shard
@@ -111,7 +111,7 @@ class Failed(Event):
     duration: float = -1
 
 
-class Reused(Event):
+class Reused(Event, tag="Reused"):
     key: str
     call: str
     digest: str
@@ -119,22 +119,22 @@ class Reused(Event):
     finished: Finished
 
 
-class Faulted(Event):
+class Faulted(Event, tag="Faulted"):
     """A failure outside any task."""
 
     reason: str
 
 
-class Stopped(Event):
+class Stopped(Event, tag="Stopped"):
     reason: str
     cancelled: bool
 
 
-class Ended(Event):
+class Ended(Event, tag="Ended"):
     state: FinalState
 
 
-class Reopened(Event):
+class Reopened(Event, tag="Reopened"):
     """The user resubmitted these shards."""
 
     keys: list[str]
