@@ -1,6 +1,6 @@
 """Run WDL, TES batches and Tibanna jobs on Slurm as job arrays. See docs/python.md."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Every element imports this package, so its names are imported only when they are used.
 _HOMES = {

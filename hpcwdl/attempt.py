@@ -48,16 +48,8 @@ class Attempt(Struct):
     # A runner adds these as it learns them; they are recorded after a failure too.
     outputs: dict[str, Json] = {}
     output_paths: list[str] = []  # the local files and folders among the outputs
-    # Taken before the command starts; see Runner.fingerprint.
-    fingerprint: dict[str, str] = {}
 
 
 class Runner(Protocol):
     def run(self, attempt: Attempt) -> None:
         """Carry the shard out and fill in the attempt's outputs. Raises ShardError."""
-
-    def fingerprint(self, shard: Shard) -> dict[str, str]:
-        """Short digests of all that decides the shard's outputs, but for its image. --reuse compares them.
-
-        The keys explain a miss to the user: "task text", "input reads". Empty means never reuse.
-        """

@@ -11,6 +11,7 @@ from typing import Protocol
 from hpcwdl.model import CustomError, Json, Shard
 from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
 
 Notify = Callable[[str], None]
 
@@ -38,6 +39,7 @@ class Prepared:
     totals: dict[str, int] = field(default_factory=dict)  # shards per call, where known beforehand
     # A stand-in shard for each later call that is sure to run and whose request needs no result.
     foreseen: list[Shard] = field(default_factory=list)
+    imported: list[str] = field(default_factory=list)  # the local files that were read with the documents
 
 
 class Plan(Protocol):
@@ -53,8 +55,8 @@ class Plan(Protocol):
         The work done is in proportion to the shards returned, however large the run.
         """
 
-    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
-        """Accept what the runner returned for a shard that `take` gave."""
+    def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
+        """Accept what the runner returned for a shard that `take` gave, and the name of that execution."""
 
     def faults(self) -> list[str]:
         """Failures outside any task so far, each with its file and line."""
@@ -64,6 +66,9 @@ class Plan(Protocol):
 
     def outputs(self) -> dict[str, Json] | None:
         """The content of outputs.json. Asked once nothing is ready or running; None after a fault."""
+
+    def output_paths(self) -> Iterable[str]:
+        """The files and folders in `outputs` that the run has made or delivered."""
 
     def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
         """The document's own names for this shard's failures."""
@@ -88,5 +93,7 @@ class FrontEnd(Protocol):
     def prepare(self, submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
         """Validate everything and copy it into `run.documents`. Raises BadInput."""
 
-    def open_plan(self, run: RunFolder, site: Site, saved: bytes | None) -> Plan:
+    def open_plan(
+        self, run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None
+    ) -> Plan:
         """The plan of a prepared run: new, or as it was saved."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hpcwdl.api.documents import PathLike, ignore
+from hpcwdl.api.edits import notice_of_edits
 from hpcwdl.api.options import read_memory, read_only, read_time
 from hpcwdl.engine import intervene
 from hpcwdl.engine.context import Context
@@ -135,16 +136,19 @@ class Run:
         partition: str | None = None,
         account: str | None = None,
         qos: str | None = None,
+        keep_finished: bool = False,
         wait: bool = False,
         watch: Watch | None = None,
         notify: Notify | None = None,
     ) -> int:
-        """Run again what failed or was cancelled, then the rest. Returns how many shards that is."""
+        """Run again what failed, was cancelled or is out of date, then the rest. Returns how many shards."""
         notify = notify or ignore
-        change = intervene.Change(read_memory(memory), read_time(time), read_only(only))
+        change = intervene.Change(read_memory(memory), read_time(time), read_only(only), keep_finished)
         context = Context(self.folder, notify)
         choices = {"partition": partition, "account": account, "qos": qos}
         context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
+        if notice := notice_of_edits(self.folder, self.info):
+            notify(notice)
         with self.interruptible(notify):
             count, status = intervene.resubmit(context, change, wait=wait, watch=watch)
         if wait and status is None:

@@ -11,8 +11,10 @@ from typing import Literal, TypedDict
 from typing_extensions import Unpack
 
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
+from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
 from hpcwdl.api.run import Run, open_run
+from hpcwdl.cache import index
 from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine.context import Context, front_end
 from hpcwdl.engine.drivers import Watch
@@ -28,7 +30,7 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
 from hpcwdl.store.files import publish_record, unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
-from hpcwdl.store.info import FORMAT, RunInfo, save_environment
+from hpcwdl.store.info import ALL_RUNS, FORMAT, RunInfo, save_environment
 
 Files = PathLike | Sequence[PathLike]
 Inputs = PathLike | dict[str, Json] | None
@@ -51,7 +53,7 @@ class Options(TypedDict, total=False):
     qos: str | None
     time: str | None
     max_parallel: int | None
-    reuse: PathLike | None
+    reuse: PathLike | Run | Sequence[PathLike | Run] | None  # or "all"
     fail_fast: bool
     notify: Notify | None  # is given each message meant for the user
 
@@ -153,16 +155,10 @@ def _prepare(
         qos=options.get("qos"),
         time=read_time(options.get("time")),
     )
-    site, max_parallel, reuse = (
-        load_site(site_file, overrides),
-        options.get("max_parallel"),
-        options.get("reuse"),
-    )
+    site, max_parallel = load_site(site_file, overrides), options.get("max_parallel")
     if max_parallel is not None and max_parallel < 1:
         raise BadInput("--max-parallel: must be at least 1")
-    earlier = open_run(reuse) if reuse else None
-    if earlier and (moved := earlier.info.displacement(earlier.folder)):
-        raise BadInput(f"--reuse: {reuse} cannot be reused: {moved}")
+    reuse = _runs_to_reuse(options.get("reuse"))
     kind, submission = identify(
         Submission(
             files=_paths(file),
@@ -196,14 +192,29 @@ def _prepare(
         containers=submission.containers,
         fail_fast=options.get("fail_fast", False),
         max_parallel=max_parallel,
-        reuse=earlier.info.folder if earlier else None,
+        reuse=reuse,
         site_file=str(site_file.absolute()) if site_file else None,
     )
     os.mkdir(run.ledger)
+    record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
     save_environment(run, os.environ)
     publish_record(run.settings, site)
     publish_record(run.info, info)
     return Context(run, notify, rehearsal=rehearsal), prepared
+
+
+def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> list[str] | None:
+    folders = []
+    for each in [given] if isinstance(given, str | os.PathLike | Run) else given or ():
+        if each == ALL_RUNS:
+            index.catch_up()
+            folders.append(ALL_RUNS)
+        elif each:
+            earlier = each if isinstance(each, Run) else open_run(each)
+            if moved := earlier.info.displacement(earlier.folder):
+                raise BadInput(f"--reuse: {each} cannot be reused: {moved}")
+            folders.append(earlier.info.folder)
+    return list(dict.fromkeys(folders)) or None
 
 
 def _choose_executor(site: Site, notify: Notify) -> Literal["slurm", "local"]:

@@ -35,10 +35,11 @@ _RUN = typer.Argument(metavar="RUN", help="A run's folder or its id.", autocompl
 RunName = Annotated[str, _RUN]
 OptionalRunName = Annotated[str | None, _RUN]
 Reuse = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(
         metavar="RUN",
-        help="Take over the finished shards of an earlier run where task, inputs and image are unchanged.",
+        help="Take over the finished shards of an earlier run where task, inputs and image are unchanged. "
+        "Repeat it for several runs, or give `all` for all of yours.",
         autocompletion=_complete_run,
     ),
 ]

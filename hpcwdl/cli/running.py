@@ -161,6 +161,10 @@ def resubmit(
     only: Annotated[
         str | None, typer.Option(metavar="INDEXES", help="Only the shards with these indexes, like 3,7-9.")
     ] = None,
+    keep_finished: Annotated[
+        bool,
+        typer.Option("--keep-finished", help="Keep finished shards even if their input files have changed."),
+    ] = False,
     wait: options.Wait = False,
     site: options.SiteFile = None,
     partition: options.Partition = None,
@@ -169,7 +173,7 @@ def resubmit(
 ) -> None:
     """Run again what failed, was lost or was cancelled.
 
-    Then the rest of the workflow follows. Shards that succeeded are kept.
+    Then the rest of the workflow follows. Shards that succeeded are kept, unless their inputs have changed.
 
     \b
     Examples:
@@ -179,7 +183,7 @@ def resubmit(
     """
     choices: dict[str, Any] = {"memory": memory, "time": time, "only": only, "site": site}
     choices |= {"partition": partition, "account": account, "qos": qos}
-    if every and (run or wait or any(choice is not None for choice in choices.values())):
+    if every and (run or wait or keep_finished or any(choice is not None for choice in choices.values())):
         raise BadInput("--all takes no run and no other option")
     if every:
         return _sweep()
@@ -189,7 +193,7 @@ def resubmit(
     from hpcwdl.api.run import open_run
     from hpcwdl.cli.progress import following
 
-    opened = open_run(run)
+    opened, choices["keep_finished"] = open_run(run), keep_finished
     if wait:
         with following() as progress:
             opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)

@@ -34,6 +34,11 @@ class Book:
     def move(self, source: str, place: str) -> None:
         self._entry.moves.append((self._relative(source), self._relative(place)))
 
+    def commit_folders(self) -> None:
+        """Commit if something is waiting to be moved into place."""
+        if self._entry.moves:
+            self.commit()
+
     def enqueue(self, ticket: Ticket, placement: Placement, *, alone: bool = False) -> None:
         self._tickets.setdefault((placement, alone), []).append(ticket)
 

@@ -4,11 +4,11 @@ import os
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from hpcwdl import boot
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.engine import STANDBY_SECONDS, Engine
-from hpcwdl.engine.feed import Outdated
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.report.status import Status, summarise
@@ -66,18 +66,16 @@ def attend(engine: Engine, watch: Watch | None, *, guarded: bool = False) -> Sta
 
 def follow(run: RunFolder, notify: Notify, watch: Watch | None) -> Status:
     """Stay until the run ends, moving it on whenever nobody else does."""
-    snapshot, complaint = True, ""
+    complaint = ""
     while True:
         try:
             context = Context(run, notify)
             if status := _look_on(context, watch):
                 return status
-            with Engine(context, snapshot=snapshot) as engine:
+            with Engine(context) as engine:
                 return attend(engine, watch)
         except ledger.Superseded:
             continue
-        except Outdated:
-            snapshot = False
         except (OSError, Unreachable) as error:
             if not os.path.exists(run.info):
                 raise HpcwdlError(f"the run's folder is gone: {run.path}") from None
@@ -132,16 +130,9 @@ def pass_over(engine: Engine, seconds: float) -> bool:
 
 def move_on(context: Context, seconds: float) -> bool:
     """One pass, unless another process is at it. False if nothing will carry the run on afterwards."""
-    for snapshot in (True, False):
-        if lease.is_held(context.run):
-            break
-        try:
-            with Engine(context, snapshot=snapshot) as engine:
-                return pass_over(engine, seconds)
-        except Outdated:
-            continue
-        except ledger.Superseded:
-            break
+    if not lease.is_held(context.run):
+        with suppress(ledger.Superseded), Engine(context) as engine:
+            return pass_over(engine, seconds)
     return True
 
 

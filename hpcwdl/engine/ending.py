@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from contextlib import suppress
 
 import msgspec
@@ -22,6 +23,10 @@ def decide_end(context: Context, book: Book, feed: Feed) -> None:
     run, info, tally = context.run, context.info, book.tally
     outputs = None if tally.failed or tally.faults or tally.stopped else feed.plan.outputs()
     feed.record_faults()
+    if outputs is not None and (missing := _missing_outputs(context, feed, tally)):
+        more = f" and {len(missing) - 1:,} more are" if len(missing) > 1 else " is"
+        book.decide(ledger.Faulted(f"the output {missing[0]}{more} gone; resubmit makes it again"))
+        outputs = None
     if outputs is not None:
         book.decide(ledger.Ended("succeeded"))
         book.publish(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
@@ -30,6 +35,19 @@ def decide_end(context: Context, book: Book, feed: Feed) -> None:
         feed.plan.stopped(lambda: msgspec.json.decode(b"".join(error_document(run, info, tally))))
         book.publish(run.error, error_document(run, info, tally))
     book.commit()
+
+
+def _missing_outputs(context: Context, feed: Feed, tally: Tally) -> list[str]:
+    """A file that a node has just written may take a moment to show here."""
+    own = f"{context.run.path}/"
+    missing = [path for path in feed.plan.output_paths() if path.startswith(own) or not tally.keep_finished]
+    deadline, pause = time.monotonic() + context.site.limits.filesystem_delay * context.on_slurm, 0.1
+    while (missing := [path for path in missing if not os.path.exists(path)]) and time.monotonic() < deadline:
+        time.sleep(pause := min(2 * pause, 2))
+        for folder in set(map(os.path.dirname, missing)):
+            with suppress(OSError):
+                os.listdir(folder)  # makes an NFS client forget that a name was not there
+    return missing
 
 
 def _was_cancelled(tally: Tally) -> bool:

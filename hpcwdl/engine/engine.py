@@ -36,20 +36,20 @@ _MOST_DEPENDENCIES = 40
 class Engine:
     """Holds the run's lease while open. After an exception it must not be stepped again."""
 
-    def __init__(self, context: Context, *, snapshot: bool = True) -> None:
+    def __init__(self, context: Context) -> None:
         self.context = context
         self._lease = Lease(context.run)
         self._done, self._lost = threading.Event(), False
         threading.Thread(target=self._keep_lease, daemon=True).start()
         try:
-            self._assemble(snapshot)
+            self._assemble()
         except BaseException:
             self.release()
             raise
 
-    def _assemble(self, snapshot: bool) -> None:
+    def _assemble(self) -> None:
         context = self.context
-        reader = RunReader(context.run, snapshot=snapshot)
+        reader = RunReader(context.run)
         self._saved_plan = reader.saved_plan()
         if reader.resumed and not self._saved_plan and not reader.tally.state:
             # A new plan needs every result, and a snapshot has only those that the old one had not taken.
@@ -204,6 +204,8 @@ class Engine:
         """A snapshot spares the next engine, and `status`, from reading the whole run."""
         began = time.time()
         self.book.commit()
+        if "feed" in vars(self):
+            self.feed.update_index()
         with suppress(OSError, OverflowError):
             self.book.reader.save(b"" if self.tally.state else self.feed.save())
         self._saved_at, self._saving_took, self._unsaved = time.time(), time.time() - began, False

@@ -9,7 +9,6 @@ from contextlib import suppress
 from hpcwdl.engine.alarm import MOST_DEATHS
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.engine import Engine
-from hpcwdl.engine.feed import Outdated
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.scheduler.allocation import element_identity
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
@@ -28,7 +27,7 @@ def log(message: str) -> None:
 
 def main(run_path: str, token: str, number: str) -> int:
     gc.enable()
-    run, began, snapshot = RunFolder(run_path), time.time(), True
+    run, began = RunFolder(run_path), time.time()
     while os.path.exists(run.info):
         context = Context(run, log, helper=int(number))
         if context.info.token != token:
@@ -37,15 +36,13 @@ def main(run_path: str, token: str, number: str) -> int:
         deadline = began + _WORKING_SHARE * context.site.helper.time
         try:
             # It takes the lease even from a live holder, since it could not tell whether that one will stay.
-            with Engine(context, snapshot=snapshot) as engine:
+            with Engine(context) as engine:
                 _serve(engine, int(number), me, began)
             break
         except ledger.Superseded:
             # Its rival may have committed once more and left, counting on this job.
             if lease.is_held(run):
                 break
-        except Outdated:
-            snapshot = False
         except (OSError, HpcwdlError) as error:
             log(str(error))
             if not isinstance(error, OSError | Unreachable):

@@ -1,27 +1,32 @@
 """What a user does to a run that has been submitted."""
 
 import os
+import re
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpcwdl.engine.alarm import MOST_DEATHS
 from hpcwdl.engine.census import Census
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.drivers import Watch, follow
 from hpcwdl.engine.engine import Engine
-from hpcwdl.engine.feed import Outdated
 from hpcwdl.engine.launch import launch, submit_first_jobs
 from hpcwdl.errors import BadInput, HpcwdlError, Problems, ShardError
 from hpcwdl.report.status import Status
 from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.site.placement import override
 from hpcwdl.store import lease, ledger
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import publish_record, read_bytes
+from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.seen import changed_since_seen, gone_around
 from hpcwdl.store.tally import Tally
 from hpcwdl.units import show_ranges
+
+if TYPE_CHECKING:
+    from hpcwdl.cache.recheck import Findings
 
 _CANCEL_PATIENCE = 120
 _SETTLE_PATIENCE = 4
@@ -31,6 +36,7 @@ class Change(NamedTuple):
     memory: int | None
     time: int | None
     only: list[range] | None
+    keep_finished: bool
 
 
 class Sight(NamedTuple):
@@ -53,7 +59,7 @@ def look(context: Context) -> Sight:
     at_work = sum(len(job.alive()) for job in tally.jobs.values())
     unseen = stuck or at_work > sum(state.phase == "running" for state in states)
     if (deserted or unseen) and not lease.is_held(run):
-        with suppress(ledger.Superseded, Outdated, OSError), Engine(context) as engine:
+        with suppress(ledger.Superseded, OSError), Engine(context) as engine:
             _settle(engine, _SETTLE_PATIENCE)
             tally = engine.tally
         if not tally.state and not deserted:
@@ -113,8 +119,7 @@ def resubmit(
     if count is None:
         context.notify(f"run {context.info.id} has succeeded; there is nothing to run again")
         return 0, None
-    context.notify(f"{count or 'no'} failed shard{' runs' if count == 1 else 's run'} again")
-    with suppress(Outdated, ledger.Superseded), Engine(context) as engine:
+    with suppress(ledger.Superseded), Engine(context) as engine:
         engine.feed.pull(0.5)
         engine.book.commit()
         submit_first_jobs(engine, refuse=False)
@@ -123,26 +128,68 @@ def resubmit(
 
 
 def _reopen(context: Context, change: Change) -> int | None:
-    """How many failures were taken back; None for a run that has succeeded."""
+    """How many shards were taken back; None for a run that has succeeded and whose results all stand."""
     while True:
         with suppress(ledger.Superseded), Engine(context) as engine:
             tally = engine.tally
-            with suppress(Outdated):
-                _settle(engine, _CANCEL_PATIENCE / 4)
-            if tally.state == "succeeded":
-                return None
+            _settle(engine, _CANCEL_PATIENCE / 4)
             if tally.stopped and not tally.state:
                 raise BadInput(
                     f"the run's jobs are still being stopped; try after `hpcwdl wait {context.info.id}`"
                 )
-            keys = _chosen(engine, change)
-            if keys or tally.state:
-                engine.book.decide(ledger.Reopened(keys, change.memory, change.time))
-                if os.path.exists(context.run.error):
-                    engine.book.move(context.run.error, context.run.earlier_error(tally.epoch))
-                engine.book.commit()
+            keys = [] if tally.state == "succeeded" else _chosen(engine, change)
+            findings = _recheck(engine, change)
+            if tally.state == "succeeded" and not _is_outdated(engine, findings, change):
+                return None
+            _take_back(engine, keys, findings, change)
             publish_record(context.run.settings, context.site)
-            return len(keys)
+            return len(keys) + len(findings.stale)
+
+
+def _recheck(engine: Engine, change: Change) -> "Findings":
+    from hpcwdl.cache.recheck import recheck
+
+    context = engine.context
+    if os.path.exists(context.run.downloads):
+        from hpcwdl.transfer.fetch import fetch_changed
+
+        # A TES shard fetches what it lacks by itself.
+        missing_too = context.info.kind != "tes" and engine.tally.state != "succeeded"
+        fetch_changed(context.run.downloads, context.notify, missing_too=missing_too)
+    engine.book.commit()
+    return recheck(context.run, engine.intake.images_at_hand, () if change.keep_finished else None)
+
+
+def _is_outdated(engine: Engine, findings: "Findings", change: Change) -> bool:
+    """Whether a fresh run would give something else than this one, which has succeeded."""
+    run = engine.context.run
+    if findings.stale or (not change.keep_finished and any(changed_since_seen(run))):
+        return True
+    listed = set(re.findall(r'"(/[^"]*)"', read_bytes(run.outputs).decode())) if findings.gone else set()
+    return any(not os.path.exists(path) and any(gone_around(path, findings.gone)) for path in listed)
+
+
+def _take_back(engine: Engine, keys: list[str], findings: "Findings", change: Change) -> None:
+    context, book, tally = engine.context, engine.book, engine.tally
+    run, succeeded = context.run, tally.state == "succeeded"
+    unchecked = [] if change.keep_finished else list(tally.open)
+    book.decide(
+        ledger.Reopened(keys, change.memory, change.time, findings.gone, unchecked, change.keep_finished)
+    )
+    for result_file, earlier in ((run.error, run.earlier_error), (run.outputs, run.earlier_outputs)):
+        if os.path.exists(result_file):
+            book.move(result_file, earlier(tally.epoch))
+    if succeeded:
+        save_environment(run, context.environment)
+    else:
+        context.notify(f"{len(keys) or 'no'} failed shard{' runs' if len(keys) == 1 else 's run'} again")
+    for result, reason in findings.stale:
+        book.decide(ledger.Withdrawn.of(result))
+        engine.intake.note_rerun(result.ticket.shard.key, reason, reason)
+    book.commit()
+    engine.intake.report_reruns()
+    if findings.stale:
+        context.notify("whatever depends on their results follows; --keep-finished would have kept them")
 
 
 def _chosen(engine: Engine, change: Change) -> list[str]:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from hpcwdl.engine.drivers import Watch, attend, pass_over, start_in_background
 from hpcwdl.engine.engine import Engine
-from hpcwdl.engine.feed import Outdated
 from hpcwdl.engine.jobs import Script
-from hpcwdl.errors import BadInput, ErrorType, Problems, ShardError
+from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, Problems, ShardError
 from hpcwdl.model import Shard
 from hpcwdl.report.status import Status
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.placement import override
 from hpcwdl.store import ledger
+from hpcwdl.store.files import read_tail
 from hpcwdl.store.queue import Tries
 
 _FIRST_SECONDS = 0.5
@@ -56,6 +56,13 @@ def rehearse(engine: Engine) -> list[Script]:
     engine.arrays.supply(gather=False, seconds=_REHEARSAL_SECONDS)
     for key, failed in engine.tally.failed.items():
         engine.context.notify(f"{key} would fail: {failed.failure.reason}")
+    if engine.context.info.reuse:
+        reused = sum(call.reused for call in engine.tally.calls.values())
+        engine.context.notify(
+            f"{reused:,} would be reused and {len(engine.tally.open):,} would be ready to run"
+        )
+        for line in read_tail(engine.context.run.reuse_log, 1 << 20).splitlines()[:PROBLEMS_SHOWN]:
+            engine.context.notify(line)
     return engine.jobs.rehearsed
 
 
@@ -89,7 +96,7 @@ def launch(engine: Engine, *, wait: bool, watch: Watch | None, first: bool) -> S
             start_in_background(context)
         elif not pass_over(engine, 0):
             _arrange_without_helper(engine)
-    except (ledger.Superseded, Outdated):
+    except ledger.Superseded:
         pass
     except (OSError, Unreachable) as error:
         if not wait:

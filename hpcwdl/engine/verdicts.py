@@ -81,7 +81,7 @@ class Verdicts:
         ticket = self._book.reader.ticket(queue.number, position)
         tries = replace(ticket.tries, serial=ticket.tries.serial + 1)
         self._book.decide(ledger.Judged(queue.number, position))
-        again = make_ticket(ticket.shard, ticket.digest, tries, ticket.images)
+        again = make_ticket(ticket.shard, ticket.digest, tries, ticket.images, ticket.requested)
         self._book.enqueue(again, queue.placement, alone=alone)
 
     def fail_waiting(self, queue: QueueTally, failure: Failure) -> None:
@@ -129,7 +129,9 @@ class Verdicts:
         except ShardError:
             return False
         self._book.enqueue(
-            make_ticket(shard, ticket.digest, tries, ticket.images), placement, alone=queue.alone
+            make_ticket(shard, ticket.digest, tries, ticket.images, ticket.requested),
+            placement,
+            alone=queue.alone,
         )
         return True
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from hpcwdl.attempt import Attempt, Command, Runner
+from hpcwdl.cache.recording import Recorder
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.masking import keeping_private, secrets_among
@@ -16,7 +17,6 @@ from hpcwdl.node.oom import OomCounter
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
-from hpcwdl.store.stamps import stamp_files, stamp_images
 
 _NEARLY_FULL_BYTES = 1 << 20
 
@@ -37,6 +37,7 @@ class Worker:
         self._allocation = allocation
         self._runners: dict[str, Runner] = {}
         self._oom = OomCounter()
+        self._recorder = Recorder(run)
 
     def carry_out(self, position: int, ticket: Ticket, folder: ShardFolder) -> Finished:
         if ticket.shard.kind not in self._runners:
@@ -86,6 +87,7 @@ class Worker:
         if shard.index:
             variables["TASK_INDEX"] = str(shard.index[-1])
         os.mkdir(folder.work)
+        self._recorder.begin(ticket, result)
         with self._launcher.shard(folder, variables) as tmpdir:
             attempt = Attempt(
                 shard,
@@ -102,9 +104,7 @@ class Worker:
             finally:
                 result.outputs = attempt.outputs
         result.output_paths = [path.removeprefix(f"{folder.path}/") for path in attempt.output_paths]
-        if attempt.fingerprint:
-            result.fingerprint = {**attempt.fingerprint, "image": stamp_images(ticket.images)}
-            result.output_stamp = stamp_files(folder.path, result.output_paths)
+        self._recorder.end(ticket, folder, result)
 
 
 def _disk_note(folder: ShardFolder) -> str:

@@ -34,7 +34,8 @@ def _collector_paused() -> Iterator[None]:
 def run_figures(run: RunFolder) -> figures.Figures:
     """What each call asked for and used, and what to ask for next time."""
     status = summarise(run, read_info(run), RunReader(run).tally)
-    return figures.work_out(status, list(History(run, brief=True).attempts()), time.time())
+    history = History(run, brief=True)
+    return figures.work_out(status, [*history.reused_attempts(), *history.attempts()], time.time())
 
 
 @_collector_paused()

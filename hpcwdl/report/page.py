@@ -54,9 +54,10 @@ class Cause(Struct):
 
 def render_page(run: RunFolder) -> str:
     tally = RunReader(run).tally
-    status, attempts = summarise(run, read_info(run), tally), list(History(run, brief=True).attempts())
+    history = History(run, brief=True)
+    status, attempts = summarise(run, read_info(run), tally), list(history.attempts())
     now = time.time()
-    figures = work_out(status, attempts, now)
+    figures = work_out(status, [*history.reused_attempts(), *attempts], now)
     timeline = Timeline(status.submitted, status.ended or now)
     groups = group_failures(tally)
     retried = _retried(attempts)

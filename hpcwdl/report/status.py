@@ -70,7 +70,6 @@ def summarise(
         call, running = tally.calls.get(name) or CallTally(), len(spent.get(name, ()))
         known = call.succeeded + failed[name] + running + waiting[name]
         total = max(known, info.totals.get(name, 0))
-        ran = call.succeeded - call.reused
         rows.append(
             CallStatus(
                 name=name,
@@ -82,7 +81,7 @@ def summarise(
                 cancelled=cancelled[name],
                 reused=call.reused,
                 retries=call.retries,
-                mean_seconds=call.seconds / ran if ran > 0 else None,
+                mean_seconds=call.seconds / call.succeeded if call.succeeded > 0 else None,
                 waiting_for=sorted(waiting_for.get(name, ())),
             )
         )
@@ -124,7 +123,7 @@ def _seconds_left(calls: list[CallStatus], spent: dict[str, list[float]]) -> flo
             begun = spent.get(call.name, [])
             # The first to finish are the quick ones, so one that is overdue is expected to be twice as late.
             rests = [abs(call.mean_seconds - seconds) for seconds in begun]
-            ran = call.succeeded - call.reused
+            ran = call.succeeded
             mean = (ran * call.mean_seconds + sum(begun) + sum(rests)) / (ran + len(begun))
             work += sum(rests) + call.waiting * mean
             longest = max(longest, mean if call.waiting else 0, *rests)

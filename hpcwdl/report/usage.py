@@ -17,7 +17,10 @@ class Spread(Struct):
 
 
 class CallUsage(Struct, rename="camel"):
-    """Memory is in bytes and time in seconds. Use is of the attempts that succeeded; hours are of all."""
+    """Memory is in bytes and time in seconds.
+
+    Use is of the attempts that succeeded, reused ones too. Hours are of all that ran in this run.
+    """
 
     call: str
     task: str | None  # None until a shard has been queued
@@ -72,10 +75,11 @@ def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) 
     seconds, peaks, waits = [], [], []
     for past in attempts:
         if past.visit and (span := running_span(past, now)):
-            held += (past.visit.allocation or past.placement).cpu * (span[1] - span[0])
-            waits.append(max(0, span[0] - past.queued))
+            if not past.reused:
+                held += (past.visit.allocation or past.placement).cpu * (span[1] - span[0])
+                waits.append(max(0, span[0] - past.queued))
             if finished := past.visit.finished:
-                used += finished.cpu_seconds
+                used += 0 if past.reused else finished.cpu_seconds
                 if past.succeeded:
                     seconds.append(span[1] - span[0])
                     peaks.append(finished.peak_memory or None)

@@ -10,12 +10,13 @@ from msgspec import Struct
 
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
-from hpcwdl.results.companions import data_names
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
-from hpcwdl.store.files import read_record
+from hpcwdl.store.companions import data_names
+from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.seen import read_seen
 
 _MOST_LINKS = 40  # in one path, as on Linux
 
@@ -37,6 +38,10 @@ def clean_run(run: RunFolder, *, dry_run: bool = False) -> Cleaned:
     needed = _Needed(run)
     if state == "succeeded":
         needed.add_value(read_record(run.outputs, dict))
+    # With these, --reuse need not make a file again just for the workflow to read it.
+    needed.add_value([path for path in read_seen(run) if path.startswith(f"{run.calls}/")])
+    if not dry_run:
+        mark(run.cleaned)
     folders = []
     for folder, finished in ended_attempts(run, brief=state == "succeeded"):
         folders.append(folder)

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
-from hpcwdl.results.companions import data_names
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
+from hpcwdl.store.companions import data_names
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.transfer.trees import walk
@@ -192,13 +192,19 @@ def _not_there_yet(folders: list[str], files: dict[str, str]) -> list[str]:
     for target, source in files.items():
         if not os.path.lexists(target):
             missing.append(target)
-        elif not (os.path.isfile(target) and filecmp.cmp(source, target)):
+        elif not (os.path.isfile(target) and _is_same(source, target)):
             problems.add(f"{target} exists and is not this run's output")
     try:
         problems.raise_any()
     except BadInput as error:
         raise BadInput(f"{error}\nNothing was copied or overwritten; choose another folder") from None
     return missing
+
+
+def _is_same(source: str, target: str) -> bool:
+    """By content: another run's file may have the same size and time."""
+    filecmp.clear_cache()
+    return os.path.samefile(source, target) or filecmp.cmp(source, target, shallow=False)
 
 
 def _place(source: str, target: str, link: bool) -> None:

@@ -4,6 +4,8 @@ import re
 from zlib import crc32
 
 _FOLDER_WIDTH = 1000
+# What `shard_name` gives.
+SHARD_NAME = r"[\w.-]+(?:/(?:\d+k/)?\d+(?![\w-]))+(?:\.try\d+)?"
 
 
 class ShardFolder:
@@ -17,6 +19,7 @@ class ShardFolder:
         self.stderr = f"{path}/stderr"
         self.written = f"{path}/written"  # files that expressions write; made when needed
         self.error = f"{path}/error.json"
+        self.origin = f"{path}/origin"  # names the execution, where it took place in another run
 
 
 class JobFolder:
@@ -41,15 +44,18 @@ class JobFolder:
 
 
 class RunFolder:
-    def __init__(self, path: str) -> None:
+    """The names in one run's folder."""
+
+    def __init__(self, path: str, *, read_only: bool = False) -> None:
         self.path = path  # absolute, with links resolved
+        self.read_only = read_only  # not even its caches are written: it serves another run
         self.info = f"{path}/run.json"
         self.outputs = f"{path}/outputs.json"
         self.error = f"{path}/error.json"
         self.calls = f"{path}/calls"  # calls/CALL/ holds the folders of that call's shards
         self.jobs = f"{path}/jobs"
         self.reuse_log = f"{path}/reuse.log"
-        self.reused = f"{path}/reused"  # what reused shards point to outside their own folders
+        self.reused = f"{path}/reused"  # in format 1, what reused shards point to outside their own folders
         # The front ends fill these, making each when they first need it.
         self.documents = f"{path}/documents"  # copies of what was submitted
         self.downloads = f"{path}/downloads"
@@ -66,9 +72,13 @@ class RunFolder:
         self.bell = f"{self.state}/bell"
         self.sleeper = f"{self.state}/sleeper.json"
         self.driver_log = f"{self.state}/background.log"
+        self.submission = f"{self.state}/submission.json"
+        self.seen = f"{self.state}/seen.jsonl"
+        self.cleaned = f"{self.state}/cleaned"
         self.cache = f"{self.state}/cache"  # anything here may be lost
         self.snapshot = f"{self.cache}/snapshot"
         self.cluster = f"{self.cache}/cluster.json"
+        self.stamps = f"{self.cache}/stamps"  # of what many shards take, so that one of them looks at it
 
     def job(self, number: int) -> JobFolder:
         return JobFolder(f"{self.jobs}/{number}")
@@ -78,6 +88,9 @@ class RunFolder:
 
     def earlier_error(self, epoch: int) -> str:
         return f"{self.state}/error-{epoch}.json"
+
+    def earlier_outputs(self, epoch: int) -> str:
+        return f"{self.state}/outputs-{epoch}.json"
 
     def announced(self, epoch: int) -> str:
         return f"{self.state}/announced-{epoch}"

@@ -1,6 +1,7 @@
 """Every attempt that a run has made, for reports, logs and reuse."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from sys import intern
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.files import read_bytes
+from hpcwdl.store.files import Damaged, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.queue import Queue, Ticket
 from hpcwdl.store.reader import read_batch
@@ -34,6 +35,15 @@ class PastAttempt(Struct, gc=False):
     visit: Visit | None  # None if it has not started
     verdict: ledger.Judged | None  # set if it does not count
     judged: float | None
+    reused: bool = False  # it ran in another run
+
+    @property
+    def result(self) -> ledger.Result | None:
+        if not (self.succeeded and self.visit and self.visit.finished):
+            return None
+        return ledger.Result(
+            self.ticket, self.visit.finished, self.placement, self.visit.allocation, self.visit.started
+        )
 
     @property
     def finished(self) -> journal.Finished | None:
@@ -59,29 +69,47 @@ class Listed(Struct):
 
 
 class History:
-    def __init__(self, run: RunFolder, *, brief: bool = False) -> None:
+    """All of a run's records, read at once."""
+
+    def __init__(self, run: RunFolder, *, brief: bool = False, up_to_damage: bool = False) -> None:
         """`brief` drops inputs, output values and fingerprints, which are most of a large run's records."""
         self._run = run
         self._brief = brief
-        self.reused: list[ledger.Reused] = []
+        self._up_to_damage = up_to_damage
+        self.reused: list[ledger.Result] = []
         self._placements: dict[int, Placement] = {}
-        self._batches: list[tuple[ledger.Queued, ledger.Entry]] = []
+        self._decisions: list[tuple[ledger.AnyEvent, ledger.Entry]] = []  # on which attempt of a shard counts
         self._verdicts: dict[tuple[int, int], tuple[ledger.Judged, float]] = {}
         self._visits: dict[tuple[int, int], Visit] = {}
-        for entry in ledger.read_entries(run):
-            for event in entry.events:
-                match event:
-                    case ledger.QueueOpened():
-                        self._placements[event.queue] = event.placement
-                    case ledger.Queued():
-                        self._batches.append((event, ledger.Entry(entry.time, moves=entry.moves)))
-                    case ledger.Judged():
-                        self._verdicts[event.queue, event.position] = (event, entry.time)
-                    case ledger.Reused():
-                        self.reused.append(event)
-                    case ledger.Submitting(queue=int(queue)):
-                        for element in journal.list_elements(run.job(event.job))[0]:
-                            self._read_visits(queue, event.job, element)
+        with self._stopping_at_damage():
+            for entry in ledger.read_entries(run):
+                self._read_entry(entry)
+
+    def _stopping_at_damage(self) -> AbstractContextManager[None]:
+        return suppress(*[Damaged] * self._up_to_damage)
+
+    def _read_entry(self, entry: ledger.Entry) -> None:
+        bare = ledger.Entry(entry.time, moves=entry.moves)
+        for event in entry.events:
+            match event:
+                case ledger.QueueOpened():
+                    self._placements[event.queue] = event.placement
+                case ledger.Judged():
+                    self._verdicts[event.queue, event.position] = (event, entry.time)
+                case ledger.Submitting(queue=int(queue)):
+                    for element in journal.list_elements(self._run.job(event.job))[0]:
+                        self._read_visits(queue, event.job, element)
+                case ledger.Reused() if self._brief:
+                    ticket, finished = (
+                        _brief_ticket(event.result.ticket),
+                        _brief_result(event.result.finished),
+                    )
+                    self.reused.append(replace(event.result, ticket=ticket, finished=finished))
+                case ledger.Reused():
+                    self.reused.append(event.result)
+                    self._decisions.append((event, bare))
+                case ledger.Queued() | ledger.Withdrawn() | ledger.Remade() | ledger.Failed():
+                    self._decisions.append((event, bare))
 
     def _read_visits(self, queue: int, job: int, element: str) -> None:
         allocation = visit = None
@@ -102,13 +130,53 @@ class History:
 
     def attempts(self) -> Iterator[PastAttempt]:
         """In the order they were queued, so a shard's last attempt comes last."""
-        for event, entry in self._batches:
-            placement = self._placements[event.queue]
-            for position, ticket in enumerate(read_batch(self._run, event, entry), event.first):
-                verdict, judged = self._verdicts.get((event.queue, position), (None, None))
-                visit = self._visits.get((event.queue, position))
-                kept = _brief_ticket(ticket) if self._brief else ticket
-                yield PastAttempt(kept, placement, entry.time, visit, verdict, judged)
+        for event, entry in self._decisions:
+            if isinstance(event, ledger.Queued):
+                yield from self._attempts_in(event, entry)
+
+    def reused_attempts(self) -> Iterator[PastAttempt]:
+        """The attempts in other runs whose results this one has."""
+        for result in self.reused:
+            if result.placement:
+                visit = Visit(
+                    -1, "", result.started, result.allocation, result.finished, result.finished.time
+                )
+                yield PastAttempt(
+                    result.ticket, result.placement, result.started, visit, None, None, reused=True
+                )
+
+    def results(self) -> dict[str, ledger.Result]:
+        """The success that counts of each shard that has one, each after those whose outputs it took."""
+        latest: dict[str, ledger.Result | None] = {}
+        places: dict[str, int] = {}  # in the order; a result that stands again keeps its own
+        with self._stopping_at_damage():
+            for place, (key, result) in enumerate(self._words()):
+                latest[key] = result
+                if result:
+                    places.setdefault(result.ticket.folder, place)
+        standing = sorted(filter(None, latest.values()), key=lambda result: places[result.ticket.folder])
+        return {result.ticket.shard.key: result for result in standing}
+
+    def _words(self) -> Iterator[tuple[str, ledger.Result | None]]:
+        """Each decision on a shard, with the result that it leaves standing."""
+        for event, entry in self._decisions:
+            match event:
+                case ledger.Queued():
+                    yield from (
+                        (past.ticket.shard.key, past.result) for past in self._attempts_in(event, entry)
+                    )
+                case ledger.Reused(result=result) | ledger.Remade(result=ledger.Result() as result):
+                    yield result.ticket.shard.key, result
+                case ledger.Withdrawn(key=key) | ledger.Failed(shard=Shard(key=key)):
+                    yield key, None
+
+    def _attempts_in(self, event: ledger.Queued, entry: ledger.Entry) -> Iterator[PastAttempt]:
+        placement = self._placements[event.queue]
+        for position, ticket in enumerate(read_batch(self._run, event, entry), event.first):
+            verdict, judged = self._verdicts.get((event.queue, position), (None, None))
+            visit = self._visits.get((event.queue, position))
+            kept = _brief_ticket(ticket) if self._brief else ticket
+            yield PastAttempt(kept, placement, entry.time, visit, verdict, judged)
 
 
 # Shared by all brief records, since even empty values add up.
@@ -117,8 +185,9 @@ _BLANK_TICKET = Ticket(Shard("", "", "", "wdl", ""), "", "")
 
 
 def _brief_result(result: journal.Finished) -> journal.Finished:
-    result.outputs, result.fingerprint = _BLANK_RESULT.outputs, _BLANK_RESULT.fingerprint
-    result.output_stamp = ""
+    blank = _BLANK_RESULT
+    result.outputs, result.output_stamps, result.tied = blank.outputs, blank.output_stamps, blank.tied
+    result.fingerprint, result.format_1_fingerprint = None, blank.format_1_fingerprint
     result.output_paths = list(map(intern, result.output_paths))
     return result
 
@@ -136,8 +205,8 @@ def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
     needle = msgspec.json.encode(containing)[1:-1]
     for entry in reversed(list(ledger.read_entries(run))):
         for event in reversed(entry.events):
-            if isinstance(event, ledger.Reused) and containing in event.key:
-                yield Listed(event.key, 0, event.folder)
+            if isinstance(event, ledger.Reused) and containing in event.result.ticket.shard.key:
+                yield Listed(event.result.ticket.shard.key, 0, event.result.ticket.folder)
             elif isinstance(event, ledger.Queued) and _may_hold(run, event, needle):
                 for ticket in reversed(read_batch(run, event, entry)):
                     if containing in ticket.shard.key:

@@ -8,11 +8,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+import hpcwdl
 from hpcwdl.errors import BadInput
 from hpcwdl.store.files import Damaged, publish, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 
-FORMAT = 1
+FORMAT = 2
+ALL_RUNS = "all"
 
 
 class RunInfo(Struct):
@@ -32,8 +34,16 @@ class RunInfo(Struct):
     containers: bool
     fail_fast: bool
     max_parallel: int | None
-    reuse: str | None
+    reuse: list[str] | str | None  # the folders of earlier runs, and maybe ALL_RUNS; format 1 has one folder
     site_file: str | None
+
+    @property
+    def reused_runs(self) -> list[str]:
+        return [self.reuse] if isinstance(self.reuse, str) else self.reuse or []
+
+    def execution(self, folder: str) -> str:
+        """What the attempt in this folder is known as in every run."""
+        return f"{self.token}/{folder}"
 
     def displacement(self, run: RunFolder) -> str | None:
         """Says so if `run` is not the folder that was submitted."""
@@ -55,6 +65,11 @@ def read_info(run: RunFolder) -> RunInfo:
     if found > FORMAT:
         raise BadInput(f"{run.path} was made by a newer hpcwdl (format {found}); upgrade to open it")
     return read_record(run.info, RunInfo)
+
+
+def release_tag() -> str:
+    """Differs after any installation, so that no cache is read by other code than wrote it."""
+    return f"{hpcwdl.__version__} {os.stat(hpcwdl.__file__).st_mtime_ns}"
 
 
 def save_environment(run: RunFolder, environment: Mapping[str, str]) -> None:

@@ -7,11 +7,13 @@ import os
 from contextlib import suppress
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import JobFolder, RunFolder
+from hpcwdl.store.stamps import Stamp
+from hpcwdl.store.values import digest
 
 _SUFFIX = ".journal"
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -35,6 +37,20 @@ class Started(Record, tag="Started"):
     position: int
 
 
+class Fingerprint(Struct, omit_defaults=True):
+    """All that decided a shard's result, as it was when the shard started."""
+
+    parts: dict[str, str]  # digests of the task's meaning and of each input's value
+    files: dict[str, Json] = {}  # for the inputs with files from outside, and the image: a mark for each file
+    resources: dict[str, str] = {}  # what it asked for, as far as the command can see it
+    never_reused: str = ""  # the reason, if there is one
+
+    @property
+    def key(self) -> str:
+        """Equal for two shards if the result of one can stand for the other's."""
+        return digest(msgspec.json.encode((self.parts, self.files, self.resources), order="sorted"))
+
+
 class Finished(Record, tag="Finished"):
     position: int
     failure: Failure | None = None
@@ -44,9 +60,13 @@ class Finished(Record, tag="Finished"):
     peak_memory: int = 0
     cpu_seconds: float = 0
     killed: bool = False  # by a signal whose sender only the scheduler can name
-    fingerprint: dict[str, str] = {}
     output_paths: list[str] = []  # relative to the shard's folder where they lie in it
-    output_stamp: str = ""
+    fingerprint: Fingerprint | None = field(default=None, name="basis")
+    output_stamps: dict[str, Stamp] = {}  # by path as above, or by URL
+    tied: list[str] = []  # outputs that name another run's files, so that no command may be given them
+    # See cache.format_1.
+    format_1_fingerprint: dict[str, str] = field(default={}, name="fingerprint")
+    format_1_output_stamp: str = field(default="", name="output_stamp")
 
 
 class Idle(Record, tag="Idle"):

@@ -5,12 +5,13 @@ that was paused, and has been replaced meanwhile, fails at its next commit, befo
 """
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation, Failure, Image, Shard
@@ -18,7 +19,7 @@ from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store.files import Damaged, read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Tries
+from hpcwdl.store.queue import Ticket, Tries
 
 FinalState = Literal["succeeded", "failed", "cancelled"]
 
@@ -111,12 +112,64 @@ class Failed(Event, tag="Failed"):
     duration: float = -1
 
 
+class Result(Struct, omit_defaults=True):
+    """A shard's success, with what was measured of it."""
+
+    ticket: Ticket
+    finished: Finished
+    placement: Placement | None = None
+    allocation: Allocation | None = None
+    started: float = 0
+    origin: str = ""  # its execution, if that was in another run
+    reused: bool = False
+
+
+def _no_result() -> Result:
+    return Result(Ticket(Shard("", "", "", "wdl", ""), "", ""), Finished(0, 0), reused=True)
+
+
 class Reused(Event, tag="Reused"):
+    """Another run's result stands for a shard."""
+
+    result: Result = field(default_factory=_no_result)
+    gone: dict[str, int] = {}  # its outputs that no command can be given, with their sizes
+    checksums: list[str] = []  # of its outputs that were rewritten, as they were before
+    # Format 1 has only these. The shard of its result has no task.
+    key: str = ""
+    call: str = ""
+    digest: str = ""
+    folder: str = ""
+    finished: Finished | None = None
+
+    def __post_init__(self) -> None:
+        if self.finished:
+            ticket = Ticket(Shard(self.key, self.call, "", "wdl", ""), self.digest, self.folder)
+            self.result = Result(ticket, self.finished, reused=True)
+
+
+class Withdrawn(Event, tag="Withdrawn"):
+    """A success counts no more, so its shard runs again."""
+
     key: str
     call: str
-    digest: str
-    folder: str
-    finished: Finished
+    serial: int
+    reused: bool
+    # Set where the result is sound, but these outputs of it are gone and needed.
+    result: Result | None = None
+    needed: list[str] = []
+
+    @classmethod
+    def of(cls, result: Result) -> "Withdrawn":
+        shard = result.ticket.shard
+        return cls(shard.key, shard.call, result.ticket.tries.serial, result.reused)
+
+
+class Remade(Event, tag="Remade"):
+    """A shard has made its outputs again. If they came out as before, its earlier result stands again."""
+
+    key: str
+    result: Result | None = None
+    restored: list[str] = []  # the paths of those that are back in their places
 
 
 class Faulted(Event, tag="Faulted"):
@@ -140,6 +193,9 @@ class Reopened(Event, tag="Reopened"):
     keys: list[str]
     memory: int | None = None
     time: int | None = None
+    gone: dict[str, int] = {}  # as in Reused, for the whole run
+    unchecked: list[str] = []  # shards that were under way, and may have read what was repaired
+    keep_finished: bool = False
 
 
 AnyEvent = (
@@ -155,6 +211,8 @@ AnyEvent = (
     | Judged
     | Failed
     | Reused
+    | Withdrawn
+    | Remade
     | Faulted
     | Stopped
     | Ended
@@ -212,7 +270,8 @@ def commit(run: RunFolder, number: int, entry: Entry) -> None:
         # NFS reports this also when it repeats a request that had succeeded.
         if os.stat(draft).st_nlink == 1:
             for unused, _ in entry.moves:
-                os.unlink(f"{run.path}/{unused}")
+                if os.path.basename(unused).startswith((".draft-", "draft-")):
+                    (shutil.rmtree if os.path.isdir(path := f"{run.path}/{unused}") else os.unlink)(path)
             raise Superseded("another process is moving this run on") from None
     finally:
         os.unlink(draft)

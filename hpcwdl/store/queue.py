@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.model import Image, Shard
+from hpcwdl.model import Image, Request, Shard
 from hpcwdl.store.files import mark, read_bytes
 from hpcwdl.store.folder import RunFolder
 
@@ -46,6 +46,11 @@ class Ticket(Struct, omit_defaults=True):
     folder: str
     tries: Tries = Tries()
     images: tuple[Image, ...] = ()
+    asked: Request | None = None  # by the task and the site, where a retry or `resubmit` has raised that
+
+    @property
+    def requested(self) -> Request:
+        return self.asked or self.shard.request
 
 
 _decode_ticket = msgspec.json.Decoder(Ticket).decode

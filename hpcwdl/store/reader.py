@@ -6,10 +6,10 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from hpcwdl import __version__
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.files import Damaged, publish, read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import release_tag
 from hpcwdl.store.queue import Queue, Ticket
 from hpcwdl.store.tally import ElementTally, JobTally, Tally
 
@@ -81,12 +81,12 @@ class RunReader:
         return self.queue(queue).ticket(self.tally.queues[queue].batch_of(position), position)
 
     def saved_plan(self) -> bytes | None:
-        """What `save` was given, unless the run was resubmitted since."""
+        """What `save` was given, unless a result has stopped counting since."""
         plan, self._plan = self._plan, None
-        return plan[1] if plan and plan[0] == self.tally.epoch else None
+        return plan[1] if plan and plan[0] == self.tally.plans else None
 
     def save(self, plan: bytes) -> None:
-        header = msgspec.msgpack.encode(_Header(__version__, self.tally))
+        header = msgspec.msgpack.encode(_Header(release_tag(), self.tally))
         sizes = len(header).to_bytes(8, "big") + len(plan).to_bytes(8, "big")
         os.makedirs(self.run.cache, exist_ok=True)
         publish(self.run.snapshot, b"".join([sizes, header, plan]))
@@ -96,8 +96,8 @@ class RunReader:
             content = memoryview(read_bytes(self.run.snapshot))
             split, plan_size = 16 + int.from_bytes(content[:8], "big"), int.from_bytes(content[8:16], "big")
             header = msgspec.msgpack.decode(content[16:split], type=_Header)
-            if header.release == __version__ and len(content) == split + plan_size:
-                self.tally, self._plan = header.tally, (header.tally.epoch, bytes(content[split:]))
+            if header.release == release_tag() and len(content) == split + plan_size:
+                self.tally, self._plan = header.tally, (header.tally.plans, bytes(content[split:]))
 
 
 def read_batch(run: RunFolder, event: ledger.Queued, entry: ledger.Entry) -> list[Ticket]:

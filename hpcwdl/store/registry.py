@@ -7,9 +7,21 @@ from hpcwdl.errors import BadInput, did_you_mean
 from hpcwdl.store.folder import RunFolder
 
 
-def _registry() -> str:
+def state_folder() -> str:
     # Not $XDG_STATE_HOME: cron would not have it, and would look elsewhere.
-    return os.path.expanduser("~/.local/state/hpcwdl/runs")
+    return os.path.expanduser("~/.local/state/hpcwdl")
+
+
+def _registry() -> str:
+    return f"{state_folder()}/runs"
+
+
+def ids() -> set[str]:
+    return set(os.listdir(_registry()))
+
+
+def folder_of(run_id: str) -> str:
+    return os.readlink(f"{_registry()}/{run_id}")
 
 
 def register(run_id: str, run: RunFolder) -> None:

@@ -1,35 +1,129 @@
-"""Digests that tell whether files have changed, without reading them."""
+"""Stamps, which show that a file or a folder has changed without all of it being read."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from stat import S_ISDIR
+from collections.abc import Iterator
+from functools import lru_cache
+from hashlib import blake2b
+from stat import S_ISDIR, S_ISLNK, S_ISREG
 
-from hpcwdl.model import Image
+from msgspec import Struct
+
+from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 
-
-def stamp_files(folder: str, paths: Iterable[str]) -> str:
-    """Of the sizes and times of files and trees, given relative to `folder` or absolute."""
-    facts = [fact for path in paths for fact in _facts(os.path.join(folder, path))]
-    return digest(repr(facts).encode())
+PIECE_BYTES = 32 << 10  # read from a file's start, middle and end
+FILES_SAMPLED = 1000  # of one folder; the others count by name, size and time
+ANYWHERE = "/"
 
 
-def _facts(path: str) -> Iterator[object]:
+class Stamp(Struct, array_like=True, frozen=True, gc=False):
+    """What a file or a folder was like at one moment."""
+
+    size: int
+    content: str  # a digest of pieces of it; of a folder's names and sizes too
+    time: str
+
+    def has_content_of(self, other: "Stamp") -> bool:
+        return (self.size, self.content) == (other.size, other.content)
+
+
+def stamp(path: str, follow: str | None = ANYWHERE) -> Stamp | None:
+    """None if nothing is there. In a folder, links to folders are followed if they stay under `follow`."""
     try:
         status = os.stat(path)
-        if not S_ISDIR(status.st_mode):
-            yield status.st_size, status.st_mtime_ns
-            return
-        for parent, folders, files in os.walk(path):
-            folders.sort()
-            for name in sorted(files):
-                yield name, *_facts(os.path.join(parent, name))
     except OSError:
-        yield None
+        return None
+    if S_ISDIR(status.st_mode):
+        return _stamp_folder(path, follow)
+    if not S_ISREG(status.st_mode):  # a device's time says when it was last used
+        return Stamp(0, "", "")
+    return Stamp(status.st_size, _sample(path, status), str(status.st_mtime_ns))
 
 
-def stamp_images(images: Sequence[Image]) -> str:
-    if not images:
-        return "none"
-    statuses = [(image.reference, os.stat(image.path)) for image in images]
-    return digest(repr([(name, status.st_size, status.st_mtime_ns) for name, status in statuses]).encode())
+def content_digest(path: str) -> str:
+    """Of every byte of a file, or of every file of a folder."""
+    total = blake2b(digest_size=10)
+    files = ((name, entry) for name, entry, status in entries(path) if S_ISREG(status.st_mode))
+    for name, file in files if os.path.isdir(path) else [("", path)]:
+        with open(file, "rb") as stream:
+            total.update(os.fsencode(f"{name}\0{os.fstat(stream.fileno()).st_size}\0"))
+            while piece := stream.read(1 << 20):
+                total.update(piece)
+    return total.hexdigest()
+
+
+def entries(folder: str, follow: str | None = ANYWHERE) -> Iterator[tuple[str, str, os.stat_result]]:
+    """The relative name, path and status of all below a folder, in a fixed order. Runs are left out."""
+    pending, visited = [("", folder)], {os.path.realpath(folder)}
+    while pending:
+        prefix, parent = pending.pop()
+        try:
+            with os.scandir(parent) as listing:
+                found = sorted(listing, key=lambda entry: entry.name)
+        except OSError:
+            continue
+        for entry in found:
+            if (status := _status(entry, follow, visited)) is None:
+                continue
+            if S_ISDIR(status.st_mode):
+                if entry.name == "hpcwdl-runs" or os.path.exists(RunFolder(entry.path).ledger):
+                    continue
+                pending.append((f"{prefix}{entry.name}/", entry.path))
+            yield prefix + entry.name, entry.path, status
+
+
+def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> os.stat_result | None:
+    """Of what a link leads to, or of the link itself where it is not followed."""
+    try:
+        if follow is None or not entry.is_symlink() or not os.path.exists(entry.path):
+            return entry.stat(follow_symlinks=False)
+        if entry.is_dir():
+            target = os.path.realpath(entry.path)
+            leads_up = f"{os.path.realpath(os.path.dirname(entry.path))}/".startswith(
+                target.rstrip("/") + "/"
+            )
+            if leads_up or target in visited or not target.startswith(follow):
+                return entry.stat(follow_symlinks=False)
+            visited.add(target)
+        return entry.stat()
+    except OSError:
+        return None
+
+
+def _stamp_folder(folder: str, follow: str | None) -> Stamp:
+    content, times = blake2b(digest_size=10), blake2b(digest_size=10)
+    size = files = 0
+    for name, path, status in entries(folder, follow):
+        facts = ""
+        if S_ISLNK(status.st_mode):
+            facts = f"-> {os.readlink(path)}"
+        elif S_ISREG(status.st_mode):
+            size, files = size + status.st_size, files + 1
+            facts = f"{status.st_size} {_sample(path, status) if files <= FILES_SAMPLED else ''}"
+            # Two unread files of one size and time could change places unnoticed. Outputs may be copies.
+            inode = status.st_ino if files > FILES_SAMPLED and follow == ANYWHERE else 0
+            times.update(b"%d %d\0" % (status.st_mtime_ns, inode))
+        content.update(os.fsencode(f"{name}\0{facts}\0"))
+    return Stamp(size, content.hexdigest(), times.hexdigest())
+
+
+def _sample(path: str, status: os.stat_result) -> str:
+    if not status.st_size:
+        return ""
+    return _read_sample(path, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _read_sample(path: str, size: int, _version: tuple[int, ...]) -> str:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return ""
+    try:
+        if size <= 3 * PIECE_BYTES:
+            return digest(os.read(descriptor, size))
+        return digest(
+            b"".join(os.pread(descriptor, PIECE_BYTES, at) for at in (0, size // 2, size - PIECE_BYTES))
+        )
+    finally:
+        os.close(descriptor)

@@ -21,6 +21,7 @@ class Slot(Struct, array_like=True, gc=False):
     call: str
     digest: str
     serial: int
+    folder: str = ""
     job: int = -1
     element: str = ""
     started: float = 0
@@ -32,6 +33,11 @@ class Success(Struct, array_like=True, gc=False):
     digest: str
     serial: int
     outputs: dict[str, Json]
+    folder: str
+    fingerprint: str  # its key, if it may be reused
+    origin: str = ""
+    reused: bool = False
+    finished: journal.Finished | None = None  # kept where it makes outputs again
 
 
 class QueueTally(Struct):
@@ -93,7 +99,7 @@ class CallTally(Struct):
     succeeded: int = 0
     reused: int = 0
     retries: int = 0
-    seconds: float = 0  # taken by those that ran and succeeded
+    seconds: float = 0  # taken by those that succeeded, here or in the run that they came from
 
 
 class Tally(Struct):
@@ -112,6 +118,13 @@ class Tally(Struct):
     unjudged: set[tuple[int, int]] = set()  # slots whose element reported a failure
     failed: dict[str, ledger.Failed] = {}
     redo: dict[str, Tries] = {}  # resubmitted, and not yet queued again
+    plans: int = 0  # how often a result that a plan may have taken has stopped counting
+    taken: dict[str, str] = {}  # the folder of each execution that came from another run
+    outdated_checksums: set[str] = set()
+    gone: dict[str, int] = {}  # outputs that no command can be given until they are made again; their sizes
+    remaking: dict[str, ledger.Withdrawn] = {}
+    unchecked: set[str] = set()
+    keep_finished: bool = False
     faults: list[str] = []
     node_failures: dict[str, dict[int, float]] = {}  # when each array last lost an element there
     left_failed: int = 0  # failures that the last resubmission did not take back
@@ -130,7 +143,9 @@ class Tally(Struct):
         for position, ticket in enumerate(tickets, event.first):
             shard = ticket.shard
             self._supersede(shard.key, shard.call)
-            queue.waiting[position] = Slot(shard.key, shard.call, ticket.digest, ticket.tries.serial)
+            queue.waiting[position] = Slot(
+                shard.key, shard.call, ticket.digest, ticket.tries.serial, ticket.folder
+            )
             self.open[shard.key] = (event.queue, position)
             self.calls[shard.call].retries += ticket.tries.attempt > 0
 
@@ -140,8 +155,9 @@ class Tally(Struct):
         self.redo.pop(key, None)
         if key in self.open:
             self._drop(*self.open[key])
-        if self.successes.pop(key, None):
+        if success := self.successes.pop(key, None):
             self.calls[call].succeeded -= 1
+            self.calls[call].reused -= success.reused
 
     def _drop(self, number: int, position: int) -> Slot | None:
         queue = self.queues[number]
@@ -164,10 +180,19 @@ class Tally(Struct):
                 self._supersede(event.shard.key, event.shard.call)
                 self.failed[event.shard.key] = event
             case ledger.Reused():
-                self._supersede(event.key, event.call)
-                self.successes[event.key] = Success(event.call, event.digest, 0, event.finished.outputs)
-                self.calls[event.call].succeeded += 1
-                self.calls[event.call].reused += 1
+                self._add_result(result := event.result)
+                self.calls[result.ticket.shard.call].seconds += max(0, result.finished.duration)
+                self.taken[result.origin] = result.ticket.folder
+                self.gone.update(event.gone)
+                self.outdated_checksums.update(event.checksums)
+            case ledger.Withdrawn():
+                self._withdraw(event)
+            case ledger.Remade():
+                del self.remaking[event.key]
+                if event.result:
+                    self._add_result(event.result)
+                    for path in event.restored:
+                        self.gone.pop(path, None)
             case ledger.Faulted():
                 self.faults.append(event.reason)
             case ledger.Stopped():
@@ -207,6 +232,30 @@ class Tally(Struct):
                 job.awake, job.requeued, job.closed = False, event.requeued, not event.requeued
                 self.helper_deaths = 0
 
+    def _add_result(self, result: ledger.Result) -> None:
+        ticket, finished = result.ticket, result.finished
+        key, call = ticket.shard.key, ticket.shard.call
+        self._supersede(key, call)
+        facts = ticket.digest, ticket.tries.serial, finished.outputs, ticket.folder, _key(finished)
+        self.successes[key] = Success(call, *facts, result.origin, result.reused)
+        self.calls[call].succeeded += 1
+        self.calls[call].reused += result.reused
+
+    def _withdraw(self, event: ledger.Withdrawn) -> None:
+        # A reader that replays the ledger has not read the journal yet; to any other it is a success.
+        if event.key in self.open:
+            self._drop(*self.open[event.key])
+        else:
+            self.successes.pop(event.key, None)
+            self.calls[event.call].succeeded -= 1
+            self.calls[event.call].reused -= event.reused
+        self.plans += 1
+        self.redo[event.key] = Tries(serial=event.serial + 1)
+        self.unchecked.discard(event.key)
+        self.remaking.pop(event.key, None)
+        if event.result:
+            self.remaking[event.key] = event
+
     def _halt_all(self, failure: Failure) -> None:
         for queue in self.queues.values():
             queue.halted = queue.halted or failure
@@ -218,6 +267,11 @@ class Tally(Struct):
             for job in self.jobs.values():
                 job.closed = True
         self.epoch += 1
+        self.plans += 1
+        self.gone.clear()
+        self.gone.update(event.gone)
+        self.unchecked.update(event.unchecked)
+        self.keep_finished = event.keep_finished
         self.opened = time
         self.state = self.ended = self.stopped = None
         self.faults, self.node_failures = [], {}
@@ -258,10 +312,19 @@ class Tally(Struct):
     def _finish(self, queue: QueueTally, record: journal.Finished) -> None:
         if record.failure is None:
             if slot := self._drop(queue.number, record.position):
-                self.successes[slot.key] = Success(slot.call, slot.digest, slot.serial, record.outputs)
+                success = Success(
+                    slot.call, slot.digest, slot.serial, record.outputs, slot.folder, _key(record)
+                )
+                success.finished = record if slot.key in self.remaking else None
+                self.successes[slot.key] = success
                 call = self.calls[slot.call]
                 call.succeeded += 1
                 call.seconds += record.time - (slot.started or record.time)
         elif slot := queue.started.get(record.position):
             slot.finished = record
             self.unjudged.add((queue.number, record.position))
+
+
+def _key(finished: journal.Finished) -> str:
+    fingerprint = finished.fingerprint
+    return fingerprint.key if fingerprint and not fingerprint.never_reused else ""

@@ -24,7 +24,7 @@ def stow(run: RunFolder, value: Json) -> Json:
         return value
     name = digest(content)
     path = f"{run.values}/{name}.json"
-    if not os.path.exists(path):
+    if not (run.read_only or os.path.exists(path)):
         os.makedirs(run.values, exist_ok=True)
         publish(path, content)
     return {_REFERENCE: name}
@@ -37,4 +37,8 @@ def reference(value: Json) -> str | None:
 
 def unstow(run: RunFolder, value: Json) -> Json:
     name = reference(value)
-    return value if name is None else msgspec.json.decode(read_bytes(f"{run.values}/{name}.json"))
+    return value if name is None else msgspec.json.decode(stored_text(run, name))
+
+
+def stored_text(run: RunFolder, name: str) -> bytes:
+    return read_bytes(f"{run.values}/{name}.json")

@@ -11,6 +11,7 @@ from hpcwdl.model import Json
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publish, publishing
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
 from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.forms import Source, read_source
 from hpcwdl.tes.intake import Intake
@@ -74,7 +75,7 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     return Prepared(batch.name, bool(intake.images), chained=False, totals={batch.name: batch.count})
 
 
-def open_plan(run: RunFolder, site: Site, saved: bytes | None) -> Plan:
+def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> Plan:
     return BatchPlan(run, saved)
 
 

@@ -90,7 +90,7 @@ class BatchPlan:
             )
         return self._latest[1]
 
-    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
+    def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         if places := outputs.get(_DELIVERED):
             self._state.delivered[int(key[len(self._batch.name) + 1 : -1] or 0)] = places
 
@@ -103,6 +103,11 @@ class BatchPlan:
     def outputs(self) -> dict[str, Json]:
         lists = [self._state.delivered.get(index, ()) for index in range(self._batch.count)]
         return {f"{self._batch.name}.{_DELIVERED}": lists[0] if self._batch.form == "task" else lists}
+
+    def output_paths(self) -> Iterable[str]:
+        return (
+            place for places in self._state.delivered.values() for place in places if place.startswith("/")
+        )
 
     def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
         return ()

@@ -12,16 +12,14 @@ from msgspec.structs import replace
 from hpcwdl.attempt import Attempt, Command
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.masking import keeping_private
-from hpcwdl.model import Image, Shard
+from hpcwdl.model import Image
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.stamps import stamp_files
-from hpcwdl.store.values import digest, unstow
+from hpcwdl.tes.description import Describer, fetched_url
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_of, written_variables
 from hpcwdl.tes.staging import Stage, is_device
 from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
-from hpcwdl.tes.template import Batch, read_batch, task_of
 from hpcwdl.transfer.urls import is_url
 
 if TYPE_CHECKING:
@@ -34,21 +32,12 @@ NESTED_IMAGES = "HPCWDL_IMAGES"  # for an executor that starts containers: a JSO
 class Runner:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._batch: Batch | None = None
-
-    def _task(self, shard: Shard) -> Task:
-        if "task" in shard.details:
-            return msgspec.convert(unstow(self._run, shard.details["task"]), Task)
-        self._batch = self._batch or read_batch(self._run)
-        return task_of(self._batch, shard.index[-1] if shard.index else 0, shard.inputs)
-
-    def fingerprint(self, shard: Shard) -> dict[str, str]:
-        return _fingerprint(self._task(shard))
+        self._describer = Describer(run)
 
     def run(self, attempt: Attempt) -> None:
         with _failing_as(ErrorType.INPUT):
-            task = self._task(attempt.shard)
-        attempt.fingerprint, aside = _fingerprint(task), None
+            task = self._describer.task(attempt.shard)
+        aside = None
         if attempt.shard.details.get("deliver") is False:  # a trial by hand, which leaves the run alone
             outputs = [replace(output, url=None) for output in task.outputs]
             task = replace(task, outputs=outputs, logbook=None, manifest=None, root=None)
@@ -77,8 +66,7 @@ class Runner:
         if is_url(entry.url):
             from hpcwdl.transfer.fetch import fetch
 
-            url = entry.url.rstrip("/") + "/" if entry.type == "DIRECTORY" else entry.url
-            return fetch(url, self._run.downloads, entry.profile, aside)
+            return fetch(fetched_url(entry), self._run.downloads, entry.profile, aside)
         if not os.path.exists(entry.url):
             raise ShardError(ErrorType.INPUT, f"the input {entry.url} does not exist")
         return entry.url
@@ -89,7 +77,6 @@ class Runner:
             if isinstance(listed, str):
                 raise ShardError(ErrorType.OUTPUT, listed)
             task.outputs += listed
-            attempt.fingerprint = {} if _uses_urls(task) else attempt.fingerprint
         if task.outputs:
             from hpcwdl.tes.delivery import deliver_outputs
 
@@ -105,23 +92,6 @@ def _emptied(folder: str) -> str:
 
     shutil.rmtree(folder, ignore_errors=True)
     return folder
-
-
-def _uses_urls(task: Task) -> bool:
-    """Nothing would tell whether a remote input has changed, or a remote output is intact."""
-    return any(is_url(entry.url or "") for entries in (task.inputs, task.outputs) for entry in entries)
-
-
-def _fingerprint(task: Task) -> dict[str, str]:
-    if not task.executors or _uses_urls(task):
-        return {}
-    # Each run has its own copy of a workflow's files, so those count by content.
-    scripts = [entry for entry in task.inputs if entry.script and entry.url]
-    others = [entry for entry in task.inputs if not (entry.script and entry.url)]
-    texts = [(entry.path, read_bytes(entry.url or "")) for entry in scripts]
-    essence = replace(task, inputs=others, logbook=None, shared_destinations=False)
-    stamps = stamp_files("/", (entry.url or entry.path for entry in others if not entry.content))
-    return {"task text": digest(msgspec.json.encode([essence, texts])), "inputs": stamps}
 
 
 def _copy_out(attempt: Attempt, stage: Stage, image: Image | None, code: int, path: str, copy: str) -> None:

@@ -95,6 +95,10 @@ class Builder:
             chained=bool(workflows) or any(job.after_jobs for job in jobs),
             totals={self._jobs.name: len(plain)} if plain else {},
             foreseen=[shard for one in workflows for shard in one.foreseen],
+            imported=[
+                *(path for one in workflows for path in one.imported),
+                *(workflow.place(name) for workflow in self._copies for name in workflow.names),
+            ],
         )
 
     def _names(self) -> dict[str, list[int]]:

@@ -9,6 +9,7 @@ from hpcwdl.frontend import Notify, Plan, Prepared, Submission
 from hpcwdl.model import Json
 from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
 from hpcwdl.tes.plan import image_choices
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.building import Builder, common_name
@@ -52,8 +53,8 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     return Builder(read_drafts(submission, site, notify), run, site).build()
 
 
-def open_plan(run: RunFolder, site: Site, saved: bytes | None) -> Plan:
-    return JobsPlan(run, saved)
+def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> Plan:
+    return JobsPlan(run, saved, seen)
 
 
 def _workflow_images(workflow: Workflow, label: str, site: Site) -> list[tuple[str, ...]]:

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from hpcwdl.errors import ErrorType, HpcwdlError
 from hpcwdl.model import CustomError, Failure, Json, Request, Shard
 from hpcwdl.store.folder import RunFolder, shard_name
-from hpcwdl.store.values import stow, unstow
+from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.values import digest, stow, unstow
 from hpcwdl.tes.plan import image_choices
 from hpcwdl.tes.task import Logbook, Task
 from hpcwdl.tibanna.job import Instance, group_folder, read_jobs
@@ -42,7 +43,8 @@ class _State(Struct):
 
 
 class JobsPlan:
-    def __init__(self, run: RunFolder, saved: bytes | None) -> None:
+    def __init__(self, run: RunFolder, saved: bytes | None, seen: SeenFiles | None) -> None:
+        self._seen = seen
         self._run = run
         self._all = read_jobs(run)
         self._jobs = self._all.jobs
@@ -75,7 +77,7 @@ class JobsPlan:
                 break
         return shards
 
-    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
+    def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         number = self._number(key)
         step = key.removeprefix(self._all.key(number))[1:]
         instance = self._jobs[number].instance
@@ -87,7 +89,7 @@ class JobsPlan:
         elif step == STAGE:
             self._open(instance.group)
         else:
-            self._workflow(instance.group).succeeded(key, outputs)
+            self._workflow(instance.group).succeeded(key, outputs, execution)
             self._stirred[instance.group] = None
 
     def faults(self) -> list[str]:
@@ -115,6 +117,14 @@ class JobsPlan:
             f"{self._all.name}.{name}": values if len(numbers) > 1 else values[0]
             for name, values in columns.items()
         }
+
+    def output_paths(self) -> Iterable[str]:
+        for number, results in self._state.results.items():
+            instance = self._jobs[number].instance
+            assert instance
+            files = _paths([results[f"{instance.workflow}.{name}"] for name in instance.file_outputs])
+            yield from (path for path in files if path.startswith(f"{self._run.calls}/"))
+        yield from _paths(list(self._state.delivered.values()))
 
     def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
         return self._jobs[self._number(shard.key)].custom_errors
@@ -204,8 +214,15 @@ class JobsPlan:
             inputs={"jobid": self._jobs[number].jobid},
             request=_TRANSFER,
             images=image_choices(task.images(), self._all.folder),
-            details={"task": stow(self._run, msgspec.to_builtins(replace(task, logbook=book)))},
+            details={"task": stow(self._run, msgspec.to_builtins(replace(task, logbook=book)))}
+            | self._awaited(number),
         )
+
+    def _awaited(self, number: int) -> dict[str, str]:
+        """Jobs that wait for different ones may find different files in one folder."""
+        job = self._jobs[number]
+        awaited = [*job.after_jobs, *job.after_runs]
+        return {"awaited": digest(msgspec.json.encode(awaited))} if awaited else {}
 
     def _open(self, group: int) -> None:
         if group not in self._state.workflows and self._all.groups[group][0] not in self._state.results:
@@ -217,7 +234,7 @@ class JobsPlan:
 
         if group not in self._workflows:
             self._workflows[group] = open_instances(
-                self._run, group_folder(group), self._state.workflows[group]
+                self._run, group_folder(group), self._state.workflows[group], self._seen
             )
         return self._workflows[group]
 
@@ -246,6 +263,7 @@ class JobsPlan:
             disks=asked.disks or whole.disks,
             preemptible=asked.preemptible or whole.preemptible,
         )
+        shard.details = shard.details | self._awaited(number)
         if job.instance.env:
             shard.details = shard.details | {"env": job.instance.env}
         calls = self._state.calls.setdefault(number, {})
@@ -265,7 +283,9 @@ class JobsPlan:
         except ValueError as error:
             problem = Failure(ErrorType.OUTPUT, str(error))
         book = replace(job.logbook, opens=job.task is None, calls=self._state.calls.get(number, {}))
-        return replace(self._shard(number, DELIVER, task, book), problem=problem)
+        shard = replace(self._shard(number, DELIVER, task, book), problem=problem)
+        shard.details["after"] = digest(msgspec.json.encode([output.source for output in task.outputs]))
+        return shard
 
 
 def _fate(run: RunFolder) -> str | None:

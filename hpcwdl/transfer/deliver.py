@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -81,6 +82,9 @@ def _place(source: str, target: str, spent: bool) -> None:
     try:
         if not (spent and _link(source, draft)):
             shutil.copy(source, draft)
+            # With its time kept, a result that is delivered again is the same input to whatever reads it.
+            with suppress(PermissionError):
+                os.utime(draft, ns=(time.time_ns(), os.stat(source).st_mtime_ns))
         os.replace(draft, target)
     finally:
         with suppress(FileNotFoundError):

@@ -1,17 +1,22 @@
 """Bringing URLs in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from tempfile import TemporaryDirectory
 
 from hpcwdl.store.files import read_bytes
+from hpcwdl.store.stamps import content_digest
+from hpcwdl.transfer.downloads import Download, all_downloads, version_of_copy
 from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.remote import Remote, open_remote
 from hpcwdl.transfer.trees import inside, walk
 from hpcwdl.transfer.urls import TransferError, local_path, redact
 
 DOWNLOADS_AT_ONCE = 8
+# A time of change has whole seconds, so a file without an ETag is compared by content where that is quick.
+_COMPARED_BYTES = 64 << 20
 
 
 def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: str | None = None) -> str:
@@ -24,13 +29,83 @@ def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: st
             os.stat(path)
             return os.path.abspath(path)
         remote = open_remote(url, profile)
-        folder, name = remote.place()
-        path = inside(os.path.join(downloads_folder, digest(folder)), name, redact(url))
-        if not os.path.exists(path):
-            path = aside + path.removeprefix(downloads_folder) if aside else path
+        place = _place(remote)
+        if not os.path.exists(f"{downloads_folder}/{place}"):
+            downloads_folder = aside or downloads_folder
+            path = f"{downloads_folder}/{place}"
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            make_once(path, lambda draft: _download(remote, draft))
-        return path
+            make_once(path, lambda draft: _download(remote, draft).save(downloads_folder))
+        return f"{downloads_folder}/{place}"
+
+
+def version_of(url: str, downloads_folder: str, profile: str | None) -> str:
+    """What tells this content of a URL from another: of the run's copy, or else of what is there now."""
+    with _explained("fetch", url):
+        remote = open_remote(url, profile)
+        path = f"{downloads_folder}/{_place(remote)}"
+        if version := version_of_copy(path, downloads_folder) or _told_version(remote, remote.members()):
+            return version
+        fetch(url, downloads_folder, profile)
+        return version_of_copy(path, downloads_folder) or content_digest(path)
+
+
+def remote_version(url: str) -> str | None:
+    """None if nothing is there, or the server does not tell."""
+    with suppress(TransferError):
+        remote = open_remote(url, None)
+        return _told_version(remote, remote.members())
+    return None
+
+
+def fetch_changed(downloads_folder: str, notify: Callable[[str], None], *, missing_too: bool) -> None:
+    """Fetch again each download whose URL now has another content. One that is out of reach stays."""
+
+    def renew(known: Download) -> None:
+        try:
+            with _explained("fetch", known.url):
+                if _renew(downloads_folder, known, missing_too):
+                    notify(f"{redact(known.url)} has changed, and was fetched again")
+        except TransferError as error:
+            notify(f"{error}; the run goes on with what it fetched before")
+
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(renew, all_downloads(downloads_folder)))
+
+
+def _renew(downloads_folder: str, known: Download, missing_too: bool) -> bool:
+    remote, path = open_remote(known.url, known.profile), f"{downloads_folder}/{known.place}"
+    present = os.path.exists(path)
+    if (present or not missing_too) and _told_version(remote, remote.members()) == known.version:
+        return False
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with TemporaryDirectory(prefix=".draft-", dir=os.path.dirname(path)) as drafts:
+        now = _download(remote, draft := f"{drafts}/new")
+        if present and (now.version == known.version or content_digest(draft) == content_digest(path)):
+            return False
+        if os.path.isdir(path):
+            os.rename(path, f"{drafts}/old")
+        os.replace(draft, path)
+        now.save(downloads_folder)
+    return now.version != known.version
+
+
+def _place(remote: Remote) -> str:
+    folder, name = remote.place()
+    return inside(digest(folder), name, redact(remote.url))
+
+
+def _told_version(remote: Remote, members: dict[str, Remote] | None, *, retry: bool = True) -> str | None:
+    """None where only the content can tell."""
+    if members is not None:
+        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+            versions = list(
+                pool.map(lambda member: _told_version(member, None, retry=retry), members.values())
+            )
+        return digest(repr(sorted(zip(members, versions, strict=True)))) if all(versions) else None
+    size, etag, modified = remote.facts(retry=retry)
+    if etag and not etag.startswith("W/"):
+        return f"{size} {etag}"
+    return f"{size} {modified}" if modified and size and size > _COMPARED_BYTES else None
 
 
 def read_url(url: str) -> bytes:
@@ -52,11 +127,19 @@ def size_of(url_or_path: str, profile: str | None = None) -> int:
         return os.path.getsize(path)
 
 
-def _download(remote: Remote, draft: str) -> None:
-    members = remote.members()
+def _download(remote: Remote, draft: str) -> Download:
+    members, version = remote.members(), None
+    # Asked first, so that a change during the download shows later. The download reports any fault.
+    with suppress(TransferError):
+        version = _told_version(remote, members, retry=False)
     if members is None:
         remote.download(draft)
-        return
+    else:
+        _download_folder(remote, members, draft)
+    return Download(remote.url, remote.profile, _place(remote), version or content_digest(draft))
+
+
+def _download_folder(remote: Remote, members: dict[str, Remote], draft: str) -> None:
     paths = {inside(draft, name, redact(remote.url)): member for name, member in members.items()}
     os.mkdir(draft)
     for folder in {os.path.dirname(path) for path in paths}:

@@ -3,31 +3,33 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote, urlsplit
 
-from hpcwdl.transfer.urls import REMOTE_SCHEMES, TransferError, redact, scheme_of
+from hpcwdl.transfer.urls import REMOTE_SCHEMES, TransferError, choosing_fields, redact, scheme_of
 
 T = TypeVar("T")
 
 RETRY_PAUSES = (0.5, 2.0, 6.0)
 MAX_FOLDER_DEPTH = 40
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-# Query fields that grant access (S3, CloudFront, Google, Azure) and do not choose the content.
-_SIGNING_FIELD = re.compile(
-    r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
-    r"|sig|s[eprtv]|s[ir]t|spr|ss|sk[a-z]+",
-    re.IGNORECASE,
-)
+
+
+class Facts(NamedTuple):
+    """What a server tells of a file. Many leave some of it out."""
+
+    size: int | None
+    etag: str
+    modified: str
 
 
 class Remote:
     """One file or folder on a server."""
 
-    def __init__(self, url: str, profile: str | None, size: int | None = None) -> None:
+    def __init__(self, url: str, profile: str | None, listed: dict[str, Any] | None = None) -> None:
         self.url = url
         self.profile = profile
-        self._listed_size = size
+        self._listed = listed  # what the listing of its folder said of it
 
     def place(self) -> tuple[str, str]:
         """What identifies its folder, free of secrets, and its own name."""
@@ -49,16 +51,22 @@ class Remote:
     def read(self) -> bytes:
         return self._call("read", lambda fs: bytes(fs.cat_file(self.url)))
 
+    def facts(self, *, retry: bool) -> Facts:
+        """What the server says of a file without sending it."""
+        told = self._listed or self._call("find", lambda fs: fs.info(self.url), retry=retry)
+        told = {name.lower(): value for name, value in told.items()}
+        return Facts(told.get("size"), str(told.get("etag") or ""), str(told.get("last-modified") or ""))
+
     def size(self) -> int:
-        if self._listed_size is not None:
-            return self._listed_size
+        if self._listed:
+            return int(self._listed["size"])
         size: int | None = self._call("find the size of", lambda fs: fs.size(self.url))
         if size is None:
             raise TransferError(f"cannot find the size of {redact(self.url)}: the server does not tell it")
         return size
 
-    def _call(self, verb: str, action: Callable[[Any], T]) -> T:
-        pauses = iter(RETRY_PAUSES)
+    def _call(self, verb: str, action: Callable[[Any], T], *, retry: bool = True) -> T:
+        pauses = iter(RETRY_PAUSES if retry else ())
         while True:
             try:
                 return action(self._filesystem())
@@ -85,9 +93,7 @@ class WebFile(Remote):
     def place(self) -> tuple[str, str]:
         parts = urlsplit(self.url)
         folder, _, name = parts.path.rstrip("/").rpartition("/")
-        fields = parse_qsl(parts.query, keep_blank_values=True)
-        if any(key.lower().endswith(("signature", "sig")) for key, _ in fields):
-            fields = [field for field in fields if not _SIGNING_FIELD.fullmatch(field[0])]
+        fields = choosing_fields(parts.query)
         server = f"{parts.scheme}://{parts.username or ''}@{parts.netloc.rpartition('@')[2]}"
         # An escaped slash is part of the folder, as in GitLab's and Google's download links.
         inner, _, name = unquote(name).rpartition("/")
@@ -140,8 +146,8 @@ class WebFile(Remote):
 class S3Object(Remote):
     """An s3 URL. Its key is literal: `%`, `?` and `#` are ordinary characters."""
 
-    def __init__(self, url: str, profile: str | None, size: int | None = None) -> None:
-        super().__init__("s3://" + url.split("://", 1)[1], profile, size)
+    def __init__(self, url: str, profile: str | None, listed: dict[str, Any] | None = None) -> None:
+        super().__init__("s3://" + url.split("://", 1)[1], profile, listed)
         if redact(self.url) != self.url:
             raise TransferError(f"{redact(url)}: give S3 keys in an AWS profile, not in the URL")
 
@@ -157,7 +163,7 @@ class S3Object(Remote):
         if not keys:
             self._call("find", lambda fs: fs.info(prefix))
         return {
-            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile, facts["size"])
+            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile, facts)
             for key, facts in keys.items()
             if key.startswith(prefix) and not key.endswith("/")
         }

@@ -8,6 +8,12 @@ REMOTE_SCHEMES = ("http", "https", "s3")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # The second form is a password with an unescaped / ? or # in it.
 _USER = re.compile(r"://(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)")
+# Query fields that grant access (S3, CloudFront, Google, Azure) and do not choose the content.
+_SIGNING_FIELD = re.compile(
+    r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eprtv]|s[ir]t|spr|ss|sk[a-z]+",
+    re.IGNORECASE,
+)
 
 
 class TransferError(HpcwdlError):
@@ -33,6 +39,22 @@ def local_path(url_or_path: str) -> str | None:
 
     path = url_or_path[len("file://") :]
     return unquote(path.removeprefix("localhost") if path.startswith("localhost/") else path)
+
+
+def choosing_fields(query: str) -> list[tuple[str, str]]:
+    """The fields of a query, without those of a signature."""
+    from urllib.parse import parse_qsl
+
+    fields = parse_qsl(query, keep_blank_values=True)
+    if any(key.lower().endswith(("signature", "sig")) for key, _ in fields):
+        return [field for field in fields if not _SIGNING_FIELD.fullmatch(field[0])]
+    return fields
+
+
+def unsigned(url: str) -> str:
+    """A text that is the same however often the URL is signed anew."""
+    address, _, query = url.partition("?")
+    return f"{address} {choosing_fields(query)}" if query and scheme_of(url) != "s3" else url
 
 
 def redact(url: str) -> str:

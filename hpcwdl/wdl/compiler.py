@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpcwdl.errors import BadInput, Problems
-from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr, Type
 from hpcwdl.wdl.language.checking import Namesake, Tree, in_order, where
 from hpcwdl.wdl.language.expressions import Application, descendants, names_in
 from hpcwdl.wdl.language.transformer import HINT
-from hpcwdl.wdl.language.types import describe, fits, holds_paths
-from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow, calls_in
+from hpcwdl.wdl.language.types import fits, holds_paths
+from hpcwdl.wdl.meaning import meaning_of
+from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow, calls_in, needed_by
 from hpcwdl.wdl.reflection import PROVIDED
 
 MAX_CALLS = 50_000
@@ -37,8 +37,8 @@ class Compiler:
         outputs = {output.name: output for output in map(self._declaration, node.outputs)}
         formulas = [command, *(d.formula for d in (*ordered, *outputs.values()) if d.formula)]
         mentioned = {name for formula in formulas for name in formula.needs} - by_name.keys() - outputs.keys()
-        runtime_needs = _closure((name for f in attributes.values() for name in f.needs), by_name)
-        path_needs = _closure((d.name for d in ordered if _names_files(d, by_name)), by_name)
+        runtime_needs = needed_by((name for f in attributes.values() for name in f.needs), by_name)
+        path_needs = needed_by((d.name for d in ordered if _names_files(d, by_name)), by_name)
         task = self.compiled[id(node)] = Task(
             id=task_id,
             name=node.name,
@@ -53,8 +53,8 @@ class Compiler:
             meta=node.meta,
             parameter_meta=node.parameter_meta,
             provided=tuple(name for name in PROVIDED if name in mentioned),
-            digest=self._digest(node),
         )
+        task.meaning = meaning_of(task)
         return task
 
     def workflow(self, node: Tree.Workflow) -> Workflow:
@@ -114,37 +114,17 @@ class Compiler:
             expr, target, needs, self.document.effective_wdl_version, where(expr.pos), self.folder, copies
         )
 
-    def _digest(self, node: Tree.Task) -> str:
-        lines = self.document.source_lines[node.pos.line - 1 : node.pos.end_line]
-        types = [describe(child.type) for child in node.children if isinstance(child, Tree.Decl)]
-        return digest("\n".join([self.document.effective_wdl_version, *lines, *types]).encode())
-
-
-def _needs(declaration: Declaration | None) -> Iterable[str]:
-    return declaration.formula.needs if declaration and declaration.formula else ()
-
 
 def _in_order(by_name: dict[str, Declaration]) -> list[Declaration]:
-    needs = {name: [need for need in _needs(each) if need in by_name] for name, each in by_name.items()}
+    needs = {name: [need for need in each.needs if need in by_name] for name, each in by_name.items()}
     return [by_name[name] for name in in_order(needs)]
-
-
-def _closure(names: Iterable[str], by_name: dict[str, Declaration]) -> set[str]:
-    """These names and all that they need."""
-    found: set[str] = set()
-    pending = list(names)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending.extend(_needs(by_name.get(name)))
-    return found
 
 
 def _names_files(declaration: Declaration, by_name: dict[str, Declaration]) -> bool:
     """Whether it gives paths that can be told before the shard starts, without reading or writing a file."""
     if not declaration.formula or not holds_paths(declaration.type):
         return False
-    needed = _closure([declaration.name], by_name)
+    needed = needed_by([declaration.name], by_name)
     formulas = [by_name[name].formula for name in needed & by_name.keys()]
     functions = [getattr(node, "function_name", "") for f in formulas if f for node in descendants(f.expr)]
     return needed <= by_name.keys() and not any(name.startswith(("read_", "write_")) for name in functions)
@@ -154,7 +134,7 @@ def _refuse_provided(attributes: dict[str, Formula], by_name: dict[str, Declarat
     problems = Problems()
     for attribute, formula in attributes.items():
         for need in formula.needs:
-            for name in sorted(_closure([need], by_name) - by_name.keys()):
+            for name in sorted(needed_by([need], by_name) - by_name.keys()):
                 through = "" if need == name else f" through {need}"
                 problems.add(
                     f"{formula.where}: the runtime section may not use `{name}` ({attribute}{through}):"

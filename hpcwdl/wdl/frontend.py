@@ -13,6 +13,7 @@ from hpcwdl.model import Json
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publishing
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
 from hpcwdl.wdl.graph import Graph, Invoke
 from hpcwdl.wdl.inputs import InputReader
 from hpcwdl.wdl.parameters import Parameters
@@ -80,8 +81,8 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     return _store(copy, manifest, program, loader.texts, common)
 
 
-def open_plan(run: RunFolder, site: Site, saved: bytes | None) -> WorkflowPlan:
-    return open_instances(run, _FOLDER, saved)
+def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> WorkflowPlan:
+    return open_instances(run, _FOLDER, saved, seen)
 
 
 def prepare_instances(
@@ -116,9 +117,11 @@ def prepare_instances(
     return _store(copy, manifest, program, loader.texts, {})
 
 
-def open_instances(run: RunFolder, folder: str, saved: bytes | None) -> WorkflowPlan:
+def open_instances(
+    run: RunFolder, folder: str, saved: bytes | None, seen: SeenFiles | None = None
+) -> WorkflowPlan:
     """The plan of what `prepare_instances` prepared. Its `finished` gives each instance's outputs."""
-    return WorkflowPlan(Copy(run, folder), saved)
+    return WorkflowPlan(Copy(run, folder), saved, seen or SeenFiles(run))
 
 
 def _loader(folder: str = "") -> "Loader":
@@ -163,4 +166,5 @@ def _store(
         chained=len(calls) > 1,
         totals=preview.totals() if named_as_usual else {},
         foreseen=list(preview.foreseen()),
+        imported=[f"{each.folder}/{os.path.basename(each.name)}" for each in manifest.sources if each.folder],
     )

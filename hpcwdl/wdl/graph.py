@@ -51,6 +51,7 @@ class Compute(Step):
     source: Slot | None = None
     optional: bool = False  # None in `source` counts as a value
     result: Type.Base | None = None  # its type, if it is an output of the run, whose files must be local
+    joins: bool = False  # its value stands for the executions in the slots that it needs
 
 
 @dataclass(eq=False, kw_only=True)
@@ -58,10 +59,11 @@ class Invoke(Step):
     task: Task
     key: str  # what follows the instance's name in a shard's key, with {} for each index
     call: str
-    outputs: list[str]  # one for each slot that it fills; a further slot says that it has ended
+    outputs: list[str]  # one for each slot that it fills; a further slot gets the name of its execution
     given: dict[str, Slot]  # inputs from the user
     overrides: dict[str, Slot]
     inputs: dict[str, Bound] = field(default_factory=dict)
+    after: list[Slot] = field(default_factory=list)  # of the calls that it must run after
 
     def output_slots(self) -> dict[str, Slot]:
         return dict(zip(self.outputs, self.fills, strict=False))
@@ -226,7 +228,8 @@ class Graph:
         if isinstance(call.callee, Task):
             step = self._invoke(call.callee, scope, key, path)
             step.inputs = {name: self._bind(formula, scope, step) for name, formula in call.inputs.items()}
-            self._unbound.append(lambda: step.needs.extend(slot() for slot in after))
+            self._unbound.append(lambda: step.after.extend(slot() for slot in after))
+            self._unbound.append(lambda: step.needs.extend(step.after))
             outputs = step.output_slots()
         else:
             inner = _Scope({}, {}, scope.block, scope.guard, path, key, after=after)
@@ -235,6 +238,7 @@ class Graph:
         if awaited:
             ends = [step.fills[-1] for step in self.steps[first:] if isinstance(step, Invoke)]
             join = self._compute(call.name, None, scope)
+            join.joins = True
             join.needs += [self._lift(slot, scope.block) for slot in ends]
             scope.names[call.name + _ENDED] = join.fills[0]
 

@@ -7,6 +7,7 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
 from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.seen import SeenFiles, disk_size, gone_around, read_text
 from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import TransferError, is_url, local_path
 from hpcwdl.wdl.coercion import converter
@@ -50,6 +51,12 @@ class BasePlace:
     def readable(self, path: str) -> str:
         return download(path, self.run) if is_url(path) else self.locate(path)
 
+    def text(self, path: str) -> str:
+        return read_text(self.readable(path))
+
+    def size(self, path: str) -> int:
+        return disk_size(self.readable(path))
+
     def declared(self, path: str, wdl_type: Type.Base) -> str | None:
         return self.locate(path)
 
@@ -71,18 +78,27 @@ class BasePlace:
 class PlanPlace(BasePlace):
     """A relative path is sought where the run was submitted, then beside its document, then left as it is."""
 
-    def __init__(self, run: RunFolder, base: str) -> None:
+    def __init__(self, run: RunFolder, base: str, seen: SeenFiles) -> None:
         super().__init__(run, run.written)
         self.base = base
+        self._seen = seen
         self._patience = _PATIENCE_SECONDS
 
     def readable(self, path: str) -> str:
         path = super().readable(path)
+        if any(gone_around(path, self._seen.gone)):
+            return path
         # On NFS a shard's files may show here a moment after its result does.
         while self._patience and path.startswith(self.run.calls) and not os.path.exists(path):
             self._patience -= 1
             time.sleep(1)
         return path
+
+    def text(self, path: str) -> str:
+        return self._seen.text(self.readable(path))
+
+    def size(self, path: str) -> int:
+        return self._seen.size(self.readable(path))
 
     def locate(self, path: str) -> str:
         path = local_path(path) or path
@@ -90,7 +106,7 @@ class PlanPlace(BasePlace):
             return path
         if not path.startswith("/"):
             candidates = (os.path.join(folder, path) for folder in (self.base, self.formula.folder) if folder)
-            path = next(filter(os.path.exists, candidates), path)
+            path = next(filter(self._seen.exists, candidates), path)
         return os.path.normpath(path)
 
 

@@ -9,8 +9,11 @@ from msgspec import Struct, field
 
 from hpcwdl.errors import PROBLEMS_SHOWN, ShardError
 from hpcwdl.model import CustomError, Failure, Json, Shard
+from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.values import digest
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.graph import Block, Bound, Compute, Graph, Invoke, Scatter, Slot, Step
+from hpcwdl.wdl.language.types import paths_in
 from hpcwdl.wdl.places import PlanPlace, fetch_within
 from hpcwdl.wdl.shards import ShardMaker
 from hpcwdl.wdl.stored import Copy
@@ -57,14 +60,14 @@ class State(Struct):
 class WorkflowPlan:
     """A `Plan` for one WDL task or workflow, run once or once a row."""
 
-    def __init__(self, copy: Copy, saved: bytes | None) -> None:
+    def __init__(self, copy: Copy, saved: bytes | None, seen: SeenFiles) -> None:
         self._copy = copy
         self._manifest = manifest = copy.manifest()
         self._target = copy.program().target(manifest.task)
         self._common = copy.inputs()
         self._graph = Graph(self._target, self._common, None if manifest.rows is None else manifest.columns)
-        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base))
-        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base)
+        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen))
+        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base, seen)
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
         self._state: State
@@ -89,11 +92,11 @@ class WorkflowPlan:
                 break
         return shards
 
-    def succeeded(self, key: str, outputs: dict[str, Json]) -> None:
+    def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         frame, number = self._state.running.pop(key)
         step = self._graph.steps[number]
         assert isinstance(step, Invoke)
-        self._end(frame, step, [*map(outputs.get, step.outputs), None])
+        self._end(frame, step, [*map(outputs.get, step.outputs), execution])
 
     def faults(self) -> list[str]:
         return self._state.faults
@@ -107,6 +110,15 @@ class WorkflowPlan:
             return None
         outputs = self._graph.outputs.items()
         return {f"{self._graph.name}.{name}": state.root.values[slot] for name, slot in outputs}
+
+    def output_paths(self) -> Iterable[str]:
+        types = {output.label: output.type for output in self._target.outputs}
+        for name, values in (self.outputs() or {}).items():
+            wdl_type = types[name.partition(".")[2]]
+            for value in values if self._graph.rows else [values]:
+                yield from (
+                    path for path in paths_in(value, wdl_type) if path.startswith(self._copy.run.path + "/")
+                )
 
     def finished(self) -> list[tuple[int, dict[str, Json]]]:
         """The instances that `take` has seen complete since the last time: each one's number and outputs."""
@@ -224,10 +236,15 @@ class WorkflowPlan:
         return value
 
     def _compute(self, frame: Frame, step: Compute) -> Json:
+        if step.joins:
+            return self._digest(frame, step.needs)
         value = ABSENT if step.source is None else self._holder(frame, step.source)[step.source]
         if value is ABSENT or (value is None and not step.optional):
             value = step.bound and self._evaluate(frame, step.bound, step.name)
         return value if step.result is None else fetch_within(value, step.result, self._copy.run)
+
+    def _digest(self, frame: Frame, slots: list[Slot]) -> str:
+        return digest(msgspec.json.encode([self._holder(frame, slot)[slot] for slot in slots]))
 
     def _expand(self, frame: Frame, step: Scatter) -> None:
         items = self._evaluate(frame, step.bound, "scatter") if step.bound else []
@@ -285,12 +302,23 @@ class WorkflowPlan:
         )
         self._state.running[shard.key] = frame, step.number
         inputs = self._given(frame, step.given)
-        try:
-            for input_name, bound in step.inputs.items():
+        errors = []
+        # The inputs that can be had tell `resubmit` whether a finished shard is still the same.
+        for input_name, bound in step.inputs.items():
+            try:
                 inputs[input_name] = self._evaluate(frame, bound, f"input {input_name}")
-            self._maker.complete(shard, task, inputs, self._given(frame, step.overrides))
+            except ShardError as error:
+                errors.append(error)
+        try:
+            self._maker.pack_inputs(shard, task, inputs)
+            if not errors:
+                self._maker.complete(shard, task, inputs, self._given(frame, step.overrides))
         except ShardError as error:
-            shard.problem = Failure(error.error_type, str(error))
+            errors.append(error)
+        if errors:
+            shard.problem = Failure(errors[0].error_type, str(errors[0]))
+        if step.after:
+            shard.details["after"] = self._digest(frame, step.after)
         return shard
 
 

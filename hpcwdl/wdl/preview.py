@@ -8,6 +8,7 @@ from hpcwdl.containers.references import anchored
 from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.attributes import IMAGES, BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
@@ -46,7 +47,9 @@ class Preview:
         self.graph = graph
         self.rows = rows
         self._base = base
-        self._evaluator = Evaluator(_QuietPlace(RunFolder(""), base))
+        self._evaluator = Evaluator(
+            _QuietPlace(RunFolder(""), base, SeenFiles(RunFolder("", read_only=True)))
+        )
         self._known = {slot: common[name] for name, slot in graph.common.items()}
         self._tried: set[Slot] = set()
         self._calls = [step for step in graph.steps if isinstance(step, Invoke) and self._count(step) != 0]

@@ -1,6 +1,8 @@
 """A checked WDL document, reduced to what running it takes. It can be loaded without the parser."""
 
-from msgspec import Struct
+from collections.abc import Iterable
+
+from msgspec import Struct, field
 
 from hpcwdl.errors import BadInput, did_you_mean
 from hpcwdl.model import Json
@@ -31,6 +33,18 @@ class Declaration(Struct, eq=False):
     def required(self) -> bool:
         return self.formula is None and not self.type.optional
 
+    @property
+    def needs(self) -> Iterable[str]:
+        return self.formula.needs if self.formula else ()
+
+
+class Meaning(Struct):
+    """What of a task can change its result."""
+
+    digest: str  # of its command, its outputs and the declarations that they may depend on
+    inputs: dict[str, str]  # the inputs among those, each with the digest of its default
+    sees: frozenset[str]  # what else the command looks at: "cpu", "index" and so on
+
 
 class Task(Struct, eq=False):
     id: str  # Shard.task
@@ -46,7 +60,7 @@ class Task(Struct, eq=False):
     meta: Json
     parameter_meta: Json
     provided: tuple[str, ...]  # which of `wdl` and `task` it uses
-    digest: str  # of its text and its types
+    meaning: Meaning = field(default_factory=lambda: Meaning("", {}, frozenset()))
 
     def where_set(self, attribute: str) -> str:
         return (self.runtime.get(attribute) or self.hints.get(attribute) or self.command).where
@@ -97,6 +111,17 @@ class Program(Struct, eq=False):
         raise BadInput(
             f"{self.name} has no task named {task}{did_you_mean(task, list(self.tasks)) or '; ' + choice}"
         )
+
+
+def needed_by(names: Iterable[str], by_name: dict[str, Declaration]) -> set[str]:
+    """These names and all that they need."""
+    found: set[str] = set()
+    pending = list(names)
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending.extend(by_name[name].needs if name in by_name else ())
+    return found
 
 
 def calls_in(body: list[Declaration | Call | Section]) -> list[Call]:

@@ -2,35 +2,40 @@
 
 import os
 
+from msgspec import Struct
+
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.values import digest
+from hpcwdl.store.values import reference, unstow
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.fingerprints import Input, Inspector
 from hpcwdl.wdl.language.types import holds_paths, paths_in
 from hpcwdl.wdl.language.values import as_text
 from hpcwdl.wdl.outputs import OutputPlace
 from hpcwdl.wdl.places import CommandPlace
-from hpcwdl.wdl.program import Task
+from hpcwdl.wdl.program import Declaration, Task
 from hpcwdl.wdl.reflection import provide
 from hpcwdl.wdl.stored import load_task
 
-_DECISIVE = ("env", "modules", "return_codes", "fail_on_stderr")  # details that can change a result
+
+class Input(Struct):
+    """The value of an input, and the files in it."""
+
+    value: Json
+    paths: list[str]
 
 
 class Runner:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._tasks: dict[str, Task] = {}
-        self._inspector = Inspector(run)
+        self._large: dict[tuple[str | None, Declaration], Input] = {}
         self._evaluator = Evaluator(CommandPlace(run, ShardFolder(run.path)))
 
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
         inputs = self._inputs(task, attempt.shard)
-        attempt.fingerprint = _fingerprint(task, attempt.shard, inputs)
         values = {name: given.value for name, given in inputs.items()} | provide(task, attempt, None)
         self._evaluator.place = CommandPlace(self._run, attempt.folder)
         self._evaluator.declare(task.declarations, values)
@@ -40,13 +45,6 @@ class Runner:
         self._evaluator.place = OutputPlace(self._run, attempt, code, command.mounts)
         self._collect(task, attempt, values | provide(task, attempt, code))
 
-    def fingerprint(self, shard: Shard) -> dict[str, str]:
-        task = self._task(shard)
-        try:
-            return _fingerprint(task, shard, self._inputs(task, shard))
-        except ShardError:
-            return {}
-
     def _task(self, shard: Shard) -> Task:
         if shard.task not in self._tasks:
             self._tasks[shard.task] = load_task(self._run, shard.task)
@@ -54,9 +52,16 @@ class Runner:
 
     def _inputs(self, task: Task, shard: Shard) -> dict[str, Input]:
         given = shard.inputs | shard.details.get("declared", {})
-        return {
-            d.name: self._inspector.inspect(d, given[d.name]) for d in task.declarations if d.name in given
-        }
+        # Only the last shard's large values are kept, since the next may well take the same.
+        earlier, self._large, inputs = self._large, {}, {}
+        for declaration in (d for d in task.declarations if d.name in given):
+            key = reference(given[declaration.name]), declaration
+            inputs[declaration.name] = earlier.get(key) or _checked(
+                declaration, unstow(self._run, given[declaration.name])
+            )
+            if key[0]:
+                self._large[key] = inputs[declaration.name]
+        return inputs
 
     def _command(
         self, task: Task, attempt: Attempt, inputs: dict[str, Input], values: dict[str, Json]
@@ -96,6 +101,23 @@ class Runner:
                 ]
 
 
+def _checked(declaration: Declaration, value: Json) -> Input:
+    """Raises ShardError where an input file is missing."""
+    paths = []
+    for path in paths_in(value, declaration.type):
+        try:
+            if not path.startswith("/"):
+                raise FileNotFoundError(0, "No such file or directory")
+            os.stat(path)
+            paths.append(path)
+        except OSError as error:
+            if declaration.is_input:  # a private declaration may name what the command will make
+                raise ShardError(
+                    ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}"
+                ) from None
+    return Input(value, paths)
+
+
 def _volumes(attempt: Attempt, reads: list[str]) -> list[Mount]:
     """In a container, an empty folder at each mount point of `disks` that hides none of the task's files."""
     mounts = []
@@ -105,19 +127,6 @@ def _volumes(attempt: Attempt, reads: list[str]) -> list[Mount]:
             os.mkdir(source := f"{attempt.folder.path}/disk{number}")
             mounts.append(Mount(source, os.path.normpath(point), writable=True))
     return mounts
-
-
-def _fingerprint(task: Task, shard: Shard, inputs: dict[str, Input]) -> dict[str, str]:
-    if task.meta.get("volatile") is True:
-        return {}
-    settings = {
-        name: digest(repr(value).encode()) for name, value in shard.details.items() if name in _DECISIVE
-    }
-    return (
-        {"task text": task.digest}
-        | settings
-        | {f"input {name}": each.digest for name, each in inputs.items()}
-    )
 
 
 def _judge(code: int, attempt: Attempt) -> None:

@@ -6,6 +6,7 @@ from hpcwdl.containers.references import anchored
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import INLINE_BYTES, stow
 from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
@@ -18,17 +19,17 @@ _UNSET = object()
 
 
 class ShardMaker:
-    def __init__(self, run: RunFolder, evaluator: Evaluator, base: str) -> None:
+    def __init__(self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles) -> None:
         self.run = run
         self.base = base
         self.evaluator = evaluator
-        self._private = Evaluator(PrivatePlace(run, ""))
+        self._private = Evaluator(PrivatePlace(run, "", seen))
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
         self._packed: dict[tuple[int, Declaration], tuple[Json, Json]] = {}
         self._deciding = cache(_deciding_inputs)
 
-    def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
+    def pack_inputs(self, shard: Shard, task: Task, inputs: dict[str, Json]) -> None:
         """Raises ShardError."""
         for name, declaration in task.inputs.items():
             if name in inputs:
@@ -36,6 +37,9 @@ class ShardMaker:
                     del inputs[name]  # None asks for the default
                 else:
                     shard.inputs[name] = self.pack(inputs[name], declaration)
+
+    def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
+        """Add its request, its images and its other files. Raises ShardError."""
         needs, declared = self._settle(task, inputs, overrides)
         shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
         shard.hints, shard.details = needs.hints, dict(needs.details)

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from hpcwdl import __version__
 from hpcwdl.model import Json
 from hpcwdl.store.files import publish, read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr
 from hpcwdl.wdl.program import Program, Task
@@ -65,19 +65,23 @@ class Copy:
         return self._recall(task_id) or self.remember(task_id, self.program().all_tasks[task_id])  # type: ignore[no-any-return]
 
     def remember(self, key: str, compiled: Program | Task) -> Any:
+        if self.run.read_only:
+            return compiled
         with suppress(OSError, RecursionError):
             os.makedirs(self.run.cache, exist_ok=True)
             publish(self._cached(key), pickle.dumps(compiled), 0o644)
         return compiled
 
     def _recall(self, key: str) -> Any:
+        if self.run.read_only:  # it may be another user's
+            return None
         try:
             return pickle.loads(read_bytes(self._cached(key)))
         except Exception:  # however it is missing or damaged, the documents can make it again
             return None
 
     def _cached(self, key: str) -> str:
-        releases = f"{__version__} {os.path.getsize(Expr.__file__)} {sys.implementation.cache_tag}"
+        releases = f"{release_tag()} {os.path.getsize(Expr.__file__)} {sys.implementation.cache_tag}"
         return f"{self.run.cache}/wdl-{digest(f'{key} {releases}'.encode())}"
 
     def _source(self, manifest: Manifest, number: int) -> str:

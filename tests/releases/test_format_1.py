@@ -74,6 +74,7 @@ def test_a_run_that_succeeded_opens_and_serves_reuse(stored, kind):
     (old.place / "in/B").write_text("new b\n")
     assert old.reuse() == ["ASHARED", "NEW BSHARED", "CSHARED"]
     assert old.ran() == "B"
+    assert old.ran("second") == ("NEW" if kind == "wdl" else "")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,9 +88,10 @@ def test_a_run_that_failed_resubmits(stored, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_run_under_way_is_finished_by_the_helper_job_that_it_had_queued(stored, slurm, kind):
+def test_a_run_under_way_is_carried_on_by_the_helper_job_that_it_had_queued(stored, slurm, kind):
     old = stored(kind, "running")
     command = shlex.split((old.place / "run/jobs/0/submitted-with").read_text())
     subprocess.run([command[0], "--begin=now", *command[1:]], env=old.hpcwdl.env, check=True)
-    until(lambda: (old.place / "run/outputs.json").exists(), "the run to end", 90)
+    until(lambda: old.ran(), "the lost shard to run again")
+    old("wait", "run")  # helper jobs come a minute apart in a run this old
     assert (old.results(), old.ran()) == (RIGHT, "C")

@@ -1,15 +1,14 @@
-"""One shard on the node: the `wdl` object, the command, the outputs and the fingerprint."""
+"""One shard on the node: the `wdl` object, the command and the outputs."""
 
 import json
 import os
 from pathlib import Path
 
 import pytest
-from support.wdl_driver import drive, open_plan
+from support.wdl_driver import drive
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Image
-from hpcwdl.wdl.runner import Runner
 
 GRANTED = Allocation(4, 8 << 30, "scontrol", ("0", "1"), 1_900_000_000, "c1", "gpu")
 
@@ -192,40 +191,6 @@ def test_an_input_that_has_gone_is_an_input_error(wdl):
         ErrorType.INPUT,
         f"input reads: {file}: No such file or directory",
     )
-
-
-def test_a_fingerprint_changes_with_what_decides_the_outputs_and_nothing_else(wdl):
-    def fingerprint(member="Int", comment="", size=1):
-        text = f"""
-            {comment}
-            struct S {{ {member} n }}
-            workflow w {{ call t {{ input: list = write_lines(["a"]), s = object {{ n: 1 }} }} }}
-            task t {{ input {{ File data  File list  S s  Int size }} command {{}} }}"""
-        run = wdl.prepare(text, inputs={"t.data": "data", "t.size": size})
-        return Runner(run).fingerprint(open_plan(run).take(1)[0])
-
-    def differing(other):
-        return {name for name in first if first[name] != other[name]}
-
-    wdl.write("data", "x")
-    first = fingerprint()
-    assert differing(fingerprint(comment="# edited elsewhere")) == set()
-    assert differing(fingerprint(member="Int?")) == {"task text"}
-    assert differing(fingerprint(size=2)) == {"input size"}
-    os.utime("data", (1, 1))
-    assert differing(fingerprint()) == {"input data"}
-
-
-def test_a_link_among_the_downloads_counts_as_the_file_that_it_leads_to(wdl):
-    own = wdl.write("own.txt", "x")
-    run = wdl.prepare("task t { input { File f } command {} }", inputs={"f": "own.txt"})
-    (shard,) = open_plan(run).take(1)
-    os.makedirs(run.downloads)
-    shard.inputs["f"] = f"{run.downloads}/own.txt"
-    os.symlink(own, shard.inputs["f"])
-    before = Runner(run).fingerprint(shard)
-    os.utime(own, (1, 1))
-    assert Runner(run).fingerprint(shard) != before
 
 
 def test_the_allocation_on_slurm(hpcwdl, slurm, tmp_path):

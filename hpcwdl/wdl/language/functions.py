@@ -32,6 +32,11 @@ class Files(Protocol):
     def readable(self, path: str) -> str:
         """The path to open for a path or URL."""
 
+    def text(self, path: str) -> str: ...
+
+    def size(self, path: str) -> int:
+        """Of a file, or of all in a folder."""
+
     def write(self, content: bytes, suffix: str) -> str: ...
 
     def stream(self, name: str) -> str:
@@ -132,8 +137,7 @@ class Library(StdLib.TaskOutputs):
     def _text(self, file: Value.Base) -> str:
         if isinstance(file, Value.Null):
             raise ValueError("no file is given")
-        with open(self.files.readable(file.value), encoding="utf-8", errors="replace", newline="") as stream:
-            text = stream.read()
+        text = self.files.text(file.value)
         # In Cromwell, empty lines at the end are no lines: `echo "" > list` gives an empty array.
         return text.rstrip("\r\n") if self.wdl_version in LENIENT else text
 
@@ -165,7 +169,7 @@ class Library(StdLib.TaskOutputs):
         subject, wdl_type = unwrap(arguments[0]), expr.arguments[0].type
         if isinstance(wdl_type, PATHS) or not holds_paths(wdl_type):
             wdl_type = Type.Array(Type.File()) if isinstance(subject, list) else Type.File()
-        total = sum(_disk_size(self.files.readable(path)) for path in paths_in(subject, wdl_type))
+        total = sum(map(self.files.size, paths_in(subject, wdl_type)))
         unit = arguments[1].value if arguments[1:] else "B"
         try:
             return Value.Float(total / parse_size(f"1 {unit}", letter_base=1000))
@@ -277,10 +281,3 @@ def _has_other_keys(wdl_type: Type.Base) -> bool:
     ):
         return True
     return any(map(_has_other_keys, wdl_type.parameters))
-
-
-def _disk_size(path: str) -> int:
-    if not os.path.isdir(path):
-        return os.path.getsize(path)
-    members = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-    return sum(map(os.path.getsize, filter(os.path.exists, members)))

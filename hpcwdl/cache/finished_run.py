@@ -1,0 +1,69 @@
+"""The results that a run has, and whether their outputs are still as they were."""
+
+import os
+from functools import cached_property
+
+from msgspec import Struct
+
+from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.history import History
+from hpcwdl.store.info import read_info
+from hpcwdl.store.ledger import Result
+from hpcwdl.store.stamps import Stamp
+
+
+class Condition(Struct):
+    """What has become of a result's outputs. Each is given as in `Finished.output_stamps`."""
+
+    changed: list[str] = []
+    gone: list[str] = []  # from the shard's own folder
+    gone_elsewhere: list[str] = []  # from outside the run
+
+
+class FinishedRun:
+    """Reads a run's records once. The run may still be going."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.info = read_info(run)
+        self.fingerprinter = Fingerprinter(run, self.info)
+        self.history = History(run, up_to_damage=run.read_only)
+
+    @cached_property
+    def results(self) -> dict[str, Result]:
+        """By key, each after those whose files it took."""
+        results = self.history.results()
+        if self.info.format == 1:
+            from hpcwdl.cache.format_1 import bring_up_to_date
+
+            bring_up_to_date(self.fingerprinter, results.values())
+        return results
+
+    def execution(self, result: Result) -> str:
+        return result.origin or self.info.execution(result.ticket.folder)
+
+    def condition(self, result: Result) -> Condition:
+        folder, condition = self.run.shard(result.ticket.folder), Condition()
+        for place, before in result.finished.output_stamps.items():
+            if self.fingerprinter.identities.is_own(place):
+                continue  # an input that it passed on, which is the concern of whatever made that
+            now, is_own = self.fingerprinter.stamp_output(folder, place), not _is_elsewhere(place)
+            if now is None or (is_own and self._was_cleaned(f"{folder.path}/{place}", before, now)):
+                (condition.gone if is_own else condition.gone_elsewhere).append(place)
+            elif now != before and not self._is_link_to_remade(f"{folder.path}/{place}", before, now):
+                condition.changed.append(place)
+        return condition
+
+    def _was_cleaned(self, path: str, before: Stamp, now: Stamp) -> bool:
+        """`clean` leaves a folder standing if a final output lies in it."""
+        return now.size < before.size and os.path.isdir(path) and os.path.exists(self.run.cleaned)
+
+    def _is_link_to_remade(self, path: str, before: Stamp, now: Stamp) -> bool:
+        identities = self.fingerprinter.identities
+        maker = identities.shard_of(os.path.realpath(path))
+        return maker not in (None, identities.shard_of(path)) and now.has_content_of(before)
+
+
+def _is_elsewhere(place: str) -> bool:
+    return place.startswith("/") or "://" in place

@@ -1,0 +1,95 @@
+"""Names for a run's own files that mean the same in every run.
+
+An execution is one attempt that succeeded, named by its run's token and its folder there. A reused shard
+keeps that name. A file that a shard made is known by its execution and its place in the shard's folder.
+"""
+
+import json
+import os
+import re
+from contextlib import suppress
+from functools import lru_cache
+
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import SHARD_NAME, RunFolder
+from hpcwdl.store.info import RunInfo
+from hpcwdl.store.values import digest
+
+# What may follow the run's path: a shard's folder, a file that the workflow wrote, or a folder of downloads.
+_PARTS = (
+    rf"(?P<part>/calls/(?P<shard>{SHARD_NAME})|/written/(?P<written>[0-9a-f]+\.[a-z]+)"
+    r"|/downloads/(?P<download>[\w-]+)|(?![\w.-]))"
+)
+_WORDS = re.compile(r"""(?<![^\s=,:;"'(\[])/[^\s,:;"')\]]+""")
+_STAGED = re.compile(r"job-\d+")
+
+
+def spellings(path: str) -> list[str]:
+    """As it stands in text and in JSON."""
+    return [path, json.dumps(path, ensure_ascii=False)[1:-1], json.dumps(path)[1:-1]]
+
+
+class Identities:
+    """Recognises and names the paths of one run."""
+
+    def __init__(self, run: RunFolder, info: RunInfo) -> None:
+        self.run = run
+        self._info = info
+        self.mention = re.compile(
+            f"(?P<run>{'|'.join(map(re.escape, spellings(run.path)))}){_PARTS}", re.ASCII
+        )
+        self.execution = lru_cache(4096)(self._execution)
+        self.written = lru_cache(16)(self._written)
+
+    def shard_of(self, path: str) -> str | None:
+        """The name of the shard's folder that holds a path."""
+        found = self.mention.match(path)
+        return found["shard"] if found else None
+
+    def is_own(self, path: str) -> bool:
+        return path.startswith(f"{self.run.path}/")
+
+    def neutral(self, text: str) -> str:
+        """The text with each path of this run replaced by its name."""
+        return self.mention.sub(self._name, text)
+
+    def named_in_written(self, text: str) -> list[str]:
+        """The paths in those files that the workflow wrote which the text mentions, and in theirs."""
+        files = dict.fromkeys(found["written"] for found in self.mention.finditer(text) if found["written"])
+        return [path for name in files for path in self.written(name)[1]]
+
+    def _execution(self, folder: str) -> str:
+        if self._info.reuse:
+            with suppress(FileNotFoundError):
+                return read_bytes(self.run.shard(folder).origin).decode().strip()
+        return self._info.execution(folder)
+
+    def _name(self, found: re.Match[str]) -> str:
+        if found["shard"]:
+            return f"<made by {self.execution(found['shard'])}>"
+        if found["written"]:
+            return f"<written {self.written(found['written'])[0]}>"
+        if found["download"]:
+            # A Tibanna job's folder has its number, which changes when an earlier job is dropped.
+            return f"<download {'of a job' if _STAGED.fullmatch(found['download']) else found['download']}>"
+        return found[0]
+
+    def _written(self, name: str) -> tuple[str, list[str]]:
+        """The digest of what it says, and the paths in it."""
+        try:
+            text = os.fsdecode(read_bytes(f"{self.run.written}/{name}"))
+        except FileNotFoundError:
+            return name, []
+        fields = _strings(json.loads(text)) if name.endswith(".json") else re.split(r"[\t\n]", text)
+        paths = [field for field in fields if field.startswith("/")]
+        paths += [word for field in fields if "/" in field for word in _WORDS.findall(field)]
+        paths = list(dict.fromkeys([*paths, *self.named_in_written(text)]))
+        return digest(os.fsencode(self.neutral(text))), paths
+
+
+def _strings(value: object) -> list[str]:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return [text for item in value for text in _strings(item)]
+    return [value] if isinstance(value, str) else []

@@ -1,0 +1,86 @@
+"""The user's index for `--reuse all`: which runs have a result with a given fingerprint.
+
+It only points, and the run itself is always checked, so a line that is lost or out of date is just a miss.
+The lines are spread over a fixed number of files of bounded size, which bounds the cost of a look-up.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.store import registry
+from hpcwdl.store.files import mark, publish, read_bytes
+from hpcwdl.store.folder import RunFolder
+
+BUCKET_BYTES = 1 << 20  # when a file grows past this, its older half is dropped
+_BUCKET_DIGITS = 2
+
+
+def _folder() -> str:
+    return f"{registry.state_folder()}/index"
+
+
+def _bucket(key: str) -> str:
+    return f"{_folder()}/{key[:_BUCKET_DIGITS]}"
+
+
+def _completed() -> str:
+    """Holds a marker for each run that has ended with all its results in the index."""
+    return f"{_folder()}/completed"
+
+
+def add(run_id: str, keys: Iterable[str], *, complete: bool) -> None:
+    """Raises OSError."""
+    os.makedirs(_completed(), mode=0o700, exist_ok=True)
+    buckets = defaultdict(list)
+    for key in keys:
+        buckets[key[:_BUCKET_DIGITS]].append(f"{key} {run_id}\n")
+    for digits, lines in buckets.items():
+        with open(_bucket(digits), "ab") as stream:
+            stream.write("".join(lines).encode())
+            full = stream.tell() > BUCKET_BYTES
+        if full:
+            newest = b"".join(
+                reversed(dict.fromkeys(reversed(read_bytes(stream.name).splitlines(keepends=True))))
+            )
+            publish(_bucket(digits), newest[-BUCKET_BYTES // 2 :])
+    if complete:
+        mark(f"{_completed()}/{run_id}")
+
+
+def catch_up() -> None:
+    """Add the runs that ended without adding themselves: of format 1, or with a read-only home."""
+    from hpcwdl.cache.finished_run import FinishedRun
+
+    with suppress(OSError):
+        os.makedirs(_completed(), mode=0o700, exist_ok=True)
+        for run_id in sorted(registry.ids() - set(os.listdir(_completed()))):
+            with suppress(HpcwdlError, OSError):
+                run = RunFolder(registry.folder_of(run_id), read_only=True)
+                if os.path.exists(run.outputs) or os.path.exists(run.error):
+                    prints = (result.finished.fingerprint for result in FinishedRun(run).results.values())
+                    add(run_id, (each.key for each in prints if each), complete=True)
+
+
+class Pointers:
+    """Looks fingerprints up, reading each file of the index once."""
+
+    def __init__(self) -> None:
+        self._content = cache(_read_bucket)
+
+    def runs_with(self, key: str) -> Iterable[str]:
+        """Their ids, the newest first."""
+        content, needle = self._content(key[:_BUCKET_DIGITS]), f"{key} ".encode()
+        end = len(content)
+        while (end := content.rfind(needle, 0, end)) >= 0:
+            yield content[end + len(needle) : content.find(b"\n", end)].decode(errors="replace")
+
+
+def _read_bucket(digits: str) -> bytes:
+    try:
+        return read_bytes(_bucket(digits))
+    except OSError:
+        return b""

@@ -1,0 +1,99 @@
+"""Outputs that hold paths into their own run: a list of files, or a tool's record of its command line."""
+
+import hashlib
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from hpcwdl.cache.identity import Identities, spellings
+from hpcwdl.store.companions import data_names
+from hpcwdl.store.files import read_bytes
+
+SEARCHED_BYTES = 4 << 20  # at the start of a text
+REWRITTEN_BYTES = 64 << 20
+_FIRST_BYTES = 64 << 10
+# Comments, and the headers of SAM and FASTA. No tool opens a path there, and an index may count their bytes.
+_HEADER = re.compile(r"#|@[A-Z]{2}\t|>\S")
+_FIELD_ENDS = re.compile(r"[\t,\"'\0]")
+_WORDS_OF_AN_ENTRY = 3  # as in "-I PATH" or "SAMPLE LANE PATH"; a longer line is a sentence
+CHECKSUM = re.compile(r"\b[0-9a-f]{32,64}\b")
+
+Relocate = Callable[[re.Match[str]], str | None]  # a mention -> what follows the new run's path in its place
+
+
+class Sample(Struct):
+    """The start of a file, unpacked if it is gzipped."""
+
+    text: str
+    is_plain: bool  # it is text, and not packed
+
+
+def read_start(path: str) -> Sample:
+    with open(path, "rb") as stream:
+        start = stream.read(_FIRST_BYTES)
+        if start.startswith(b"\x1f\x8b"):
+            with suppress(zlib.error):
+                start = zlib.decompressobj(wbits=31).decompress(start, SEARCHED_BYTES)
+            return Sample(os.fsdecode(start), False)
+        if b"\0" in start:
+            return Sample(os.fsdecode(start), False)
+        return Sample(os.fsdecode(start + stream.read(SEARCHED_BYTES - len(start))), True)
+
+
+def telling_lines(identities: Identities, path: str, start: Sample) -> list[str]:
+    """Those in which a later command could find a path of the run."""
+    if not start.is_plain and data_names(os.path.basename(path)):
+        return []  # an index records where its data was, but is found beside it
+    if not any(spelling in start.text for spelling in spellings(identities.run.path)):
+        return []
+    return [line for line in start.text.split("\n") if _is_telling(identities, line)]
+
+
+def _is_telling(identities: Identities, line: str) -> bool:
+    return bool(identities.mention.search(line)) and not _HEADER.match(line)
+
+
+def listed_paths(identities: Identities, lines: Iterable[str]) -> list[str]:
+    """The paths of the run that stand by themselves, as in a list or a table, and not in a sentence."""
+    paths: list[str] = []
+    for line in lines:
+        words = line.replace("=", " ").split()
+        fields = [*_FIELD_ENDS.split(line), *(words if len(words) <= _WORDS_OF_AN_ENTRY else ())]
+        paths += filter(identities.is_own, map(str.strip, fields))
+    return paths
+
+
+def relocated(identities: Identities, text: str, new_run: str, relocate: Relocate) -> str | None:
+    """The text with the new run's paths; None if one has no counterpart there."""
+    spelt = dict(reversed(list(zip(spellings(identities.run.path), spellings(new_run), strict=True))))
+    pieces, end = [], 0
+    for found in identities.mention.finditer(text):
+        if (part := relocate(found)) is None:
+            return None
+        pieces += [text[end : found.start()], spelt[found["run"]], part]
+        end = found.end()
+    return "".join([*pieces, text[end:]])
+
+
+def rewritten(identities: Identities, path: str, new_run: str, relocate: Relocate) -> bytes | None:
+    """A text file as the new run would have made it, but for its headers; None if that cannot be told."""
+    if os.path.getsize(path) > REWRITTEN_BYTES or b"\0" in (content := read_bytes(path)):
+        return None
+    lines = os.fsdecode(content).split("\n")
+    for number, line in enumerate(lines):
+        if _is_telling(identities, line):
+            if (new := relocated(identities, line, new_run, relocate)) is None:
+                return None
+            lines[number] = new
+    return os.fsencode("\n".join(lines))
+
+
+def checksums(path: str) -> list[str]:
+    content = read_bytes(path)
+    return [
+        hashlib.new(name, content, usedforsecurity=False).hexdigest() for name in ("md5", "sha1", "sha256")
+    ]

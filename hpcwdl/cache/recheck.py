@@ -1,0 +1,131 @@
+"""Finding the finished shards of a run whose results no longer stand."""
+
+import os
+import shutil
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from hpcwdl.cache.fingerprints import IMAGE, REMOTE, Mark
+from hpcwdl.cache.finished_run import FinishedRun
+from hpcwdl.description import Description
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.model import Image, Json, Shard
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.ledger import Result
+from hpcwdl.store.values import reference, unstow
+
+FOLLOWS = "an input comes from a shard that runs again"
+_UNTRUSTED = "the result came from hpcwdl 0.1's --reuse, which could confuse samples"
+ImagesNow = Callable[
+    [Shard], Sequence[Image]
+]  # those that a shard would get now; none if they must be pulled
+
+
+class Findings(Struct):
+    """What a look at a run's finished shards has shown."""
+
+    stale: list[tuple[Result, str]] = []  # each with the reason
+    gone: dict[str, int] = {}  # the missing outputs of the others, with their sizes
+
+
+def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None = None) -> Findings:
+    """`suspects` has the keys of the only shards that can be stale, but for those that follow from them."""
+    shutil.rmtree(run.stamps, ignore_errors=True)
+    return _Check(FinishedRun(run), images).findings(suspects)
+
+
+class _Check:
+    """One pass over a run's results."""
+
+    def __init__(self, finished: FinishedRun, images: ImagesNow) -> None:
+        self._images = images
+        self._finished = finished
+        self._fingerprinter = finished.fingerprinter
+        self._outdated: set[str] = set()  # where stale shards have put files
+        self._changes: dict[str, str | None] = {}
+        self._large_followers: dict[str, bool] = {}
+
+    def findings(self, suspects: Container[str] | None) -> Findings:
+        findings = Findings()
+        for key, result in self._finished.results.items():
+            shard, folder = result.ticket.shard, self._finished.run.shard(result.ticket.folder)
+            condition, description = self._finished.condition(result), self._description(result)
+            delivered = self._fingerprinter.describer(shard.kind).delivered(result.finished.outputs)
+            reason = None
+            if suspects is None or key in suspects:
+                lost = [place for place in condition.gone_elsewhere if place in delivered]
+                reason = self._changed_input(result, description) or _spoilt(condition.changed, lost)
+            if description and self._follows(description):
+                reason = reason or FOLLOWS
+            if reason:
+                findings.stale.append((result, reason))
+                self._outdated.update([folder.path, *delivered])
+                self._outdated.update(filter(self._is_own, description.writes if description else ()))
+            else:
+                stamps = result.finished.output_stamps
+                findings.gone |= {
+                    f"{folder.path}/{p}": stamps[p].size for p in condition.gone + result.finished.tied
+                }
+        return findings
+
+    def _is_own(self, path: str) -> bool:
+        return self._fingerprinter.identities.is_own(path)
+
+    def _description(self, result: Result) -> Description | None:
+        return self._fingerprinter.describe(result.ticket.shard) if result.ticket.shard.task else None
+
+    def _changed_input(self, result: Result, description: Description | None) -> str | None:
+        """A file that is missing is no change: it has served, and may be archived."""
+        recorded, ticket, fingerprinter = result.finished.fingerprint, result.ticket, self._fingerprinter
+        if description is None:
+            return _UNTRUSTED
+        if recorded is None:  # format 1 has none of volatile tasks, or of TES tasks with URLs
+            return None
+        images = self._images(ticket.shard)
+        now = fingerprinter.take(ticket.shard, description, images, ticket.requested)
+        for name, marks in now.files.items():
+            if marks != (before := recorded.files.get(name, "")):
+                if (change := f"{before} {marks}") not in self._changes:
+                    given = description.inputs.get(name)
+                    present = fingerprinter.marks(given, ticket.shard, description) if given else None
+                    self._changes[change] = self._first_new(
+                        present or fingerprinter.image_marks(images), before
+                    )
+                if changed := self._changes[change]:
+                    return f"{'the image ' * (name == IMAGE)}{changed} has changed"
+        try:
+            changed = self._first_new(fingerprinter.url_marks(description), recorded.files.get(REMOTE, ""))
+        except HpcwdlError:
+            return None
+        return changed and f"{changed} has changed"
+
+    def _first_new(self, marks: Iterable[Mark], recorded: Json) -> str | None:
+        known = set(unstow(self._finished.run, recorded).split())
+        return next((path for mark, path in marks if mark not in known), None)
+
+    def _follows(self, description: Description) -> bool:
+        if not self._outdated:
+            return False
+        for given in description.inputs.values():
+            name = reference(given.value) or ""
+            if not name or name not in self._large_followers:
+                paths = self._fingerprinter.paths(Description({}, {"": given}))
+                self._large_followers[name] = any(
+                    not self._outdated.isdisjoint(_lineage(path)) for path in paths
+                )
+            if self._large_followers[name]:
+                return True
+        return any(not self._outdated.isdisjoint(_lineage(url)) for url, _ in description.urls)
+
+
+def _spoilt(changed: list[str], lost: list[str]) -> str | None:
+    if changed:
+        return f"the output {os.path.basename(changed[0])} was changed"
+    return f"the output {os.path.basename(lost[0])} is no longer where it was delivered" if lost else None
+
+
+def _lineage(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

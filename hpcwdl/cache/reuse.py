@@ -1,0 +1,197 @@
+"""Finding, in earlier runs, a result that can stand for a shard."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, cached_property
+from itertools import islice
+
+from msgspec.structs import replace
+
+from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.cache.finished_run import Condition, FinishedRun
+from hpcwdl.cache.index import Pointers
+from hpcwdl.cache.takeover import Miss, Takeover
+from hpcwdl.description import Description
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.model import Shard
+from hpcwdl.store import ledger, registry
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import ALL_RUNS, RunInfo, read_info
+from hpcwdl.store.journal import Fingerprint
+from hpcwdl.store.ledger import Result
+from hpcwdl.store.queue import Ticket
+from hpcwdl.store.tally import Tally
+
+_RUNS_TRIED = 8  # for one shard, of those that the index points to
+_NEIGHBOURS_COMPARED = 8
+
+
+class Source(FinishedRun):
+    """An earlier run, with its results arranged for looking up."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(RunFolder(folder, read_only=True))
+        self._usable = {key: result for key, result in self.results.items() if result.finished.fingerprint}
+        self._by_fingerprint: dict[tuple[str, str], list[Result]] = defaultdict(list)
+        for result in reversed(self._usable.values()):
+            key = _fingerprint(result).key
+            self._by_fingerprint[key, result.ticket.shard.call].append(result)
+            self._by_fingerprint[key, ""].append(result)
+
+    def matches(self, shard: Shard, key: str, taken: dict[str, str]) -> Iterator[Result]:
+        """That of its own key first, then its call's. Each serves once, since replicates look alike."""
+        own = self._usable.get(shard.key)
+        if own and _fingerprint(own).key == key and self.execution(own) not in taken:
+            yield own
+        for call in (shard.call, ""):
+            alike = self._by_fingerprint.get((key, call), [])
+            while alike and self.execution(alike[-1]) in taken:
+                alike.pop()
+            others = (result for result in reversed(alike) if result is not own)
+            yield from islice(
+                (each for each in others if self.execution(each) not in taken), _NEIGHBOURS_COMPARED
+            )
+
+    def explain(self, shard: Shard, wanted: Fingerprint, taken: dict[str, str]) -> tuple[int, str]:
+        """Why it has no match, after a rank: of several runs, the one that comes nearest explains best."""
+        own = self._usable.get(shard.key)
+        if shard.key in self.results and not own:
+            if self.results[shard.key].reused:
+                return 1, "the earlier run had it from hpcwdl 0.1's --reuse, which could confuse samples"
+            return 1, "the earlier run did not record what it read"
+        groups = (self._by_fact.get((shard.call, *fact), []) for fact in _facts(wanted).items())
+        nearby = min(filter(None, groups), key=len, default=[])[:_NEIGHBOURS_COMPARED]
+        candidates = [own, *nearby] if own else nearby
+        nearest = min(candidates, key=lambda each: len(_differences(each, wanted)), default=None)
+        names = _differences(nearest, wanted) if nearest else []
+        if nearest and not names:
+            return 0, "the earlier result of this task and these inputs went to another shard"
+        free = nearest is not None and self.execution(nearest) not in taken
+        if nearest and free and (nearest is own or _fingerprint(nearest).parts == wanted.parts or own):
+            return len(names), f"changed: {', '.join(names)}"
+        if not own and not os.path.exists(self.run.outputs):
+            return 100, "the earlier run did not finish it"
+        if nearest:
+            return 50 + len(names), f"no earlier shard of {shard.call} had the same {', '.join(names)}"
+        return 200, f"the earlier run has no such shard of {shard.call}"
+
+    @cached_property
+    def _by_fact(self) -> dict[tuple[str, str, str], list[Result]]:
+        found = defaultdict(list)
+        for result in self._usable.values():
+            for fact in _facts(_fingerprint(result)).items():
+                found[(result.ticket.shard.call, *fact)].append(result)
+        return found
+
+
+class Reuse:
+    """Serves one run from the runs that `--reuse` named."""
+
+    def __init__(self, fingerprinter: Fingerprinter, info: RunInfo, tally: Tally, *, rehearsal: bool) -> None:
+        self._fingerprinter = fingerprinter
+        self._run, self._tally, self._rehearsal = fingerprinter.run, tally, rehearsal
+        self._pointers = Pointers() if ALL_RUNS in info.reused_runs else None
+        self._named = [folder for folder in info.reused_runs if folder != ALL_RUNS]
+        self._sources: dict[str, Source | str] = {}  # or why it cannot be read
+        self._folders: dict[str, str | None] = {}
+        self._has_succeeded = cache(lambda folder: os.path.exists(RunFolder(folder).outputs))
+
+    def take(self, ticket: Ticket) -> tuple[ledger.Reused, str]:
+        """As `Takeover.carry_out`. Raises Miss."""
+        try:
+            description = self._fingerprinter.describe(ticket.shard)
+            if description.never_reused:
+                raise Miss(description.never_reused)
+            wanted = self._fingerprinter.take(ticket.shard, description, ticket.images, ticket.requested)
+            self._fingerprinter.add_urls(wanted, description)
+            source, old, condition = self._find(ticket.shard, description, wanted)
+            old = replace(old, finished=replace(old.finished, fingerprint=wanted))
+            takeover = Takeover(source, old, self._run, ticket, self._tally.taken)
+            return takeover.carry_out(condition, self._tally.outdated_checksums, rehearsal=self._rehearsal)
+        except (HpcwdlError, OSError, ValueError) as error:
+            raise Miss(str(error)) from None
+
+    def _find(
+        self, shard: Shard, description: Description, wanted: Fingerprint
+    ) -> tuple[Source, Result, Condition]:
+        """Of the first execution that matches, the copy of which least is gone."""
+        best: tuple[Source, Result, Condition] | None = None
+        spoilt = None
+        for source in self._candidates(key := wanted.key):
+            for result in source.matches(shard, key, self._tally.taken):
+                if best and source.execution(result) != best[0].execution(best[1]):
+                    continue
+                condition = source.condition(result)
+                if lost := condition.changed + condition.gone_elsewhere:
+                    spoilt = spoilt or f"its outputs were changed or removed: {lost[0]}"
+                elif not condition.gone:
+                    return source, result, condition
+                elif best is None or len(condition.gone) < len(best[2].gone):
+                    best = source, result, condition
+        if best is None:
+            raise Miss(spoilt or self._explain(shard, description, wanted))
+        return best
+
+    def _candidates(self, key: str) -> Iterator[Source]:
+        """Runs that succeeded come first, since each of those has all that follows from its results."""
+        folders = self._named
+        if self._pointers:
+            living = filter(None, map(self._folder_of, dict.fromkeys(self._pointers.runs_with(key))))
+            folders = list(dict.fromkeys([*folders, *islice(living, _RUNS_TRIED)]))
+        if len(folders) > 1:
+            folders = sorted(folders, key=lambda folder: not self._has_succeeded(folder))
+        return (source for source in map(self._source, folders) if isinstance(source, Source))
+
+    def _folder_of(self, run_id: str) -> str | None:
+        if run_id not in self._folders:
+            self._folders[run_id] = None
+            with suppress(HpcwdlError, OSError):
+                run = RunFolder(registry.folder_of(run_id))
+                if run.path != self._run.path and read_info(run).id == run_id:
+                    self._folders[run_id] = run.path
+        return self._folders[run_id]
+
+    def _source(self, folder: str) -> Source | str:
+        if folder not in self._sources:
+            try:
+                source = Source(folder)
+                self._sources[folder] = source.info.displacement(source.run) or source
+            except (HpcwdlError, OSError) as error:
+                self._sources[folder] = str(error)
+        return self._sources[folder]
+
+    def _explain(self, shard: Shard, description: Description, wanted: Fingerprint) -> str:
+        if self._pointers:
+            identities = self._fingerprinter.identities
+            for path in self._fingerprinter.paths(description):
+                if (folder := identities.shard_of(path)) and identities.execution(
+                    folder
+                ) not in self._tally.taken:
+                    return f"it takes {os.path.basename(path)}, which was made anew in calls/{folder}"
+            return "none of your runs has a result of this task with these inputs that is free to take"
+        reasons = [
+            source.explain(shard, wanted, self._tally.taken)
+            if isinstance(source := self._source(folder), Source)
+            else (300, f"{folder} cannot be reused: {source}")
+            for folder in self._named
+        ]
+        return min(reasons)[1]
+
+
+def _fingerprint(result: Result) -> Fingerprint:
+    assert result.finished.fingerprint
+    return result.finished.fingerprint
+
+
+def _facts(fingerprint: Fingerprint) -> dict[str, str]:
+    """Those of an input's value and of its files apart, so that a changed file does not hide whose it is."""
+    files = {f"{name}\0": str(marks) for name, marks in fingerprint.files.items()}
+    return fingerprint.parts | files | fingerprint.resources
+
+
+def _differences(result: Result, wanted: Fingerprint) -> list[str]:
+    old, new = _facts(_fingerprint(result)), _facts(wanted)
+    names = {name.rstrip("\0") for name in old | new if old.get(name) != new.get(name)}
+    return sorted({name.replace("file ", "input ", 1) for name in names})

@@ -1,0 +1,213 @@
+"""Giving a run the folder of another run's shard, so that neither run needs the other afterwards."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcwdl.cache import mentions
+from hpcwdl.cache.finished_run import Condition, FinishedRun
+from hpcwdl.model import Json
+from hpcwdl.store import ledger
+from hpcwdl.store.files import publish, unique_name
+from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.queue import Ticket
+from hpcwdl.store.stamps import entries, stamp
+from hpcwdl.store.values import unstow
+
+
+class Miss(Exception):
+    """Why a shard has to run."""
+
+
+class Takeover:
+    """Takes one result over. `taken` gives the new run's folder for each execution that it has already."""
+
+    def __init__(
+        self,
+        source: FinishedRun,
+        old: ledger.Result,
+        run: RunFolder,
+        ticket: Ticket,
+        taken: Mapping[str, str],
+    ) -> None:
+        self._identities = source.fingerprinter.identities
+        self._source, self._old, self._run, self._ticket, self._taken = source, old, run, ticket, taken
+        self._from = source.run.shard(old.ticket.folder).path
+        self._to = run.shard(ticket.folder).path
+        self._contents: dict[str, bytes] = {}  # of the files that are rewritten, by their real old paths
+        self._lists: set[str] = (
+            set()
+        )  # likewise, those that are left out: they list files and cannot be rewritten
+        self._copied = False
+        self._as_symlinks = False
+        self._paired: dict[str, str] | None = None
+
+    def carry_out(
+        self, condition: Condition, outdated_checksums: Set[str], *, rehearsal: bool
+    ) -> tuple[ledger.Reused, str]:
+        """The record, and a draft of the folder that is to be moved into place with it. Raises Miss."""
+        finished, self._as_symlinks = self._old.finished, rehearsal
+        own = [place for place in finished.output_stamps if not place.startswith("/") and "://" not in place]
+        present = [place for place in own if place not in condition.gone]
+        unfit, tied, checksums = self._examine(present, outdated_checksums)
+        tied += finished.tied
+        finished = replace(
+            finished,
+            outputs=self._moved(finished.outputs),
+            output_paths=self._moved(finished.output_paths),
+            output_stamps={self._moved(place): found for place, found in finished.output_stamps.items()},
+            tied=tied,
+            format_1_fingerprint={},
+        )
+        os.makedirs(os.path.dirname(self._to), exist_ok=True)
+        draft = f"{os.path.dirname(self._to)}/.draft-{unique_name()}"
+        try:
+            self._copy_folder(self._from, draft, (self._from,))
+            publish(ShardFolder(draft).origin, self._source.execution(self._old).encode() + b"\n")
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        for place in present:
+            path = f"{draft}/{place}"
+            if place not in unfit and (self._contents or self._copied or os.path.isdir(path)):
+                finished.output_stamps[place] = (
+                    stamp(path, f"{self._run.path}/") or finished.output_stamps[place]
+                )
+        missing = [*condition.gone, *unfit, *tied]
+        gone = {f"{self._to}/{place}": finished.output_stamps[place].size for place in missing}
+        origin = self._source.execution(self._old)
+        result = replace(self._old, ticket=self._ticket, finished=finished, origin=origin, reused=True)
+        return ledger.Reused(result, gone, checksums), draft
+
+    def _examine(self, places: list[str], outdated: Set[str]) -> tuple[list[str], list[str], list[str]]:
+        """Decide what becomes of the outputs that name the earlier run's files.
+
+        Gives the outputs that count as gone, those that are tied, and the checksums that no longer hold.
+        """
+        unfit, tied, checksums = [], [], []
+        quoted = set(mentions.CHECKSUM.findall(msgspec.json.encode(self._old.finished.outputs).decode()))
+        # Files that the task's expressions wrote may be listed by an output.
+        for place in [*places, "written"]:
+            for path in self._files_of(place):
+                start = mentions.read_start(path)
+                if (
+                    start.is_plain
+                    and (outdated or len(places) > 1)
+                    and len(start.text) < mentions.SEARCHED_BYTES
+                ):
+                    quoted.update(mentions.CHECKSUM.findall(start.text))
+                if not (lines := mentions.telling_lines(self._identities, path, start)):
+                    continue
+                if start.is_plain and (new := self._rewritten(path)) is not None:
+                    self._contents[path] = new
+                    checksums += mentions.checksums(path)
+                elif place != "written" and mentions.listed_paths(self._identities, lines):
+                    self._lists.add(path)
+                    unfit.append(place)
+                elif place != "written":
+                    tied.append(place)
+        if not (quoted.isdisjoint(checksums) and quoted.isdisjoint(outdated)):
+            raise Miss("an output has the checksum of a file that named the earlier run's folder")
+        return unfit, tied, checksums
+
+    def _files_of(self, place: str) -> Iterator[str]:
+        """Their real paths, as far as they are the earlier run's."""
+        path = f"{self._from}/{place}"
+        paths = (each for _, each, _ in entries(path, f"{self._from}/")) if os.path.isdir(path) else [path]
+        return (
+            real
+            for real in map(os.path.realpath, paths)
+            if self._identities.is_own(real) and os.path.isfile(real)
+        )
+
+    def _rewritten(self, path: str) -> bytes | None:
+        return mentions.rewritten(self._identities, path, self._run.path, self._relocate)
+
+    def _relocate(self, found: re.Match[str]) -> str | None:
+        if found["shard"] == self._old.ticket.folder:
+            return f"/calls/{self._ticket.folder}"
+        if found["shard"]:
+            folder = self._taken.get(self._identities.execution(found["shard"]))
+            return folder and f"/calls/{folder}"
+        if self._paired is None:
+            self._paired = self._pair_inputs()
+        alike = found["part"] and os.path.exists(self._run.path + found["part"])
+        return self._paired.get(found["part"]) or (found["part"] if alike else None)
+
+    def _pair_inputs(self) -> dict[str, str]:
+        """The shards have the same inputs, so their written files and downloads come in one order."""
+
+        def text(run: RunFolder, ticket: Ticket) -> str:
+            names = sorted(ticket.shard.inputs.keys() & self._old.ticket.shard.inputs.keys())
+            return msgspec.json.encode([unstow(run, ticket.shard.inputs[name]) for name in names]).decode()
+
+        new_text = text(self._run, self._ticket).replace(self._run.path, self._source.run.path)
+        old, new = (
+            [found["part"] for found in self._identities.mention.finditer(each) if found["part"]]
+            for each in (text(self._source.run, self._old.ticket), new_text)
+        )
+        return dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
+
+    def _moved(self, value: Json) -> Json:
+        if isinstance(value, list):
+            return [self._moved(item) for item in value]
+        if isinstance(value, dict):
+            return {self._moved(key): self._moved(item) for key, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        if (new := mentions.relocated(self._identities, value, self._run.path, self._relocate)) is None:
+            raise Miss("an output's value is a path in the earlier run that this one has no counterpart of")
+        return new
+
+    def _copy_folder(self, source: str, target: str, within: tuple[str, ...]) -> None:
+        os.mkdir(target)
+        with os.scandir(source) as listing:
+            for entry in listing:
+                if source != self._from or entry.name not in ("origin", "error.json"):
+                    self._copy(entry.path, f"{target}/{entry.name}", within)
+        # A shard that has secrets has a private folder. The run's owner must be able to clean it.
+        mode = stat.S_IMODE(os.stat(source).st_mode) | stat.S_IRWXU
+        if ~mode & 0o077 & (own := os.stat(target).st_mode):
+            os.chmod(target, stat.S_IMODE(own) & (mode | ~0o777))
+
+    def _copy(self, source: str, target: str, within: tuple[str, ...]) -> None:
+        mode = os.lstat(source).st_mode
+        if stat.S_ISLNK(mode):
+            self._copy_link(source, target, within)
+        elif stat.S_ISDIR(mode):
+            self._copy_folder(source, target, (*within, source))
+        elif source in self._contents:
+            publish(target, self._contents[source], stat.S_IMODE(mode))
+        elif stat.S_ISREG(mode) and source not in self._lists:
+            try:
+                (os.symlink if self._as_symlinks else os.link)(source, target)
+            except OSError:
+                shutil.copy2(source, target)
+                self._copied = True
+
+    def _copy_link(self, source: str, target: str, within: tuple[str, ...]) -> None:
+        """One into the earlier run leads to this run's counterpart, or else becomes what it leads to."""
+        written = os.readlink(source)
+        leads_to = os.path.normpath(os.path.join(os.path.dirname(source), written))
+        if source.startswith(f"{self._from}/") and f"{leads_to}/".startswith(f"{self._from}/"):
+            stays = not written.startswith("/") and os.path.basename(self._from) not in written.split("/")
+            os.symlink(written if stays else os.path.relpath(leads_to, os.path.dirname(source)), target)
+            return
+        real = os.path.realpath(source)
+        if not self._identities.is_own(leads_to):
+            new = None if self._identities.is_own(real) else leads_to if written.startswith("/") else real
+        else:
+            new = mentions.relocated(self._identities, leads_to, self._run.path, self._relocate)
+        if new and real not in self._contents:
+            os.symlink(new, target)
+        elif not self._identities.is_own(real):
+            os.symlink(real, target)
+        elif not any(f"{folder}/".startswith(f"{real}/") for folder in within):
+            with suppress(FileNotFoundError):
+                self._copy(real, target, within)

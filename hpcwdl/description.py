@@ -1,0 +1,40 @@
+"""What decides a shard's result, in terms that do not depend on its kind of document.
+
+The packages wdl and tes each have a module `description` with a class `Describer`, made from a run's folder.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from hpcwdl.model import Json, Shard
+
+
+class Given(Struct):
+    """One input of a shard."""
+
+    value: Json  # a large one is a reference: see store.values
+    paths: Callable[[Json], list[str]]  # finds the files and folders in the whole value
+
+
+class Description(Struct):
+    """Its names explain a miss to the user: "task text", "input reads"."""
+
+    settings: dict[str, str]  # digests of the task's meaning and of whatever else is not an input
+    inputs: dict[str, Given]
+    urls: list[tuple[str, str | None]] = []  # inputs that the node fetches, each with its AWS profile
+    writes: list[str] = []  # where it puts files outside its own folder
+    resources: tuple[str, ...] = ()  # the fields of its request that the command can see
+    never_reused: str = ""  # the reason, if there is one
+    indexes_only: bool = False  # of an input's companions, the command finds no others
+    names_folders: bool = False  # a file that the workflow wrote may stand for folders too
+
+
+class Describer(Protocol):
+    """Describes the shards of one run."""
+
+    def describe(self, shard: Shard) -> Description: ...
+
+    def delivered(self, outputs: dict[str, Json]) -> list[str]:
+        """The paths and URLs that a shard with these outputs has sent files to."""

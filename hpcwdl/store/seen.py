@@ -1,0 +1,135 @@
+"""What a workflow's own expressions have learnt of files, so that they can do without them later.
+
+`resubmit` evaluates the workflow again. By then an input that has served may be archived, and an
+intermediate file may be cleaned away.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+import msgspec
+from msgspec import Struct
+
+from hpcwdl.model import Json
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import stow, unstow
+
+_RECENT = 1024
+
+
+class Seen(Struct, omit_defaults=True):
+    """One look at a file. Of a shard's own file, only the path is kept."""
+
+    path: str
+    size: int | None = None
+    text: Json = None
+
+
+def read_seen(run: RunFolder) -> dict[str, Seen]:
+    """The latest that is known of each file."""
+    known: dict[str, Seen] = {}
+    with suppress(FileNotFoundError):
+        for line in read_bytes(run.seen).splitlines():
+            with suppress(msgspec.DecodeError):  # cut short by a full disk
+                new = msgspec.json.decode(line, type=Seen)
+                old = known.setdefault(new.path, new)
+                old.size = old.size if new.size is None else new.size
+                old.text = old.text if new.text is None else new.text
+    return known
+
+
+def changed_since_seen(run: RunFolder) -> Iterator[str]:
+    for path, seen in read_seen(run).items():
+        with suppress(OSError):
+            resized = seen.size is not None and disk_size(path) != seen.size
+            if resized or (seen.text is not None and read_text(path) != unstow(run, seen.text)):
+                yield path
+
+
+def disk_size(path: str) -> int:
+    if not os.path.isdir(path):
+        return os.path.getsize(path)
+    members = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+    return sum(map(os.path.getsize, filter(os.path.exists, members)))
+
+
+def read_text(path: str) -> str:
+    return read_bytes(path).decode(errors="replace")
+
+
+class SeenFiles:
+    """A plan's way to files. `gone` has the sizes of the outputs that are known to be missing."""
+
+    def __init__(self, run: RunFolder, gone: Mapping[str, int] | None = None) -> None:
+        self._run = run
+        self.gone = {} if gone is None else gone
+        self.wanted: set[str] = set()  # those of `gone` that an expression could not do without
+        self._unsaved: list[Seen] = []
+        self._recent: set[tuple[str, str]] = set()
+
+    def exists(self, path: str) -> bool:
+        """Or existed, when it was last looked for."""
+        if os.path.exists(path):
+            self._note(path, "exists", lambda: Seen(path))
+            return True
+        return path in self._known
+
+    def size(self, path: str) -> int:
+        if self.gone.get(path, -1) >= 0:
+            return self.gone[path]
+        try:
+            size = disk_size(path)
+        except FileNotFoundError:
+            if (known := self._recall(path).size) is None:
+                raise
+            return known
+        if not self._is_made(path):
+            self._note(path, "size", lambda: Seen(path, size))
+        return size
+
+    def text(self, path: str) -> str:
+        try:
+            text = read_text(path)
+        except FileNotFoundError:
+            if (known := self._recall(path).text) is None:
+                raise
+            return str(unstow(self._run, known))
+        self._note(
+            path, "text", lambda: Seen(path, text=None if self._is_made(path) else stow(self._run, text))
+        )
+        return text
+
+    def save(self) -> None:
+        if self._unsaved:
+            with open(self._run.seen, "ab") as log:
+                log.write(b"\n" + msgspec.json.Encoder().encode_lines(self._unsaved))
+            self._unsaved = []
+
+    @cached_property
+    def _known(self) -> dict[str, Seen]:
+        return read_seen(self._run)
+
+    def _is_made(self, path: str) -> bool:
+        return path.startswith((f"{self._run.calls}/", f"{self._run.written}/"))
+
+    def _recall(self, path: str) -> Seen:
+        self.wanted.update(gone_around(path, self.gone))
+        return self._known.get(path) or Seen(path)
+
+    def _note(self, path: str, what: str, seen: Callable[[], Seen]) -> None:
+        if (path, what) not in self._recent:
+            if len(self._recent) >= _RECENT:
+                self._recent.clear()
+            self._recent.add((path, what))
+            self._unsaved.append(seen())
+
+
+def gone_around(path: str, gone: Mapping[str, int]) -> Iterator[str]:
+    """The path, or the output folder that holds it, if that is gone."""
+    while gone and path:
+        if path in gone:
+            yield path
+        path = path.rpartition("/")[0]

@@ -1,0 +1,71 @@
+"""What decides the result of a TES task, and of a Tibanna job, which is one."""
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcwdl.description import Description, Given
+from hpcwdl.model import Json, Shard
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import digest, unstow
+from hpcwdl.tes.task import Input, Task
+from hpcwdl.tes.template import Batch, read_batch, task_of
+from hpcwdl.transfer.urls import is_url, unsigned
+
+_SEEN_THROUGH = {"cpu": (b"HPCWDL_CPU", b"nproc", b"SLURM_CPUS"), "memory": (b"HPCWDL_MEMORY", b"SLURM_MEM")}
+
+
+class Describer:
+    """Describes the TES shards of one run."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._batch: Batch | None = None
+
+    def task(self, shard: Shard) -> Task:
+        if "task" in shard.details:
+            return msgspec.convert(unstow(self._run, shard.details["task"]), Task)
+        self._batch = self._batch or read_batch(self._run)
+        return task_of(self._batch, shard.index[-1] if shard.index else 0, shard.inputs)
+
+    def describe(self, shard: Shard) -> Description:
+        task = self.task(shard)
+        local = [entry for entry in task.inputs if not (entry.content or entry.script or _is_remote(entry))]
+        inputs = {"inputs": Given([entry.url or entry.path for entry in local], list)}
+        if sources := [output.source for output in task.outputs if output.source]:
+            inputs["results to deliver"] = Given(sources, list)
+        # Each run has its own copy of a workflow's files, so those count by content.
+        entries = [
+            replace(entry, url=None, content=digest(read_bytes(entry.url)))
+            if entry.script and entry.url
+            else entry
+            for entry in task.inputs
+        ]
+        text = msgspec.json.encode(
+            replace(task, inputs=entries, logbook=None, secrets=[], shared_destinations=False)
+        )
+        for entry in filter(_is_remote, task.inputs):  # a signature changes from day to day
+            text = text.replace(
+                msgspec.json.encode(entry.url), msgspec.json.encode(unsigned(entry.url or ""))
+            )
+        return Description(
+            {"task text": digest(text)},
+            inputs,
+            urls=[(fetched_url(entry), entry.profile) for entry in task.inputs if _is_remote(entry)],
+            writes=[place for place in (task.root, *(output.url for output in task.outputs)) if place],
+            resources=tuple(name for name, words in _SEEN_THROUGH.items() if any(w in text for w in words)),
+            never_reused="" if task.executors else "it only moves files, which every run does for itself",
+            indexes_only=True,
+        )
+
+    def delivered(self, outputs: dict[str, Json]) -> list[str]:
+        return [place for place in outputs.get("outputs", ()) if not place.startswith(f"{self._run.calls}/")]
+
+
+def fetched_url(entry: Input) -> str:
+    url = entry.url or ""
+    return url.rstrip("/") + "/" if entry.type == "DIRECTORY" else url
+
+
+def _is_remote(entry: Input) -> bool:
+    return not entry.content and is_url(entry.url or "")
