@@ -28,7 +28,7 @@ from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.site.loading import Overrides, load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
-from hpcwdl.store.files import publish_record, unique_name
+from hpcwdl.store.files import mark, publish_record, unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import ALL_RUNS, FORMAT, RunInfo, save_environment
 
@@ -196,6 +196,8 @@ def _prepare(
         site_file=str(site_file.absolute()) if site_file else None,
     )
     os.mkdir(run.ledger)
+    if reuse:
+        mark(run.reuse_log)
     record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
     save_environment(run, os.environ)
     publish_record(run.settings, site)

@@ -4,10 +4,12 @@ import json
 import shlex
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 from typing import get_args
 
 import pytest
 from support.cluster import until
+from support.reruns import files_of
 from support.stored_runs import unpacked
 
 from hpcwdl.scheduler import local_job
@@ -95,3 +97,40 @@ def test_a_run_under_way_is_carried_on_by_the_helper_job_that_it_had_queued(stor
     until(lambda: old.ran(), "the lost shard to run again")
     old("wait", "run")  # helper jobs come a minute apart in a run this old
     assert (old.results(), old.ran()) == (RIGHT, "C")
+
+
+def test_a_result_that_the_old_reuse_gave_the_wrong_sample_is_never_passed_on(stored):
+    old = stored("wdl", "swapped")
+    (old.place / "fixed").touch()
+    assert old.reuse() == RIGHT[1:]
+    assert "could confuse samples" in (old.place / "new/reuse.log").read_text()
+    (old.place / "trace").unlink()
+    old("resubmit", "run", "--wait")
+    assert (old.results(), old.ran()) == (RIGHT[1:], "C")  # B comes from the run before, rightly now
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_the_old_fingerprint_left_out_counts_if_it_is_newer_than_the_run(stored, kind):
+    old = stored(kind, "failed")
+    (old.place / "fixed").touch()
+    (old.place / "in/A.idx").write_text("an index that was made since")
+    assert (old.reuse(), old.ran()) == (RIGHT, "AC")
+
+
+def test_reuse_all_finds_a_registered_run_and_changes_nothing_in_it(stored):
+    old = stored("wdl", "succeeded")
+    registry = Path(old.hpcwdl.env["HOME"], ".local/state/hpcwdl/runs")
+    registry.mkdir(parents=True)
+    (registry / json.loads((old.place / "run/run.json").read_text())["id"]).symlink_to(old.place / "run")
+    before = files_of(old.place / "run")
+    assert (old.reuse("all"), old.ran(), old.ran("second")) == (RIGHT, "", "")
+    assert files_of(old.place / "run") == before
+
+
+def test_a_repaired_input_is_noticed_by_resubmit_and_an_archived_one_is_no_change(stored):
+    old = stored("wdl", "failed")
+    (old.place / "fixed").touch()
+    (old.place / "in/A").write_text("new a\n")
+    (old.place / "in/B").unlink()
+    old("resubmit", "run", "--wait")
+    assert (old.results(), old.ran()) == (["NEW ASHARED", *RIGHT[1:]], "AC")

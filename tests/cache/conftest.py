@@ -1,0 +1,1 @@
+from support.reruns import runs  # noqa: F401

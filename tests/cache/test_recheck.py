@@ -1,0 +1,170 @@
+"""`resubmit` ends with what a fresh run would give."""
+
+import json
+import os
+import shlex
+import shutil
+
+import pytest
+from support.batches import job, lab  # noqa: F401
+from support.cluster import until
+
+WORKFLOW = """version 1.1
+task count { input { File ref  String c  Int disk } command <<< RAN count ~{c}; grep -c ~{c} ~{ref} > n >>>
+  runtime { disks: "local-disk ~{disk} HDD" } output { File n = "n" } }
+task show { input { File n } command <<< RAN show; cat ~{n} >>> output { Int shown = read_int(stdout()) } }
+task last { input { Array[File] ns  Array[Int] shown } command <<< RAN last; FIXED; cat ~{sep(" ", ns)} >>>
+  output { Array[String] all = read_lines(stdout()) } }
+workflow w {
+  input { File ref  File names }
+  Int disk = ceil(size(ref))
+  scatter (c in read_lines(names)) { call count { input: ref, c, disk }  call show { input: n = count.n } }
+  call last { input: ns = count.n, shown = show.shown }
+  output { Array[Int] shown = show.shown  Array[String] all = last.all }
+}"""
+ARGUMENTS = ("w.wdl", "ref=in/ref", "names=in/names")
+EVERYTHING = ["count a", "count b", "last", "show", "show"]
+
+
+@pytest.fixture
+def failed(runs):
+    runs.put("w.wdl", WORKFLOW)
+    runs.put("in/ref", "a\nb\nx\n"), runs.put("in/names", "a\nb\n")
+    runs.submit("run", *ARGUMENTS, check=1)
+    runs.fix()
+    return runs
+
+
+def test_shards_that_read_a_repaired_input_run_again_with_their_followers(slurm, failed):
+    failed.put("in/ref", "a\nb\nb\n")
+    assert failed.resubmit("run") == {"shown": [1, 2], "all": ["1", "2"]}
+    assert failed.ran == EVERYTHING
+    assert f"2 finished shards run again: {failed.folder}/in/ref has changed" in failed.said
+    assert "2 finished shards run again: an input comes from a shard that runs again" in failed.said
+    status = json.loads(failed.hpcwdl("status", "run", "--json").stdout)
+    assert [(call["succeeded"], call["total"]) for call in status["calls"]] == [(2, 2), (2, 2), (1, 1)]
+
+
+def test_an_option_keeps_them(failed):
+    failed.put("in/ref", "a\nb\nb\nlonger\n")
+    assert (failed.resubmit("run", "--keep-finished")["shown"], failed.ran) == ([1, 1], ["last"])
+    assert (failed.resubmit("run")["shown"], failed.ran) == ([1, 2], EVERYTHING)
+
+
+def test_inputs_that_were_archived_are_no_change(failed):
+    (failed.folder / "in").rename(failed.folder / "archive")
+    assert (failed.resubmit("run")["all"], failed.ran) == (["1", "1"], ["last"])
+    shutil.copytree(failed.folder / "archive", failed.folder / "in")
+    failed.resubmit("run")
+    assert (failed.ran, "nothing to run again" in failed.said) == ([], True)
+
+
+def test_a_purged_intermediate_is_made_again_only_where_it_is_needed(failed):
+    (failed.folder / "run/calls/w.count/1/work/n").unlink()
+    assert (failed.resubmit("run")["all"], failed.ran) == (["1", "1"], ["count b", "last"])
+    failed.hpcwdl("clean", "run")
+    failed.resubmit("run")
+    assert failed.ran == []
+
+
+def test_an_intermediate_that_was_edited_is_made_again(failed):
+    (failed.folder / "run/calls/w.count/0/work/n").write_text("9\n")
+    assert (failed.resubmit("run")["all"], failed.ran) == (["1", "1"], ["count a", "last", "show"])
+
+
+def test_a_run_that_succeeded_follows_a_list_that_it_reads(failed):
+    failed.resubmit("run")
+    failed.put("in/names", "a\nx\nb\n")
+    assert failed.resubmit("run")["shown"] == [1, 1, 1]
+    assert "count a" not in failed.ran
+
+
+def test_a_changed_url_is_fetched_again_and_one_out_of_reach_stays(runs, web):
+    runs.put("w.wdl", WORKFLOW), runs.put("names", "a\nb\n")
+    runs.submit("run", "w.wdl", f"ref={web.put('ref', 'a b')}", "names=names", check=1)
+    runs.resubmit("run", check=1)
+    assert runs.ran == ["last"]
+    web.put("ref", "a b\nb")
+    runs.resubmit("run", check=1)
+    assert (runs.ran, "/ref has changed, and was fetched again" in runs.said) == (EVERYTHING, True)
+    (web.folder / "ref").unlink()
+    runs.fix()
+    assert (runs.resubmit("run")["shown"], runs.ran) == ([1, 2], ["last"])
+
+
+def test_an_edit_is_named_with_the_command_that_runs_it(failed):
+    failed.edit("w.wdl", 'cat ~{sep(" ", ns)}', "echo edited")
+    assert failed.resubmit("run")["all"] == ["1", "1"]
+    assert "w.wdl has been edited, but resubmit runs the old copy" in failed.said
+    (command,) = [line for line in failed.said.splitlines() if "--reuse" in line]
+    assert failed.submit("new", *shlex.split(command)[2:])["all"] == ["edited"]
+    assert failed.ran == ["last"]
+
+
+def test_a_shard_that_was_running_during_the_repair_runs_again(runs, slurm):
+    runs.put(
+        "w.wdl",
+        f"""version 1.1
+task t {{ input {{ File ref }} command <<< cat ~{{ref}}; RAN t; until [ -e {runs.folder}/go ]; do sleep 0.1; done >>>
+  output {{ String s = read_string(stdout()) }} }}""",
+    )
+    runs.put("ref", "old")
+    runs.hpcwdl("submit", "w.wdl", "ref=ref", "--dir", "run")
+    until((runs.folder / "trace").exists, "it to start")
+    runs.put("ref", "new")
+    runs.hpcwdl("resubmit", "run")
+    (runs.folder / "go").touch()
+    assert json.loads(runs.hpcwdl("wait", "run").stdout) == {"t.s": "new"}
+
+
+def test_a_job_runs_again_with_the_job_that_made_its_input(lab):  # noqa: F811
+    def copying(name, source, target, *, first="true", **options):
+        script = f"echo {name} >> {lab.folder}/ran; {first} && cp in out"
+        files = {
+            "input_files": {"file:///data1/shell/in": source},
+            "output_target": {"file:///data1/shell/out": target},
+        }
+        return job(script, top={"jobid": name}, **files, **options)
+
+    lab.put("buckets/my-data/raw", "old")
+    jobs = [
+        copying("a", "s3://my-data/raw", "middle"),
+        copying("b", "s3://my-results/middle", "end", dependency={"exec_arn": ["a"]}),
+        copying(
+            "c",
+            "s3://my-results/end",
+            "last",
+            first=f"test -e {lab.folder}/fixed",
+            dependency={"exec_arn": ["b"]},
+        ),
+    ]
+    lab.fail(jobs)
+    lab.put("buckets/my-data/raw", "new"), lab.put("fixed", ""), lab.put("ran", "")
+    lab.command("resubmit", lab.run, "--wait")
+    assert (lab.read("buckets/my-results/last"), lab.read("ran").split()) == ("new", ["a", "b", "c"])
+    lab.succeed(jobs, "--reuse", lab.run)
+    assert lab.read("ran").split() == ["a", "b", "c"]
+
+
+def test_no_run_succeeds_while_it_lists_an_output_that_is_gone(runs):
+    runs.put(
+        "w.wdl",
+        f"""version 1.1
+task make {{ command <<< RAN make; echo x > f >>> output {{ File f = "f" }} }}
+task tidy {{ command <<< rm {runs.folder}/run/calls/w.make/0/work/f >>> }}
+workflow w {{ call make  call tidy after make  output {{ File f = make.f }} }}""",
+    )
+    assert "work/f is gone; resubmit makes it again" in runs.submit("run", "w.wdl", check=1)["reason"]
+    assert (os.path.getsize(runs.resubmit("run")["f"]), runs.ran) == (2, ["make"])
+
+
+def test_gathering_never_takes_another_runs_file_for_its_own(runs):
+    runs.put(
+        "w.wdl",
+        'version 1.1\ntask t { input { String s } command <<< echo ~{s} > f; touch -d @1 f >>> output { File f = "f" } }',
+    )
+    for name in "AB":
+        runs.submit(name, "w.wdl", f"s={name}")
+    for _ in range(2):
+        runs.hpcwdl("outputs", "A", "--to", "results")
+    assert "is not this run's output" in runs.hpcwdl("outputs", "B", "--to", "results", check=2).stderr
