@@ -11,7 +11,7 @@ from hpcwdl.wdl.language.values import as_text, key_text
 
 Convert = Callable[[Json], Json]
 Locate = Callable[[str, Type.Base], str | None]  # a File's or Directory's text -> its value
-Read = Callable[[Type.Base], Convert]  # a step before each conversion, for values that people typed
+Read = Callable[[Type.Base], Convert | None]  # a step before a conversion, as for values that people typed
 _INT_LIMIT = 1 << 63
 
 
@@ -31,6 +31,15 @@ def converter(wdl_type: Type.Base, locate: Locate, read: Read | None = None) -> 
         return None
 
     return conform
+
+
+def floats_as_text(version: str) -> Read:
+    """The step that writes a Float, where a String is wanted, as this version of WDL does."""
+
+    def write(value: Json) -> Json:
+        return as_text(value, version) if isinstance(value, float) else value
+
+    return lambda wdl_type: write if isinstance(wdl_type, Type.String) else None
 
 
 def mismatch(value: Json, expected: object) -> ValueError:

@@ -5,11 +5,11 @@ from typing import Protocol
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
-from hpcwdl.wdl.coercion import Convert, converter
+from hpcwdl.wdl.coercion import Convert, converter, floats_as_text
 from hpcwdl.wdl.language import Error, Expr, Type, Value
 from hpcwdl.wdl.language.functions import Files, Library
 from hpcwdl.wdl.language.types import fits, members_of
-from hpcwdl.wdl.language.values import Wrapped, as_text, unwrap, wrap
+from hpcwdl.wdl.language.values import Wrapped, unwrap, wrap
 from hpcwdl.wdl.program import Declaration, Formula
 
 
@@ -37,7 +37,7 @@ class Evaluator:
     def __init__(self, place: Place) -> None:
         self.place = place
         self._libraries: dict[str, Library] = {}
-        self._converters: dict[int, tuple[Type.Base, Convert]] = {}
+        self._converters: dict[tuple[int, str], tuple[Type.Base, Convert]] = {}
 
     def evaluate(
         self, formula: Formula, values: Mapping[str, Json], what: str, check_paths: bool = False
@@ -66,8 +66,6 @@ class Evaluator:
         """Converts only what must be, so that a large array is not copied for each struct that holds it."""
         if isinstance(value, Wrapped) and fits(value.type, wdl_type):
             return value.plain
-        if isinstance(value, Value.Float) and isinstance(wdl_type, Type.String):
-            return as_text(value.value, self.place.formula.version)
         if isinstance(value, (Value.Pair, Value.Struct)) and (members := members_of(wdl_type)):
             parts = (
                 dict(zip(("left", "right"), value.value, strict=True))
@@ -79,10 +77,15 @@ class Evaluator:
         return self._convert(unwrap(value), wdl_type)
 
     def _convert(self, value: Json, wdl_type: Type.Base) -> Json:
-        if id(wdl_type) not in self._converters:
-            convert = converter(wdl_type, lambda path, path_type: self.place.declared(path, path_type))
-            self._converters[id(wdl_type)] = wdl_type, convert  # keeping the type keeps its id its own
-        return self._converters[id(wdl_type)][1](value)
+        version = self.place.formula.version
+        if (key := (id(wdl_type), version)) not in self._converters:
+            convert = converter(
+                wdl_type,
+                lambda path, path_type: self.place.declared(path, path_type),
+                floats_as_text(version),
+            )
+            self._converters[key] = wdl_type, convert  # keeping the type keeps its id its own
+        return self._converters[key][1](value)
 
     def declare(self, declarations: Iterable[Declaration], values: dict[str, Json]) -> None:
         """Add to `values` the declarations that it lacks."""

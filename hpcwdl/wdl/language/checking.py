@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from WDL import Error, Expr, StdLib, Tree, Type
 
 from hpcwdl.errors import BadInput
-from hpcwdl.wdl.language.expressions import Application, Provided
+from hpcwdl.wdl.language.expressions import Application, ArrayLiteral, Provided
 from hpcwdl.wdl.language.functions import Library
 from hpcwdl.wdl.language.operators import UNTYPED
 from hpcwdl.wdl.language.types import members_of, struct_of
@@ -156,7 +156,7 @@ class IfThenElse(Expr.IfThenElse):
 
 class Array(Expr.Array):
     def _infer_type(self, type_env: Any) -> Type.Base:
-        found = _become(self, Expr.Array, type_env)
+        found = _become(self, ArrayLiteral, type_env)
         of_strings = isinstance(found, Type.Array) and isinstance(found.item_type, Type.String)
         if of_strings and any(isinstance(item.type, Type.Array) for item in self.items):
             raise Error.ValidationError(self, "an array cannot hold both strings and arrays")

@@ -9,7 +9,7 @@ from typing import Any
 from WDL import Error, Expr, Type, Value
 
 from hpcwdl.wdl.language.types import Object, Untold
-from hpcwdl.wdl.language.values import Wrapped, WrappedMap, as_text, unwrap, wrap
+from hpcwdl.wdl.language.values import Wrapped, WrappedMap, as_text, coerce, unwrap, wrap
 
 _ESCAPE = re.compile(r"\\([0-7]{3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _ESCAPED = dict(zip("\\\"'~$ntrbfav\n", [*"\\\"'~$\n\t\r\b\f\a\v", ""], strict=True))
@@ -37,6 +37,17 @@ class Text(Expr.String):
     def _eval(self, env: Any, stdlib: Any) -> Value.String:
         parts = self.parts[1:-1]
         return Value.String("".join([p if isinstance(p, str) else p.eval(env, stdlib).value for p in parts]))
+
+
+class ArrayLiteral(Expr.Array):
+    """An array written out, whose numbers among strings become text as the document's version has it."""
+
+    def _eval(self, env: Any, stdlib: Any) -> Value.Array:
+        assert isinstance(self.type, Type.Array)
+        kind = self.type.item_type
+        return Value.Array(
+            kind, [coerce(item.eval(env, stdlib), kind, stdlib.wdl_version) for item in self.items]
+        )
 
 
 class Application(Expr.Apply):

@@ -14,7 +14,7 @@ from hpcwdl.model import Json
 from hpcwdl.units import parse_size
 from hpcwdl.wdl.language import operators
 from hpcwdl.wdl.language.types import PATHS, Object, holds_paths, paths_in
-from hpcwdl.wdl.language.values import WrappedArray, WrappedMap, as_text, key_text, unwrap, wrap
+from hpcwdl.wdl.language.values import WrappedArray, WrappedMap, as_text, coerce, key_text, unwrap, wrap
 from hpcwdl.wdl.language.versions import LENIENT
 
 MAX_ITEMS = 10_000_000
@@ -229,7 +229,7 @@ class Library(StdLib.TaskOutputs):
     def _select_first(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         for candidate in (*(arguments[0].value or ()), *arguments[1:]):
             if not isinstance(candidate, Value.Null):
-                return candidate.coerce(expr.type)
+                return coerce(candidate, expr.type, self.wdl_version)
         error = Error.NullValue(expr)
         error.args = (f"{expr} found no value that is defined",)
         raise error

@@ -119,6 +119,21 @@ def key_text(key: Json) -> str:
     return key if isinstance(key, str) else json.dumps(key)
 
 
+def coerce(value: Value.Base, wdl_type: Type.Base, version: str) -> Value.Base:
+    """miniwdl's coercion, which by itself would give a Float six decimals in every version."""
+    if isinstance(value, Value.Float) and isinstance(wdl_type, Type.String):
+        return Value.String(as_text(value.value, version))
+    if isinstance(value, Value.Array) and isinstance(wdl_type, Type.Array) and _has_floats(value.type):
+        value = Value.Array(wdl_type.item_type, [coerce(v, wdl_type.item_type, version) for v in value.value])
+    return value.coerce(wdl_type)
+
+
+def _has_floats(wdl_type: Type.Base) -> bool:
+    if isinstance(wdl_type, Type.Array):
+        return _has_floats(wdl_type.item_type)
+    return isinstance(wdl_type, Type.Float)
+
+
 def as_text(plain: Json, version: str = "") -> str:
     """What a placeholder makes of a value. Only from WDL 1.1 on does a Float have six decimals."""
     if isinstance(plain, float) and version not in LENIENT:
