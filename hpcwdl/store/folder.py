@@ -14,6 +14,7 @@ class ShardFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.work = f"{path}/work"  # the command's working folder
+        self.inputs = f"{path}/inputs"  # links to its input files, and copies; made when needed
         self.command = f"{path}/command"
         self.stdout = f"{path}/stdout"
         self.stderr = f"{path}/stderr"
