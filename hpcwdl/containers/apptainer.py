@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import cache
 
 from msgspec.structs import replace
 
-from hpcwdl.attempt import Command, Mount
-from hpcwdl.containers.host import streams
-from hpcwdl.containers.layout import HOME, Layout, site_mounts
+from hpcwdl.attempt import UNWRITTEN, Command, Mount
+from hpcwdl.containers.image_folders import ImageFolders
+from hpcwdl.containers.layer import KINDS, Layer
+from hpcwdl.containers.layout import HOME, Layout, covered_mounts, site_mounts
 from hpcwdl.containers.loan import Loan, can_lend
 from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.containers.runtime import (
@@ -23,30 +25,35 @@ from hpcwdl.containers.runtime import (
 )
 from hpcwdl.containers.scratch import Scratch, remove
 from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
-from hpcwdl.containers.sif import recorded_workdir
+from hpcwdl.containers.shard_mount import CALL, ShardMount
+from hpcwdl.containers.sif import recorded_config
+from hpcwdl.containers.tracing import Listings
 from hpcwdl.containers.view import View, lineage
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image, NodeSettings
-from hpcwdl.store.files import mark, read_bytes
+from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder, ShardFolder
 
 SESSIONS_KEPT = 3  # an element may take turns among a few calls
-_CALL = "/hpcwdl/call"  # a second way to the shards' folders, which no mount of a task can hide
-_ISOLATION = ("--containall", "--no-mount", "home,tmp,cwd", "--home", HOME)
+# Not --containall, which would drop the `bind path` lines of the site's apptainer.conf.
+_ISOLATION = ("--pid", "--ipc", "--cleanenv", "--no-mount", "home,tmp,cwd", "--home", HOME)
+_STDIN = "/hpcwdl/stdin"
 # With these, one shard could change the image's files under the next.
 _WRITABLE_OPTIONS = ("--writable", "-w", "--overlay", "-o", "--compat", "--scratch", "-S")
 # What the runtime says, and the option that gets round it.
 _REMEDIES = (("capability set", "--userns"), ("fuse", "--unsquash"))
 _NO_SHELL = re.compile(r"/bin/sh\b.*(no such file|not found)", re.IGNORECASE)
 
-Key = tuple[str, str, bool]  # the image, the writable folder, and whether commands bring mounts
+Key = tuple[str, str, bool]  # the image, the call's folder, and whether commands bring mounts
 
 
 class _NoShell(Exception):
-    pass
+    """The image has no /bin/sh."""
 
 
 class Apptainer:
+    """Runs an element's commands in containers, and keeps a few running for the shards to come."""
+
     def __init__(
         self, supervisor: Supervisor, run: RunFolder, settings: NodeSettings, gpus: bool, scratch: Scratch
     ) -> None:
@@ -60,27 +67,36 @@ class Apptainer:
         self._options = exec_options(settings.container_options, gpus)
         self._shareable = not any(option.startswith(_WRITABLE_OPTIONS) for option in self._options)
         self._site_mounts = site_mounts(settings.binds)
+        self._knows_site_mounts = False  # those of apptainer.conf too, as far as we must repeat them
         self._gpu_env = {name: os.environ[name] for name in GPU_VARIABLES if gpus and name in os.environ}
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(USER_SETTINGS)}
+        self._memory = Scratch("/dev/shm") if os.access("/dev/shm", os.W_OK) else scratch
         self._sessions: dict[Key, Session] = {}  # the least recently used first
         self._used: set[Key] = set()  # by this shard
-        self._workdirs: dict[str, str | None] = {}
+        self._last: tuple[Key, View] | None = None
+        self.last_mounts: list[Mount] = []
+        self._listings = Listings()
+        self._config = cache(recorded_config)
+        self._layers = list(KINDS if self._shareable else KINDS[-1:])  # the first is in use
+        # By image:
+        self._folders: dict[str, ImageFolders] = {}
+        self._home_files: dict[str, dict[str, str]] = {}
         self._without_shell: set[str] = set()
 
     def execute(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
     ) -> Finished:
         if command.workdir is None:
-            if image.path not in self._workdirs:
-                self._workdirs[image.path] = recorded_workdir(image.path)
-            command = replace(command, workdir=self._workdirs[image.path] or folder.work)
+            command = replace(command, workdir=self._config(image.path).working_dir or folder.work)
         if command.mounts:
             command = replace(command, mounts=[replace(m, target=_tidy(m.target)) for m in command.mounts])
         env = {**self._gpu_env, **env}
         try:
             return self._execute(command, image, folder, env, interactive)
         except NoWorkdir:  # Docker would make it
-            made = Mount(self._scratch.new_folder(), _tidy(str(command.workdir)), writable=True)
+            made = Mount(
+                self._scratch.new_folder(), _tidy(str(command.workdir)), writable=True, temporary=True
+            )
         try:
             return self._execute(
                 replace(command, mounts=[*command.mounts, made]), image, folder, env, interactive
@@ -91,15 +107,19 @@ class Apptainer:
             remove(made.source)
 
     def end_shard(self) -> None:
-        for key in self._used:
-            session = self._sessions.get(key)
-            if session and not self._tidied(session):
-                _end(self._sessions.pop(key))
-        self._used.clear()
+        for key in list(self._used):
+            self._release(key)
+        self._last = None
+
+    def close_idle(self) -> None:
+        for key in self._sessions.keys() - self._used:
+            _end(self._sessions.pop(key))
 
     def close(self) -> None:
         while self._sessions:
             _end(self._sessions.popitem()[1])
+        if self._memory is not self._scratch:
+            remove(self._memory.path)
 
     def _execute(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
@@ -109,105 +129,217 @@ class Apptainer:
                 return self._in_session(command, image, folder, env)
             except _NoShell:
                 self._without_shell.add(image.path)
-        layout = self._layout(self._writable_folder(folder), command)
-        try:
-            return self._directly(command, image, layout, env, interactive)
-        finally:
-            layout.remove()
+        return self._directly(command, image, folder, env, interactive)
 
-    def _writable_folder(self, folder: ShardFolder) -> str:
+    def _call_folder(self, folder: ShardFolder) -> str:
+        """For a trial by hand, which lies outside the run, its own folder."""
         if not folder.path.startswith(self._run.calls + "/"):
             return folder.path
         return f"{self._run.calls}/{folder.path[len(self._run.calls) + 1 :].partition('/')[0]}"
 
-    def _tidied(self, session: Session) -> bool:
-        """Whether it is fit for another shard."""
-        return self._shareable and session.is_clean and session.layout.tidy()
+    def _release(self, key: Key) -> None:
+        """Make a container fit for another shard, or end it."""
+        self._used.discard(key)
+        session = self._sessions.get(key)
+        if session and not (
+            self._shareable
+            and session.is_clean
+            and (session.loan or not key[2])
+            and (session.shard_mount is None or session.shard_mount.is_empty())
+            and session.layer.is_unchanged()
+            and session.layout.tidy()
+        ):
+            _end(self._sessions.pop(key))
 
     def _in_session(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str]
     ) -> Finished:
-        writable = self._writable_folder(folder)
-        paths, command = _streams_inside(command, writable)
-        key, mounts = (image.path, writable, bool(command.mounts)), command.mounts
-        lendable = writable != folder.path and can_lend(mounts, folder.path)
+        call = self._call_folder(folder)
+        stdin, command = _stdin_inside(command, call)
+        key = image.path, call, bool(command.mounts)
+        if command.follows_up and self._last and self._last[0] == key:
+            view = self._last[1]
+        else:
+            view = self._view(command, call)
+            if command.mounts:  # as each executor of a TES task has a container to itself
+                self._release(key)
         any_shell = command.argv == ["bash", folder.command]
         for _ in range(2):  # a container may have been killed while it was idle
-            session = self._sessions[key] = self._session(key, command, image, lendable)
+            session = self._session(key, view, command, image, folder)
+            self._sessions[key], self._last = session, (key, view)
+            self._used.add(key)
+            self._note_mounts(session.layout, command, call)
+            if not command.follows_up:
+                session.layout.add_links(view, session.home_files)
             try:
-                return session.execute(command.argv, str(command.workdir), env, paths, any_shell)
+                with session.shard_mount.holding(folder) if session.shard_mount else nullcontext():
+                    return session.execute(command, env, stdin, any_shell)
             except Gone:
                 continue
             finally:
-                if not mounts:
-                    self._used.add(key)
-                elif not (session.loan and self._tidied(session) and session.loan.take_back(mounts)):
+                session.layer.copy_back()
+                if session.loan and not session.loan.take_back(command.mounts):
+                    session.loan.close()
+                    session.loan = None  # its mounts stay this shard's
+                if session.layout.has_points_in_mounts():
                     _end(self._sessions.pop(key))
         raise _failure(image, "it was killed before it could take the command")
 
-    def _session(self, key: Key, command: Command, image: Image, lendable: bool) -> Session:
+    def _session(self, key: Key, view: View, command: Command, image: Image, folder: ShardFolder) -> Session:
         """The running container if it can serve, else a new one."""
-        session, mounts = self._sessions.pop(key, None), command.mounts
-        if session:
-            sees_inputs = not session.ended and session.layout.view.admits(command.reads)
-            if sees_inputs and (not session.loan or (lendable and session.loan.lend(mounts))):
-                session.layout.link_inputs()
+        call, mounts = key[1], command.mounts
+        lendable = call != folder.path and can_lend(mounts, folder.path)
+        if session := self._sessions.pop(key, None):
+            alike = not session.ended and session.layout.view.signature == view.signature
+            if alike and (not session.loan or (lendable and session.loan.lend(mounts))):
                 return session
             _end(session)
         elif len(self._sessions) >= SESSIONS_KEPT:
             _end(self._sessions.pop(next(iter(self._sessions))))
-        earlier = session.layout.view if session and not mounts else None
-        session = self._start(image, self._layout(key[1], command, earlier))
-        if mounts and lendable and not session.layout.nests_in(mounts):
-            session.loan = Loan(mounts, f"{self._run.state}/lent")
+        merged = self._merged(command, view, image)
+        shelf = f"{self._run.state}/lent"
+        with ExitStack() as unless_started:
+            shard_mount = ShardMount(call, shelf) if call != folder.path else None
+            if shard_mount:
+                unless_started.callback(shard_mount.close)
+            own = shard_mount.mounts() if shard_mount else _own_mounts(folder, call)
+            session = self._start(image, self._layout(view, own, mounts, merged), merged)
+            unless_started.pop_all()
+        session.shard_mount = shard_mount
+        if mounts and lendable and not merged and not session.layout.nests_in(mounts):
+            session.loan = Loan(mounts, shelf)
         return session
 
-    def _layout(self, writable: str, command: Command, earlier: View | None = None) -> Layout:
-        fixed = [
-            *self._site_mounts,
-            Mount(self._run.path, self._run.path),
-            Mount(writable, writable, writable=True),
-            Mount(writable, _CALL, writable=True),
-            Mount(self._scratch.tmpdirs, self._scratch.tmpdirs, writable=True),
-            *command.mounts,
-        ]
-        return Layout(self._scratch.new_folder(), View(self._run.path, fixed, command, earlier), fixed)
+    def _fixed(self, own: Sequence[Mount], mounts: Sequence[Mount]) -> list[Mount]:
+        tmpdirs = Mount(self._scratch.tmpdirs, self._scratch.tmpdirs, writable=True, temporary=True)
+        return [*self._site_mounts, Mount(self._run.path, self._run.path), *own, tmpdirs, *mounts]
 
-    def _argv(self, image: Image, layout: Layout, *options: str) -> list[str]:
-        start = [self._runtime, "--silent", "exec", *_ISOLATION, *options]
+    def _view(self, command: Command, call: str) -> View:
+        view = View(self._run.path, self._fixed([Mount(call, call)], command.mounts), command, self._listings)
+        self._listings.forget_unused()
+        return view
+
+    def _layout(
+        self, view: View, own: Sequence[Mount], mounts: Sequence[Mount] = (), merged: Sequence[Mount] = ()
+    ) -> Layout:
+        bound = [mount for mount in mounts if all(mount.target != each.target for each in merged)]
+        for mount in bound:
+            if mount.writable and not os.path.lexists(mount.source):
+                _hold_place(mount.source)
+        return Layout(self._scratch.new_folder(), self._memory.new_folder(), view, self._fixed(own, bound))
+
+    def _note_mounts(self, layout: Layout, command: Command, call: str) -> None:
+        mounts = [*layout.mounts.values(), Mount(call, call), *command.mounts]
+        self.last_mounts = list({mount.target: mount for mount in mounts}.values())
+
+    def _merged(self, command: Command, view: View, image: Image) -> list[Mount]:
+        """The writable mounts that go into the layer, since a bind would be in the command's way.
+
+        A folder would hide what the image has there, and a file could not be replaced or removed.
+        """
+        others = {mount.target for mount in (*view.mounts("", ""), *command.mounts)}
+        wanted = [
+            mount
+            for mount in command.mounts
+            if mount.writable and others.isdisjoint(lineage(os.path.dirname(mount.target)))
+        ]
+        if not wanted or self._layers[0] != "folder" or image.path in self._without_shell:
+            return []
+        folders = self._folders.setdefault(image.path, ImageFolders())
+        folders.learn([mount.target for mount in wanted], lambda argv: self._ask(image, argv))
+        return [
+            replace(mount, as_link=False) if folders.is_full(mount.target) else mount
+            for mount in wanted
+            if self._layers[0] == "folder" and folders.needs_layer(mount)
+        ]
+
+    def _ask(self, image: Image, argv: Sequence[str]) -> bytes:
+        """What a command prints in a container that has none of a task's mounts."""
+        command = Command(argv, "", os.devnull, workdir="/")
+        session = self._start(image, self._layout(View(self._run.path, [], command, Listings()), []))
+        try:
+            command.stdout = f"{session.layout.folder}/answer"
+            with suppress(Gone):
+                session.execute(command, {}, os.devnull, any_shell=False)
+            return read_bytes(command.stdout)
+        finally:
+            _end(session)
+
+    def _layer(self, image: Image, layout: Layout, merged: Sequence[Mount]) -> Layer:
+        # The runtime cannot be given a path with these characters.
+        if self._layers[0] == "folder" and re.search("[,:]", layout.folder):
+            del self._layers[0]
+        remove(f"{layout.folder}/layer")
+        return Layer(self._layers[0], f"{layout.folder}/layer", image.path, merged)
+
+    def _argv(self, image: Image, layout: Layout, layer: Layer, *options: str) -> list[str]:
+        start = [self._runtime, "--silent", "exec", *_ISOLATION, *options, *layer.options()]
         return [*start, *self._options, *layout.options(), image.path]
 
-    def _start(self, image: Image, layout: Layout) -> Session:
+    def _start(self, image: Image, layout: Layout, merged: Sequence[Mount] = ()) -> Session:
         """A session that has started, unless we were interrupted."""
         env = runtime_environment(self._runtime, self._env, layout.folder)
+        layers = list(self._layers)
         try:
             while True:
-                argv = [*self._argv(image, layout, "--no-init", "--pwd", "/"), *SHELL]
-                session = Session(self._supervisor, argv, env, layout)
+                layer = self._layer(image, layout, merged)
+                argv = [*self._argv(image, layout, layer, "--no-init", "--pwd", "/"), *SHELL]
+                argv += self._config(image.path).home_and_user()
+                argv += ["" if self._knows_site_mounts else "list", "watch" * (layer.kind == "memory")]
+                session = Session(self._supervisor, argv, env, layout, layer)
+                if session.started and self._finds_covered_mounts(session):
+                    session.close()
+                    continue
                 if session.started or self._supervisor.interrupted:
+                    self._home_files[image.path] = session.home_files
                     return session
                 session.close()
                 if _NO_SHELL.search(words := complaint(session.words())):
                     raise _NoShell
-                self._remedy(image, words)
+                if not self._remedy(words, may_change_layer=not merged):
+                    self._layers = layers  # they were not the cause
+                    raise _failure(image, words)
         except BaseException:
             layout.remove()
             raise
 
+    def _finds_covered_mounts(self, session: Session) -> bool:
+        """If so, they have been added to its layout, and will be to all others."""
+        self._knows_site_mounts = True
+        mounts = session.layout.mounts
+        covered = covered_mounts(session.mounts_in_tmp, {t for t in mounts if t not in ("/tmp", "/var/tmp")})
+        self._site_mounts += covered
+        session.layout.add(covered)
+        return bool(covered)
+
     def _directly(
-        self, command: Command, image: Image, layout: Layout, env: dict[str, str], interactive: bool
+        self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
     ) -> Finished:
         """One plain start, for a terminal or an image with no shell."""
         if interactive:  # the runtime's words would go to the terminal, so find its options first
-            with suppress(_NoShell):
-                _end(self._start(image, self._layout(layout.folder, replace(command, reads=(), mounts=()))))
-        prefixes = ("APPTAINERENV_", "SINGULARITYENV_")
-        outer = runtime_environment(self._runtime, self._env, layout.folder)
-        outer |= {prefix + name: value for name, value in env.items() for prefix in prefixes}
-        argv = [*self._argv(image, layout, "--no-eval", "--pwd", str(command.workdir)), *command.argv]
-        with streams(command, interactive) as files:
-            said_before = os.fstat(files["stderr"].fileno()).st_size if files else 0
-            finished = self._supervisor.run(argv, interactive, env=outer, cwd="/", **files)
+            try:
+                self._ask(image, [":"])
+            except _NoShell:
+                self._without_shell.add(image.path)
+        view = self._view(command, call := self._call_folder(folder))
+        merged = self._merged(command, view, image)
+        layout = self._layout(view, _own_mounts(folder, call), command.mounts, merged)
+        try:
+            self._note_mounts(layout, command, call)
+            layout.add_links(view, self._home_files.get(image.path, {}))
+            layer = self._layer(image, layout, merged)
+            prefixes = ("APPTAINERENV_", "SINGULARITYENV_")
+            outer = runtime_environment(self._runtime, self._env, layout.folder)
+            outer |= {prefix + name: value for name, value in env.items() for prefix in prefixes}
+            argv = [
+                *self._argv(image, layout, layer, "--no-eval", "--pwd", str(command.workdir)),
+                *command.argv,
+            ]
+            said_before = os.path.getsize(command.stderr) if os.path.exists(command.stderr) else 0
+            finished = self._supervisor.run(argv, None if interactive else command, env=outer, cwd="/")
+            layer.copy_back()
+        finally:
+            layout.remove()
         if (
             finished.exit_code == 255
             and not interactive
@@ -220,13 +352,16 @@ class Apptainer:
                 raise _failure(image, words)
         return finished
 
-    def _remedy(self, image: Image, words: str) -> None:
-        """Take on an option that may let the container start, or give up."""
+    def _remedy(self, words: str, may_change_layer: bool) -> bool:
+        """Change an option so that the container may start. False if there is nothing left to try."""
         for symptom, option in _REMEDIES:
-            if symptom in words and option not in self._options:
+            if symptom in words and option not in self._options and "overlay" not in words:
                 self._options.append(option)
-                return
-        raise _failure(image, words)
+                return True
+        if may_change_layer and len(self._layers) > 1:
+            del self._layers[0]
+            return True
+        return False
 
 
 def _failure(image: Image, words: str) -> ShardError:
@@ -243,18 +378,27 @@ def _end(session: Session) -> None:
     session.layout.remove()
     if session.loan:
         session.loan.close()
+    if session.shard_mount:
+        session.shard_mount.close()
 
 
-def _streams_inside(command: Command, writable: str) -> tuple[Sequence[str], Command]:
-    """The container's paths for the command's streams, and the command with any mounts that they need."""
-    paths, mounts = [], []
-    for number, path in enumerate((command.stdin, command.stdout, command.stderr)):
-        if path is None or path == os.devnull:
-            paths.append(os.devnull)
-        elif writable in lineage(path) and (number or os.path.realpath(path, strict=True) == path):
-            paths.append(_CALL + path[len(writable) :])
-        else:
-            (mark if number else os.stat)(path)
-            paths.append(f"/hpcwdl/stream{number}")
-            mounts.append(Mount(path, paths[-1], writable=number > 0))
-    return paths, replace(command, mounts=[*command.mounts, *mounts]) if mounts else command
+def _hold_place(path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    open(path, "xb").close()
+    os.utime(path, (UNWRITTEN, UNWRITTEN))
+
+
+def _own_mounts(folder: ShardFolder, call: str) -> list[Mount]:
+    """For a container that serves one shard only."""
+    return [Mount(folder.path, folder.path, writable=True), Mount(call, CALL)]
+
+
+def _stdin_inside(command: Command, call: str) -> tuple[str, Command]:
+    """The container's path for the command's standard input, and the command with any mount for that."""
+    path = command.stdin
+    if path is None or path == os.devnull:
+        return os.devnull, command
+    os.stat(path)
+    if call in lineage(path) and os.path.realpath(path) == path:
+        return CALL + path[len(call) :], command
+    return _STDIN, replace(command, mounts=[*command.mounts, Mount(path, _STDIN)])

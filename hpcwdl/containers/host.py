@@ -3,10 +3,9 @@
 import errno
 import os
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
-from typing import Any
 
 from hpcwdl.attempt import Command
 from hpcwdl.containers.processes import Finished, Supervisor
@@ -42,22 +41,9 @@ exec -- "${hpcwdl_argv[@]}"
 """
 
 
-@contextmanager
-def streams(command: Command, interactive: bool) -> Iterator[dict[str, Any]]:
-    """The command's standard streams, as options of Popen."""
-    with ExitStack() as files:
-        yield (
-            {}
-            if interactive
-            else {
-                "stdin": files.enter_context(open(command.stdin or os.devnull, "rb", buffering=0)),
-                "stdout": files.enter_context(open(command.stdout, "ab", buffering=0)),
-                "stderr": files.enter_context(open(command.stderr, "ab", buffering=0)),
-            }
-        )
-
-
 class Host:
+    """Runs commands on the node itself, after the site's set-up script and modules."""
+
     def __init__(self, supervisor: Supervisor, setup: str, modules: Sequence[str]) -> None:
         self._supervisor = supervisor
         self._setup = setup
@@ -96,15 +82,13 @@ class Host:
         self, argv: Sequence[str], command: Command, workdir: str, env: dict[str, str], interactive: bool
     ) -> Finished:
         program = argv[0] if "/" in argv[0] or "PATH" in command.env else self._find(argv[0])
-        with streams(command, interactive) as files:
-            try:
-                return self._supervisor.run(
-                    argv, interactive, executable=program, cwd=workdir, env=env, **files
-                )
-            except OSError as error:
-                if error.filename != program or error.errno == errno.E2BIG:
-                    raise
-                # As a shell reports it, here and in a container.
-                message = os.fsencode(f"{argv[0]}: {error.strerror}\n")
-                os.write(files["stderr"].fileno() if files else 2, message)
-                return Finished(127 if error.errno == errno.ENOENT else 126, 0, 0.0)
+        try:
+            streams = None if interactive else command
+            return self._supervisor.run(argv, streams, executable=program, cwd=workdir, env=env)
+        except OSError as error:
+            if error.filename != program or error.errno == errno.E2BIG:
+                raise
+            # As a shell reports it, here and in a container.
+            with open(os.dup(2) if interactive else command.stderr, "ab") as log:
+                log.write(os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+            return Finished(127 if error.errno == errno.ENOENT else 126, 0, 0.0)

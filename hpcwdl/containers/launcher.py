@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from hpcwdl.attempt import Command
+from hpcwdl.attempt import Command, Mount
 from hpcwdl.containers.host import Host
 from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.containers.scratch import Scratch, remove
@@ -21,11 +21,14 @@ __all__ = ["Finished", "Launcher"]
 
 
 class Launcher:
+    """Owns an element's scratch space, processes and containers."""
+
     def __init__(self, run: RunFolder, settings: NodeSettings, gpus: bool) -> None:
         self._run = run
         self._settings = settings
         self._gpus = gpus
         self._supervisor = Supervisor()
+        self._supervisor.on_sample = self._make_room
         self._host = Host(self._supervisor, settings.setup, settings.modules)
         self._scratch: Scratch | None = None
         self._apptainer: Apptainer | None = None
@@ -54,12 +57,25 @@ class Launcher:
             remove(tmpdir)
             self._supervisor.interrupted = False
 
+    def start_over(self) -> None:
+        """Forget what the shard's commands have left in TMPDIR and in their containers."""
+        assert self._shard is not None
+        if self._apptainer is not None:
+            self._apptainer.end_shard()
+        remove(tmpdir := self._shard[1]["TMPDIR"])
+        os.makedirs(tmpdir, 0o700, exist_ok=True)
+
+    def mounts(self) -> list[Mount]:
+        """What the last command's container had of the host."""
+        return self._apptainer.last_mounts if self._apptainer else []
+
     def execute(self, command: Command, interactive: bool = False) -> Finished:
         """Run a command to its end. An `interactive` one has our terminal for its streams."""
         assert self._shard is not None, "execute belongs inside `with launcher.shard(...)`"
         if self._supervisor.interrupted:
             return Finished(128 + signal.SIGTERM, 0, 0.0)
         _require_passable(command)
+        self._supervisor.must_stop = command.must_stop or (lambda: False)
         try:
             if not interactive:
                 return self._execute(command, *self._shard, interactive)
@@ -75,6 +91,8 @@ class Launcher:
             if command.stdin is not None and error.filename == command.stdin:
                 kind = ErrorType.INPUT
             raise ShardError(kind, f"cannot start {command.argv[0]}: {cause}") from None
+        finally:
+            self._supervisor.must_stop = lambda: False
 
     def interrupt(self) -> None:
         """Stop the running command, and start no other for this shard. Safe in a signal handler."""
@@ -98,6 +116,11 @@ class Launcher:
 
             self._apptainer = Apptainer(self._supervisor, self._run, self._settings, self._gpus, scratch)
         return self._apptainer.execute(command, command.image, folder, env, interactive)
+
+    def _make_room(self, memory: int) -> None:
+        """Containers that wait for other calls' shards count against this one's memory limit."""
+        if self._apptainer and self._shard and 4 * memory > int(self._shard[1].get("HPCWDL_MEMORY", 1 << 62)):
+            self._apptainer.close_idle()
 
     def _close_containers(self) -> None:
         if self._apptainer is not None:

@@ -16,6 +16,8 @@ MOST_ENTRIES_MOVED = 64  # past this, starting a container is cheaper
 
 
 class Loan:
+    """The writable mounts of one container, and where each waits between commands."""
+
     def __init__(self, mounts: Sequence[Mount], shelf: str) -> None:
         """The container was started with `mounts`. `shelf` is a folder on their filesystem."""
         self._shape = _shape(mounts)
@@ -44,6 +46,7 @@ def can_lend(mounts: Sequence[Mount], shard_folder: str) -> bool:
     """Whether all that is writable is a folder of the shard's own."""
     return all(
         mount.source.startswith(f"{shard_folder}/")
+        and not mount.as_link
         and os.path.isdir(mount.source)
         and os.path.realpath(mount.source) == mount.source
         for mount in mounts

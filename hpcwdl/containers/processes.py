@@ -8,10 +8,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
+
+from hpcwdl.attempt import Command
+from hpcwdl.containers.leftovers import Leftovers
+from hpcwdl.containers.pipes import Pipes
 
 if TYPE_CHECKING:
     from psutil import Process
@@ -54,6 +58,8 @@ class Supervisor:
         self._live: list[Child] = []
         self._warden: subprocess.Popen[bytes] | None = None
         self._adopting = False
+        self.on_sample: Callable[[int], None] = lambda memory: None
+        self.must_stop: Callable[[], bool] = lambda: False  # asked while a command runs; True kills it
 
     def start(self, argv: Sequence[str], interactive: bool = False, **options: Any) -> "Child":
         """Start a process in a group of its own, so that its `kill 0` does not reach us."""
@@ -84,19 +90,24 @@ class Supervisor:
         self._live.remove(child)
         self._tell_warden()
 
-    def run(self, argv: Sequence[str], interactive: bool = False, **options: Any) -> Finished:
-        """Run a process to its end, then kill whatever it left running."""
+    def run(self, argv: Sequence[str], command: Command | None, **options: Any) -> Finished:
+        """Run a process with a command's streams, or else our terminal, and kill what it leaves running."""
         if not self._adopting:
             self._adopting = True
             _adopt_orphans(True)
         before = _children(us := os.getpid(), us)
-        child = self.start(argv, interactive, **options)
-        ours = before | {child.pid, self._warden.pid if self._warden else 0}
-        child.orphans = lambda: _children(us, us) - ours
-        try:
-            sampled = self.watch(child)
-        finally:
-            self.finish(child)
+        with closing(Pipes()) as pipes:
+            with ExitStack() as theirs:
+                streams = _connect(command, pipes, theirs) if command else {}
+                child = self.start(argv, command is None, **streams, **options)
+            ours = before | {child.pid, self._warden.pid if self._warden else 0}
+            child.orphans, child.pipes = lambda: _children(us, us) - ours, pipes
+            try:
+                sampled = self.watch(child)
+                if command and (child.orphans() or not (pipes.wait(None, 0) or pipes.wait(None, 0))):
+                    sampled = max(sampled, self.watch(Leftovers(child.members, pipes, child.pid)))
+            finally:
+                self.finish(child)
         return Finished(child.exit_code, max(sampled, child.peak_memory), child.cpu_seconds)
 
     def watch(self, running: Running, measure: bool = True) -> int:
@@ -109,10 +120,11 @@ class Supervisor:
             if self.interrupted and deadline is None:
                 running.terminate()
                 deadline = now + GRACE_SECONDS
-            elif deadline is not None and now > deadline:
+            elif (deadline is not None and now > deadline) or self.must_stop():
                 running.kill()
             if now >= next_sample:
                 peak = max(peak, _memory_of(running.members()))
+                self.on_sample(peak)
                 now = time.monotonic()
                 next_sample = now + min(FIRST_SAMPLE_SECONDS + (now - started) / 8, LONGEST_SAMPLE_GAP)
         return peak
@@ -139,6 +151,7 @@ class Child:
         self.pid = process.pid
         self.groups = {self.pid} if leads_group else set()
         self.orphans: Callable[[], set[int]] = set
+        self.pipes = Pipes()
         self.exit_code = -1
         self.peak_memory = 0
         self.cpu_seconds = 0.0
@@ -151,15 +164,16 @@ class Child:
     def wait(self, timeout: float) -> bool:
         if self.exit_code < 0:
             if self._handle is not None:
-                is_readable(self._handle, timeout)
+                self.pipes.wait(self._handle, timeout)
             else:
-                time.sleep(min(self._pause, timeout))
+                self.pipes.wait(None, min(self._pause, timeout))
                 self._pause = min(self._pause * 1.3, 0.05)
             self._reap(self.pid, os.WNOHANG)
         return self.exit_code >= 0
 
     def members(self) -> "list[Process]":
-        return [process for pid in (self.pid, *self.orphans()) for process in family(pid)]
+        roots = [*[self.pid] * (self.exit_code < 0), *self.orphans()]
+        return [process for pid in roots for process in family(pid)]
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -199,6 +213,17 @@ class Child:
         if pid == self.pid:
             self._process.returncode = code = os.waitstatus_to_exitcode(status)
             self.exit_code = code if code >= 0 else 128 - code
+
+
+def _connect(command: Command, pipes: Pipes, theirs: ExitStack) -> dict[str, int]:
+    """The command's streams as options of Popen. `theirs` closes our copies of them."""
+    theirs.callback(os.close, stdin := os.open(command.stdin or os.devnull, os.O_RDONLY))
+    ends = {}
+    for path in {command.stdout, command.stderr}:
+        reading, ends[path] = os.pipe()
+        theirs.callback(os.close, ends[path])
+        pipes.add(reading, path)
+    return {"stdin": stdin, "stdout": ends[command.stdout], "stderr": ends[command.stderr]}
 
 
 def is_readable(descriptor: int, timeout: float) -> bool:

@@ -9,9 +9,12 @@ LONGEST_INHERITED = 50  # a socket's whole path must fit in about 100 bytes
 
 
 class Scratch:
+    """The folder, and the numbered ones in it that shards and containers get."""
+
     def __init__(self, setting: str | None) -> None:
         base = _base(setting)
-        prefix = f"hpcwdl-{_process_table_tag()}-"
+        hidden = "." * (base in ("/tmp", "/var/tmp"))  # from a task's `rm -rf /tmp/*`
+        prefix = f"{hidden}hpcwdl-{_process_table_tag()}-"
         self.path = f"{base}/{prefix}{os.getpid()}-{os.urandom(2).hex()}"
         os.mkdir(self.path, 0o700)
         self.tmpdirs = f"{self.path}/t"  # the only part that containers see

@@ -8,30 +8,60 @@ from contextlib import suppress
 from shlex import join, quote
 from typing import TYPE_CHECKING
 
+from hpcwdl.attempt import Command
+from hpcwdl.containers.layer import Layer
 from hpcwdl.containers.layout import CONTROL, Layout
+from hpcwdl.containers.leftovers import Leftovers
 from hpcwdl.containers.loan import Loan
+from hpcwdl.containers.pipes import Pipes, named_pipes
 from hpcwdl.containers.processes import Finished, Supervisor, family, is_readable
+from hpcwdl.containers.shard_mount import ShardMount
 from hpcwdl.store.files import read_tail
 
 if TYPE_CHECKING:
     from psutil import Process
 
+# Lists what the image has in its home. The arguments are that home and the user, if the image names them.
+# A cache, or a folder that cannot be written to, is listed by its entries, so that others can join them.
+_LIST_HOME = """hpcwdl_home=$1
+if [ -z "$1" ] && [ -n "$2" ]; then
+    while IFS=: read -r hpcwdl_name _ hpcwdl_id _ _ hpcwdl_path _; do
+        case $2 in "$hpcwdl_name" | "$hpcwdl_id") hpcwdl_home=$hpcwdl_path; break ;; esac
+    done </etc/passwd
+    [ "$hpcwdl_home" != "$HOME" ] || hpcwdl_home=/home/$2
+fi
+echo "home=${hpcwdl_home:=/root}"
+hpcwdl_list() { for hpcwdl_path; do [ ! -e "$hpcwdl_path" ] || printf 'has=%s\\n' "$hpcwdl_path"; done; }
+hpcwdl_list "$hpcwdl_home"/*
+for hpcwdl_name in "$hpcwdl_home"/.[!.]*; do
+    if [ -d "$hpcwdl_name" ] && { [ ! -w "$hpcwdl_name" ] || [ "${hpcwdl_name##*/}" = .cache ]; }; then
+        hpcwdl_list "$hpcwdl_name"/* "$hpcwdl_name"/.[!.]*
+    else
+        hpcwdl_list "$hpcwdl_name"
+    fi
+done"""
+# A third argument has it list the mounts below /tmp, and a fourth watch a layer in memory for writes.
 # For each line on its input, runs the script that waits in the control folder, and answers with a report.
+# If that left processes running, it says so and waits for another line before it kills them.
 # `kill -1` means every process in sight, so it is used only by the first process of the container's own
 # process table. That succeeds until the last zombie is gone; waiting for a subshell collects them.
 _LOOP = f"""trap : TERM INT HUP
-hpcwdl_shm=$(echo /dev/shm/* /dev/shm/.*)
+({_LIST_HOME})
+while [ -n "$3" ] && read -r hpcwdl_line; do
+    case $hpcwdl_line in *" /tmp/"* | *" /var/tmp/"*) printf 'mount=%s\\n' "$hpcwdl_line" ;; esac
+done </proc/self/mountinfo
+hpcwdl_free=${{4:+$(stat -f -c '%d %f' /)}}
 echo "first=$$"; echo over
 while read -r hpcwdl_line; do
     (. {CONTROL}/next)
     echo "code=$?"
+    if [ $$ != 1 ] || kill -0 -1 2>/dev/null; then echo left; echo over; read -r hpcwdl_line; fi
     hpcwdl_tries=0
     while [ $$ = 1 ] && [ $((hpcwdl_tries += 1)) -lt 5000 ] && kill -9 -1 2>/dev/null; do (:); done
-    set -- /dev/shm/* /dev/shm/.*
-    [ "$*" = "$hpcwdl_shm" ] || echo litter
+    [ -z "$4" ] || [ "$(stat -f -c '%d %f' /)" = "${{hpcwdl_free:-unknown}}" ] || echo written
     times; echo over
 done"""
-SHELL = ["/bin/sh", "-c", _LOOP]
+SHELL = ["/bin/sh", "-c", _LOOP, "sh"]
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SHELL_OWNED = (
     "UID",
@@ -56,12 +86,22 @@ class Gone(Exception):
 
 
 class Session:
+    """One running container, and the shell in it that starts our commands."""
+
     def __init__(
-        self, supervisor: Supervisor, argv: Sequence[str], env: Mapping[str, str], layout: Layout
+        self,
+        supervisor: Supervisor,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        layout: Layout,
+        layer: Layer,
     ) -> None:
-        """Start `argv`, which ends in SHELL. If that fails, `started` is false and `words` says why."""
+        """Start `argv`, which runs SHELL. If that fails, `started` is false and `words` says why."""
         self.layout = layout
+        self.layer = layer
         self.loan: Loan | None = None  # where its first command's mounts can serve later ones
+        self.shard_mount: ShardMount | None = None  # where it can serve other shards of the call
+        self._pipes = Pipes()
         self._supervisor = supervisor
         self._log = f"{layout.folder}/log"
         self._report = b""
@@ -84,28 +124,29 @@ class Session:
         self.started = not self.ended
         # Without a process table of its own, only ending the container ends what a command left running.
         self.is_clean = b"first=1\n" in self._report
+        self.home_files = _home_files(os.fsdecode(self._report))
+        self.mounts_in_tmp = re.findall(r"(?m)^mount=(.*)", os.fsdecode(self._report))
+        layer.note_start()
 
     def words(self) -> str:
         return read_tail(self._log, 8192)
 
-    def execute(
-        self,
-        argv: Sequence[str],
-        workdir: str,
-        env: Mapping[str, str],
-        streams: Sequence[str],
-        any_shell: bool,
-    ) -> Finished:
-        """All paths are the container's. With `any_shell`, sh stands in for a missing bash."""
-        script = os.fsencode(_script(argv, workdir, env, streams, any_shell))
-        os.pwrite(self._script, script, 0)
-        os.ftruncate(self._script, len(script))
-        self._report = b""
-        os.write(self._orders, b"\n")
-        peak_memory = self._supervisor.watch(self)
+    def execute(self, command: Command, env: Mapping[str, str], stdin: str, any_shell: bool) -> Finished:
+        """`stdin` is the container's path for it. With `any_shell`, sh stands in for a missing bash."""
+        with named_pipes(self.layout.control, command.stdout, command.stderr) as (self._pipes, out, err):
+            streams = stdin, f"{CONTROL}/{out}", f"{CONTROL}/{err}"
+            script = os.fsencode(_script(command.argv, str(command.workdir), env, streams, any_shell))
+            os.pwrite(self._script, script, 0)
+            os.ftruncate(self._script, len(script))
+            self._report = b""
+            peak_memory = self._go_on()
+            if self._report.endswith(b"left\nover\n") and not self.ended:
+                leftovers = Leftovers(self.members, self._pipes, self._child.pid)
+                peak_memory = max(peak_memory, self._supervisor.watch(leftovers))
+                self._go_on()
         if self.ended:
             self.is_clean = False
-            if is_readable(self._unread_orders, 0) and not self._supervisor.interrupted:
+            if not (self._report or self._supervisor.interrupted) and is_readable(self._unread_orders, 0):
                 raise Gone
             return Finished(128 + signal.SIGKILL, peak_memory, 0.0)
         if b"no-workdir" in self._report:
@@ -114,7 +155,7 @@ class Session:
             raise OSError(0, self.words().strip().rpartition("\n")[2])
         code = int(self._report.partition(b"code=")[2].split()[0])
         # After a kill, the helper that serves the image's files may be dead too.
-        self.is_clean = self.is_clean and code < 126 and b"litter" not in self._report
+        self.is_clean = self.is_clean and code < 126 and b"written" not in self._report
         return Finished(code, peak_memory, self._new_cpu_seconds())
 
     def close(self) -> None:
@@ -129,24 +170,17 @@ class Session:
         os.close(self._reports)
 
     def wait(self, timeout: float) -> bool:
-        while is_readable(self._reports, timeout):
+        while self._pipes.wait(self._reports, timeout):
             chunk = os.read(self._reports, 65536)
             self._report += chunk
             self.ended = not chunk
-            if self.ended or self._report.endswith(b"over\n"):
+            if self.ended or self._report.endswith(b"\nover\n"):
                 return True
         self.ended = self._child.wait(0)
         return self.ended
 
     def members(self) -> "list[Process]":
-        import psutil
-
-        if self._shell is None:
-            for process in family(self._child.pid):
-                with suppress(psutil.Error):
-                    if self._shell is None and process.cmdline()[1:] == SHELL[1:]:
-                        self._shell = process.pid
-        return family(self._shell)[1:] if self._shell else []
+        return family(shell)[1:] if (shell := self._shell_pid()) else []
 
     def terminate(self) -> None:
         import psutil
@@ -160,12 +194,36 @@ class Session:
     def kill(self) -> None:
         self._child.kill()
 
+    def _go_on(self) -> int:
+        """Let the shell take its next step, and wait for its report. Gives the peak memory meanwhile."""
+        os.write(self._orders, b"\n")
+        return self._supervisor.watch(self)
+
+    def _shell_pid(self) -> int | None:
+        import psutil
+
+        if self._shell is None:
+            for process in family(self._child.pid):
+                with suppress(psutil.Error):
+                    if self._shell is None and process.cmdline()[1:3] == SHELL[1:3]:
+                        self._shell = process.pid
+        return self._shell
+
     def _new_cpu_seconds(self) -> float:
         """`times` ends with the user and system time of all the shell's children so far."""
         parts = _TIME.findall(self._report)[-2:]
         total = sum(60 * int(minutes) + float(whole + b"." + part) for minutes, whole, part in parts)
         before, self._cpu_seconds = self._cpu_seconds, total
         return max(0.0, total - before)
+
+
+def _home_files(report: str) -> dict[str, str]:
+    """The image's paths, by their names below its home."""
+    fields = [line.partition("=") for line in report.split("\n")]
+    home = next((value for name, _, value in fields if name == "home"), "")
+    if home.strip("/") in ("", "tmp"):  # what an image names that has no home
+        return {}
+    return {path[len(home) + 1 :]: path for name, _, path in fields if name == "has"}
 
 
 def _script(

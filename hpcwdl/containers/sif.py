@@ -1,4 +1,4 @@
-"""The one thing we read from an image file. Asking `apptainer sif` costs as much as starting a container."""
+"""What we read from an image file. Asking `apptainer sif` costs as much as starting a container."""
 
 import struct
 
@@ -9,18 +9,32 @@ _HEADER = struct.Struct("<32x10s46xqq")  # magic, number of entries, their offse
 _ENTRY = struct.Struct("<4x?12xqq40x128s384x")  # in use, offset, size, name
 
 
-def recorded_workdir(image_path: str) -> str | None:
-    """The WORKDIR of an image that came from Docker or OCI. Sandbox folders keep no record of it."""
+class ImageConfig(msgspec.Struct, rename="pascal"):
+    """What a Dockerfile set."""
+
+    working_dir: str | None = None
+    user: str | None = None
+    env: list[str] | None = None
+
+    def home_and_user(self) -> tuple[str, str]:
+        """Each is empty where it is root's."""
+        homes = [entry.removeprefix("HOME=") for entry in self.env or () if entry.startswith("HOME=")]
+        user = (self.user or "").partition(":")[0]
+        return homes[-1] if homes else "", "" if user in ("0", "root") else user
+
+
+def recorded_config(image_path: str) -> ImageConfig:
+    """That of an image that came from Docker or OCI. Sandbox folders keep no record of it."""
     try:
         with open(image_path, "rb") as image:
             magic, count, table = _HEADER.unpack(image.read(_HEADER.size))
             if magic != b"SIF_MAGIC\0":
-                return None
+                return ImageConfig()
             image.seek(table)
             for used, offset, size, name in _ENTRY.iter_unpack(image.read(min(count, 1024) * _ENTRY.size)):
                 if used and name.rstrip(b"\0") == b"oci-config.json":
                     image.seek(offset)
-                    return str(msgspec.json.decode(image.read(size)).get("WorkingDir") or "") or None
+                    return msgspec.json.decode(image.read(size), type=ImageConfig)
     except (OSError, struct.error, msgspec.DecodeError):
         pass
-    return None
+    return ImageConfig()

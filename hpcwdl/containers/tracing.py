@@ -4,12 +4,25 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from hpcwdl.recent import Recent
 from hpcwdl.store.folder import RunFolder
 
 Place = tuple[str, str]  # a path in the container, and the host's path for it with no links in it
 
 _ROOT: Place = ("/", "/")
 _MOST_HOPS = 40  # as in the kernel
+
+
+class Listings:
+    """What tracing needs of folders' content. Shards in a row often read from the same large folder."""
+
+    def __init__(self) -> None:
+        self.links_and_folders = Recent(_links_and_folders)
+        self.by_stem = Recent(_by_stem)
+
+    def forget_unused(self) -> None:
+        self.links_and_folders.forget_unused()
+        self.by_stem.forget_unused()
 
 
 class Tracer:
@@ -19,13 +32,14 @@ class Tracer:
     what the link leads to is bound under the link's name.
     """
 
-    def __init__(self, is_closed: Callable[[Place], bool], run_path: str) -> None:
+    def __init__(self, is_closed: Callable[[Place], bool], run_path: str, listings: Listings) -> None:
         self.needs: dict[str, str] = {}
         self.hidden: set[str] = set()  # the host's paths with a leading dot that were passed through
         self._is_closed = is_closed
         self._outputs = RunFolder(run_path).calls + "/"
         self._folders: dict[str, Place] = {"/": _ROOT}
-        self._companions: dict[Place, dict[str, list[str]]] = {}
+        self._listings = listings
+        self._stems: set[tuple[Place, str]] = set()
         self._scanned: set[Place] = set()
         self._traced: set[str] = set()
 
@@ -46,10 +60,10 @@ class Tracer:
             if folder in self._scanned:
                 continue
             self._scanned.add(folder)
-            for entry in entries_of(folder[1]):
+            for entry in self._listings.links_and_folders(folder[1]):
                 if entry.is_symlink():
                     self._trace_inner_link(folder, entry.path)
-                elif entry.is_dir():
+                else:
                     pending.append((os.path.join(folder[0], entry.name), entry.path))
 
     def _trace_inner_link(self, folder: Place, path: str) -> None:
@@ -118,15 +132,25 @@ class Tracer:
 
         Each is given once. Shards' folders are not listed: a gather may read from 100,000 of them.
         """
-        if folder[1].startswith(self._outputs):
+        stem = name.partition(".")[0]
+        if folder[1].startswith(self._outputs) or (folder, stem) in self._stems:
             return []
-        if folder not in self._companions:
-            by_stem = self._companions[folder] = {}
-            closed = self._is_closed(folder)
-            for entry in entries_of(folder[1]):
-                if (entry.is_symlink() or closed) and (stem := entry.name.partition(".")[0]):
-                    by_stem.setdefault(stem, []).append(entry.name)
-        return self._companions[folder].pop(name.partition(".")[0], [])
+        self._stems.add((folder, stem))
+        return self._listings.by_stem((folder[1], self._is_closed(folder))).get(stem, [])
+
+
+def _links_and_folders(folder: str) -> list[os.DirEntry[str]]:
+    return [entry for entry in entries_of(folder) if entry.is_symlink() or entry.is_dir()]
+
+
+def _by_stem(wanted: tuple[str, bool]) -> dict[str, list[str]]:
+    """The names of a folder's links, or with True of all its entries, by their part before the first dot."""
+    folder, every_entry = wanted
+    names: dict[str, list[str]] = {}
+    for entry in entries_of(folder):
+        if (every_entry or entry.is_symlink()) and (stem := entry.name.partition(".")[0]):
+            names.setdefault(stem, []).append(entry.name)
+    return names
 
 
 def entries_of(folder: str) -> list[os.DirEntry[str]]:

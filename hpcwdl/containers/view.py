@@ -3,13 +3,15 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 
 from hpcwdl.attempt import Command, Mount
-from hpcwdl.containers.tracing import Place, Tracer, entries_of
+from hpcwdl.containers.tracing import Listings, Place, Tracer, entries_of
 
 FEW = 16  # past this many binds, neighbours are replaced by their common parent
 CROWD = 32  # past this many directly in the home or /tmp, those get special treatment
-NEAR = 3  # a later shard's input is taken for a neighbour of an earlier one within this many levels
+_MOST_ENTRIES_COUNTED = 1000
 HOST_TMP = "/hpcwdl/host-tmp"
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share", "etc")
@@ -44,23 +46,24 @@ def lineage(path: str) -> Iterator[str]:
 
 
 class View:
-    """What one container sees of the host, besides the `fixed` mounts that it has in any case."""
+    """What a command sees of the host, besides the `fixed` mounts that it has in any case.
 
-    def __init__(
-        self, run_path: str, fixed: Sequence[Mount], command: Command, earlier: "View | None" = None
-    ) -> None:
-        """`earlier` is the view that this one replaces. It hints at what later shards will read."""
+    It follows from the command's own inputs alone. Commands with equal `signature` can share a container.
+    """
+
+    def __init__(self, run_path: str, fixed: Sequence[Mount], command: Command, listings: Listings) -> None:
+        self._listings = listings
         self._run_path = run_path
         self._fixed = {mount.target: mount.source for mount in fixed}
         self._home = os.path.realpath(os.path.expanduser("~"))
         self._system = _IMAGE_FOLDERS - ({"/root"} if self._home == "/root" else set())
-        self._private: set[str] = earlier._private if earlier else set(lineage(self._home)) - self._system
+        self._private = set(lineage(self._home)) - self._system
         self._binds: dict[str, str] = {}  # the container's path, and the host's
         self.tmp_links: set[str] = set()  # names in /tmp that are links into HOST_TMP
-        self._plan(fixed, command, earlier._binds if earlier else {})
+        self._plan(fixed, command)
         while crowded := self._crowded_private():
             self._private = {path for path in self._private if crowded not in lineage(path)}
-            self._plan(fixed, command, {})
+            self._plan(fixed, command)
         self._masks = self._mask_dot_files()
         self._relay_tmp = "/tmp" not in self._fixed and sum(map(_is_in_tmp, self._binds.items())) > CROWD
         self._shown = {**self._binds, **dict.fromkeys(self._masks, ""), **self._fixed}
@@ -69,7 +72,12 @@ class View:
             for bind in list(self._binds.items()):
                 if self._relay(bind):
                     del self._shown[bind[0]]
-        self._tracer.needs.clear()
+        # A bind keeps showing a file or folder that has since been replaced.
+        shown = {
+            seen: (real, os.stat(real).st_ino) for seen, real in self._binds.items() if seen in self._shown
+        }
+        self.signature = shown, self._masks, self._relay_tmp
+        del self._tracer  # which holds something for every input
 
     def mounts(self, empty_folder: str, empty_file: str) -> list[Mount]:
         mounts = [Mount(source, target) for target, source in self._binds.items() if target in self._shown]
@@ -78,18 +86,8 @@ class View:
         ]
         return [*mounts, Mount("/tmp", HOST_TMP)] if self._relay_tmp else mounts
 
-    def admits(self, reads: Sequence[str]) -> bool:
-        """Whether these inputs are in sight too, given any new `tmp_links`."""
-        self._tracer.trace(reads)
-        needs, self._tracer.needs = self._tracer.needs, {}
-        if any(
-            os.path.join(self._home, os.path.basename(path)) in self._tracer.hidden for path in self._masks
-        ):
-            return False
-        return all(_shows(self._shown, need) or self._relay(need) for need in needs.items())
-
-    def _plan(self, fixed: Sequence[Mount], command: Command, earlier: Mapping[str, str]) -> None:
-        self._tracer = Tracer(self._is_closed, self._run_path)
+    def _plan(self, fixed: Sequence[Mount], command: Command) -> None:
+        self._tracer = Tracer(self._is_closed, self._run_path, self._listings)
         self._tracer.trace(command.reads)
         for mount in command.mounts:
             if not mount.writable:
@@ -97,11 +95,11 @@ class View:
         # Through a site's writable bind an input could be changed, so it gets a bind of its own.
         read_only = {mount.target: os.path.realpath(mount.source) for mount in fixed if not mount.writable}
         new = {seen: real for seen, real in self._tracer.needs.items() if not _shows(read_only, (seen, real))}
-        earlier = {seen: real for seen, real in earlier.items() if os.path.exists(real)}
-        self._binds = _outermost({**earlier, **new, **self._shared_parents(new, earlier)})
+        self._binds = _outermost(new)
         depth = max((path.count("/") for path in self._binds), default=0)
         while len(self._binds) > FEW and (depth := depth - 1):
             self._merge_at(depth)
+        self._binds = _outermost(dict(map(self._widened, self._binds.items())))
 
     def _is_closed(self, place: Place) -> bool:
         seen, real = place
@@ -118,20 +116,16 @@ class View:
                 return
             yield seen, real
 
-    def _shared_parents(self, new: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
-        """With /data/run1/s1 before and /data/run1/s2 now, /data/run1 will serve the shards to come."""
-        known = {parent for bind in earlier.items() for parent in self._parents(bind)}
-        shared = {}
-        for bind in new.items() if known else ():
-            near = [parent for parent in list(self._parents(bind))[:NEAR] if parent in known]
-            if (
-                near
-                and not _shows(earlier, bind)
-                and near[0][0].count("/") > 1
-                and _one_device(bind, near[0])
-            ):
-                shared[near[0][0]] = near[0][1]
-        return shared
+    def _widened(self, bind: Place) -> Place:
+        """For /data/run1/s1 or /data/run1/s1/fastq, /data/run1 if it holds many such folders.
+
+        Else each sample's shard would need a container of its own.
+        """
+        for parent in islice(self._parents(bind), 2):
+            below = bind[1][len(parent[1]) + 1 :].partition("/")[2]
+            if parent[0].count("/") > 1 and _one_device(bind, parent) and _has_many(parent[1], below):
+                return parent
+        return bind
 
     def _merge_at(self, depth: int) -> None:
         groups: dict[Place, list[Place]] = {}
@@ -194,6 +188,15 @@ def _outermost(binds: Mapping[str, str]) -> dict[str, str]:
         if not _shows(kept, (seen, binds[seen])):
             kept[seen] = binds[seen]
     return kept
+
+
+def _has_many(folder: str, below: str) -> bool:
+    """Whether more than a few of its subfolders have a folder `below`, which may be empty."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        folders = (e.path for e in islice(entries, _MOST_ENTRIES_COUNTED) if e.is_dir(follow_symlinks=False))
+        alike = (path for path in folders if not below or os.path.isdir(f"{path}/{below}"))
+        return next(islice(alike, FEW, None), None) is not None
+    return False
 
 
 def _one_device(bind: Place, parent: Place) -> bool:

@@ -26,11 +26,11 @@ class Element:
         self._numbers = itertools.count()
 
     @contextmanager
-    def shard(self, call="call"):
+    def shard(self, call="call", **variables):
         index = next(self._numbers)
         self.folder = ShardFolder(f"{self.run.calls}/{call}/{index}")
         os.makedirs(self.folder.work)
-        with self.launcher.shard(self.folder, {"TASK_INDEX": str(index)}) as self.tmpdir:
+        with self.launcher.shard(self.folder, {"TASK_INDEX": str(index), **variables}) as self.tmpdir:
             yield
 
     def execute(self, script, **options):

@@ -196,15 +196,17 @@ def test_thousands_of_folders_need_a_few_binds(contained, tmp_path):
     reads = [write(tmp_path / f"data/batch{n % 40}/s{n}/reads.fq") for n in range(2000)]
     bare = int(contained.says("wc -l </proc/mounts"))
     assert contained.says(f"cat {tmp_path}/data/*/*/* | wc -c", reads=reads) == "2000"
-    assert int(contained.says("wc -l </proc/mounts")) == bare + 1
+    assert int(contained.says("wc -l </proc/mounts", reads=reads)) == bare + 1
 
 
-def test_shards_with_a_folder_each_soon_share(contained, tmp_path):
-    containers = set()
-    for n in range(10):
-        assert cat(contained, write(tmp_path / f"data/s{n}/fastq/r.fq")) == "x"
-        containers.add(contained.container())
-    assert len(containers) == 2
+@pytest.mark.parametrize(("samples", "containers", "other"), [(3, 3, "hidden"), (20, 1, "seen")])
+def test_what_a_shard_sees_follows_from_its_own_inputs(contained, tmp_path, samples, containers, other):
+    reads = [write(tmp_path / f"data/s{n}/fastq/r.fq") for n in range(samples)]
+    extra = write(tmp_path / "data/extra/mask.bed")
+    script = f"cut -d' ' -f22 /proc/1/stat; [ -e {extra} ] && echo seen || echo hidden"
+    said = [contained.says(script, reads=[path]).split() for path in reads]
+    assert (len({started for started, _ in said}), {word for _, word in said}) == (containers, {other})
+    assert contained.says(script).split()[1] == "hidden"
 
 
 def test_scratch_and_inputs_in_shared_memory(make_element, sif):

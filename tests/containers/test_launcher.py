@@ -10,6 +10,7 @@ from uuid import uuid4
 import psutil
 import pytest
 
+from hpcwdl.containers import leftovers
 from hpcwdl.errors import ErrorType, ShardError
 
 MIB = 2**20
@@ -135,7 +136,7 @@ def test_scratch_setting(make_element, tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_DISK", str(tmp_path))
     monkeypatch.setenv("TMPDIR", "/only/on/the/login/node")
     assert make_element(scratch="$LOCAL_DISK/x").says("echo $TMPDIR").startswith(f"{tmp_path}/x/")
-    assert make_element(scratch="$NOT_SET_HERE").says("echo $TMPDIR").startswith("/tmp/hpcwdl-")
+    assert make_element(scratch="$NOT_SET_HERE").says("echo $TMPDIR").startswith("/tmp/.hpcwdl-")
     (tmp_path / "file").touch()
     with pytest.raises(ShardError, match="scratch"):
         make_element(scratch=f"{tmp_path}/file/x")("true")
@@ -184,3 +185,35 @@ def test_a_commands_own_path_decides_which_program_runs(make_element, tmp_path):
     program.chmod(0o700)
     assert element.says(["echo", "usual"]) == "usual"
     assert element.says(["echo", "usual"], env={"PATH": str(tmp_path)}) == "own"
+
+
+def test_writing_to_the_streams_by_name_adds_to_the_logs(element):
+    result = element("echo 1; echo 2 >/dev/stdout; echo 3 | tee /dev/stderr; echo 4 >&2; echo 5 >/dev/stderr")
+    assert (result.out, result.err) == ("1\n2\n3\n", "3\n4\n5\n")
+
+
+def test_much_output_arrives_whole(element):
+    assert element("seq 500000; seq 500000 >&2").out.split() == list(map(str, range(1, 500001)))
+
+
+def test_a_log_that_cannot_be_written_fails_the_shard(element):
+    with pytest.raises(ShardError, match="cannot write /dev/full: No space"):
+        element("echo lost", stdout="/dev/full")
+
+
+@pytest.mark.parametrize("reader", ["sleep 0.6; cat >out", "exec >out 2>&-; sleep 0.6; cat"])
+def test_a_process_substitution_is_finished(element, monkeypatch, reader):
+    monkeypatch.setattr(leftovers, "BACKGROUND_IDLE_SECONDS", 0.1)
+    element.says(["bash", "-c", f"seq 3 | tee >({reader}) >/dev/null"])
+    assert Path(element.folder.work, "out").read_text() == "1\n2\n3\n"
+
+
+@pytest.mark.parametrize(
+    "daemon", ["sleep 60", "while :; do echo; done", "sleep 60 | cat", "echo | sleep 60"]
+)
+def test_a_daemon_holds_a_shard_up_only_briefly(element, monkeypatch, daemon):
+    for name in ("READER_IDLE_SECONDS", "BACKGROUND_IDLE_SECONDS", "BACKGROUND_SECONDS"):
+        monkeypatch.setattr(leftovers, name, 0.3)
+    began = time.monotonic()
+    assert element(["bash", "-c", f"{daemon} & exit 3"]).code == 3
+    assert time.monotonic() - began < 10

@@ -19,7 +19,7 @@ task read {
   input { String image  File file }
   command <<<
     set -e
-    [ -z "$LOGIN_SECRET" ] && [ ! -e ~/seen ] && [ ! -e /tmp/seen ] && ! touch '~{file}' || exit 9
+    [ -z "$LOGIN_SECRET" ] && [ ! -e ~/seen ] && [ ! -e /tmp/seen ] && touch '~{file}' || exit 9
     touch ~/seen /tmp/seen
     cat '~{file}' '~{file}.idx' > part
   >>>

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcwdl.attempt import Command
+from hpcwdl.containers.tracing import Listings
 from hpcwdl.containers.view import View, lineage
 
 FOLDERS = ["home", "home/a", "home/a/b", "home/.c", "disk", "disk/d", "disk/d/e", "far/f/g"]
@@ -52,11 +53,10 @@ def test_every_input_resolves_to_the_same_file(links, picks):
             target, link = paths[-1 - pick % len(paths)], f"{root}/{folder}/link{number}"
             os.symlink(os.path.relpath(target, f"{root}/{folder}") if is_relative else target, link)
             paths += [link] + [link + path[len(target) :] for path in paths if path.startswith(target + "/")]
-        files, view = [path for path in paths if os.path.isfile(path)], None
+        files = [path for path in paths if os.path.isfile(path)]
         for pick in picks:
             path = files[-1 - pick % len(files)]
-            if view is None or not view.admits([path]):
-                view = View(f"{root}/run", [], Command([], "", "", reads=[path]), view)
+            view = View(f"{root}/run", [], Command([], "", "", reads=[path]), Listings())
             binds = {mount.target: mount.source for mount in view.mounts("", "")}
             assert resolve_inside(path, binds) == os.path.realpath(path)
             assert not set(binds.values()) & set(lineage(f"{root}/home"))

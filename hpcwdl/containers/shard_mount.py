@@ -1,0 +1,85 @@
+"""Letting a container that many shards share write to the folder of only the one that is running.
+
+A running container's mounts cannot be changed, but a mount follows its folder through a rename. So the
+container has a folder of ours in the place of the call's. For the length of a command that folder lies inside
+the shard's and holds the shard's subfolders. The command finds them at their usual paths, and no other shard.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from hpcwdl.attempt import Mount
+from hpcwdl.containers.scratch import remove
+from hpcwdl.store.files import unique_name
+from hpcwdl.store.folder import ShardFolder
+
+CALL = "/hpcwdl/call"  # the call's real folder, read-only, where no mount of a task can hide it
+
+
+class ShardMount:
+    """The writable folder that one container has in the place of a call's."""
+
+    def __init__(self, call: str, shelf: str) -> None:
+        """`shelf` is where it lies between commands, on the filesystem of `call`."""
+        self._call = call
+        self._path = f"{shelf}/{unique_name()}"
+        os.makedirs(self._path)
+
+    def mounts(self) -> list[Mount]:
+        return [Mount(self._path, self._call, writable=True), Mount(self._call, CALL)]
+
+    @contextmanager
+    def holding(self, folder: ShardFolder) -> Iterator[None]:
+        """Links on the host lead to what was moved, also if the element dies meanwhile."""
+        index = folder.path[len(self._call) :]
+        entries = list(os.scandir(folder.path))
+        running = f"{folder.path}/running"
+        inside = running + index
+        os.rename(self._path, running)
+        moved = []
+        try:
+            os.makedirs(inside)
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    _move(entry.path, f"{inside}/{entry.name}")
+                    moved.append(entry.name)
+                    os.symlink(f"running{index}/{entry.name}", entry.path)
+                else:
+                    os.symlink(f"{CALL}{index}/{entry.name}", f"{inside}/{entry.name}")
+            yield
+        finally:
+            for name in moved:
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{folder.path}/{name}")
+            _move_back(inside, folder.path)
+            for name in os.listdir(running):
+                remove(f"{running}/{name}")
+            os.rename(running, self._path)
+
+    def is_empty(self) -> bool:
+        return os.path.isdir(self._path) and not os.listdir(self._path)
+
+    def close(self) -> None:
+        remove(self._path)
+
+
+def _move_back(inside: str, folder: str) -> None:
+    """The command may have added to what was there, or removed all of it."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not os.path.islink(inside):
+            for entry in list(os.scandir(inside)):
+                if entry.is_symlink():
+                    os.unlink(entry.path)
+                else:
+                    _move(entry.path, f"{folder}/{entry.name}")
+
+
+def _move(old: str, new: str) -> None:
+    try:
+        os.rename(old, new)
+    except PermissionError:  # a folder must be writable to get another parent
+        mode = os.stat(old).st_mode
+        os.chmod(old, 0o700)
+        os.rename(old, new)
+        os.chmod(new, mode)
