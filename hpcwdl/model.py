@@ -7,6 +7,7 @@ from msgspec import Struct
 from hpcwdl.errors import ErrorType
 
 Json = Any
+Staging = Literal["link", "copy", "in-place"]  # how a command gets its input files
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -46,6 +47,7 @@ class Shard(Struct, omit_defaults=True):
     hints: dict[str, Json] = {}
     details: dict[str, Json] = {}  # private to the plan and its runner
     problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
+    staging: Staging | None = None  # None leaves the choice to the node
 
 
 class Image(Struct, frozen=True):

@@ -43,7 +43,7 @@ class _ShellWorker(Worker):
     opened = False
 
     def execute(self, command: Command, result: Finished) -> int:
-        if command.stdout == command.stderr == os.devnull:  # the runner's own look into an image
+        if command.follows_up:
             return super().execute(command, result)
         place = f"in {command.image.reference}" if command.image else "on this host"
         advice = (

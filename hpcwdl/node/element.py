@@ -28,6 +28,8 @@ _WAKE_LEVELS = ("anything", "results", "trouble")
 
 
 class Element:
+    """The process that an array's script starts."""
+
     def __init__(self, run: RunFolder, job: int, manifest: Manifest) -> None:
         self._run = run
         self._job = run.job(job)
@@ -59,6 +61,8 @@ class Element:
             news = "trouble" if result.failure else "results"
             # Slurm tells of a kill for lack of memory only when the job ends.
             troubled = result.killed
+            if self._worker and self._worker.has_grown():
+                self._pack_until = 0
             claimed = None if troubled else self._claim_next() or self._linger(news)
         if self._launcher:
             self._launcher.close()

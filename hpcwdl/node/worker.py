@@ -14,6 +14,7 @@ from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.masking import keeping_private, secrets_among
 from hpcwdl.model import Allocation, Failure
 from hpcwdl.node.oom import OomCounter
+from hpcwdl.node.own_memory import OwnMemory
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
@@ -27,6 +28,8 @@ def load_runner(run: RunFolder, kind: str) -> Runner:
 
 
 class Worker:
+    """Runs an element's shards, one at a time."""
+
     def __init__(
         self, run: RunFolder, launcher: Launcher, allocation: Allocation, stopped: Callable[[int], bool]
     ) -> None:
@@ -37,6 +40,7 @@ class Worker:
         self._allocation = allocation
         self._runners: dict[str, Runner] = {}
         self._oom = OomCounter()
+        self._memory = OwnMemory(allocation.memory, self._forget)
         self._recorder = Recorder(run)
 
     def carry_out(self, position: int, ticket: Ticket, folder: ShardFolder) -> Finished:
@@ -64,7 +68,14 @@ class Worker:
         result.time = time.time()
         return result
 
+    def has_grown(self) -> bool:
+        """Whether what earlier shards left in our memory would count against another."""
+        return self._memory.has_grown()
+
     def execute(self, command: Command, result: Finished) -> int:
+        if command.follows_up:
+            return self._launcher.execute(command).exit_code
+        self._memory.shrink()
         started = time.monotonic()
         finished = self._launcher.execute(command)
         result.return_code = finished.exit_code
@@ -75,6 +86,10 @@ class Worker:
             # Even after exit code 0 its outputs may be cut short, so none is read or delivered.
             raise ShardError(ErrorType.CANCELLED, "the job was stopped")
         return finished.exit_code
+
+    def _forget(self) -> None:
+        for runner in self._runners.values():
+            runner.forget()
 
     def _attempt(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
         shard, allocation = ticket.shard, self._allocation
@@ -97,6 +112,8 @@ class Worker:
                 ticket.images,
                 tmpdir,
                 lambda command: self.execute(command, result),
+                self._launcher.start_over,
+                self._launcher.mounts,
             )
             try:
                 with keeping_private(folder, secrets_among(shard.details.get("env", {}).items())):

@@ -172,17 +172,18 @@ def override(site: Site, shard: Shard) -> Shard:
     """The shard under the site's [tasks.NAME] tables; the shard itself where none applies."""
     if not site.tasks or not (patterns := _matching(tuple(site.tasks), shard.name, shard.call)):
         return shard
-    request, max_retries = shard.request, shard.max_retries
-    for pattern in patterns:
-        request = with_override(request, site.tasks[pattern])
-        max_retries = first_set(site.tasks[pattern].max_retries, max_retries)
-    return replace(shard, request=request, max_retries=max_retries)
+    request, max_retries, staging, container = shard.request, shard.max_retries, shard.staging, None
+    for table in (site.tasks[pattern] for pattern in patterns):
+        request = with_override(request, table)
+        max_retries = first_set(table.max_retries, max_retries)
+        staging, container = table.inputs or staging, table.container or container
+    images = shard.images or (((container,),) if container else ())
+    return replace(shard, request=request, max_retries=max_retries, staging=staging, images=images)
 
 
 def with_override(request: Request, task: TaskOverride) -> Request:
     changes = msgspec.to_builtins(task)  # only the fields that are set
-    changes.pop("max_retries", None)
-    return replace(request, **changes)
+    return replace(request, **{name: changes[name] for name in changes.keys() & Request.__struct_fields__})
 
 
 def node_settings(site: Site, partition: str) -> NodeSettings:

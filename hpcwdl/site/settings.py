@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from hpcwdl.model import CustomError
+from hpcwdl.model import CustomError, Staging
 from hpcwdl.units import GIB, MIB
 
 # "unit" names the function of site.spelling that reads the value from a file.
@@ -20,6 +20,7 @@ NodePath = Annotated[str, Meta(extra={"unit": "node path"})]  # its $VARIABLES w
 Location = Annotated[str, Meta(extra={"unit": "path or url"})]
 Program = Annotated[str, Meta(extra={"unit": "program"})]
 Command = Annotated[list[str], Meta(extra={"unit": "command"})]
+ImageName = Annotated[str, Meta(extra={"unit": "image"})]
 Bind = Annotated[str, Meta(extra={"unit": "bind"})]
 
 MemoryOption = Literal["mem", "mem-per-cpu", "none"]
@@ -126,7 +127,7 @@ class PartitionSettings(Table):
 
 
 class TaskOverride(Table):
-    """Replaces what a task asks for. All but max_retries are fields of Request."""
+    """Replaces what a task asks for. Those up to `preemptible` are fields of Request."""
 
     cpu: Positive | None = None
     memory: Bytes | None = None
@@ -139,6 +140,8 @@ class TaskOverride(Table):
     constraint: Name | None = None
     preemptible: Count | None = None
     max_retries: Count | None = None
+    inputs: Staging | None = None
+    container: ImageName | None = None  # for a task that names none
 
 
 class InstanceType(Table):

@@ -88,6 +88,14 @@ def _read_location(value: Json, folder: str) -> str:
     return _read_path(value.removeprefix("file://"), folder)
 
 
+def _read_image(value: Json, folder: str) -> str:
+    name = _text(value).strip()
+    if not name:
+        raise ValueError('the name is empty; write it like "ubuntu:22.04" or "/shared/tools.sif"')
+    is_file = name.endswith((".sif", ".simg")) and ":" not in name
+    return _read_location(name, folder) if is_file or name.startswith(("/", ".", "~", "$", "file:")) else name
+
+
 def _read_program(value: Json, folder: str) -> str:
     return _read_path(value, folder) if "/" in _text(value) else str(value)
 
@@ -130,6 +138,7 @@ READERS: dict[str, Callable[[Json, str], Json]] = {
     "path": _read_path,
     "node path": _read_node_path,
     "path or url": _read_location,
+    "image": _read_image,
     "program": _read_program,
     "command": _read_command,
     "bind": _read_bind,

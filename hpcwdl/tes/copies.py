@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.staging.stand_ins import copy_file
 from hpcwdl.transfer.trees import walk
 from hpcwdl.transfer.urls import TransferError
 
@@ -40,14 +42,12 @@ def copy_input(source: str, target: str, unzip: str | None) -> Iterator[str]:
 
 
 def _copy_file(source: str, target: str, unzip: str | None) -> str:
-    import shutil
-
+    with suppress(FileNotFoundError):  # an input in an input folder takes the place of the folder's file
+        os.unlink(target)
     if unzip:
         _unpack(source, target, unzip)
     else:
-        shutil.copyfile(source, target)
-        if os.access(source, os.X_OK):
-            os.chmod(target, os.stat(target).st_mode | 0o100)
+        copy_file(source, target)
     return target
 
 

@@ -24,7 +24,7 @@ def settle_links(stage: Stage, source: str, copy_out: CopyOut | None) -> None:
     while pending:
         for link in _links(stage, pending.pop()):
             target = _repointed(stage, link)
-            if not target.startswith(f"{stage.work}/"):
+            if not (target.startswith(f"{stage.work}/") and os.path.lexists(target)):
                 strays[link] = None
             elif target not in seen:
                 seen.add(target)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,9 @@ from hpcwdl.attempt import Attempt, Command
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.masking import keeping_private
 from hpcwdl.model import Image
+from hpcwdl.staging.lessons import Lessons
+from hpcwdl.staging.originals import Originals
+from hpcwdl.staging.refusals import Logs
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.description import Describer, fetched_url
@@ -20,6 +23,7 @@ from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_of, written_variables
 from hpcwdl.tes.staging import Stage, is_device
 from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
+from hpcwdl.tes.uses import Uses
 from hpcwdl.transfer.urls import is_url
 
 if TYPE_CHECKING:
@@ -30,6 +34,8 @@ NESTED_IMAGES = "HPCWDL_IMAGES"  # for an executor that starts containers: a JSO
 
 
 class Runner:
+    """Carries out TES tasks, which dsub's rows and Tibanna's jobs also become."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._describer = Describer(run)
@@ -44,21 +50,49 @@ class Runner:
             aside = f"{attempt.folder.path}/downloads"
         secrets = secrets_of(task) + written_variables(task)
         with keeping_private(attempt.folder, secrets), _logged(task.logbook, attempt):
-            images = dict(zip(task.images(), attempt.images, strict=False))
-            contained = [executor.image in images for executor in task.executors]
+            if attempt.images and not (task.images() or task.manifest):  # the site has named one
+                named = attempt.images[0].reference
+                task.executors = [replace(executor, image=named) for executor in task.executors]
             with _failing_as(ErrorType.INPUT):
-                stage = Stage(task, _emptied(task.root) if task.root else attempt.folder.work, attempt.tmpdir)
                 sources = [self._source(entry, aside) for entry in task.inputs]
-                stage.bring_in(task.inputs, sources, on_host=not any(contained))
+            lessons = Lessons(self._run, attempt)
+            while not self._try(task, sources, attempt, lessons):
+                continue
+
+    def forget(self) -> None:
+        """It keeps only the batch's template, which every shard needs."""
+
+    def _try(self, task: Task, sources: list[str | None], attempt: Attempt, lessons: Lessons) -> bool:
+        """False if the executors turned out to need other staging, and are to run again."""
+        images = dict(zip(task.images(), attempt.images, strict=False))
+        contained = [executor.image in images for executor in task.executors]
+        with _failing_as(ErrorType.INPUT):
+            uses = Uses(task, sources, lessons)
+            work = _emptied(task.root) if task.root else attempt.folder.work
+            stage = Stage(task, work, attempt, uses.effects())
+            stage.bring_in(task.inputs, sources, on_host=not any(contained))
+        try:
+            with closing(stage.watch_originals(self._run.path, on_host=not all(contained))) as originals:
+                failure = _run_executors(task, images, stage, attempt, originals)
+            wanted = originals.wanted
+            if (task.inputs or task.outputs) and task.executors:
+                found = uses.refusals(stage, Logs(attempt.folder), wanted, failed=bool(failure))
+                if attempt.shard.staging:  # the site has chosen, for the inputs
+                    found = {key: effect for key, effect in found.items() if not key.startswith("input")}
+                if lessons.start_over(found):
+                    return False
+            if failure := Originals.refusal(wanted) if wanted else failure:
+                raise failure
+            lessons.keep()
             copy_out = None
-            for position, executor in enumerate(task.executors):
-                with _failing_as(ErrorType.INPUT):
-                    command = _command(task, executor, images, stage, attempt)
-                code = _execute(command, executor, position, len(task.executors), attempt)
-                if all(contained):
-                    copy_out = partial(_copy_out, attempt, stage, command.image, code)
+            if contained and all(contained):
+                copy_out = partial(_copy_out, attempt, stage, images[task.executors[-1].image or ""])
             with _failing_as(ErrorType.OUTPUT):
                 self._deliver(task, stage, attempt, copy_out)
+        finally:
+            if not task.root:
+                stage.drop_copies(keep=attempt.output_paths)
+        return True
 
     def _source(self, entry: Input, aside: str | None) -> str | None:
         if entry.content or not entry.url:
@@ -83,8 +117,6 @@ class Runner:
             deliver_outputs(task, stage, attempt, self._run, copy_out)
         if task.root:
             stage.for_host()
-        else:
-            stage.drop_copies(keep=attempt.output_paths)
 
 
 def _emptied(folder: str) -> str:
@@ -94,12 +126,28 @@ def _emptied(folder: str) -> str:
     return folder
 
 
-def _copy_out(attempt: Attempt, stage: Stage, image: Image | None, code: int, path: str, copy: str) -> None:
-    # The node records the last exit code, which must stay the executor's.
-    argv = ["sh", "-c", f'cp -RL -- "$0" "$1" || rm -rf -- "$1"; exit {code}', path, copy]
+def _run_executors(
+    task: Task, images: dict[str, Image], stage: Stage, attempt: Attempt, originals: Originals
+) -> ShardError | None:
+    """Gives the failure of the one that ended them."""
+    for position, executor in enumerate(task.executors):
+        with _failing_as(ErrorType.INPUT):
+            command = _command(task, executor, images, stage, attempt)
+        command.must_stop = originals.is_write_waiting
+        code = _execute(command, attempt)
+        if (code and not executor.ignore_error) or originals.wanted:
+            which = f"executors[{position}] " if len(task.executors) > 1 else ""
+            return ShardError(ErrorType.COMMAND_FAILED, f"{which}exited with code {code}")
+    return None
+
+
+def _copy_out(attempt: Attempt, stage: Stage, image: Image, path: str, copy: str) -> None:
+    argv = ["sh", "-c", 'cp -RL -- "$0" "$1" || rm -rf -- "$1"', path, copy]
     mounts, reads = stage.for_container()
     log = attempt.folder.stderr
-    attempt.execute(Command(argv, log, log, workdir="/", image=image, reads=reads, mounts=mounts))
+    attempt.execute(
+        Command(argv, log, log, workdir="/", image=image, reads=reads, mounts=mounts, follows_up=True)
+    )
     stage.for_host()
 
 
@@ -160,19 +208,15 @@ def _stdin(path: str | None, stage: Stage) -> str | None:
     return source
 
 
-def _execute(command: Command, executor: Executor, position: int, count: int, attempt: Attempt) -> int:
+def _execute(command: Command, attempt: Attempt) -> int:
     folder = attempt.folder
     try:
-        code = attempt.execute(command)
+        return attempt.execute(command)
     finally:
         if command.stderr not in (folder.stdout, folder.stderr, os.devnull):
             _echo(command.stderr, folder.stderr)
         if command.stdout not in (folder.stdout, folder.stderr, os.devnull, command.stderr):
             _echo(command.stdout, folder.stdout)
-    if code and not executor.ignore_error:
-        which = f"executors[{position}] " if count > 1 else ""
-        raise ShardError(ErrorType.COMMAND_FAILED, f"{which}exited with code {code}")
-    return code
 
 
 def _echo(redirected: str, log: str) -> None:

@@ -1,7 +1,8 @@
 """Making a task's declared paths real, under the shard's work folder.
 
 /data/in.bam is kept at WORK/data/in.bam. A container has it mounted at the declared path; for an executor
-on the host, the declared path is rewritten. Inputs stay in place, as read-only mounts or as links.
+on the host, the declared path is rewritten. An input that is only read stays in place, behind a read-only
+mount or a link.
 """
 
 import os
@@ -9,8 +10,11 @@ import re
 from collections import Counter
 from contextlib import suppress
 
-from hpcwdl.attempt import Mount
+from hpcwdl.attempt import UNWRITTEN, Attempt, Mount
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.staging.effects import CHANGES, Effect, Effects
+from hpcwdl.staging.originals import Originals
+from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, copy_file, members, safe_name
 from hpcwdl.tes.copies import copy_input, is_small
 from hpcwdl.tes.places import ancestors, declared_path, is_within
 from hpcwdl.tes.task import Executor, Input, Output, Task, has_wildcard
@@ -18,14 +22,22 @@ from hpcwdl.tes.task import Executor, Input, Output, Task, has_wildcard
 MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
 # A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.
 _SYSTEM_FOLDER = re.compile(r"|/(etc|opt|var|dev|proc|sys)|(/usr(/local)?)?(/(s?bin|lib|lib64|share))?")
-_SHELL_SAFE = re.compile(r"[\w/.+-]+", re.ASCII)
-_UNWRITTEN = 0  # the modification time of an empty file that only holds an output's place
 
 
 class Stage:
-    def __init__(self, task: Task, work: str, tmpdir: str) -> None:
+    """The declared paths of one try at a task."""
+
+    def __init__(self, task: Task, work: str, attempt: Attempt, effects: Effects) -> None:
+        """`effects` are those of the executors on the declared paths."""
         self.work = work
-        self._tmpdir = tmpdir
+        self._root = work  # the same, as commands on the host name it
+        self._tmpdir = attempt.tmpdir
+        self._mode = attempt.shard.staging
+        self._effects = effects
+        self._has_commands = bool(task.executors)
+        self._stand_ins = StandIns(attempt.folder.path, True, self._mode, self._effect_on)
+        self._unwatched: set[str] = set()  # inputs that others may well change
+        self._destinations = [output.url for output in task.outputs if output.url]
         self._in_place: dict[str, str] = {}  # declared path -> the user's file or folder
         self._folders: set[str] = set()  # writable
         self._files: set[str] = set()  # our own, or to be written
@@ -47,9 +59,25 @@ class Stage:
                 else:
                     (self._folders if self._is_folder(output, task) else self._files).add(path)
         self._named = self._folders | self._files
+        self._leave_to_the_command(task)
         self._folders.update(_ordinary_parents(self._files))
         for folder in self._folders:
             os.makedirs(self.work + folder, exist_ok=True)
+
+    def _leave_to_the_command(self, task: Task) -> None:
+        """A folder of outputs that the command wants to make itself is treated as a file that it makes."""
+        for folder, effect in self._effects.by_path.items():
+            inside = {
+                path
+                for path in self._folders | self._files
+                if effect & Effect.MAKE and is_within(path, folder)
+            }
+            needed = [*task.volumes, *(entry.path for entry in task.inputs)] if inside else []
+            needed += [path or "" for e in task.executors for path in (e.stdout, e.stderr, e.workdir)]
+            if inside and not any(is_within(os.path.normpath(path), folder) for path in needed):
+                self._folders -= inside
+                self._files = self._files - inside | {folder}
+                self._named.add(folder)
 
     def _is_folder(self, output: Output, task: Task) -> bool:
         """TES lets `type` be left out, but a folder must exist before the command starts."""
@@ -81,8 +109,10 @@ class Stage:
                 raise ShardError(
                     ErrorType.INPUT, f"two inputs would be staged at {path}; give each its own path"
                 )
-            if source and entry.writable_up_to:
+            if source and entry.writable_up_to and not self._mode:
                 entry.writable = is_small(source, entry.writable_up_to)
+            if entry.read_only:
+                self._unwatched.add(path)
             if source is None or entry.unzip or entry.writable or entry.script or path in self._files:
                 own[path] = entry, source
             else:
@@ -90,6 +120,67 @@ class Stage:
         self._open_up(set(own))
         for path, (entry, source) in sorted(own.items()):
             self._write(path, entry, source, on_host)
+        if self._mode != "in-place" and self._has_commands:
+            is_few = len(self._in_place) <= MOST_STAGED
+            for path in sorted(self._in_place):
+                if self._unwatched.isdisjoint((path, *ancestors(path))):
+                    (self._own_on_host if on_host else self._own_in_container)(path, is_few)
+
+    def _own_on_host(self, path: str, is_few: bool) -> None:
+        """A link would let a write through, and a link to a folder any change in it."""
+        source = self._in_place[path]
+        changed = self._is_changed(path) or self._effects.directly_in(os.path.dirname(path)) & CHANGES
+        is_large = os.path.isdir(source) and members(source) is None
+        if self._mode == "copy" or changed or (is_few and path != source and not is_large):
+            os.makedirs(os.path.dirname(self.work + path), exist_ok=True)
+            self._stand_ins.add(
+                source, self.work + path, lambda inner: self._is_changed(inner[len(self.work) :])
+            )
+            self._own(path)
+
+    def _own_in_container(self, path: str, is_few: bool) -> None:
+        """A mount cannot be changed, moved or removed. In a folder, only what is changed is copied."""
+        source, target = self._in_place[path], self.work + path
+        if self._mode == "link":
+            return
+        if self._effects.directly_in(os.path.dirname(path)) & CHANGES and path != source:
+            self._add_parent(path)
+        whole = self._mode == "copy" or self._effects.on(path) & CHANGES
+        if os.path.isdir(source) and self._is_changed(path) and not whole:
+            self._open(path, set())
+            for name in os.listdir(source):
+                self._own_in_container(f"{path}/{name}", is_few=False)
+        elif os.path.isdir(source) and whole:
+            self._copies |= {copy: os.stat(copy).st_mtime_ns for copy in copy_input(source, target, None)}
+            self._own(path)
+            self._add_parent(path)
+        elif os.path.isfile(source) and (
+            whole
+            or (
+                is_few and self._in_folder(path) and self._stand_ins.takes_as_small([os.path.getsize(source)])
+            )
+        ):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            copy_file(source, target)
+            self._copies[target] = os.stat(target).st_mtime_ns
+            self._own(path)
+            self._add_parent(path)
+
+    def _own(self, path: str) -> None:
+        del self._in_place[path]
+        self._files.add(path)
+        self._named.add(path)
+
+    def _add_parent(self, path: str) -> None:
+        for parent in _ordinary_parents({path}):
+            self._folders.add(parent)
+            os.makedirs(self.work + parent, exist_ok=True)
+
+    def _is_changed(self, path: str) -> bool:
+        return bool((self._effects.on(path) | self._effects.below(path)) & CHANGES)
+
+    def _effect_on(self, stand_in: str) -> Effect:
+        return self._effects.on(stand_in[len(self.work) :])
 
     def _link_matches(self, path: str, folder: str, pattern: str) -> None:
         from fnmatch import filter as matching
@@ -103,12 +194,16 @@ class Stage:
         wanted = {folder for path in (*written, *self._in_place) for folder in ancestors(path)}
         wanted.update(self._folders, *map(ancestors, self._folders))
         for path in sorted(wanted):
-            if source := self._in_place.pop(path, None):
-                self._folders.add(path)
-                os.makedirs(self.work + path, exist_ok=True)
-                for name in os.listdir(source):
-                    if f"{path}/{name}" not in written:
-                        self._in_place.setdefault(f"{path}/{name}", f"{source}/{name}")
+            if path in self._in_place:
+                self._open(path, written)
+
+    def _open(self, path: str, written: set[str]) -> None:
+        source = self._in_place.pop(path)
+        self._folders.add(path)
+        os.makedirs(self.work + path, exist_ok=True)
+        for name in os.listdir(source):
+            if f"{path}/{name}" not in written:
+                self._in_place.setdefault(f"{path}/{name}", f"{source}/{name}")
 
     def _write(self, path: str, entry: Input, source: str | None, on_host: bool) -> None:
         if source is None and entry.content is None:
@@ -116,6 +211,8 @@ class Stage:
         target = self.work + path
         os.makedirs(os.path.dirname(target), exist_ok=True)
         self._files.add(path)
+        if entry.writable and not on_host:
+            self._add_parent(path)
         if source is not None and not entry.script:
             copies = list(copy_input(source, target, entry.unzip))
             if entry.writable or entry.unzip:
@@ -140,7 +237,35 @@ class Stage:
         return self.work + path
 
     def is_input(self, path: str) -> bool:
-        return path in self._in_place
+        """Whether a link at this path is ours, and stands for an input."""
+        return path in self._in_place or (
+            os.path.islink(self.work + path) and self._stand_ins.is_untouched(self.work + path)
+        )
+
+    def is_unprotected(self, path: str) -> bool:
+        """Whether the path is, or is in, an input of which the command has no copy."""
+        return any(
+            above in self._in_place or self.work + above in self._stand_ins.exposed
+            for above in (path, *ancestors(path))
+        )
+
+    def is_writable(self, path: str) -> bool:
+        return path in self._files or self._in_folder(path)
+
+    def declared(self, path: str) -> str:
+        """What a path that was rewritten for the host was before."""
+        return path.removeprefix(self._root).removeprefix(self.work)
+
+    def watch_originals(self, run_path: str, on_host: bool) -> Originals:
+        """A container cannot change them. Other indexes may be delivering into a folder that is an input."""
+        watched = [
+            source
+            for path, source in self._in_place.items()
+            if on_host
+            and self._unwatched.isdisjoint((path, *ancestors(path)))
+            and not any(is_within(url, source) for url in self._destinations)
+        ]
+        return Originals([*watched, *self._stand_ins.exposed.values()], (), run_path, strict=not self._mode)
 
     def holds(self, path: str) -> bool:
         """Whether the path is in, or above, something declared."""
@@ -165,9 +290,14 @@ class Stage:
     def for_container(self) -> tuple[list[Mount], list[str]]:
         """The mounts, and what must be readable at its own path."""
         singly = dict(self._in_place)
-        if len(singly) > MAX_MOUNTED_INPUTS:
+        # A hard link cannot lead from one mount to another, so then all are links into the shard's folder.
+        as_links = any(effect & Effect.LINK for effect in self._effects.by_path.values())
+        if len(singly) > MAX_MOUNTED_INPUTS or self._mode == "link":
             self.for_host()
             self._folders.update(_ordinary_parents(set(singly)))
+            singly = {path: source for path, source in singly.items() if not self._in_folder(path)}
+        elif as_links:
+            self.for_host()
             singly = {path: source for path, source in singly.items() if not self._in_folder(path)}
         singly = {path: source for path, source in singly.items() if path != source or self._in_folder(path)}
         mounts = [Mount(source, path) for path, source in singly.items()]
@@ -177,9 +307,7 @@ class Stage:
                 os.unlink(self.work + path)
         for path in self._files | self._folders:
             if not self._in_folder(path):
-                if not os.path.lexists(self.work + path):
-                    _touch(self.work + path)
-                mounts.append(Mount(self.work + path, path, writable=True))
+                mounts.append(Mount(self.work + path, path, writable=True, as_link=as_links))
         linked = [source for path, source in self._in_place.items() if path not in singly]
         return mounts, linked
 
@@ -195,6 +323,7 @@ class Stage:
 
     def drop_copies(self, keep: list[str]) -> None:
         """Free the space of copied inputs that the task did not change."""
+        self._stand_ins.free_space()
         for path, modified in self._copies.items():
             with suppress(OSError):
                 needed = any(is_within(path, output) for output in keep)
@@ -206,7 +335,7 @@ class Stage:
         if "/" not in text or not self._named:
             return text
         if self._pattern is None:
-            self._root = self._safe_root()
+            self._root = safe_name(self.work, f"{self._tmpdir}/.work")
             # A folder above a declared path counts too, unless the host has one of that name.
             above = {folder for path in self._named for folder in ancestors(path)}
             paths = self._named | {folder for folder in above if not os.path.lexists(folder)}
@@ -216,14 +345,6 @@ class Stage:
                 rf"(?=(?:{'|'.join(map(re.escape, outermost))})(?![\w-]|\.\w))"
             )
         return self._pattern.sub(self._root, text)
-
-    def _safe_root(self) -> str:
-        """The work folder, by a name that needs no quotes wherever in a shell command it lands."""
-        if _SHELL_SAFE.fullmatch(self.work):
-            return self.work
-        link = f"{self._tmpdir}/.work"
-        os.symlink(self.work, link)
-        return link
 
 
 def is_pattern(output: Output) -> bool:
@@ -239,15 +360,9 @@ def was_written(path: str) -> bool:
         status = os.stat(path)
     except OSError:
         return False
-    return status.st_size > 0 or status.st_mtime != _UNWRITTEN
+    return status.st_size > 0 or status.st_mtime != UNWRITTEN
 
 
 def _ordinary_parents(paths: set[str]) -> set[str]:
     parents = {path.rpartition("/")[0] for path in paths}
     return {parent for parent in parents if not _SYSTEM_FOLDER.fullmatch(parent)}
-
-
-def _touch(path: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    open(path, "xb").close()
-    os.utime(path, (_UNWRITTEN, _UNWRITTEN))

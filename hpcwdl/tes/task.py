@@ -30,6 +30,7 @@ class Input(Struct, omit_defaults=True):
     unzip: Literal["gz", "bz2"] | None = None
     writable: bool = False  # a private copy, which the command may change or remove
     writable_up_to: int = 0  # the same, for an input of at most this many bytes
+    read_only: bool = False  # never copied, and others may change it meanwhile
     script: bool = False  # its content names declared paths
     pattern: str | None = None  # of the folder at `url`, only the files whose names match
 

@@ -16,8 +16,8 @@ ROOT = "/data1"
 INPUT = f"{ROOT}/input"
 OUT = f"{ROOT}/out"
 _DEEPEST_LIST = 3
-# Commands written for Tibanna may unpack, move or edit their inputs. Larger files are not worth a copy each.
-_COPIED_BYTES = 256 * MIB
+# Commands written for Tibanna may do anything to their inputs. Larger ones are copied only at need.
+_COPIED_BYTES = 16 * MIB
 
 
 class _Entry(Struct):
@@ -113,18 +113,19 @@ class Layout:
         declared = declared_path(target or f"{mounted if entry.mount else INPUT}/{key}")
         if entry.unzip:
             declared = declared.removesuffix(f".{entry.unzip}")
-        source = Input(
-            declared, url, profile=entry.profile, unzip=entry.unzip, writable=not (named or entry.mount)
-        )
-        if named and self._runs_command and not entry.mount:
+        source = Input(declared, url, profile=entry.profile, unzip=entry.unzip, read_only=entry.mount)
+        if not entry.mount and (self._runs_command or not named):
             source.writable_up_to = _COPIED_BYTES
         self.sources.append((path, source))
         if target or not entry.mount:
             self.put(source, path)
         if entry.mount and is_url(url):
-            self.put(Input(declared_path(f"{mounted}/{key}"), url, profile=entry.profile), path)
+            self.put(
+                Input(declared_path(f"{mounted}/{key}"), url, profile=entry.profile, read_only=True), path
+            )
         elif entry.mount:
-            self.put(Input(mounted, object_place(bucket, "", self._buckets, path).rstrip("/")), path)
+            whole = object_place(bucket, "", self._buckets, path).rstrip("/")
+            self.put(Input(mounted, whole, read_only=True), path)
         return declared
 
     def put(self, entry: Input, path: str) -> None:

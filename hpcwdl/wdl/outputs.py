@@ -2,10 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hpcwdl.attempt import Attempt, Command, Mount
+from hpcwdl.containers.scratch import remove
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.staging.command_paths import CommandPaths, Found
+from hpcwdl.store.files import read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import is_url
@@ -15,32 +18,48 @@ from hpcwdl.wdl.places import WorkPlace
 
 # What bash must take as it is: a character after a backslash, and any that is not part of a pattern.
 _LITERAL = re.compile(r"\\(.)|[^\w*?\[\]{},.^!:/-]", re.DOTALL)
+_WITH_ANY_SHELL = 'export LC_ALL=C; command -v bash >/dev/null && exec bash --norc -c "$0"; eval "$0"'
 
 
 class OutputPlace(WorkPlace):
-    def __init__(self, run: RunFolder, attempt: Attempt, exit_code: int, volumes: Sequence[Mount]) -> None:
+    """Takes paths as the command meant them, and gives paths that outlast the shard."""
+
+    def __init__(
+        self, run: RunFolder, attempt: Attempt, volumes: Sequence[Mount], original: Callable[[str], str]
+    ) -> None:
+        """`original` gives what the path of a staged input stands for."""
         super().__init__(run, attempt.folder)
-        self.attempt = attempt
-        self.exit_code = exit_code
-        self.volumes = sorted(volumes, key=lambda volume: -len(volume.target))
+        self._attempt = attempt
+        self._volumes = volumes
+        self._original = original
+        self._paths = CommandPaths(attempt)
+        self._settled: set[str] = set()  # folders whose links have been seen to
 
     def stream(self, name: str) -> str:
         return self.folder.stdout if name == "stdout" else self.folder.stderr
 
-    def locate(self, path: str) -> str:
-        return self._on_host(super().locate(path))
-
     def glob(self, pattern: str) -> list[str]:
-        if pattern.startswith("/") and (moved := self._on_host(pattern)) != pattern:
-            pattern = os.path.relpath(moved, self.folder.work)  # the run's own path is no pattern
-        found = map(self.locate, _expand(pattern, self.folder.work))
-        return [self._lasting(utf8(path)) for path in dict.fromkeys(found) if os.path.isfile(path)]
+        word = _LITERAL.sub(lambda match: "'" + (match[1] or match[0]).replace("'", "'\\''") + "'", pattern)
+        # Through a link, any folder may be one that only the container has.
+        if self._attempt.images and "/" in pattern:
+            script = f'for path in {word}; do [ ! -f "$path" ] || printf \'%s\\0\' "$path"; done'
+            listed = self._in_container(["sh", "-c", _WITH_ANY_SHELL, script])
+        else:
+            listed = _expand(word, self.folder.work)
+        matches = dict.fromkeys(map(self.locate, os.fsdecode(listed).split("\0")[:-1]))
+        found = (self._on_host(path, files_only=True) for path in matches)
+        return [utf8(self._lasting(path)) for path in found if os.path.isfile(path)]
 
     def readable(self, path: str) -> str:
-        path = super().readable(path)
-        if not os.path.exists(path) and not (path := self._from_container(missing := path)):
-            raise ShardError(ErrorType.OUTPUT, f"the command did not make {missing}")
-        return path
+        if is_url(path):
+            return super().readable(path)
+        path = self.locate(path)
+        if found := self._on_host(path):
+            return found
+        # The command may have moved or unpacked an input whose size is asked for.
+        if (original := self._original(path)) != path and os.path.exists(original):
+            return original
+        raise ShardError(ErrorType.OUTPUT, f"the command did not make {path}")
 
     def declared(self, path: str, wdl_type: Type.Base) -> str | None:
         if is_url(path):
@@ -55,61 +74,115 @@ class OutputPlace(WorkPlace):
             raise
         if isinstance(wdl_type, Type.Directory) and not os.path.isdir(found):
             raise ShardError(ErrorType.OUTPUT, f"{found} is not a folder")
-        return self._lasting(found)
+        found = self._lasting(found)
+        if os.path.isdir(found):
+            self._settle_links(found)
+        return found
 
-    def _on_host(self, path: str) -> str:
-        for volume in self.volumes:
-            if f"{path}/".startswith(f"{volume.target}/"):
-                return volume.source + path.removeprefix(volume.target)
+    def _on_host(self, path: str, files_only: bool = False) -> str:
+        """A path at which the host has what the command had at `path`. Empty if there is nothing."""
+        if os.path.dirname(path) == self.folder.work and not os.path.islink(path):
+            return path if os.path.exists(path) else ""
+        found = self._paths.find(path)
+        if found.real and not os.path.exists(found.real):
+            return ""
+        if found.is_direct or (files_only and os.path.isdir(found.real)):
+            return path if found.is_direct else ""
+        # A link of the shard's own makes way for what it meant, so that what is beside it stays so.
+        parent = self._paths.find(os.path.dirname(path))
+        own = f"{parent.real}/{os.path.basename(path)}"
+        if own.startswith(f"{self.folder.path}/") and os.path.islink(own):
+            return own if self._paths.find(own).is_direct or self._put(path, found, own, files_only) else ""
+        if found.real and not found.is_temporary and os.path.basename(found.real) == os.path.basename(path):
+            return found.real
+        if self._attempt.images or not found.is_temporary:
+            kept = self._keeping_place(path)
+            return kept if os.path.exists(kept) or self._put(path, found, kept, files_only) else ""
         return path
+
+    def _lasting(self, path: str) -> str:
+        """The path, or a copy if it is in the host's TMPDIR, which is about to be removed."""
+        if path.startswith(f"{self.folder.work}/") and os.path.dirname(path) == self.folder.work:
+            return path
+        if self._attempt.images or not (found := self._paths.find(path)).is_temporary:
+            return path
+        if not os.path.exists(kept := self._keeping_place(path)):
+            self._put(path, found, kept)
+        return kept
 
     def _keeping_place(self, path: str) -> str:
         """Where a copy goes. Files that were siblings stay siblings."""
         source, name = os.path.split(path)
-        folder = f"{self.folder.work}/kept-{digest(os.fsencode(source))[:8]}"
-        os.makedirs(folder, exist_ok=True)
-        return f"{folder}/{name}"
+        return f"{self.folder.path}/kept/{digest(os.fsencode(source))[:8]}/{name}"
 
-    def _lasting(self, path: str) -> str:
-        """The path, or a copy if it leads into TMPDIR, which is about to be removed."""
-        if os.path.dirname(path) == self.folder.work and not os.path.islink(path):
-            return path
-        if not (os.path.realpath(path) + "/").startswith(os.path.realpath(self.attempt.tmpdir) + "/"):
-            return path
+    def _put(self, path: str, found: Found, place: str, files_only: bool = False) -> bool:
+        """Put at `place` a link to what the command had at `path`, or a copy if that will not last."""
         import shutil
 
-        kept = self._keeping_place(path)
-        if not os.path.exists(kept):
-            (shutil.copytree if os.path.isdir(path) else shutil.copy2)(path, kept)
-        return kept
+        draft = f"{self.folder.work}/.draft-{unique_name()}"
+        if found.real and not found.is_temporary:
+            os.symlink(found.real, draft)
+        elif os.path.isfile(found.real):
+            shutil.copy2(found.real, draft)
+        elif self._attempt.images:
+            script = f'[ {"-f" if files_only else "-e"} "$0" ] && cp -RL -- "$0" "$1" && echo copied'
+            if not self._in_container(["sh", "-c", script, path, draft]):
+                remove(draft)
+                return False
+        else:
+            shutil.copytree(found.real, draft)
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        remove(place)
+        shutil.move(draft, place)
+        return True
 
-    def _from_container(self, path: str) -> str:
-        """A copy of a file that only the container can see; empty if there is none."""
-        inside = os.path.islink(path) or not path.startswith(self.run.path + "/")
-        if not (self.attempt.images and inside):
-            return ""
-        kept = self._keeping_place(path)
-        if not os.path.exists(kept):
-            # The node records the last exit code, which must stay the command's.
-            argv = ["sh", "-c", f'cp -RL -- "$0" "$1" 2>/dev/null; exit {self.exit_code}', path, kept]
-            self.attempt.execute(
+    def _settle_links(self, top: str) -> None:
+        """Make every link in a folder of the shard's own lead to something that lasts."""
+        pending = [os.path.realpath(top)]
+        while pending:
+            folder = pending.pop()
+            if folder in self._settled or not folder.startswith(f"{self.folder.path}/"):
+                continue
+            self._settled.add(folder)
+            for entry in list(os.scandir(folder)):
+                if entry.is_symlink():
+                    self._settle_link(entry.path)
+                if entry.is_dir():
+                    pending.append(os.path.realpath(entry.path))
+
+    def _settle_link(self, link: str) -> None:
+        path = self._paths.as_seen(link)
+        found = self._paths.find(path)
+        if found.is_direct and os.path.realpath(link) == found.real and os.path.exists(link):
+            return
+        if (found.real and not os.path.exists(found.real)) or not self._put(path, found, link):
+            cause = f"{link} is a link to {os.readlink(link)}, which does not exist"
+            raise ShardError(ErrorType.OUTPUT, f"{cause}; remove the link or copy the file")
+
+    def _in_container(self, argv: Sequence[str]) -> bytes:
+        """What a program prints in the container as the command left it."""
+        printed = f"{self._attempt.tmpdir}.printed"
+        try:
+            self._attempt.execute(
                 Command(
                     argv,
-                    self.folder.stdout,
-                    self.folder.stderr,
-                    image=self.attempt.images[0],
-                    mounts=self.volumes,
+                    printed,
+                    os.devnull,
+                    workdir=self.folder.work,
+                    image=self._attempt.images[0],
+                    mounts=self._volumes,
+                    follows_up=True,
                 )
             )
-        return kept if os.path.exists(kept) else ""
+            return read_bytes(printed)
+        finally:
+            remove(printed)
 
 
-def _expand(pattern: str, folder: str) -> list[str]:
+def _expand(word: str, folder: str) -> bytes:
     """The specification defines `glob` by what bash does."""
     import subprocess
 
-    word = _LITERAL.sub(lambda match: "'" + (match[1] or match[0]).replace("'", "'\\''") + "'", pattern)
     env = {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C.UTF-8"}
     argv = ["bash", "--norc", "-c", f"printf '%s\\0' {word}"]
-    listed = subprocess.run(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True).stdout
-    return os.fsdecode(listed).split("\0")[:-1]
+    return subprocess.run(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True).stdout

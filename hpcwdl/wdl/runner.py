@@ -1,22 +1,35 @@
 """Carrying out one shard of a WDL task, on the node."""
 
 import os
+import re
+from collections.abc import Callable
+from contextlib import closing
 
 from msgspec import Struct
 
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
+from hpcwdl.staging.effects import Effects
+from hpcwdl.staging.forecast import forecast
+from hpcwdl.staging.lessons import Lessons
+from hpcwdl.staging.originals import Originals
+from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import reference, unstow
+from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import holds_paths, paths_in
 from hpcwdl.wdl.language.values import as_text
 from hpcwdl.wdl.outputs import OutputPlace
+from hpcwdl.wdl.own_inputs import OwnInputs
 from hpcwdl.wdl.places import CommandPlace
 from hpcwdl.wdl.program import Declaration, Task
 from hpcwdl.wdl.reflection import provide
 from hpcwdl.wdl.stored import load_task
+
+_TERRA_FOLDERS = re.compile(r"(?:/mnt/disks)?/cromwell_root\b")  # the working folder there
 
 
 class Input(Struct):
@@ -26,24 +39,114 @@ class Input(Struct):
     paths: list[str]
 
 
+class _StagedPlace(CommandPlace):
+    """Reads the originals of the inputs, whose stand-ins are made once the command is known."""
+
+    def __init__(self, run: RunFolder, folder: ShardFolder, original: Callable[[str], str]) -> None:
+        super().__init__(run, folder)
+        self._original = original
+
+    def readable(self, path: str) -> str:
+        return self._original(super().readable(path))
+
+    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+        return super().readable(path)
+
+
 class Runner:
+    """Evaluates a task's command, runs it on inputs of its own, and evaluates its outputs."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._tasks: dict[str, Task] = {}
         self._large: dict[tuple[str | None, Declaration], Input] = {}
+        self._companions = Companions()
         self._evaluator = Evaluator(CommandPlace(run, ShardFolder(run.path)))
 
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
-        inputs = self._inputs(task, attempt.shard)
-        values = {name: given.value for name, given in inputs.items()} | provide(task, attempt, None)
-        self._evaluator.place = CommandPlace(self._run, attempt.folder)
+        lessons = Lessons(self._run, attempt)
+        while True:
+            command, own, values = self._prepare(task, attempt, lessons)
+            code, wanted = _execute(command, own, attempt)
+            if not lessons.start_over(own.refusals(code, wanted)):
+                break
+        outputs: list[str] = []
+        try:
+            if wanted:
+                raise Originals.refusal(wanted)
+            _judge(code, attempt)
+            lessons.keep()
+            self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
+            self._collect(task, attempt, values | provide(task, attempt, code), own)
+            outputs = attempt.output_paths
+        finally:
+            own.tidy(outputs)
+            self._evaluator.place = CommandPlace(self._run, attempt.folder)
+
+    def forget(self) -> None:
+        self._large.clear()
+        self._companions.forget()
+
+    def _prepare(
+        self, task: Task, attempt: Attempt, lessons: Lessons
+    ) -> tuple[Command, OwnInputs, dict[str, Json]]:
+        """The command, its inputs, and the values that the outputs will need."""
+        inputs, folder = self._inputs(task, attempt.shard), attempt.folder
+        paths = {name: given.paths for name, given in inputs.items()}
+        own = OwnInputs(self._run, attempt, paths, lessons, self._companions)
+        self._evaluator.place = _StagedPlace(self._run, folder, own.original)
+        values, script, effects = self._evaluate(task, attempt, inputs, own)
+        if own.adapt(effects):
+            values, script, effects = self._evaluate(task, attempt, inputs, own)
+        own.make(effects, script)
+        with open(folder.command, "wb") as stream:
+            stream.write(script.encode(errors="surrogateescape"))
+        reads = own.reads() if attempt.images else []
+        for declaration in task.declarations:
+            if declaration.name not in inputs:
+                made = map(own.original, paths_in(values[declaration.name], declaration.type))
+                reads += [path for path in made if not path.startswith(folder.path) and os.path.exists(path)]
+        mounts = _volumes(attempt, reads)
+        if attempt.images:
+            text = " ".join(
+                [script, *(str(output.formula.expr) for output in task.outputs if output.formula)]
+            )
+            named = set(_TERRA_FOLDERS.findall(text) if "/cromwell_root" in text else ())
+            named -= {mount.target for mount in mounts}
+            mounts += [Mount(folder.work, path, writable=True, as_link=True) for path in sorted(named)]
+        command = Command(
+            argv=["bash", folder.command],
+            stdout=folder.stdout,
+            stderr=folder.stderr,
+            workdir=folder.work,
+            env=_environment(task, attempt, values),
+            image=attempt.images[0] if attempt.images else None,
+            reads=reads,
+            mounts=mounts,
+            modules=attempt.shard.details.get("modules", ()),
+        )
+        needed = {name for output in task.outputs if output.formula for name in output.formula.needs}
+        return command, own, {name: values[name] for name in needed & values.keys()}
+
+    def _evaluate(
+        self, task: Task, attempt: Attempt, inputs: dict[str, Input], own: OwnInputs
+    ) -> tuple[dict[str, Json], str, Effects]:
+        """The declarations' values, the command's text, and what that will do to files."""
+        values = provide(task, attempt, None)
+        has_files = any(given.paths for given in inputs.values())
+        for declaration in (d for d in task.declarations if d.name in inputs):
+            name, value = declaration.name, inputs[declaration.name].value
+            if own.is_staged(name):
+                values[name] = converter(declaration.type, own.places(name))(value)
+            elif name in attempt.shard.inputs or not (has_files and _is_derived_path(declaration, value)):
+                values[name] = value
         self._evaluator.declare(task.declarations, values)
-        command = self._command(task, attempt, inputs, values)
-        code = attempt.execute(command)
-        _judge(code, attempt)
-        self._evaluator.place = OutputPlace(self._run, attempt, code, command.mounts)
-        self._collect(task, attempt, values | provide(task, attempt, code))
+        script = self._evaluator.evaluate(task.command, values, "command")
+        if not has_files:
+            return values, script, Effects()
+        env = _environment(task, attempt, values)
+        return values, script, forecast(["bash", "-c", script], env, attempt.folder.work, own.text_of)
 
     def _task(self, shard: Shard) -> Task:
         if shard.task not in self._tasks:
@@ -63,42 +166,37 @@ class Runner:
                 self._large[key] = inputs[declaration.name]
         return inputs
 
-    def _command(
-        self, task: Task, attempt: Attempt, inputs: dict[str, Input], values: dict[str, Json]
-    ) -> Command:
-        folder = attempt.folder
-        script = self._evaluator.evaluate(task.command, values, "command")
-        with open(folder.command, "wb") as stream:
-            stream.write(script.encode(errors="surrogateescape"))
-        reads = [path for given in inputs.values() for path in given.paths]
-        for declaration in task.declarations:
-            if declaration.name not in inputs:
-                paths = paths_in(values[declaration.name], declaration.type)
-                reads += [path for path in paths if not path.startswith(folder.path) and os.path.exists(path)]
-        return Command(
-            argv=["bash", folder.command],
-            stdout=folder.stdout,
-            stderr=folder.stderr,
-            workdir=folder.work,
-            env=attempt.shard.details.get("env", {})
-            | {d.name: as_text(values[d.name]) for d in task.declarations if d.is_env},
-            image=attempt.images[0] if attempt.images else None,
-            reads=reads,
-            mounts=_volumes(attempt, reads),
-            modules=attempt.shard.details.get("modules", ()),
-        )
-
-    def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json]) -> None:
+    def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json], own: OwnInputs) -> None:
         for output in task.outputs:
             assert output.formula
             value = self._evaluator.evaluate(
                 output.formula, values, f"output {output.label}", check_paths=True
             )
-            values[output.name] = attempt.outputs[output.label] = value
+            values[output.name] = value
+            value = attempt.outputs[output.label] = own.as_output(value)
             if holds_paths(output.type):
                 attempt.output_paths += [
                     path for path in paths_in(value, output.type) if path.startswith("/")
                 ]
+
+
+def _is_derived_path(declaration: Declaration, value: Json) -> bool:
+    """The plan works out some private strings, and they would name an original and not its stand-in."""
+    return isinstance(declaration.type, Type.String) and isinstance(value, str) and "/" in value
+
+
+def _environment(task: Task, attempt: Attempt, values: dict[str, Json]) -> dict[str, str]:
+    declared = {d.name: as_text(values[d.name]) for d in task.declarations if d.is_env}
+    return {**attempt.shard.details.get("env", {}), **declared}
+
+
+def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, list[str]]:
+    """The exit code, and the originals that the command was stopped from writing to."""
+    if command.image:
+        return attempt.execute(command), []
+    with closing(own.watch_originals()) as originals:
+        command.must_stop = originals.is_write_waiting
+        return attempt.execute(command), originals.wanted
 
 
 def _checked(declaration: Declaration, value: Json) -> Input:

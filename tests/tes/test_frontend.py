@@ -10,11 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcwdl.attempt import Attempt
 from hpcwdl.errors import BadInput
 from hpcwdl.frontend import Submission
-from hpcwdl.model import Request
+from hpcwdl.model import Request, Shard
 from hpcwdl.site.settings import Site
-from hpcwdl.store.folder import RunFolder
+from hpcwdl.staging.effects import Effects
+from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.tes import destinations, frontend
 from hpcwdl.tes.staging import Stage
 from hpcwdl.tes.task import Output, Task
@@ -245,7 +247,9 @@ def test_destinations_clash_exactly_when_one_holds_another(places):
     ],
 )
 def test_only_declared_paths_are_rewritten_for_the_host(tmp_path, text, expected):
-    stage = Stage(Task(outputs=[Output("/outs/a"), Output("/tmp/declared")]), str(tmp_path), "")
+    task, folder = Task(outputs=[Output("/outs/a"), Output("/tmp/declared")]), ShardFolder(str(tmp_path))
+    attempt = Attempt(Shard("t", "t", "t", "tes", ""), folder, 0, None, (), "", None)
+    stage = Stage(task, str(tmp_path), attempt, Effects())
     assert stage.rewrite(text).replace(str(tmp_path), "W") == (expected or text)
 
 

@@ -100,14 +100,14 @@ def test_inputs_are_not_changed(each_lab):
     assert edited.read_text() == replaced.read_text() == "old\n"
 
 
-def test_a_container_cannot_write_to_an_input_and_shares_files_with_the_host(lab, sif):
+def test_a_container_shares_files_with_the_host(lab, sif):
     lab.use_containers(sif)
     lab.put("data", "kept\n")
     on_host = {"command": ["sh", "-c", "cat /w/in >> /w/out; ls /etc/of-the-image >> /w/out || true"]}
-    inside = sh("! echo x > /w/in && cat /w/in /etc/of-the-image >> /w/out")
+    inside = sh("echo own > /w/in && cat /w/in /etc/of-the-image >> /w/out")
     task = {"inputs": [{"url": "data", "path": "/w/in"}], "outputs": [{"path": "/w/out", "url": "out"}]}
     lab.succeed(task | {"executors": [on_host, inside, on_host]})
-    assert (lab.read("out"), lab.read("data")) == ("kept\nkept\nimage\nkept\n", "kept\n")
+    assert (lab.read("out"), lab.read("data")) == ("kept\nown\nimage\nown\n", "kept\n")
 
 
 def test_many_inputs(each_lab):

@@ -1,0 +1,73 @@
+"""Following a path, and the links on its way, as the command that has just ended would have."""
+
+import os
+from functools import cached_property
+from typing import NamedTuple
+
+from hpcwdl.attempt import Attempt, Mount
+from hpcwdl.containers.view import lineage
+
+_MOST_LINKS = 40  # as in the kernel
+
+
+class Found(NamedTuple):
+    """Where a path leads."""
+
+    real: str  # on the host, with no links; empty where it leads into the image
+    is_temporary: bool  # it is gone after the shard
+    is_direct: bool  # the host follows the same path to the same place, also after the shard
+
+
+class CommandPaths:
+    """Knows what the command had of the host, and at which paths."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @cached_property
+    def _mounts(self) -> dict[str, Mount]:
+        tmpdir, own = self._attempt.tmpdir, self._attempt.folder.path
+        mounts = self._attempt.mounts() or [Mount("", ""), Mount(tmpdir, tmpdir, temporary=True)]
+        return {mount.target: mount for mount in (*mounts, Mount(own, own))}
+
+    @cached_property
+    def _above_mounts(self) -> set[str]:
+        return {path for target in self._mounts for path in lineage(target)}
+
+    def find(self, path: str) -> Found:
+        here, pending = "", path.split("/")[::-1]
+        is_direct, links = True, 0
+        while pending:
+            if (name := pending.pop()) in ("", ".", ".."):
+                here = here.rpartition("/")[0] if name == ".." else here
+                continue
+            step = f"{here}/{name}"
+            mount = self._mount_of(step)
+            if not (mount or step in self._above_mounts):
+                return Found("", True, False)
+            if mount and links < _MOST_LINKS and os.path.islink(link := _on_host(mount, step)):
+                target = os.readlink(link)
+                pending += target.split("/")[::-1]
+                here = "" if target.startswith("/") else here
+                is_direct &= link == step and not mount.temporary
+                links += 1
+            else:
+                here = step
+        if not (mount := self._mount_of(here)):
+            return Found("", True, False)
+        real = _on_host(mount, here) or "/"
+        return Found(real, mount.temporary, is_direct and real == (here or "/") and not mount.temporary)
+
+    def as_seen(self, real: str) -> str:
+        """The command's path for something in the shard's folder."""
+        for mount in self._mounts.values():
+            if mount.source.startswith(f"{self._attempt.folder.path}/disk") and mount.source in lineage(real):
+                return mount.target + real[len(mount.source) :]
+        return real
+
+    def _mount_of(self, path: str) -> Mount | None:
+        return next((self._mounts[above] for above in (*lineage(path), "") if above in self._mounts), None)
+
+
+def _on_host(mount: Mount, path: str) -> str:
+    return mount.source + path[len(mount.target) :]
