@@ -38,7 +38,7 @@ class Describer:
         entries = [
             replace(entry, url=None, content=digest(read_bytes(entry.url)))
             if entry.script and entry.url
-            else entry
+            else replace(entry, writable=False, writable_up_to=0, read_only=False)  # only how it is staged
             for entry in task.inputs
         ]
         text = msgspec.json.encode(
