@@ -16,6 +16,7 @@ class Effect(IntFlag):
     INSPECT = 16  # would describe or copy a link, and not what the link leads to
     AROUND = 32  # uses the folder that it is in
     ABOVE = 64  # uses the folder above that
+    SCRIPTED = 128  # gives it to a script, which may do any of these
 
 
 CHANGES = Effect.MOVE | Effect.EDIT | Effect.MAKE | Effect.LINK

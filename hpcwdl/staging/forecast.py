@@ -40,6 +40,10 @@ _IN_CODE = (
     (Effect.AROUND, re.compile(r"\bdirname\( *" + _PATH)),
     (Effect.AROUND, re.compile(_PATH + r"\)\.(?:parent|with_name)\b")),
 )
+_SEES_LINKS = re.compile(
+    r"\b(tarfile|make_archive|lstat|islink|is_symlink|realpath|resolve\(|normalizePath|abs_path|tar[( ])"
+)
+_SCRIPT = re.compile(r".*\.(py|pl|R|r|rb|jl|sh|bash)")
 _DEEPEST = 8
 
 
@@ -87,8 +91,14 @@ class _Programs:
         elif program == "find":
             return self._find(arguments, variables)
         elif _LANGUAGES.fullmatch(program):
-            for argument in arguments:
-                self._code(argument)
+            self._code(
+                "\n".join([*arguments, *(self._read(self._absolute(a)) or "" for a in arguments[:1])]),
+                arguments,
+            )
+        elif program == "cat" and arguments[:1] == ["-c"]:  # a here-document, which is often a script
+            self._code(arguments[1], [])
+        if _SCRIPT.fullmatch(program) or (program in _SHELLS and "-c" not in arguments):
+            self._note(_values(arguments), Effect.SCRIPTED)
         options = [word for word in arguments if word.startswith("-")]
         flags = {
             each for word in options for each in ([word.partition("=")[0]] if word[:2] == "--" else word)
@@ -96,6 +106,8 @@ class _Programs:
         operands = [word for word in arguments if word and not word.startswith("-")]
         self._change(program, flags, operands)
         self._rename(program, flags, operands)
+        if program in ("tar", "rsync") and not flags.isdisjoint(("T", "--files-from")):
+            operands += piped + [word for each in _values(arguments) for word in self.read(each)]
         self._inspect(program, flags, operands)
         return self._printed(program, operands, piped)
 
@@ -117,7 +129,7 @@ class _Programs:
             same += [name for name in self._names if name.startswith(f"{path}/")]
         for name in same:
             for old, is_link in self._names.get(name, ()):
-                if effect is Effect.EDIT or (effect is Effect.INSPECT and not is_link):
+                if effect is Effect.EDIT or (effect in (Effect.INSPECT, Effect.SCRIPTED) and not is_link):
                     yield from self._meanings(old, effect, depth - 1)
         folder = path
         while folder := folder.rpartition("/")[0]:
@@ -135,7 +147,7 @@ class _Programs:
         text = rest[0] if is_text else self._read(self._absolute(rest[0])) or ""
         given = rest[2:] if is_text else rest[1:]
         if text.startswith("#!") and _LANGUAGES.search(text.partition("\n")[0]):
-            self._code(text)
+            self._code(text, given)
             return
         numbered = {str(number): [word] for number, word in enumerate(given[:9], 1)}
         cwd = self.cwd
@@ -144,10 +156,17 @@ class _Programs:
         self._depth -= 1
         self.cwd = cwd
 
-    def _code(self, text: str) -> None:
-        """Python, Perl or R. Only paths that are spelt out are seen."""
+    def _code(self, text: str, arguments: list[str]) -> None:
+        """Python, Perl or R. Only paths that are spelt out, given as arguments or in a list are seen."""
         for effect, pattern in _IN_CODE:
             self._note(pattern.findall(text), effect)
+        paths = re.findall(_PATH, text) + _values(arguments)
+        self._note(paths, Effect.SCRIPTED)
+        if _SEES_LINKS.search(text):
+            self._note(
+                paths + [word for path in paths[:20] for word in self.read(path) if "/" in word],
+                Effect.INSPECT,
+            )
 
     def _find(self, arguments: list[str], variables: Mapping[str, list[str]]) -> list[str]:
         follows = "-L" in arguments or "-follow" in arguments
@@ -253,6 +272,12 @@ class _Programs:
         if program in ("cat", "sort", "uniq", "head", "tail", "cut", "grep", "tr"):
             return piped + [word for each in operands[-3:] for word in self.read(each)]
         return []
+
+
+def _values(arguments: list[str]) -> list[str]:
+    """Those that may be paths, also in `--reads=a,b`."""
+    plain = (word.rpartition("=")[2] for word in arguments if "\n" not in word)
+    return [each for word in plain for each in word.split(",") if each and not each.startswith("-")]
 
 
 def _repeated(arguments: list[str], items: list[str]) -> list[str]:

@@ -149,7 +149,7 @@ class Script:
         assert end
         body, self._at = self._text[self._at : end.start()], end.end()
         if words:
-            self._listener.run([words[0], "-c", body], [], self._variables)
+            self._listener.run([words[0], "-c", body, *words[1:]], [], self._variables)
 
     def _assign(self, name: str, adds: bool) -> None:
         values = list(self._variables.get(name, ())) if adds else []

@@ -121,7 +121,7 @@ class StandIns:
             # In a container a hard link would be a way round the read-only mount.
             ways = ["hard link", "copy"] if self._on_host else ["copy"]
         else:
-            ways = [usual, "link"]
+            ways = ["hard link" if effect & Effect.SCRIPTED and self._on_host else usual, "link"]
         for way in ways[:-1]:
             with suppress(OSError, ShardError):
                 return self._make(original, path, way)

@@ -238,7 +238,9 @@ class OwnInputs:
         if len(own) > MOST_STAGED or effect & Effect.ABOVE:
             return True
         if not self._on_host:  # where a write is refused, and then tried again
-            return bool(effect) or any(os.path.isdir(path) and not self._is_small(path) for path in own)
+            return bool(effect & ~Effect.SCRIPTED) or any(
+                os.path.isdir(path) and not self._is_small(path) for path in own
+            )
         return any(self._is_awkward(path, effect) for path in own)
 
     def _is_small(self, folder: str) -> bool:

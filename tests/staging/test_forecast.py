@@ -63,7 +63,7 @@ def test_a_command_that_needs_a_copy(script):
     ],
 )
 def test_a_command_that_only_reads(script):
-    assert effects(script).on("/in/a.gz") == Effect.NONE
+    assert effects(script).on("/in/a.gz") in Effect.SCRIPTED
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,11 @@ def test_a_command_that_only_reads(script):
         ("bwa index /in/a", "/in/a.bwt", Effect.EDIT),
         ("stat -c %s /in/a; tar czf x.tgz -C /in a; cp -r /in/a .", "/in/a", Effect.INSPECT),
         ("mkdir pack; mv /in/a /in/b pack; tar -czf pack.tgz pack", "/in/a", Effect.MOVE | Effect.INSPECT),
+        ("tar -cf a.tar -T /lists/all", "/in/a.gz", Effect.INSPECT),
+        ("tar -cf a.tar --files-from=/lists/all", "/in/a.gz", Effect.INSPECT),
+        ("python3 - /in/a <<END\nimport tarfile\nEND", "/in/a", Effect.INSPECT | Effect.SCRIPTED),
+        ("cat > x.R <<END\nnormalizePath('/in/a')\nEND", "/in/a", Effect.INSPECT | Effect.SCRIPTED),
+        ("/opt/index.py --ref=/in/a", "/in/a", Effect.SCRIPTED),
         ('f=/in/a; ls "${f%/*}"', "/in/a", Effect.AROUND),
         ("mv /in/d mine; echo >> mine/f", "/in/d/f", Effect.EDIT),
         ("mkdir /out/x; mkdir -p /out/y", "/out/x", Effect.MAKE),

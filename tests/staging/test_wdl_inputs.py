@@ -72,6 +72,14 @@ def test_a_change_that_the_text_hides_costs_the_call_one_more_try(tasks, change)
     ] * 3
 
 
+def test_a_script_that_looks_through_links_stays_in_the_shards_folder(on_host):
+    script = on_host.put(
+        "index.py", "import os, sys\nopen(os.path.realpath(sys.argv[1]) + '.idx', 'w').write('i')"
+    )
+    text = on_host.task("t", f"python3 {script} ~{{f}}; cat ~{{f}}.idx")
+    assert on_host.submit(text, f"f={on_host.put('a.fa')}") == {"said": "i"}
+
+
 def test_a_small_input_is_safe_from_anything(tasks):
     command = unseen("echo x >> $F") + " 2>/dev/null; cat $F"
     assert tasks.submit(tasks.task("t", command), f"f={tasks.put('a', 'a')}") == {"said": "ax"}
