@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from hpcwdl.errors import ShardError
-from hpcwdl.model import Json
 from hpcwdl.store.folder import ShardFolder
+
+if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
+    from hpcwdl.model import Json
 
 MASK = "***"
 SHORTEST_SECRET = 8  # for a value whose name does not give it away
@@ -72,11 +74,11 @@ def secrets_among(variables: Iterable[tuple[str, str]]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def mask(value: Json, secrets: Iterable[str]) -> Json:
+def mask(value: "Json", secrets: Iterable[str]) -> "Json":
     """A text, or every text in a JSON value, with the secrets replaced."""
     ordered = sorted(secrets, key=len, reverse=True)
 
-    def within(item: Json) -> Json:
+    def within(item: "Json") -> "Json":
         if isinstance(item, str):
             for secret in ordered:
                 item = item.replace(secret, MASK)
