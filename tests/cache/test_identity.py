@@ -149,9 +149,8 @@ def test_any_change_under_a_folder_shows(tmp_path, monkeypatch, change, sampled)
         )
 
     monkeypatch.setattr(stamps, "FILES_SAMPLED", sampled)
-    shell(
-        "mkdir -p top/a top/b other other2; echo 1 > top/a/x; echo 2 > top/b/y; echo 3 > other/z; echo 4 > other2/z"
-    )
+    shell("mkdir -p top/a top/b other other2; echo 1 > top/a/x; echo 2 > top/b/y")
+    shell("echo 3 > other/z; echo 4 > other2/z")
     shell("ln -s ../other top/linked; ln -s nowhere top/dangling; ln -s .. top/a/up; ln -s / top/root")
     before = stamps.stamp(f"{tmp_path}/top")
     os.makedirs(RunFolder(f"{tmp_path}/top/run").ledger)
@@ -183,7 +182,8 @@ def test_the_index_keeps_its_newest_pointers_within_its_bound(tmp_path, monkeypa
 
 def cat(kind, what):
     return f"""version 1.2
-task t {{ input {{ {kind} x }} command <<< RAN t; cat {what} >>> output {{ String s = read_string(stdout()) }} }}"""
+task t {{ input {{ {kind} x }} command <<< RAN t; cat {what} >>>
+  output {{ String s = read_string(stdout()) }} }}"""
 
 
 def test_a_companion_counts_and_an_unrelated_neighbour_does_not(runs):
@@ -210,7 +210,8 @@ def test_a_url_counts_by_its_content_whatever_its_signature(runs, web, kind, eta
     runs.put("w.wdl", cat("File", "~{x}"))
     runs.put(
         "w.tes",
-        '{"inputs": [{"url": "{% x %}", "path": "/in/x"}], "executors": [{"command": ["sh", "-c", "RAN t; cat /in/x"]}]}',
+        '{"inputs": [{"url": "{% x %}", "path": "/in/x"}],'
+        ' "executors": [{"command": ["sh", "-c", "RAN t; cat /in/x"]}]}',
     )
     submit("a", "one")
     fetched = len(web.requests)

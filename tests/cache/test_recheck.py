@@ -105,7 +105,8 @@ def test_a_shard_that_was_running_during_the_repair_runs_again(runs, slurm):
     runs.put(
         "w.wdl",
         f"""version 1.1
-task t {{ input {{ File ref }} command <<< cat ~{{ref}}; RAN t; until [ -e {runs.folder}/go ]; do sleep 0.1; done >>>
+task t {{ input {{ File ref }}
+  command <<< cat ~{{ref}}; RAN t; until [ -e {runs.folder}/go ]; do sleep 0.1; done >>>
   output {{ String s = read_string(stdout()) }} }}""",
     )
     runs.put("ref", "old")
@@ -161,7 +162,8 @@ workflow w {{ call make  call tidy after make  output {{ File f = make.f }} }}""
 def test_gathering_never_takes_another_runs_file_for_its_own(runs):
     runs.put(
         "w.wdl",
-        'version 1.1\ntask t { input { String s } command <<< echo ~{s} > f; touch -d @1 f >>> output { File f = "f" } }',
+        "version 1.1\ntask t { input { String s } command <<< echo ~{s} > f; touch -d @1 f >>>"
+        ' output { File f = "f" } }',
     )
     for name in "AB":
         runs.submit(name, "w.wdl", f"s={name}")

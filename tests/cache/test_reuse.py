@@ -319,7 +319,8 @@ def test_the_log_gives_each_shard_its_own_reason(runs):
         """version 1.1
 task t { input { String s  File ref } command <<< [ ~{s} != C ] || FIXED >>> }
 task v { meta { volatile: true } command {} }
-workflow w { input { Array[String] names  File ref } scatter (s in names) { call t { input: s, ref } } call v }""",
+workflow w { input { Array[String] names  File ref }
+  scatter (s in names) { call t { input: s, ref } } call v }""",
     )
     runs.put("ref", "one")
     runs.submit("a", "w.wdl", "names=A;B;C", "ref=ref", check=1)
