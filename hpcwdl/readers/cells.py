@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
 
 _DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,3})?", re.ASCII)
@@ -58,55 +57,24 @@ def as_int(cell: Json) -> int:
         return int(cell)
     number = _number(cell, "a whole number", doubtful_marks=",.")
     if number != number.to_integral_value():
-        raise ValueError(f"{_shown(cell)} is not a whole number")
+        raise ValueError(f"{show_cell(cell)} is not a whole number")
     if not -(2**63) <= number < 2**63:
-        raise ValueError(f"{_shown(cell)} is too large for a whole number of 64 bits")
+        raise ValueError(f"{show_cell(cell)} is too large for a whole number of 64 bits")
     return int(number)
 
 
 def as_float(cell: Json) -> float:
     number = float(_number(cell, "a number", getattr(cell, "doubtful_marks", ",")))
     if not math.isfinite(number):
-        raise ValueError(f"{_shown(cell)} is too large a number")
+        raise ValueError(f"{show_cell(cell)} is too large a number")
     return number
 
 
 def as_bool(cell: Json) -> bool:
     truth = _TRUTH.get(str(cell).strip().lower())
     if truth is None:
-        raise ValueError(f"{_shown(cell)} is neither true nor false")
+        raise ValueError(f"{show_cell(cell)} is neither true nor false")
     return truth
-
-
-def as_list(cell: Json) -> list[Json]:
-    """From ["a", "b"], [a, b], or items separated by line breaks, semicolons or commas."""
-    if isinstance(cell, str) and not cell.lstrip().startswith("["):
-        if isinstance(cell, SemicolonCell) and re.fullmatch(r"-?\d+,\d+", cell):
-            raise ValueError(
-                f"{_shown(cell)} could be one number or two; "
-                f"write [{cell.replace(',', '.')}] or [{cell.replace(',', ', ')}]"
-            )
-        kind = type(cell) if isinstance(cell, Cell) else Cell
-        return [kind(item) for item in _split(cell)]
-    value = _structure(cell)
-    if not isinstance(value, list):
-        raise ValueError(f'{_shown(cell)} is not a list; write it like ["a", "b"] or a;b')
-    return value
-
-
-def as_mapping(cell: Json) -> dict[str, Json]:
-    """From {"a": 1}, {a: 1}, or NAME=VALUE items separated as in a list."""
-    value = None
-    if isinstance(cell, str) and not cell.lstrip().startswith("{"):
-        pairs = [item.partition("=") for item in _split(cell)]
-        if all(name and equals for name, equals, _ in pairs):
-            kind = type(cell) if isinstance(cell, Cell) else Cell
-            value = {name.strip(): kind(text.strip()) for name, _, text in pairs}
-    else:
-        value = _structure(cell)
-    if not isinstance(value, dict):
-        raise ValueError(f'{_shown(cell)} is not a set of named values; write it like {{"a": 1}} or a=1;b=2')
-    return value
 
 
 def plain(value: Json) -> Json:
@@ -140,36 +108,17 @@ def _number(cell: Json, wanted: str, doubtful_marks: str) -> Decimal:
         whole, decimals = text.split(doubt[1])
         fraction = f"{whole}.{decimals}0" if int(decimals) else whole
         raise ValueError(
-            f"{_shown(cell)} could hold thousands or decimals; write {whole}{decimals} or {fraction}"
+            f"{show_cell(cell)} could hold thousands or decimals; write {whole}{decimals} or {fraction}"
         )
     if not _DECIMAL.fullmatch(text):
         grouped = _GROUPED.fullmatch(text)
         if not grouped:
-            raise ValueError(f"{_shown(cell)} is not {wanted}")
+            raise ValueError(f"{show_cell(cell)} is not {wanted}")
         text = text.replace(grouped["mark"], "")
     return Decimal(text.replace(",", "."))
 
 
-def _split(text: str) -> list[str]:
-    separator = next((mark for mark in "\n;" if mark in text.strip()), ",")
-    return [item for item in map(str.strip, text.split(separator)) if item]
-
-
-def _structure(cell: Json) -> Json:
-    """What a cell spells in JSON or, more loosely, in YAML."""
-    from hpcwdl.readers.documents import parse_json, parse_yaml  # which import Cell
-
-    if not isinstance(cell, str):
-        return cell
-    try:
-        return parse_json(str(cell), _shown(cell))
-    except BadInput as error:
-        try:
-            return parse_yaml(str(cell), _shown(cell))
-        except BadInput:
-            raise ValueError(str(error)) from error
-
-
-def _shown(cell: Json) -> str:
+def show_cell(cell: Json) -> str:
+    """Quoted and cut short, for a message."""
     text = repr(cell)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -8,9 +8,9 @@ import msgspec
 
 from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
+from hpcwdl.readers.depth import MAX_DEPTH, check_depth, too_deep
 from hpcwdl.readers.text import read_text
 
-MAX_DEPTH = 100
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -58,7 +58,7 @@ def parse_json(text: str, source: object, *, first_line: int = 1, shape: object 
     except msgspec.DecodeError as error:
         raise _json_fault(str(error), text, source, first_line) from error
     if text.count("[") + text.count("{") > MAX_DEPTH:
-        _check_depth(value, source)
+        check_depth(value, source)
     return value
 
 
@@ -67,26 +67,8 @@ def parse_yaml(text: str, source: object) -> Json:
     from hpcwdl.readers.yaml_values import build_value  # PyYAML is slow to import
 
     value = build_value(text, source)
-    _check_depth(value, source)  # an alias can nest deeper than the text does
+    check_depth(value, source)  # an alias can nest deeper than the text does
     return value
-
-
-def too_deep(source: object) -> BadInput:
-    return BadInput(f"{source}: is nested deeper than the limit of {MAX_DEPTH} levels")
-
-
-def _check_depth(value: Json, source: object) -> None:
-    level: list[Json] = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        level = [
-            item
-            for parent in level
-            for item in (parent.values() if isinstance(parent, dict) else parent)
-            if type(item) is dict or type(item) is list
-        ]
-        if not level:
-            return
-    raise too_deep(source)
 
 
 def _json_fault(message: str, text: str, source: object, first_line: int) -> BadInput:

@@ -11,7 +11,7 @@ import yaml
 from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
 from hpcwdl.readers.cells import Cell
-from hpcwdl.readers.documents import MAX_DEPTH, too_deep
+from hpcwdl.readers.depth import MAX_DEPTH, too_deep
 from hpcwdl.units import MIB, show_size
 
 MAX_YAML_BYTES = 128 * MIB  # of the text, and of what its aliases add

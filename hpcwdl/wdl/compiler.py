@@ -7,11 +7,11 @@ from hpcwdl.errors import BadInput, Problems
 from hpcwdl.wdl.language import Expr, Type
 from hpcwdl.wdl.language.checking import Namesake, Tree, in_order, where
 from hpcwdl.wdl.language.expressions import Application, descendants, names_in
+from hpcwdl.wdl.language.provided import PROVIDED
 from hpcwdl.wdl.language.transformer import HINT
 from hpcwdl.wdl.language.types import fits, holds_paths
 from hpcwdl.wdl.meaning import meaning_of
 from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow, calls_in, needed_by
-from hpcwdl.wdl.reflection import PROVIDED
 
 MAX_CALLS = 50_000
 Compiled = dict[int, Task | Workflow]  # by the id() of the tree's node

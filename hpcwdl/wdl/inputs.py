@@ -8,6 +8,7 @@ from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.frontend import Notify, Submission
 from hpcwdl.model import Json
 from hpcwdl.readers import cells
+from hpcwdl.readers.compound_cells import as_list, as_mapping
 from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.readers.tables import Table, match_columns, read_table
@@ -169,7 +170,7 @@ class InputReader:
 
 def _override(name: str, value: Json) -> Json:
     if isinstance(value, cells.Cell) and value.startswith("["):
-        value = cells.as_list(value)
+        value = as_list(value)
     value = cells.guess(value)
     interpret({}, {}, {name: value})
     return value
@@ -183,7 +184,7 @@ def _read(wdl_type: Type.Base) -> Convert:
     elif isinstance(wdl_type, Type.Array):
         read = _read_array
     elif isinstance(wdl_type, Type.Map):
-        read = cells.as_mapping
+        read = as_mapping
     elif members := members_of(wdl_type):
         return lambda value: _read_record(value, wdl_type, list(members))
     else:
@@ -206,7 +207,7 @@ def _read_array(value: Json) -> Json:
         return list(value)
     if not isinstance(value, cells.Cell) and not str(value).startswith("["):
         raise mismatch(value, "an array")
-    return cells.as_list(value)
+    return as_list(value)
 
 
 def _read_record(value: Json, wdl_type: Type.Base, members: list[str]) -> Json:
@@ -217,7 +218,7 @@ def _read_record(value: Json, wdl_type: Type.Base, members: list[str]) -> Json:
         if len(items := _read_array(value)) != 2:
             raise mismatch(value, wdl_type)
         return {"left": items[0], "right": items[1]}
-    record = {str(name).lower() if is_pair else name: item for name, item in cells.as_mapping(value).items()}
+    record = {str(name).lower() if is_pair else name: item for name, item in as_mapping(value).items()}
     for name in record.keys() - members:
         # The specification lets an object carry more than a struct takes, but a misspelling must not pass.
         if near := did_you_mean(str(name), [member for member in members if member not in record]):

@@ -10,8 +10,7 @@ from hpcwdl.transfer.urls import TransferError, is_url, local_path, redact
 from hpcwdl.wdl.compiler import Compiled, Compiler
 from hpcwdl.wdl.language.checking import Tree, typecheck, where
 from hpcwdl.wdl.language.parser import parse
-from hpcwdl.wdl.program import Program, Task, Workflow
-from hpcwdl.wdl.stored import Source
+from hpcwdl.wdl.program import Program, Source, Task, Workflow
 
 MAX_DOCUMENTS = 1000
 MAX_CHARACTERS = 5_000_000

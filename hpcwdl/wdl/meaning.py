@@ -9,9 +9,9 @@ from hpcwdl.model import Json
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr
 from hpcwdl.wdl.language.expressions import descendants
+from hpcwdl.wdl.language.provided import PROVIDED
 from hpcwdl.wdl.language.types import describe, holds_paths
 from hpcwdl.wdl.program import Declaration, Formula, Meaning, Task, needed_by
-from hpcwdl.wdl.reflection import PROVIDED
 
 # How a command can learn of each field of its request, or of its place in the run: by a member of `wdl` or
 # `task`, or in the shell.

@@ -15,13 +15,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr
-from hpcwdl.wdl.program import Program, Task
-
-
-class Source(Struct):
-    name: str  # as the user knows it
-    folder: str  # where it was; empty for a URL
-    imports: dict[str, int] = {}  # namespace -> the number of a source
+from hpcwdl.wdl.program import Program, Source, Task
 
 
 class Manifest(Struct):
@@ -88,7 +82,7 @@ class Copy:
         return f"{self.folder}/{number}-{os.path.basename(manifest.sources[number].name)[-100:]}"
 
     def _parse(self) -> Program:
-        from hpcwdl.wdl.loading import Loader
+        from hpcwdl.wdl.loading import Loader  # the parser is slow to import, and the cache usually spares it
 
         manifest = self.manifest()
         texts = [read_bytes(self._source(manifest, n)).decode() for n in range(len(manifest.sources))]

@@ -6,17 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.readers.cells import (
-    Cell,
-    SemicolonCell,
-    as_bool,
-    as_float,
-    as_int,
-    as_list,
-    as_mapping,
-    guess,
-    plain,
-)
+from hpcwdl.readers.cells import Cell, SemicolonCell, as_bool, as_float, as_int, guess, plain
+from hpcwdl.readers.compound_cells import as_list, as_mapping
 
 
 @pytest.mark.parametrize(

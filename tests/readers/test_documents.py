@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from hpcwdl.errors import BadInput
 from hpcwdl.readers.cells import Cell
-from hpcwdl.readers.documents import MAX_DEPTH, LazyList, parse_json, parse_yaml, read_document
+from hpcwdl.readers.depth import MAX_DEPTH
+from hpcwdl.readers.documents import LazyList, parse_json, parse_yaml, read_document
 
 
 @pytest.fixture

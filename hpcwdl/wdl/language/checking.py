@@ -14,9 +14,9 @@ from hpcwdl.errors import BadInput
 from hpcwdl.wdl.language.expressions import Application, ArrayLiteral, Provided
 from hpcwdl.wdl.language.functions import Library
 from hpcwdl.wdl.language.operators import UNTYPED
+from hpcwdl.wdl.language.provided import task_type
 from hpcwdl.wdl.language.types import members_of, struct_of
 from hpcwdl.wdl.language.versions import LENIENT
-from hpcwdl.wdl.reflection import task_type
 
 __all__ = ["Tree"]
 

@@ -9,8 +9,8 @@ from WDL import Error, Expr, Tree, Type, _parser
 
 from hpcwdl.model import Json
 from hpcwdl.wdl.language import checking, expressions, types
+from hpcwdl.wdl.language.provided import task_type, wdl_type
 from hpcwdl.wdl.language.versions import BEFORE_1_2, LENIENT
-from hpcwdl.wdl.reflection import task_type, wdl_type
 
 HINT = "hints."  # marks the hints among a task's runtime attributes, where miniwdl checks their types
 _LONGEST_INT = 30  # characters
