@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import tomli
@@ -13,7 +13,8 @@ from msgspec import inspect
 from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.model import CustomError, Json
 from hpcwdl.readers.text import read_text
-from hpcwdl.site.settings import Site, TaskOverride
+from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Shape, Validator
+from hpcwdl.site.settings import Site
 from hpcwdl.site.spelling import READERS
 from hpcwdl.units import MIB
 
@@ -24,8 +25,8 @@ _KEY = r"""(?:[\w. \t-]|"[^"]*"|'[^']*')+"""
 _BUILT_IN_ONLY = "overrides"
 
 
-class SiteFile:
-    """`values` holds the file's tables, with units turned into numbers and paths made absolute."""
+class SiteFile(Validator):
+    """One site file. `values` holds its tables, with units turned into numbers and paths made absolute."""
 
     def __init__(self, path: Path, problems: Problems) -> None:
         self.path = path
@@ -35,56 +36,30 @@ class SiteFile:
             document = tomli.loads(self._text)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{path}: is not valid TOML: {error}") from error
-        self.values: dict[str, Json] = self._read(document, inspect.type_info(Site), ())
+        shape = _shape_of(inspect.type_info(Site), str(path.absolute().parent))
+        self.values: dict[str, Json] = self.read(document, shape)
 
     def place(self, key: Key) -> str:
         """The file, and the line that sets the key or the nearest table around it."""
         lines = (self._lines.get(key[:length]) for length in range(len(key), 0, -1))
         return next((f"{self.path}, line {line}" for line in lines if line), str(self.path))
 
-    def _read(self, value: Json, kind: inspect.Type, key: Key) -> Json:
-        try:
-            return self._convert(value, without_none(kind), key)
-        except (ValueError, ArithmeticError) as error:
-            self._problems.add(f"{self.place(key)}: {show_key(key)}: {error}")
-            return None
+    def explain_shape(self, value: Json, shape: ListOf | MapOf | Record, path: FieldPath) -> str:
+        key = show_key(_key_of(path))
+        if isinstance(shape, ListOf):
+            return f"must be a list; write {f'[[{key}]]' if isinstance(shape.item, Record) else [value]}"
+        return f"must be a table; write [{key}] above its keys"
 
-    def _convert(self, value: Json, kind: inspect.Type, key: Key) -> Json:
-        if isinstance(kind, inspect.Metadata):
-            value = READERS[(kind.extra or {})["unit"]](value, str(self.path.absolute().parent))
-            return _check_simple(value, kind.type) if isinstance(kind.type, inspect.IntType) else value
-        if isinstance(kind, inspect.ListType):
-            if not isinstance(value, list):
-                table = isinstance(kind.item_type, inspect.StructType)
-                raise ValueError(f"must be a list; write {f'[[{show_key(key)}]]' if table else [value]}")
-            return [self._read(item, kind.item_type, key) for item in value]
-        if not isinstance(kind, inspect.StructType | inspect.DictType):
-            return _check_simple(value, kind)
-        if not isinstance(value, dict):
-            raise ValueError(f"must be a table; write [{show_key(key)}] above its keys")
-        if isinstance(kind, inspect.StructType):
-            return self._table(value, kind, key)
-        return {
-            self._convert(name, kind.key_type, key): self._read(item, kind.value_type, (*key, name))
-            for name, item in value.items()
-        }
+    def report(self, path: FieldPath, problem: str) -> None:
+        key = _key_of(path)
+        self._problems.add(f"{self.place(key)}: {show_key(key)}: {problem}")
 
-    def _table(self, table: dict[str, Json], kind: inspect.StructType, key: Key) -> dict[str, Json]:
-        fields = {field.name: field for field in kind.fields if field.name != _BUILT_IN_ONLY}
-        values = {}
-        for name, value in table.items():
-            if name in fields:
-                values[name] = self._read(value, fields[name].type, (*key, name))
-                continue
-            advice = _suggest(name, list(fields))
-            if isinstance(value, dict) and kind.cls is TaskOverride:
-                advice = f"; put a name with dots in quotes: [{show_key((key[0], f'{key[1]}.{name}'))}]"
-            self._problems.add(f"{self.place((*key, name))}: unknown key {show_key((*key, name))}{advice}")
-        if missing := [name for name, field in fields.items() if field.required and name not in table]:
-            raise ValueError(f"needs {' and '.join(missing)}")
-        if kind.cls is CustomError:
-            _check_pattern(values["pattern"] or "")
-        return values
+    def report_unknown(self, path: FieldPath, name: str, value: Json, record: Record) -> None:
+        key = _key_of(path)
+        advice = _suggest(name, list(record.fields))
+        if isinstance(value, dict) and key[0] == "tasks":
+            advice = f"; put a name with dots in quotes: [{show_key((key[0], f'{key[1]}.{name}'))}]"
+        self._problems.add(f"{self.place(key)}: unknown key {show_key(key)}{advice}")
 
     @cached_property
     def _lines(self) -> dict[Key, int]:
@@ -118,7 +93,31 @@ def without_none(kind: inspect.Type) -> inspect.Type:
     return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
 
 
-def _check_simple(value: Json, kind: inspect.Type) -> Json:
+def _key_of(path: FieldPath) -> Key:
+    """TOML's keys do not number a list's items."""
+    return tuple(step for step in path if isinstance(step, str))
+
+
+def _shape_of(kind: inspect.Type, folder: str) -> Shape:
+    kind = without_none(kind)
+    if isinstance(kind, inspect.ListType):
+        return ListOf(_shape_of(kind.item_type, folder))
+    if isinstance(kind, inspect.DictType):
+        return MapOf(_shape_of(kind.value_type, folder), partial(_convert, kind.key_type, folder))
+    if isinstance(kind, inspect.StructType):
+        fields = [field for field in kind.fields if field.name != _BUILT_IN_ONLY]
+        return Record(
+            {field.name: _shape_of(field.type, folder) for field in fields},
+            required=tuple(field.name for field in fields if field.required),
+            check=_check_pattern if kind.cls is CustomError else None,
+        )
+    return partial(_convert, kind, folder)
+
+
+def _convert(kind: inspect.Type, folder: str, value: Json) -> Json:
+    if isinstance(kind, inspect.Metadata):
+        value = READERS[(kind.extra or {})["unit"]](value, folder)
+        return _convert(kind.type, folder, value) if isinstance(kind.type, inspect.IntType) else value
     if isinstance(kind, inspect.StrType):
         return READERS["text"](value, "")
     if isinstance(kind, inspect.BoolType) and not isinstance(value, bool):
@@ -135,7 +134,8 @@ def _check_simple(value: Json, kind: inspect.Type) -> Json:
     return value
 
 
-def _check_pattern(pattern: str) -> None:
+def _check_pattern(custom_error: dict[str, Json]) -> None:
+    pattern = custom_error["pattern"] or ""
     try:
         re.compile(pattern)
     except re.error as error:

@@ -83,7 +83,7 @@ def _read_template(file: Path, document: Json, wrapped: bool) -> dict[str, Json]
             complain(key, f"is not a field of a batch{did_you_mean(key, _FORMS)}")
     template = read_task(document["template"] if wrapped else document, "template" * wrapped, complain)
     problems.raise_any()
-    return dict(template)
+    return template
 
 
 def _choose_form(file: Path, document: dict[str, Json], submission: Submission) -> tuple[Form | None, Json]:

@@ -8,10 +8,10 @@ import msgspec
 
 from hpcwdl.errors import did_you_mean
 from hpcwdl.model import Json
-from hpcwdl.readers.cells import Cell, as_bool
+from hpcwdl.readers.cells import as_bool
+from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Validator
 
 Complain = Callable[[str, str], None]  # the field's path, and what is wrong with it
-Reader = Callable[[Json, str, Complain], Json]
 
 _OLD_SPELLINGS = {
     "cmd": "command",
@@ -28,57 +28,65 @@ def as_text(value: Json) -> str:
     return str(value) if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _text(value: Json, where: str, complain: Complain) -> str:
-    text = _content(value, where, complain)
+def read_task(document: Json, where: str, complain: Complain) -> dict[str, Json]:
+    """`where` is the field that holds the task, if any. After a complaint the result is incomplete."""
+    return _TaskValidator(complain).read(document, _TASK, (where,) if where else ()) or {}
+
+
+class _TaskValidator(Validator):
+    """Takes every spelling of a TES field, and names a bad one like executors[0].image."""
+
+    def __init__(self, complain: Complain) -> None:
+        self._complain = complain
+
+    def field_name(self, key: str, value: Json) -> str | None:
+        name = _snake_case(key)
+        name = _OLD_SPELLINGS.get(name, name)
+        return None if value == "" and name != "content" else name
+
+    def explain_shape(self, value: Json, shape: ListOf | MapOf | Record, path: FieldPath) -> str:
+        if isinstance(shape, ListOf):
+            return f"must be a list{shape.example}"
+        return "must be a map of names to text" if isinstance(shape, MapOf) else "must be an object"
+
+    def report(self, path: FieldPath, problem: str) -> None:
+        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+        self._complain(field.removeprefix("."), problem)
+
+    def report_unknown(self, path: FieldPath, name: str, value: Json, record: Record) -> None:
+        self.report(path, f"is not a field of a TES task{did_you_mean(name, list(record.fields))}")
+
+
+def _text(value: Json) -> str:
+    text = _content(value)
     if "\0" in text:
-        complain(where, "has a NUL character")
+        raise ValueError("has a NUL character")
     return text
 
 
-def _content(value: Json, where: str, complain: Complain) -> str:
+def _content(value: Json) -> str:
     if isinstance(value, (dict, list)) or value is None:
         hint = "; in YAML, put quotes around text that starts with {%" if isinstance(value, dict) else ""
-        complain(where, f"must be text{hint}")
+        raise ValueError(f"must be text{hint}")
     return as_text(value)
 
 
-def _flag(value: Json, where: str, complain: Complain) -> bool:
+def _flag(value: Json) -> bool:
     try:
-        return as_bool(Cell(as_text(value)))
+        return as_bool(value)
     except ValueError:
-        complain(where, f"must be true or false, not {value!r}")
-        return False
+        raise ValueError(f"must be true or false, not {value!r}") from None
 
 
-def _kind(value: Json, where: str, complain: Complain) -> str:
-    kind = as_text(value).upper()
+def _kind(value: Json) -> str:
+    kind = str(value).upper()
     if kind not in ("FILE", "DIRECTORY"):
-        complain(where, f"must be FILE or DIRECTORY, not {value!r}")
+        raise ValueError(f"must be FILE or DIRECTORY, not {value!r}")
     return kind
 
 
-def _list_of(read: Reader, example: str = "") -> Reader:
-    def read_list(value: Json, where: str, complain: Complain) -> list[Json]:
-        if not isinstance(value, list):
-            complain(where, f"must be a list{example}")
-            return []
-        return [read(item, f"{where}[{position}]", complain) for position, item in enumerate(value)]
-
-    return read_list
-
-
-def _text_map(value: Json, where: str, complain: Complain) -> dict[str, str]:
-    if not isinstance(value, dict):
-        complain(where, "must be a map of names to text")
-        return {}
-    return {
-        str(key): _text(item, f"{where}.{key}", complain) for key, item in value.items() if item is not None
-    }
-
-
-def _backend_parameters(value: Json, where: str, complain: Complain) -> dict[str, str]:
-    given = _text_map(value, where, complain)
-    return {_snake_case(key).replace("-", "_").removeprefix("slurm_"): text for key, text in given.items()}
+def _parameter_name(key: str) -> str:
+    return _snake_case(key).replace("-", "_").removeprefix("slurm_")
 
 
 @lru_cache(maxsize=1024)
@@ -86,57 +94,38 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def _object(ignored: tuple[str, ...] = (), **fields: Reader) -> Reader:
-    def read_object(value: Json, where: str, complain: Complain) -> dict[str, Json]:
-        found: dict[str, Json] = {}
-        if not isinstance(value, dict | None):
-            complain(where, "must be an object")
-            return found
-        for key, item in (value or {}).items():
-            name = _snake_case(key)
-            name = _OLD_SPELLINGS.get(name, name)
-            path = f"{where}.{key}" if where else key
-            if name in ignored or item is None or (item == "" and name != "content"):
-                continue
-            if name not in fields:
-                complain(path, f"is not a field of a TES task{did_you_mean(name, list(fields))}")
-            elif name in found:
-                complain(path, f"repeats {name} in another spelling; keep one")
-            else:
-                found[name] = fields[name](item, path, complain)
-        return found
-
-    return read_object
-
-
 _LABELS = ("name", "description")
-_executor = _object(
-    ("ports",),
-    command=_list_of(_text, ' of arguments, such as ["sh", "-c", "..."]'),
-    image=_text,
-    workdir=_text,
-    stdin=_text,
-    stdout=_text,
-    stderr=_text,
-    env=_text_map,
-    ignore_error=_flag,
+_EXECUTOR = Record(
+    {
+        "command": ListOf(_text, ' of arguments, such as ["sh", "-c", "..."]'),
+        **dict.fromkeys(("image", "workdir", "stdin", "stdout", "stderr"), _text),
+        "env": MapOf(_text),
+        "ignore_error": _flag,
+    },
+    ignored=("ports",),
 )
-_resources = _object(
-    cpu_cores=_text,
-    ram_gb=_text,
-    disk_gb=_text,
-    preemptible=_flag,
-    zones=_list_of(_text),
-    backend_parameters=_backend_parameters,
-    backend_parameters_strict=_flag,
+_INPUT = Record(
+    {"path": _text, "url": _text, "content": _content, "type": _kind}, ignored=(*_LABELS, "streamable")
 )
-read_task = _object(
-    ("id", "state", "logs", "creation_time", "project", "description"),
-    name=_text,
-    executors=_list_of(_executor),
-    inputs=_list_of(_object((*_LABELS, "streamable"), path=_text, url=_text, content=_content, type=_kind)),
-    outputs=_list_of(_object(_LABELS, path=_text, url=_text, path_prefix=_text, type=_kind)),
-    resources=_resources,
-    volumes=_list_of(_text),
-    tags=_text_map,
+_OUTPUT = Record({"path": _text, "url": _text, "path_prefix": _text, "type": _kind}, ignored=_LABELS)
+_RESOURCES = Record(
+    {
+        **dict.fromkeys(("cpu_cores", "ram_gb", "disk_gb"), _text),
+        "preemptible": _flag,
+        "zones": ListOf(_text),
+        "backend_parameters": MapOf(_text, _parameter_name),
+        "backend_parameters_strict": _flag,
+    }
+)
+_TASK = Record(
+    {
+        "name": _text,
+        "executors": ListOf(_EXECUTOR),
+        "inputs": ListOf(_INPUT),
+        "outputs": ListOf(_OUTPUT),
+        "resources": _RESOURCES,
+        "volumes": ListOf(_text),
+        "tags": MapOf(_text),
+    },
+    ignored=("id", "state", "logs", "creation_time", "project", "description"),
 )

@@ -144,6 +144,11 @@ def test_cells_and_yaml_values_stay_as_written(prepare):
     assert task.executors[0].ignore_error is True
 
 
+def test_a_yaml_list_in_the_place_of_text_is_named(prepare):
+    with pytest.raises(BadInput, match=r"executors\[0\].image: must be text"):
+        prepare("executors: [{command: [ls], image: [ubuntu]}]")
+
+
 def test_one_folder_takes_files_of_different_names(prepare):
     template = TRUE | {"outputs": [{"path": "/o/{% TASK_INDEX %}.txt", "url": "/results/"}]}
     assert len(tasks(prepare(template, repeat=3))) == 3
