@@ -19,7 +19,10 @@ class Given(Struct):
 
 
 class Description(Struct):
-    """Its names explain a miss to the user: "task text", "input reads"."""
+    """What decides one shard's result.
+
+    Its names tell the user why a result was not reused: "task text", "input reads".
+    """
 
     settings: dict[str, str]  # digests of the task's meaning and of whatever else is not an input
     inputs: dict[str, Given]

@@ -33,6 +33,8 @@ class Submission:
 
 @dataclass(frozen=True)
 class Prepared:
+    """What a front end has learnt of a submission by validating it."""
+
     name: str  # of the workflow, task or batch
     uses_images: bool  # some task that may run names an image
     chained: bool  # a shard's result may make other shards ready
@@ -81,6 +83,8 @@ class Plan(Protocol):
 
 
 class FrontEnd(Protocol):
+    """The functions that check, prepare and plan one kind of document."""
+
     def check(self, file: Path, site: Site, notify: Notify) -> str:
         """Validate a document without inputs and sum it up in a line. Raises BadInput."""
 

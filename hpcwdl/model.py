@@ -27,6 +27,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
+    """Why a shard failed: the type of error, and the reason in words."""
+
     error_type: ErrorType
     reason: str
 
@@ -51,6 +53,8 @@ class Shard(Struct, omit_defaults=True):
 
 
 class Image(Struct, frozen=True):
+    """A container image that is ready to use."""
+
     reference: str  # always with a protocol: docker://ubuntu:22.04, file:///images/tools.sif
     path: str  # the local copy
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
 
 
 class Run:
-    """Made by `submit` and `open_run`. It holds no state of its own: each method reads the run's folder."""
+    """A submitted run, from `submit` or `open_run`. It keeps no state: each method reads the run's folder."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder

@@ -37,7 +37,7 @@ Inputs = PathLike | dict[str, Json] | None
 
 
 class Options(TypedDict, total=False):
-    """As the options of `hpcwdl submit`."""
+    """The keyword arguments that match the options of `hpcwdl submit`."""
 
     assignments: dict[str, str] | None  # NAME=VALUE
     task: str | None

@@ -23,7 +23,7 @@ ImagesNow = Callable[
 
 
 class Findings(Struct):
-    """What a look at a run's finished shards has shown."""
+    """What a check of a run's finished shards has found."""
 
     stale: list[tuple[Result, str]] = []  # each with the reason
     gone: dict[str, int] = {}  # the missing outputs of the others, with their sizes

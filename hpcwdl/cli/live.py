@@ -18,6 +18,8 @@ _BAR_WIDTHS = (8, 28)
 
 
 class LiveProgress:
+    """Shows a run's progress as bars that are redrawn in a terminal."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True)
         self._live = Live(

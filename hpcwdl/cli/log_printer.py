@@ -9,6 +9,8 @@ _LONGEST_HELD = 1 << 20
 
 
 class LogPrinter:
+    """Prints pieces of logs, with a heading wherever the shard, attempt or stream changes."""
+
     def __init__(self, output: TextIO) -> None:
         self._output = output
         self._heading: tuple[Logs, Stream] | None = None

@@ -13,7 +13,7 @@ _TAKE_ONE_FILE = ("inputs", "rows", "partials", "site")
 
 
 class Command(TyperCommand):
-    """Refuses a second file for an option, since it would silently replace the first."""
+    """A subcommand that refuses a second file for an option, which would silently replace the first."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]

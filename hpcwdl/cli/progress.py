@@ -16,6 +16,8 @@ _PAUSE_SHARE = 0.25  # of the time waited so far
 
 
 class Progress(Protocol):
+    """Shows a run's status and notices while a command waits."""
+
     def watch(self, status: Status) -> None: ...
 
     def notify(self, message: str) -> None: ...
@@ -32,7 +34,7 @@ def following() -> AbstractContextManager[Progress]:
 
 
 class PlainProgress:
-    """Says what has changed, ever less often, so that a log of a long run stays short."""
+    """Shows progress as lines of what has changed, ever less often so that a long run's log stays short."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

@@ -19,6 +19,8 @@ _GROUPS_AT_THE_END = 3
 
 
 class Executor(str, Enum):
+    """The values of `--executor`."""
+
     SLURM = "slurm"
     LOCAL = "local"
 

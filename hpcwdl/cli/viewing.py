@@ -16,6 +16,8 @@ _GROUPS_SHOWN = 20
 
 
 class Form(str, Enum):
+    """The formats that `report` can write."""
+
     HTML = "html"
     JSON = "json"
     TSV = "tsv"

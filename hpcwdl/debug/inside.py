@@ -23,6 +23,8 @@ _SHELL = ("sh", "-c", "command -v bash > /dev/null && exec bash --norc; exec sh"
 
 
 class Order(Struct):
+    """The shard that the `debug` process is to run, and how."""
+
     ticket: Ticket
     allocation: Allocation
     settings: NodeSettings
@@ -38,7 +40,7 @@ def result_file(folder: ShardFolder) -> str:
 
 
 class _ShellWorker(Worker):
-    """Prepares the shard as ever, then opens a shell in the place of each command."""
+    """A worker that prepares the shard as usual, then opens a shell in the place of each command."""
 
     opened = False
 

@@ -33,6 +33,8 @@ _LOOK_SECONDS = 0.1
 
 
 class Trial(Struct):
+    """The result of running one shard with `debug`."""
+
     key: str
     folder: str  # laid out as a shard's; it is the caller's to remove
     failure: Failure | None

@@ -50,6 +50,8 @@ _CHECKS = {
 
 @dataclass
 class _Probe:
+    """The test job for one partition, and what it has reported so far."""
+
     job: Job
     ref: JobRef | None = None
     waiting_for: str = "room in your quota"

@@ -17,6 +17,8 @@ NOT_TRIED = 77  # an exit status
 
 
 class Order(Struct):
+    """The settings and the image that a probe job is to try."""
+
     settings: NodeSettings
     image: Image | None
 

@@ -37,7 +37,7 @@ class SemicolonCell(Cell):
 
 
 class DecimalCommaCell(SemicolonCell):
-    """The same, in a column whose other numbers show that its commas are decimal marks."""
+    """A cell of a semicolon table, in a column whose other numbers show that commas are decimal marks."""
 
     __slots__ = ()
     doubtful_marks = "."

@@ -13,6 +13,8 @@ HEADER_SEARCH_ROWS = 200
 
 
 class Grid:
+    """A table's header and the records under it, which it gives as rows of named cells."""
+
     def __init__(
         self,
         path: Path,

@@ -13,13 +13,15 @@ _DSUB_HEADER = re.compile(r"--(env|label|(in|out)put(-recursive)?)(\s|$)")
 
 @dataclass
 class ColumnMatch:
+    """Which of a table's columns stand for known names, which do not, and what is wrong with them."""
+
     matched: dict[str, str] = field(default_factory=dict)  # column -> known name
     unused: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 class HeaderGuess(NamedTuple):
-    """Of two guesses, the greater is the likelier."""
+    """The evidence that a row is a table's header. Of two guesses, the greater is the likelier."""
 
     known_names: int
     uncommented: bool

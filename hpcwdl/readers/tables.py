@@ -23,7 +23,7 @@ Row = tuple[int, dict[str, Json]]
 
 @dataclass(frozen=True)
 class Table:
-    """Each iteration streams the rows with their numbers, and raises BadInput if one is broken."""
+    """A table in a file. Each iteration streams the numbered rows, and raises BadInput at a broken one."""
 
     path: Path
     columns: list[str]

@@ -36,6 +36,8 @@ def build_value(text: str, source: object) -> Json:
 
 
 class _Builder:
+    """Builds one document's value from its parse events, within the limits on depth and aliases."""
+
     def __init__(self, events: Iterator[Json], source: object) -> None:
         self.events = events
         self.source = source

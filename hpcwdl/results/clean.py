@@ -22,6 +22,8 @@ _MOST_LINKS = 40  # in one path, as on Linux
 
 
 class Cleaned(Struct):
+    """What `clean` removed, or would remove in a dry run."""
+
     files: int = 0
     size: int = 0  # bytes of disk; a file that has a hard link elsewhere frees none
     problems: list[str] = []  # what could not be removed
@@ -63,7 +65,7 @@ def _listing(folder: str) -> list[os.DirEntry[str]]:
 
 
 class _Needed:
-    """Files and trees, and every link and folder on the way to them."""
+    """The files and trees that must stay, and every link and folder on the way to them."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
@@ -125,7 +127,7 @@ def _links_below(folder: str) -> Iterator[str]:
 
 
 class _Sweeper:
-    """Never follows a link, so it cannot leave the folder that it is given."""
+    """Removes what is not needed from a folder. It never follows a link, so it cannot leave that folder."""
 
     def __init__(self, needed: _Needed, dry_run: bool) -> None:
         self._needed = needed

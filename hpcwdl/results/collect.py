@@ -21,6 +21,8 @@ Trail = tuple[str, ...]  # the way to a value inside an output: indexes, keys an
 
 
 class Collected(Struct):
+    """The result of gathering a run's output files in a folder."""
+
     outputs: dict[str, Json]  # the outputs JSON, with the new paths
     files: int
     size: int  # bytes
@@ -28,6 +30,8 @@ class Collected(Struct):
 
 
 class _Found(Struct):
+    """One file or folder to gather, and its place in the run's outputs."""
+
     source: str
     output: str
     trail: Trail

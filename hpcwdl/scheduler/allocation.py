@@ -14,13 +14,18 @@ _MIB = 1 << 20  # hpcwdl.units would bring in decimal
 
 
 class NodeClient(Protocol):
+    """The calls that an element makes to its scheduler."""
+
     def cancel(self, job: JobRef, *, pending_only: bool = False) -> None: ...
 
     def reschedule(self, job: JobRef, start: Start) -> bool: ...
 
 
 class _LocalClient:
-    """The driving process trims local arrays itself, and there is no helper job to wake."""
+    """A `NodeClient` that does nothing, for the local executor.
+
+    The driving process trims local arrays itself, and there is no helper job to wake.
+    """
 
     def cancel(self, job: JobRef, *, pending_only: bool = False) -> None:
         pass

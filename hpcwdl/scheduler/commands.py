@@ -25,6 +25,8 @@ def dependency(start: Start) -> str:
 
 
 class Commands:
+    """Runs Slurm's commands, and cancels, reschedules and requeues jobs with them."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = scrub(env) | _OUTPUT_FORMAT
 

@@ -36,12 +36,16 @@ _REMEMBERED = 300  # seconds for which a finished job is still reported
 
 
 class _Queued(Struct):
+    """A local job in the queue, with the earliest time at which it may start."""
+
     job: Job
     record: LocalJob
     not_before: float
 
 
 class LocalScheduler:
+    """A `Scheduler` that runs elements as processes of this machine, as its resources allow."""
+
     def __init__(self, env: Mapping[str, str], state_folder: str, machine: Share | None = None) -> None:
         self._env = scrub(env)
         self._folder = state_folder

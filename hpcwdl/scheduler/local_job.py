@@ -17,6 +17,8 @@ CANCELLED = Ending(ErrorType.CANCELLED, "CANCELLED")
 
 
 class Submitted(Struct, frozen=True, tag="Submitted"):
+    """The first record in a local job's file: what the job is, and which process submitted it."""
+
     name: str
     elements: int
     log_folder: str
@@ -24,6 +26,8 @@ class Submitted(Struct, frozen=True, tag="Submitted"):
 
 
 class Started(Struct, frozen=True, tag="Started"):
+    """The record that an element has started, with its process and its resources."""
+
     index: int
     process: ProcessId
     share: Share
@@ -31,6 +35,8 @@ class Started(Struct, frozen=True, tag="Started"):
 
 
 class Ended(Struct, frozen=True, tag="Ended"):
+    """The record that an element has ended, and how."""
+
     index: int
     ending: Ending
 
@@ -39,6 +45,8 @@ _decode = msgspec.json.Decoder(Submitted | Started | Ended).decode
 
 
 class LocalJob:
+    """One local job's file, and the state of its elements as that file's records give it."""
+
     def __init__(self, path: str, header: Submitted) -> None:
         self.path = path
         self.header = header

@@ -15,6 +15,8 @@ _CLOCK_DRIFT = 2  # a process's start time is derived from the boot time, which 
 
 
 class Share(Struct, frozen=True):
+    """CPUs, memory and GPUs of this machine: all of them, or those of one element."""
+
     cpu: int
     memory: int
     gpu_ids: tuple[str, ...] = ()
@@ -29,7 +31,7 @@ def whole_machine(env: Mapping[str, str]) -> Share:
 
 
 class ProcessId(Struct, frozen=True):
-    """Pids repeat; with the start time they do not."""
+    """A process's pid with its start time, since pids are used again."""
 
     pid: int
     started: float

@@ -9,6 +9,8 @@ from hpcwdl.errors import ErrorType, HpcwdlError
 
 
 class NodeShape(Struct, frozen=True, omit_defaults=True):
+    """The resources and features of one kind of node."""
+
     cpu: int
     memory: int  # bytes that jobs can have
     gpus: tuple[tuple[str, int], ...] = ()  # type ("" if untyped) and count
@@ -17,6 +19,8 @@ class NodeShape(Struct, frozen=True, omit_defaults=True):
 
 
 class Partition(Struct, frozen=True, omit_defaults=True):
+    """A partition's nodes and limits, and what this user needs to run there."""
+
     name: str
     shapes: tuple[NodeShape, ...]  # its distinct kinds of node
     default: bool = False
@@ -70,6 +74,8 @@ class Start(Struct, frozen=True, omit_defaults=True):
 
 
 class Job(Struct, frozen=True):
+    """A job or job array to submit."""
+
     name: str  # unique, of letters, digits and ._-
     script: str
     log_folder: str  # exists; element i logs to i.log in it, and a job that is no array to 0.log
@@ -82,19 +88,21 @@ class Job(Struct, frozen=True):
 
 
 class JobRef(Struct, frozen=True):
-    """Ids repeat after the controller loses its state; with the name they do not."""
+    """A submitted job's id with its name, since ids repeat after the controller loses its state."""
 
     id: str
     name: str
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
+    """How a job or element ended, according to the scheduler."""
+
     cause: ErrorType | None  # None where the script exited with 0; LOST where nothing tells why it died
     detail: str = ""  # the scheduler's own words
 
 
 class JobState(Struct, frozen=True, omit_defaults=True):
-    """One element, or several that have not started."""
+    """What the scheduler reports of one element, or of several that have not started."""
 
     job: JobRef  # the array's id
     phase: Literal["pending", "running", "ended"]
@@ -119,7 +127,10 @@ class Unreachable(HpcwdlError):
 
 
 class Scheduler(Protocol):
-    """Made by `scheduler.connect`. Every call that asks the controller may raise Unreachable."""
+    """Submits, watches and cancels jobs, on Slurm or on this machine.
+
+    Made by `scheduler.connect`. Every call that asks the controller may raise Unreachable.
+    """
 
     def describe(self) -> Cluster: ...
 

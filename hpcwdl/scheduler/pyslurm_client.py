@@ -17,6 +17,8 @@ _WAY_OUT = 'or set client = "commands" in the site file'
 
 
 class PySlurm(Slurm):
+    """A `Scheduler` that queries Slurm through pyslurm, and does all else through its commands."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         super().__init__(env)
         major, minor = _release(self.ask("sbatch", "--version"))

@@ -12,6 +12,8 @@ QOS_COLUMNS = ("Name", "MaxWall", "MaxSubmitPU", "MaxSubmitPA", "GrpSubmit", "Fl
 
 
 class Qos(Struct, frozen=True):
+    """A Slurm QOS and its limits."""
+
     name: str
     max_time: int | None = None
     max_submit_jobs: int | None = None
@@ -36,7 +38,7 @@ class Right(Struct, frozen=True):
 
 
 class Rights(Struct, frozen=True):
-    """Empty where nothing is enforced or nothing can be read."""
+    """The accounts and QOS that a user may use. Empty where nothing is enforced or nothing can be read."""
 
     held: tuple[Right, ...] = ()
     qos: dict[str, Qos] = {}

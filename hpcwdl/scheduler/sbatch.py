@@ -32,6 +32,8 @@ _FIRST_RETRY = 1.0  # seconds that sbatch sleeps before it tries a full controll
 
 
 class Submitter:
+    """Turns a job into sbatch's options, and runs sbatch."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
 

@@ -23,6 +23,8 @@ _IDS_A_QUERY = 1000
 
 
 class Slurm(Commands):
+    """A `Scheduler` that uses Slurm's command-line programs."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         super().__init__(env)
         self._submitter = Submitter(scrub(env))

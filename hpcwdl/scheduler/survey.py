@@ -21,6 +21,8 @@ _DOWN = "it is down"
 
 
 class User(Struct, frozen=True):
+    """A user's name and Unix groups."""
+
     name: str
     groups: frozenset[str]
 
@@ -58,6 +60,8 @@ def survey(
 
 
 class _View:
+    """Works out each partition as it applies to one user."""
+
     def __init__(
         self,
         config: Record,

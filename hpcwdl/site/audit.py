@@ -20,12 +20,16 @@ _SHOW: dict[str, Callable[[float], str]] = {
 
 
 class Finding(NamedTuple):
+    """A problem with one setting. One that is not fatal is a warning."""
+
     key: tuple[str, ...]
     text: str
     fatal: bool = True
 
 
 class _Figure(NamedTuple):
+    """An amount of a resource, and the key that sets it."""
+
     key: tuple[str, ...]
     amount: int
 

@@ -19,6 +19,8 @@ _CHOICES = ("partition", "account", "qos")
 
 
 class Layer(NamedTuple):
+    """The settings from one source: a file, Slurm's variables or the options."""
+
     values: dict[str, Json]  # shaped like Site
     origin: Callable[[tuple[str, ...]], str]  # where one of its keys was set
     file: Path | None = None

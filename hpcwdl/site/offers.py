@@ -16,7 +16,7 @@ _NO_LIMIT = 2**60  # bytes
 
 
 class Give(IntEnum):
-    """How much of a request may yield so that it fits."""
+    """How much of a request may be reduced or dropped so that it fits."""
 
     NOTHING = 0
     DEFAULTS = 1  # what the task did not ask for itself, and a cloud's name for a GPU
@@ -24,6 +24,8 @@ class Give(IntEnum):
 
 
 class Size(NamedTuple):
+    """Amounts of each resource: those that a request wants, or those that a node has room for."""
+
     cpu: int
     memory: int
     time: float  # infinite where there is no limit, and 0 where none is asked for
@@ -32,6 +34,8 @@ class Size(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """A placement on one partition, and how much of the request it meets."""
+
     placement: Placement
     share: float  # of the request that it keeps; 1 is all
 
@@ -41,6 +45,8 @@ def first_set(preferred: T | None, otherwise: T) -> T:
 
 
 class Offer:
+    """One partition under the site's settings for it. It fits a request, or says why it cannot."""
+
     def __init__(self, site: Site, partition: Partition, own: PartitionSettings) -> None:
         self.site = site
         self.partition = partition

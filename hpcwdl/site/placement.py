@@ -17,6 +17,8 @@ _UNLISTED = PartitionSettings()
 
 
 class Placer:
+    """Chooses the partition, and the job's settings, for each request."""
+
     def __init__(self, site: Site, cluster: Cluster) -> None:
         names = [partition.name for partition in cluster.partitions]
         self._local = (cluster.name, names) == ("local", ["local"]) and site.executor != "slurm"

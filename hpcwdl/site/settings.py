@@ -28,10 +28,12 @@ GpuOption = Literal["gres", "gpus", "gpus-per-node"]
 
 
 class Table(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    pass
+    """The base of the site file's tables, which refuse unknown keys."""
 
 
 class Defaults(Table):
+    """`[defaults]`: what a task gets where it asks for nothing."""
+
     cpu: Positive = 1
     memory: Bytes = 2 * GIB
     time: TimeLimit | None = None  # None leaves it to the partition
@@ -42,6 +44,8 @@ class Defaults(Table):
 
 
 class Limits(Table):
+    """`[limits]`: bounds on requests and on the use of Slurm, and the filesystem's delay."""
+
     max_submitted_jobs: Positive | None = None
     max_cpu: Positive | None = None
     max_memory: Bytes | None = None
@@ -55,6 +59,8 @@ class Limits(Table):
 
 
 class Slurm(Table):
+    """`[slurm]`: how a request is written as sbatch's options."""
+
     sbatch_options: list[SbatchOption] = []
     memory_option: MemoryOption = "mem"
     gpu_option: GpuOption = "gres"
@@ -62,6 +68,8 @@ class Slurm(Table):
 
 
 class Node(Table):
+    """`[node]`: how an element sets up and runs its shards."""
+
     scratch: NodePath | None = None
     setup: str = ""
     modules: list[str] = []
@@ -70,11 +78,15 @@ class Node(Table):
 
 
 class Retries(Table):
+    """`[retries]`: how many of the cluster's failures a run puts up with."""
+
     cluster: Count = 3  # for each shard: preemptions, node failures and lost jobs
     node_failures: Positive = 2  # after this many on one node, the run avoids it
 
 
 class Helper(Table):
+    """`[helper]`: the job that moves a run on when no command is waiting for it."""
+
     enabled: bool = True  # false where compute nodes may not call sbatch
     partition: Name | None = None
     account: Name | None = None
@@ -84,6 +96,8 @@ class Helper(Table):
 
 
 class Containers(Table):
+    """`[containers]`: the container program, its options, and where images are kept."""
+
     runtime: Program | None = None
     cache: LocalPath | None = None  # None is hpcwdl/images in the user's cache folder
     read_only_caches: list[LocalPath] = []
@@ -145,6 +159,8 @@ class TaskOverride(Table):
 
 
 class InstanceType(Table):
+    """`[instance_types.NAME]`: the resources that a cloud instance type stands for."""
+
     cpu: Positive
     memory: Bytes
     gpus: Count = 0
@@ -161,6 +177,8 @@ class Overrides(Table):
 
 
 class Site(Table):
+    """All the settings: the top level of the site file."""
+
     executor: Literal["slurm", "local"] | None = None
     client: Literal["commands", "pyslurm"] = "commands"
     templates: LocalPath | None = None  # a folder whose templates extend ours

@@ -53,6 +53,8 @@ def _by_file(problem: str, labels: dict[str, str]) -> str:
 
 
 class Builder:
+    """Makes a run's jobs from its descriptions, and stores them with their workflows."""
+
     def __init__(self, drafts: list[Draft], run: RunFolder, site: Site, checking: bool = False) -> None:
         """When only `checking`, nothing is looked for but the workflows' files."""
         self._checking = checking

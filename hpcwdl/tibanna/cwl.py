@@ -34,6 +34,8 @@ class Order(Struct):
 
 
 class Settings(Struct):
+    """The part of a CWL job that reaches cwltool's driver unchanged."""
+
     main: str
     arguments: list[str]
     targets: Targets

@@ -32,16 +32,22 @@ _LANGUAGES: dict[str, Language] = {
 
 
 class FieldError(ValueError):
+    """A bad value in a job description. The message names its field."""
+
     def __init__(self, path: str, problem: str) -> None:
         super().__init__(f"{path}: {problem}" if path else problem)
 
 
 class Dependency(Struct, forbid_unknown_fields=True):
+    """The jobs that must succeed before this one starts."""
+
     exec_arn: list[str] | str = []
     job_id: list[str] | str = []
 
 
 class Args(Struct):
+    """A description's `args`: what to run, its inputs, and where its outputs go."""
+
     output_S3_bucket: str
     language: str | None = None
     app_name: str | None = None
@@ -75,6 +81,8 @@ class Args(Struct):
 
 
 class Config(Struct):
+    """A description's `config`: the job's resources, its name and its log bucket."""
+
     log_bucket: str
     run_name: str | None = None
     instance_type: str | list[str] = []
@@ -91,6 +99,8 @@ class Config(Struct):
 
 
 class Description(Struct):
+    """One Tibanna job description, with the fields that hpcwdl uses."""
+
     args: Args
     config: Config
     jobid: str | None = None

@@ -21,6 +21,8 @@ _COPIED_BYTES = 16 * MIB
 
 
 class _Entry(Struct):
+    """One entry of `input_files` or `secondary_files`."""
+
     object_key: Json = None
     bucket_name: str | None = None
     profile: str | None = None
@@ -58,6 +60,8 @@ def map_leaves(value: Json, change: Callable[[str], Json]) -> Json:
 
 
 class Layout:
+    """A job's input files, each with its source and its path in the container."""
+
     def __init__(self, language: Language, buckets: Mapping[str, str]) -> None:
         self.workdir = f"{ROOT}/{language}"
         self.inputs: dict[str, Input] = {}  # by declared path

@@ -29,6 +29,8 @@ class Instance(Struct):
 
 
 class Job(Struct, omit_defaults=True):
+    """One Tibanna job: what it runs, what it asks for and what it waits for."""
+
     jobid: str
     request: Request
     logbook: Logbook
@@ -41,6 +43,8 @@ class Job(Struct, omit_defaults=True):
 
 
 class Jobs(Struct):
+    """All the Tibanna jobs of one run."""
+
     name: str
     folder: str  # where they were submitted
     jobs: list[Job]

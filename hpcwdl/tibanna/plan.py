@@ -34,6 +34,8 @@ _LATE_LOGS = 1000  # the run's end waits for these; jobs that ran come first
 
 
 class _State(Struct):
+    """What a `JobsPlan` saves, to go on from later."""
+
     started: set[int] = set()
     ready: list[Shard] = []
     workflows: dict[int, bytes | None] = {}  # the saved plans of the groups under way
@@ -43,6 +45,8 @@ class _State(Struct):
 
 
 class JobsPlan:
+    """A `Plan` for the Tibanna jobs of one run."""
+
     def __init__(self, run: RunFolder, saved: bytes | None, seen: SeenFiles | None) -> None:
         self._seen = seen
         self._run = run

@@ -27,7 +27,7 @@ _JOBID_LENGTH = 12
 
 @dataclass
 class Draft:
-    """A description that has been understood."""
+    """A description that has been read and checked, but not yet made into a job."""
 
     label: str  # its file, for messages
     document: dict[str, Json]

@@ -16,6 +16,8 @@ from hpcwdl.transfer.urls import TransferError, is_url
 
 
 class Workflow(NamedTuple):
+    """The language of a job's workflow, and where its files are."""
+
     language: Language
     folder: str  # a local path or a URL
     names: tuple[str, ...]  # the main file first

@@ -18,6 +18,8 @@ _PAIRED_SUFFIX = 3  # Tibanna pairs a secondary file with its target by this man
 
 
 class Target(Struct, omit_defaults=True):
+    """Where one output is to be delivered, and how."""
+
     place: str  # ends with a slash where it is a prefix
     field: str
     tags: dict[str, str] = {}
@@ -25,6 +27,8 @@ class Target(Struct, omit_defaults=True):
 
 
 class Targets(Struct, omit_defaults=True):
+    """All the output targets of one job."""
+
     bucket: str  # the output bucket's place, with a slash
     primary: dict[str, Target] = {}  # by the name of an output, or by a declared path
     secondary: dict[str, list[Target]] = {}
@@ -40,6 +44,8 @@ class Result(Struct):
 
 
 class _Value(Struct, forbid_unknown_fields=True):
+    """An output target that is written as an object."""
+
     object_key: str | None = None
     object_prefix: str | None = None
     bucket_name: str | None = None

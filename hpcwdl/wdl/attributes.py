@@ -41,6 +41,8 @@ _DISK = re.compile(
 
 
 class Needs(Struct):
+    """What a task's runtime attributes ask for: resources, images, retries and hints."""
+
     request: Request
     images: tuple[tuple[str, ...], ...]
     max_retries: int
@@ -49,6 +51,8 @@ class Needs(Struct):
 
 
 class BadAttribute(ValueError):
+    """A runtime attribute has a value that cannot be used."""
+
     def __init__(self, name: str, cause: Exception) -> None:
         super().__init__(f"runtime attribute {name}: {cause}")
         self.name = name

@@ -34,6 +34,8 @@ class _Environment:
 
 
 class Evaluator:
+    """Computes the values of formulas and declarations, with the files of one place."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self._libraries: dict[str, Library] = {}

@@ -18,6 +18,8 @@ _ENDED = ".(ended)"  # after a call's name: the slot that is filled when the cal
 
 @dataclass(eq=False)
 class Block:
+    """The steps of one scatter's body, or those outside every scatter."""
+
     opener: "Scatter | None" = None
     path: "tuple[Scatter, ...]" = ()  # the scatters around it, outermost first
     steps: "list[Step]" = field(default_factory=list)
@@ -34,6 +36,8 @@ class Bound:
 
 @dataclass(eq=False, kw_only=True)
 class Step:
+    """A node of the graph, which fills some slots once those that it needs are filled."""
+
     block: Block
     guard: Slot | None  # where this holds anything but True, the step fills its slots with None
     fills: list[Slot]
@@ -44,7 +48,7 @@ class Step:
 
 @dataclass(eq=False, kw_only=True)
 class Compute(Step):
-    """Takes the value in `source` if there is one, else that of its formula."""
+    """A step that takes the value in `source` if there is one, else that of its formula."""
 
     name: str
     bound: Bound | None = None
@@ -56,6 +60,8 @@ class Compute(Step):
 
 @dataclass(eq=False, kw_only=True)
 class Invoke(Step):
+    """A step that calls a task, and fills its slots with the task's outputs."""
+
     task: Task
     key: str  # what follows the instance's name in a shard's key, with {} for each index
     call: str
@@ -71,7 +77,7 @@ class Invoke(Step):
 
 @dataclass(eq=False, kw_only=True)
 class Scatter(Step):
-    """Each slot that it fills gathers one of its body's."""
+    """A step that runs a block once for each item. Each slot that it fills gathers one of that block's."""
 
     body: Block = field(default_factory=Block)
     bound: Bound | None = None  # None goes over the run's rows
@@ -95,6 +101,8 @@ class _Scope:
 
 
 class Graph:
+    """The steps and slots of a task or workflow, with those of its subworkflows."""
+
     def __init__(
         self, target: Task | Workflow, common: Collection[str], columns: Collection[str] | None
     ) -> None:

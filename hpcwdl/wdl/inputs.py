@@ -23,7 +23,7 @@ _NAMES_SHOWN = 12
 
 
 class InputReader:
-    """Gathers faults in `problems`; the values that it gives are fit for use only if there are none."""
+    """Reads a user's inputs by their WDL types. Its values are fit for use only if `problems` is empty."""
 
     def __init__(self, parameters: Parameters, check_files: bool = True) -> None:
         self.parameters = parameters

@@ -12,6 +12,8 @@ _OVERRIDE = re.compile(r"(|.+\.)(runtime|requirements|hints)(\.\w+|)")
 
 
 class Parameters:
+    """The inputs that a user may give one task or workflow, with those of its calls."""
+
     def __init__(self, target: Task | Workflow) -> None:
         self.target = target
         self.inputs: dict[str, Declaration] = {}  # a call's inputs as CALL.NAME

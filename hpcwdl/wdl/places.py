@@ -36,6 +36,8 @@ def fetch_within(value: Json, wdl_type: Type.Base, run: RunFolder) -> Json:
 
 
 class BasePlace:
+    """The file operations that all places share. A subclass says where a relative path leads."""
+
     formula: Formula  # the one being evaluated
 
     def __init__(self, run: RunFolder, written: str) -> None:
@@ -76,7 +78,10 @@ class BasePlace:
 
 
 class PlanPlace(BasePlace):
-    """A relative path is sought where the run was submitted, then beside its document, then left as it is."""
+    """The place of a workflow's expressions.
+
+    A relative path is sought where the run was submitted, then beside its document, then left as it is.
+    """
 
     def __init__(self, run: RunFolder, base: str, seen: SeenFiles) -> None:
         super().__init__(run, run.written)
@@ -111,14 +116,14 @@ class PlanPlace(BasePlace):
 
 
 class PrivatePlace(PlanPlace):
-    """For a task's private declarations, where a relative path may name a file that the command will make."""
+    """The place of a task's private declarations, where a relative path may name a file not yet made."""
 
     def declared(self, path: str, wdl_type: Type.Base) -> str | None:
         return self.locate(path) if self.formula.version not in BEFORE_1_2 else path
 
 
 class WorkPlace(BasePlace):
-    """A relative path starts from the working folder."""
+    """A place in a shard's folder, where a relative path starts from the working folder."""
 
     def __init__(self, run: RunFolder, folder: ShardFolder) -> None:
         super().__init__(run, folder.written)
@@ -130,7 +135,7 @@ class WorkPlace(BasePlace):
 
 
 class CommandPlace(WorkPlace):
-    """For what is evaluated on the node before the command runs."""
+    """The place of what is evaluated on the node before the command runs."""
 
     def locate(self, path: str) -> str:
         beside = self.beside_document(path)

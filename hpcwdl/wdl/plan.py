@@ -47,6 +47,8 @@ class Expansion(Struct, eq=False):
 
 
 class State(Struct):
+    """What a `WorkflowPlan` saves, to go on from later."""
+
     root: Frame
     ready: deque[tuple[Frame, int]] = field(default_factory=deque)
     running: dict[str, tuple[Frame, int]] = {}

@@ -31,7 +31,7 @@ _SAFE_TO_OMIT = {
 
 
 class _QuietPlace(PlanPlace):
-    """Fetches and writes nothing."""
+    """A place that fetches and writes nothing."""
 
     def readable(self, path: str) -> str:
         if is_url(path):
@@ -43,6 +43,8 @@ class _QuietPlace(PlanPlace):
 
 
 class Preview:
+    """Works out the images, requests and numbers of a run's calls from its inputs alone."""
+
     def __init__(self, graph: Graph, common: dict[str, Json], base: str, rows: int | None = None) -> None:
         self.graph = graph
         self.rows = rows

@@ -30,6 +30,8 @@ class Formula(Struct, eq=False):
 
 
 class Declaration(Struct, eq=False):
+    """A named, typed value: an input, an output or a private declaration."""
+
     name: str
     type: Type.Base
     formula: Formula | None
@@ -55,6 +57,8 @@ class Meaning(Struct):
 
 
 class Task(Struct, eq=False):
+    """A compiled WDL task."""
+
     id: str  # Shard.task
     name: str
     inputs: dict[str, Declaration]
@@ -75,6 +79,8 @@ class Task(Struct, eq=False):
 
 
 class Call(Struct, eq=False):
+    """A workflow's call of a task or of another workflow."""
+
     name: str
     callee: "Task | Workflow"
     inputs: dict[str, Formula]
@@ -90,6 +96,8 @@ class Section(Struct, eq=False):
 
 
 class Workflow(Struct, eq=False):
+    """A compiled WDL workflow."""
+
     name: str
     inputs: dict[str, Declaration]
     body: list[Declaration | Call | Section]  # inputs too
@@ -99,6 +107,8 @@ class Workflow(Struct, eq=False):
 
 
 class Program(Struct, eq=False):
+    """A compiled WDL document, with the tasks of its imports."""
+
     name: str  # of its main document
     version: str
     workflow: Workflow | None

@@ -19,6 +19,8 @@ _UNSET = object()
 
 
 class ShardMaker:
+    """Fills in a shard's inputs, request and images from the values of one call."""
+
     def __init__(self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles) -> None:
         self.run = run
         self.base = base

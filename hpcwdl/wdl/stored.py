@@ -19,6 +19,8 @@ from hpcwdl.wdl.program import Program, Source, Task
 
 
 class Manifest(Struct):
+    """What a run's copy of a program holds, and how it is to be run."""
+
     sources: list[Source]
     task: str | None  # None runs the workflow
     base: str  # the folder that relative paths start from

@@ -106,7 +106,7 @@ def _comparable(one: Type.Base, other: Type.Base) -> bool:
 
 
 class Apply(Expr.Apply):
-    """Checked against our library, whichever one miniwdl passes."""
+    """A call of a function, checked against our library whichever one miniwdl passes."""
 
     version: str
 
@@ -149,12 +149,16 @@ class Apply(Expr.Apply):
 
 
 class IfThenElse(Expr.IfThenElse):
+    """An if-then-else whose condition may have a type that is not yet known."""
+
     def _infer_type(self, type_env: Any) -> Type.Base:
         _assume(self.condition, Type.Boolean())
         return _become(self, Expr.IfThenElse, type_env)
 
 
 class Array(Expr.Array):
+    """An array literal, which may not hold both strings and arrays."""
+
     def _infer_type(self, type_env: Any) -> Type.Base:
         found = _become(self, ArrayLiteral, type_env)
         of_strings = isinstance(found, Type.Array) and isinstance(found.item_type, Type.String)
@@ -164,7 +168,7 @@ class Array(Expr.Array):
 
 
 class Map(Expr.Map):
-    """One whose values differ in type can still fill a struct or an Object."""
+    """A map literal. One whose values differ in type can still fill a struct or an Object."""
 
     def _infer_type(self, type_env: Any) -> Type.Base:
         try:
@@ -179,6 +183,8 @@ class Map(Expr.Map):
 
 
 class Struct(Expr.Struct):
+    """A struct literal, whose type also coerces to an Object or a Map."""
+
     def _infer_type(self, type_env: Any) -> Type.Base:
         found = _become(self, Expr.Struct, type_env)
         return (
@@ -195,5 +201,7 @@ class Namesake(Tree.Decl):
 
 
 class Task(Tree.Task):
+    """A task whose `task` object has the members that hpcwdl provides."""
+
     def task_runtime_info_struct_type(self, *, output_section: bool = False) -> Type.StructInstance:
         return task_type(self.meta, self.parameter_meta, finished=output_section)

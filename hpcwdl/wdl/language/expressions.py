@@ -82,7 +82,7 @@ class Application(Expr.Apply):
 
 
 class Placeholder(Expr.Placeholder):
-    """Takes `true=` without `false=`, `sep=` for a single value, and values of a type not yet known."""
+    """A placeholder that allows `true=` alone, `sep=` for a single value, and a type not yet known."""
 
     def _infer_type(self, type_env: Any) -> Type.Base:
         if "true" in self.options or "false" in self.options:
@@ -116,7 +116,7 @@ class Placeholder(Expr.Placeholder):
 
 
 class Get(Expr.Get):
-    """Also reaches the members of an Object, and of what read_json gives."""
+    """A member access that also reaches into an Object, and into what read_json gives."""
 
     def _infer_type(self, type_env: Any) -> Type.Base:
         try:

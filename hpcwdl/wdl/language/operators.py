@@ -12,6 +12,8 @@ from hpcwdl.wdl.language.values import as_text, unwrap, wrap
 
 
 class Sign(StdLib.EagerFunction):
+    """Unary plus or minus."""
+
     def __init__(self, factor: int) -> None:
         self.factor = factor
 

@@ -51,6 +51,8 @@ def _nest(entries: list[tuple[list[str], Expr.Base]], pos: Error.SourcePosition)
 
 
 class Transformer(_parser._DocTransformer):
+    """Turns a parse tree into miniwdl's syntax tree, with our nodes where its own are too strict."""
+
     def _call_userfunc(self, tree: Any, new_children: Any = None) -> Any:
         """A method `build_RULE` takes the place of miniwdl's for that rule."""
         try:

@@ -17,6 +17,8 @@ _STRING = Type.String()
 
 
 class _Items(Sequence[Value.Base]):
+    """The items of a JSON array, each made a miniwdl value when it is read."""
+
     def __init__(self, plain: Sequence[Json], item_type: Type.Base) -> None:
         self.plain = plain
         self.item_type = item_type
@@ -34,6 +36,8 @@ class _Items(Sequence[Value.Base]):
 
 
 class _Entries:
+    """The keys and values of a JSON object, each made a miniwdl value when it is read."""
+
     def __init__(self, plain: dict[str, Json], map_type: Type.Map) -> None:
         self.plain = plain
         self.key_type, self.value_type = map_type.item_type
@@ -62,12 +66,16 @@ class Wrapped(Value.Base):
 
 
 class WrappedArray(Wrapped, Value.Array):
+    """A miniwdl array that is a view of a JSON array."""
+
     def __init__(self, plain: Sequence[Json], item_type: Type.Base) -> None:
         self.plain = plain
         super().__init__(item_type, _Items(plain, item_type))  # type: ignore[arg-type]
 
 
 class WrappedMap(Wrapped, Value.Map):
+    """A miniwdl map that is a view of a JSON object."""
+
     def __init__(self, plain: dict[str, Json], map_type: Type.Map) -> None:
         self.plain = plain
         super().__init__(map_type.item_type, _Entries(plain, map_type))  # type: ignore[arg-type]
