@@ -89,14 +89,20 @@ def test_a_partials_env_and_content_are_hidden(lab):
     assert entry["inputs"]["executors"] == [{"env": {"API_TOKEN": "***", "SAMPLE": "patient-0001"}}]
 
 
-def test_a_run_that_succeeds_shows_no_secret_nor_does_one_that_reuses_it(lab):
-    template = task("env; echo done > /out/x") | {"outputs": [{"path": "/out/x", "url": "results/x"}]}
-    batch = {"template": template, "vars": [{"API_TOKEN": "SEKRETrow"}]}
+def test_a_run_that_succeeds_shows_no_secret_nor_does_one_that_reuses_it(lab, web):
+    template = task("env; echo done > /out/x") | {
+        "inputs": [{"path": "/in/f", "url": "{% URL %}"}, {"path": "/in/key", "content": "{% API_TOKEN %}"}],
+        "outputs": [{"path": "/out/x", "url": "results/x"}],
+    }
+    row = {"API_TOKEN": "SEKRETrow", "URL": web.put("in.txt", "x") + "?Signature=SEKRETurl"}
+    batch = {"template": template, "vars": [row]}
     lab.succeed(batch)
     assert leaks(lab, "results") == set()
     lab.succeed(batch, "--reuse", lab.run)
     assert leaks(lab, "results") == set()
     assert (lab.folder / "results/x").stat().st_mode & 0o044 == 0o044
+    lab.succeed(batch | {"vars": [row | {"API_TOKEN": "SEKRETnew"}]}, "--reuse", lab.run)
+    assert leaks(lab, "results") == set()
 
 
 def test_a_shard_without_secrets_stays_readable(lab):
