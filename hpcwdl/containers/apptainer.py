@@ -76,6 +76,7 @@ class Apptainer:
         self._last: tuple[Key, View] | None = None
         self.last_mounts: list[Mount] = []
         self._listings = Listings()
+        self._bare_views: dict[str, View] = {}  # that of the last call whose shards read nothing
         self._config = cache(recorded_config)
         self._layers = list(KINDS if self._shareable else KINDS[-1:])  # the first is in use
         # By image:
@@ -145,7 +146,7 @@ class Apptainer:
             self._shareable
             and session.is_clean
             and (session.loan or not key[2])
-            and (session.shard_mount is None or session.shard_mount.is_empty())
+            and (session.shard_mount is None or session.shard_mount.is_clean)
             and session.layer.is_unchanged()
             and session.layout.tidy()
         ):
@@ -215,8 +216,13 @@ class Apptainer:
         return [*self._site_mounts, Mount(self._run.path, self._run.path), *own, tmpdirs, *mounts]
 
     def _view(self, command: Command, call: str) -> View:
+        is_bare = not (command.reads or command.mounts)
+        if is_bare and call in self._bare_views:
+            return self._bare_views[call]
         view = View(self._run.path, self._fixed([Mount(call, call)], command.mounts), command, self._listings)
         self._listings.forget_unused()
+        if is_bare:
+            self._bare_views = {call: view}
         return view
 
     def _layout(
@@ -306,9 +312,8 @@ class Apptainer:
     def _finds_covered_mounts(self, session: Session) -> bool:
         """If so, they have been added to its layout, and will be to all others."""
         self._knows_site_mounts = True
-        mounts = session.layout.mounts
-        covered = covered_mounts(session.mounts_in_tmp, {t for t in mounts if t not in ("/tmp", "/var/tmp")})
-        self._site_mounts += covered
+        self._site_mounts += (covered := covered_mounts(session.mounts_in_tmp))
+        covered = [mount for mount in covered if mount.target not in session.layout.mounts]
         session.layout.add(covered)
         return bool(covered)
 

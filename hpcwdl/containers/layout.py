@@ -27,11 +27,12 @@ def site_mounts(specs: Sequence[str]) -> list[Mount]:
     return mounts
 
 
-def covered_mounts(lines: Sequence[str], ours: set[str]) -> list[Mount]:
+def covered_mounts(lines: Sequence[str]) -> list[Mount]:
     """The runtime's own binds that our /tmp and /var/tmp cover, from lines of a container's mountinfo."""
-    mounts = []
-    for device, root, target, options in map(_mount_fields, lines):
-        if target.startswith(("/tmp/", "/var/tmp/")) and target not in ours:
+    mounts, fields = [], list(map(_mount_fields, lines))
+    ours = {target: position for position, (_, _, target, _) in enumerate(fields)}  # the last one wins
+    for position, (device, root, target, options) in enumerate(fields):
+        if any(target.startswith(f"{top}/") and position < ours.get(top, 0) for top in ("/tmp", "/var/tmp")):
             here = map(_mount_fields, os.fsdecode(read_bytes("/proc/self/mountinfo")).splitlines())
             sources = (
                 os.path.normpath(os.path.join(point, os.path.relpath(root, its_root)))
@@ -124,6 +125,8 @@ class Layout:
         for path in (self.control, f"{self.folder}/empty", *self._fresh.values()):
             os.mkdir(path)
         mark(f"{self.folder}/nothing")
+        for name in ("stdout", "stderr"):
+            os.mkfifo(f"{self.control}/{name}", 0o600)
         self._reset_modes()
         return [
             Mount(self.control, CONTROL, temporary=True),

@@ -89,12 +89,10 @@ class Pipes:
 
 @contextmanager
 def named_pipes(folder: str, stdout: str, stderr: str) -> Iterator[tuple[Pipes, str, str]]:
-    """Pipes that a container opens by name in `folder`. Gives them, and the name of each stream's."""
+    """The pipes `stdout` and `stderr` in `folder`. Gives them, and the name that each stream is to use."""
     pipes, names = Pipes(), {stderr: "stderr", stdout: "stdout"}
     try:
         for path, name in names.items():
-            with suppress(FileExistsError):
-                os.mkfifo(f"{folder}/{name}", 0o600)
             pipes.add(os.open(f"{folder}/{name}", os.O_RDONLY | os.O_NONBLOCK), path)
         yield pipes, names[stdout], names[stderr]
     finally:

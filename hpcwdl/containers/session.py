@@ -48,7 +48,7 @@ done"""
 _LOOP = f"""trap : TERM INT HUP
 ({_LIST_HOME})
 while [ -n "$3" ] && read -r hpcwdl_line; do
-    case $hpcwdl_line in *" /tmp/"* | *" /var/tmp/"*) printf 'mount=%s\\n' "$hpcwdl_line" ;; esac
+    case $hpcwdl_line in *" /tmp"* | *" /var/tmp"*) printf 'mount=%s\\n' "$hpcwdl_line" ;; esac
 done </proc/self/mountinfo
 hpcwdl_free=${{4:+$(stat -f -c '%d %f' /)}}
 echo "first=$$"; echo over

@@ -24,7 +24,9 @@ class ShardMount:
         """`shelf` is where it lies between commands, on the filesystem of `call`."""
         self._call = call
         self._path = f"{shelf}/{unique_name()}"
-        os.makedirs(self._path)
+        self._index = "/0"  # the empty folder in it, which is renamed for each shard
+        self.is_clean = True
+        os.makedirs(self._path + self._index)
 
     def mounts(self) -> list[Mount]:
         return [Mount(self._path, self._call, writable=True), Mount(self._call, CALL)]
@@ -39,7 +41,11 @@ class ShardMount:
         os.rename(self._path, running)
         moved = []
         try:
-            os.makedirs(inside)
+            if self.is_clean:
+                _rename_below(running, self._index, index)
+            else:
+                os.makedirs(inside, exist_ok=True)
+            self._index, self.is_clean = index, False
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     _move(entry.path, f"{inside}/{entry.name}")
@@ -53,15 +59,29 @@ class ShardMount:
                 with suppress(FileNotFoundError):
                     os.unlink(f"{folder.path}/{name}")
             _move_back(inside, folder.path)
-            for name in os.listdir(running):
-                remove(f"{running}/{name}")
             os.rename(running, self._path)
-
-    def is_empty(self) -> bool:
-        return os.path.isdir(self._path) and not os.listdir(self._path)
+            self.is_clean = _holds_only(self._path, index)
 
     def close(self) -> None:
         remove(self._path)
+
+
+def _rename_below(folder: str, old: str, new: str) -> None:
+    if os.path.dirname(old) == os.path.dirname(new):
+        os.rename(folder + old, folder + new)
+    else:
+        remove(f"{folder}/{old.split('/')[1]}")
+        os.makedirs(folder + new)
+
+
+def _holds_only(folder: str, below: str) -> bool:
+    with suppress(OSError):
+        for name in below.split("/")[1:]:
+            if os.listdir(folder) != [name]:
+                return False
+            folder += f"/{name}"
+        return not os.path.islink(folder)
+    return False
 
 
 def _move_back(inside: str, folder: str) -> None:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 
 from hpcwdl.attempt import Command, Mount
@@ -36,6 +37,7 @@ _IMAGE_FOLDERS = frozenset(
     + [f"{top}/{name}" for top in ("", "/usr", "/usr/local", "/opt/conda") for name in _PROGRAM_FOLDERS]
     + [f"{top}/lib/{os.uname().machine}-linux-gnu" for top in ("", "/usr")]
 )
+_real = lru_cache(maxsize=64)(os.path.realpath)  # for the few paths that every shard asks about
 
 
 def lineage(path: str) -> Iterator[str]:
@@ -55,7 +57,7 @@ class View:
         self._listings = listings
         self._run_path = run_path
         self._fixed = {mount.target: mount.source for mount in fixed}
-        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._home = _real(os.path.expanduser("~"))
         self._system = _IMAGE_FOLDERS - ({"/root"} if self._home == "/root" else set())
         self._private = set(lineage(self._home)) - self._system
         self._binds: dict[str, str] = {}  # the container's path, and the host's
@@ -93,7 +95,7 @@ class View:
             if not mount.writable:
                 self._tracer.trace_links_in((mount.target, os.path.realpath(mount.source)))
         # Through a site's writable bind an input could be changed, so it gets a bind of its own.
-        read_only = {mount.target: os.path.realpath(mount.source) for mount in fixed if not mount.writable}
+        read_only = {mount.target: _real(mount.source) for mount in fixed if not mount.writable}
         new = {seen: real for seen, real in self._tracer.needs.items() if not _shows(read_only, (seen, real))}
         self._binds = _outermost(new)
         depth = max((path.count("/") for path in self._binds), default=0)

@@ -17,6 +17,7 @@ class Effect(IntFlag):
     AROUND = 32  # uses the folder that it is in
     ABOVE = 64  # uses the folder above that
     SCRIPTED = 128  # gives it to a script, which may do any of these
+    ARCHIVE = 256  # with INSPECT: fails if another shard makes a hard link to it meanwhile, as GNU tar does
 
 
 CHANGES = Effect.MOVE | Effect.EDIT | Effect.MAKE | Effect.LINK

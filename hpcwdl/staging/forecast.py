@@ -125,11 +125,11 @@ class _Programs:
         if not (self._names and depth):
             return
         same = [name for name in self._names if fnmatchcase(name, path)] if is_pattern(path) else [path]
-        if effect is Effect.INSPECT:  # of a folder, and so of what was moved into it
+        if Effect.INSPECT in effect:  # of a folder, and so of what was moved into it
             same += [name for name in self._names if name.startswith(f"{path}/")]
         for name in same:
             for old, is_link in self._names.get(name, ()):
-                if effect is Effect.EDIT or (effect in (Effect.INSPECT, Effect.SCRIPTED) and not is_link):
+                if effect is Effect.EDIT or (effect & (Effect.INSPECT | Effect.SCRIPTED) and not is_link):
                     yield from self._meanings(old, effect, depth - 1)
         folder = path
         while folder := folder.rpartition("/")[0]:
@@ -243,6 +243,9 @@ class _Programs:
                 ("h", "--dereference")
             )
             operands = [*operands, *(f"{one}/{other}" for one in operands[:4] for other in operands[:20])]
+        elif program in ("grep", "egrep", "fgrep"):
+            sees_links = not flags.isdisjoint(("r", "--recursive"))
+            operands = operands[1:] or ["."]
         elif program == "zip":
             sees_links = "y" in flags
         else:
@@ -255,7 +258,7 @@ class _Programs:
                 )
             )
         if sees_links:
-            self._note(operands, Effect.INSPECT)
+            self._note(operands, Effect.INSPECT | Effect.ARCHIVE if program == "tar" else Effect.INSPECT)
 
     def _printed(self, program: str, operands: list[str], piped: list[str]) -> list[str]:
         if program == "dirname":

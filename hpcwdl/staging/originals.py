@@ -55,8 +55,8 @@ class Originals:
         """For when no try is left."""
         return ShardError(
             ErrorType.INPUT,
-            f"the command was stopped before it could change the input {wanted[0]}; "
-            'set inputs = "copy" under [tasks.NAME] in a --site file',
+            f"the command was stopped before it could change the input {wanted[0]}; have it change a copy, "
+            'or set inputs = "copy" under [tasks.NAME] in a --site file',
         )
 
     def is_write_waiting(self) -> bool:
@@ -68,6 +68,7 @@ class Originals:
                     self.wanted.append(path)
                 else:
                     del self._leases[descriptor]
+                    self._states.pop(path, None)  # what happens to it is somebody else's doing
                     os.close(descriptor)
         return bool(self.wanted)
 

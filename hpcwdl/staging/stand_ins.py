@@ -67,6 +67,10 @@ class StandIns:
     def link(self, original: str, path: str) -> None:
         self._make(original, path, "link")
 
+    def files(self) -> dict[str, str]:
+        """The original of each link and copy."""
+        return {path: self.originals[path] for path in self._states}
+
     def is_untouched(self, path: str) -> bool:
         try:
             if path in self._names:
@@ -90,7 +94,7 @@ class StandIns:
                     self._states[path] = _state(os.lstat(path))
 
     def _add_folder(self, original: str, path: str, opens: Callable[[str], bool], effect: Effect) -> None:
-        effect |= self._effects(path) & Effect.INSPECT
+        effect |= self._effects(path) & (Effect.INSPECT | Effect.ARCHIVE)
         entries = list(os.scandir(original))
         os.mkdir(path)
         self.originals[path], self._names[path] = original, {entry.name for entry in entries}
@@ -119,7 +123,7 @@ class StandIns:
             ways = ["copy", "link"]
         elif effect & Effect.INSPECT:
             # In a container a hard link would be a way round the read-only mount.
-            ways = ["hard link", "copy"] if self._on_host else ["copy"]
+            ways = ["hard link", "copy"] if self._on_host and not effect & Effect.ARCHIVE else ["copy"]
         else:
             ways = ["hard link" if effect & Effect.SCRIPTED and self._on_host else usual, "link"]
         for way in ways[:-1]:

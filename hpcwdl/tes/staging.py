@@ -34,6 +34,7 @@ class Stage:
         self._tmpdir = attempt.tmpdir
         self._mode = attempt.shard.staging
         self._effects = effects
+        self._text = "\0".join(word for e in task.executors for word in (*e.command, *e.env.values()))
         self._has_commands = bool(task.executors)
         self._stand_ins = StandIns(attempt.folder.path, True, self._mode, self._effect_on)
         self._unwatched: set[str] = set()  # inputs that others may well change
@@ -265,7 +266,10 @@ class Stage:
             and self._unwatched.isdisjoint((path, *ancestors(path)))
             and not any(is_within(url, source) for url in self._destinations)
         ]
-        return Originals([*watched, *self._stand_ins.exposed.values()], (), run_path, strict=not self._mode)
+        named = [source for source in self._stand_ins.files().values() if source in self._text]
+        return Originals(
+            [*watched, *self._stand_ins.exposed.values(), *named], (), run_path, strict=not self._mode
+        )
 
     def holds(self, path: str) -> bool:
         """Whether the path is in, or above, something declared."""

@@ -18,6 +18,7 @@ from hpcwdl.store.folder import RunFolder
 
 FEW_NEIGHBOURS = 16  # the rest of a folder this small is linked unasked
 MOST_NEIGHBOURS = 2000
+_LARGEST_COPIED_TO_ARCHIVE = 256 << 20
 _NAME = r"""/([^\s/'"`;|&<>()]+)"""
 
 
@@ -44,6 +45,7 @@ class OwnInputs:
         self._on_host = not attempt.images
         self._mode = attempt.shard.staging
         self._effects = Effects()
+        self._script = ""
         self._stand_ins = StandIns(attempt.folder.path, self._on_host, self._mode, self._effect_on)
         self._keys: dict[str, str] = {}  # by the path of a stand-in
         self._neighbours: list[str] = []
@@ -90,7 +92,7 @@ class OwnInputs:
         return True
 
     def make(self, effects: Effects, script: str) -> None:
-        self._effects = effects
+        self._effects, self._script = effects, script
         for folder in self._sources:
             os.makedirs(folder, exist_ok=True)
         staged = [
@@ -117,10 +119,13 @@ class OwnInputs:
         """For a command on the host."""
         inputs = [path for name in self._in_place for path in self._paths[name]]
         others: list[str] = []
-        for path, original in self._stand_ins.exposed.items():
-            # Somebody else may well be writing to a log beside an input.
-            is_beside = "/.." in self._key_of(path) and not data_names(os.path.basename(path))
-            (others if is_beside else inputs).append(original)
+        for path, original in self._stand_ins.files().items():
+            is_exposed = path in self._stand_ins.exposed
+            if "/.." in self._key_of(path) and not data_names(os.path.basename(path)):
+                # No input, so anybody may write to it by its own path, as to a log.
+                others += [original] * (is_exposed and not self._names_original(original))
+            elif is_exposed or self._names_original(original):  # a copy does not lead to it
+                inputs.append(original)
         return Originals(inputs, others, self._run.path, strict=not self._mode)
 
     def refusals(self, code: int, wanted: Sequence[str]) -> dict[str, Effect]:
@@ -212,6 +217,9 @@ class OwnInputs:
                         return os.path.dirname(by_name[data])
         return source
 
+    def _names_original(self, path: str) -> bool:
+        return bool(self._effects.on(path)) or (len(self._script) < 1 << 16 and path in self._script)
+
     def _has_few_folders(self) -> bool:
         """A gather that is staged whole may read from 100,000, which are not listed."""
         return len(self._sources) <= MOST_STAGED * len(self._paths)
@@ -227,12 +235,14 @@ class OwnInputs:
     def _suits_in_place(self, name: str) -> bool:
         """Whether the command only reads it, and links would cost too much or mislead the command."""
         effects, own = self._effects, self._paths[name]
-        effect = self._lessons[name]
+        effect, folders = self._lessons[name], set()
         for place in map(self.places(name), own) if effects.by_path else ():
-            folder = os.path.dirname(place)
-            effect |= effects.on(place) | effects.below(place) | effects.directly_in(folder) & CHANGES
-            if effects.on(folder) & (Effect.AROUND | Effect.ABOVE):
-                effect |= Effect.ABOVE
+            folder = place.rpartition("/")[0]
+            if found := effects.on(place) or effects.below(place):
+                effect |= found | effects.below(place)
+            if folder not in folders:
+                folders.add(folder)
+                effect |= _from_folder(effects, folder)
         if effect & CHANGES:
             return False
         if len(own) > MOST_STAGED or effect & Effect.ABOVE:
@@ -241,6 +251,8 @@ class OwnInputs:
             return bool(effect & ~Effect.SCRIPTED) or any(
                 os.path.isdir(path) and not self._is_small(path) for path in own
             )
+        if effect & Effect.ARCHIVE and sum(map(_size, own)) > _LARGEST_COPIED_TO_ARCHIVE:
+            return True
         return any(self._is_awkward(path, effect) for path in own)
 
     def _is_small(self, folder: str) -> bool:
@@ -299,7 +311,8 @@ class OwnInputs:
         return self._keys[above] + path[len(above) :] if above else ""
 
     def _effect_on(self, path: str) -> Effect:
-        return self._effects.on(path) | self._lessons[self._key_of(path)]
+        of_folder = self._effects.on(os.path.dirname(path)) & (Effect.INSPECT | Effect.ARCHIVE)
+        return self._effects.on(path) | of_folder | self._lessons[self._key_of(path)]
 
     def _lessons_of(self, word: str) -> Iterator[tuple[str, Effect]]:
         """What follows from a refused change to the file that a word in a message names."""
@@ -338,6 +351,20 @@ class OwnInputs:
             there = sought.intersection(_names(self._sources[folder], None) or ()) if sought else ()
             if any(f"{folder}/{each}" not in self._keys for each in there):
                 yield name, Effect.AROUND
+
+
+def _from_folder(effects: Effects, folder: str) -> Effect:
+    """What is done to a folder, or to other files in it, as far as it matters to an input there."""
+    on, inside = effects.on(folder), effects.directly_in(folder)
+    if not (on or inside):
+        return Effect.NONE
+    above = Effect.ABOVE if on & (Effect.AROUND | Effect.ABOVE) else Effect.NONE
+    return inside & CHANGES | on & (Effect.INSPECT | Effect.ARCHIVE) | above
+
+
+def _size(path: str) -> int:
+    inside = (entry.path for entry in members(path) or () if entry.is_file())
+    return sum(map(os.path.getsize, inside)) if os.path.isdir(path) else os.path.getsize(path)
 
 
 def _names(folder: str, most: int | None) -> list[str] | None:

@@ -66,27 +66,30 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
         lessons = Lessons(self._run, attempt)
-        while True:
-            command, own, values = self._prepare(task, attempt, lessons)
-            code, wanted = _execute(command, own, attempt)
-            if not lessons.start_over(own.refusals(code, wanted)):
-                break
-        outputs: list[str] = []
+        while not self._try(task, attempt, lessons):
+            continue
+
+    def forget(self) -> None:
+        self._large.clear()
+        self._companions.forget()
+
+    def _try(self, task: Task, attempt: Attempt, lessons: Lessons) -> bool:
+        """False if the command turned out to need other staging, and is to run again."""
+        command, own, values = self._prepare(task, attempt, lessons)
         try:
+            code, wanted = _execute(command, own, attempt)
+            if lessons.start_over(own.refusals(code, wanted)):
+                return False
             if wanted:
                 raise Originals.refusal(wanted)
             _judge(code, attempt)
             lessons.keep()
             self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
             self._collect(task, attempt, values | provide(task, attempt, code), own)
-            outputs = attempt.output_paths
+            return True
         finally:
-            own.tidy(outputs)
-            self._evaluator.place = CommandPlace(self._run, attempt.folder)
-
-    def forget(self) -> None:
-        self._large.clear()
-        self._companions.forget()
+            own.tidy(attempt.output_paths)
+            self._evaluator.place = CommandPlace(self._run, attempt.folder)  # lets go of the inputs
 
     def _prepare(
         self, task: Task, attempt: Attempt, lessons: Lessons

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hpcwdl.staging.effects import Effect
 from hpcwdl.staging.forecast import forecast
 
+TAR = Effect.INSPECT | Effect.ARCHIVE
 FILES = {"/lists/all": "/in/a.gz\n/in/b.gz\n", "/in/run.sh": '#!/bin/sh\ngunzip "$1"\n'}
 
 
@@ -73,10 +74,11 @@ def test_a_command_that_only_reads(script):
         ("ln /in/a x", "/in/a", Effect.LINK),
         ("gunzip /in/a.gz", "/in/a", Effect.MAKE),
         ("bwa index /in/a", "/in/a.bwt", Effect.EDIT),
-        ("stat -c %s /in/a; tar czf x.tgz -C /in a; cp -r /in/a .", "/in/a", Effect.INSPECT),
-        ("mkdir pack; mv /in/a /in/b pack; tar -czf pack.tgz pack", "/in/a", Effect.MOVE | Effect.INSPECT),
-        ("tar -cf a.tar -T /lists/all", "/in/a.gz", Effect.INSPECT),
-        ("tar -cf a.tar --files-from=/lists/all", "/in/a.gz", Effect.INSPECT),
+        ("stat -c %s /in/a; tar czf x.tgz -C /in a; cp -r /in/a .", "/in/a", TAR),
+        ("mkdir pack; mv /in/a /in/b pack; tar -czf pack.tgz pack", "/in/a", Effect.MOVE | TAR),
+        ("mkdir d; mv /in/a d; grep -rl x d", "/in/a", Effect.MOVE | Effect.INSPECT),
+        ("tar -cf a.tar -T /lists/all", "/in/a.gz", TAR),
+        ("tar -cf a.tar --files-from=/lists/all", "/in/a.gz", TAR),
         ("python3 - /in/a <<END\nimport tarfile\nEND", "/in/a", Effect.INSPECT | Effect.SCRIPTED),
         ("cat > x.R <<END\nnormalizePath('/in/a')\nEND", "/in/a", Effect.INSPECT | Effect.SCRIPTED),
         ("/opt/index.py --ref=/in/a", "/in/a", Effect.SCRIPTED),

@@ -101,6 +101,19 @@ def test_a_change_that_cannot_be_stopped_fails_the_shard(on_host, command, site,
     assert (error["errorType"], f"{file} {what}" in error["reason"]) == ("InputError", True)
 
 
+def test_a_write_to_the_originals_own_path_is_stopped(on_host):
+    file = on_host.put("a", "a")
+    (error,) = on_host.submit(on_host.task("t", f"echo x >> {file}"), f"f={file}", check=1).values()
+    assert (f"could change the input {file}" in error["reason"], file.read_text()) == (True, "a")
+
+
+def test_a_command_may_write_to_a_file_beside_an_input_by_its_own_path(on_host):
+    file, log = on_host.put("a.fa"), on_host.put("a.log")
+    (on_host.folder / "t.wdl").write_text("version 1.1\n" + on_host.task("t", f"echo end >> {log}"))
+    on_host.command("submit", "t.wdl", f"f={file}", "--dir", "run", "--wait")
+    assert (log.read_text().count("end"), on_host.tries()) == (1, [1])
+
+
 def test_another_programs_write_beside_an_input_is_no_fault(on_host):
     file, log = on_host.put("a.fa"), on_host.put("a.log")
     (on_host.folder / "t.wdl").write_text(
