@@ -27,7 +27,8 @@ class CommandPaths:
     @cached_property
     def _mounts(self) -> dict[str, Mount]:
         tmpdir, own = self._attempt.tmpdir, self._attempt.folder.path
-        mounts = self._attempt.mounts() or [Mount("", ""), Mount(tmpdir, tmpdir, temporary=True)]
+        on_host = [Mount("", ""), Mount(tmpdir, tmpdir, temporary=True)]
+        mounts = self._attempt.mounts() if self._attempt.images else on_host
         return {mount.target: mount for mount in (*mounts, Mount(own, own))}
 
     @cached_property

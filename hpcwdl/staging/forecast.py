@@ -91,10 +91,8 @@ class _Programs:
         elif program == "find":
             return self._find(arguments, variables)
         elif _LANGUAGES.fullmatch(program):
-            self._code(
-                "\n".join([*arguments, *(self._read(self._absolute(a)) or "" for a in arguments[:1])]),
-                arguments,
-            )
+            first, *given = list(dropwhile(lambda word: word.startswith("-"), arguments)) or [""]
+            self._code(self._read(self._absolute(first)) or first, [word for word in given if word != "-"])
         elif program == "cat" and arguments[:1] == ["-c"]:  # a here-document, which is often a script
             self._code(arguments[1], [])
         if _SCRIPT.fullmatch(program) or (program in _SHELLS and "-c" not in arguments):
@@ -158,6 +156,7 @@ class _Programs:
 
     def _code(self, text: str, arguments: list[str]) -> None:
         """Python, Perl or R. Only paths that are spelt out, given as arguments or in a list are seen."""
+        text = _spelt_out(text, arguments)
         for effect, pattern in _IN_CODE:
             self._note(pattern.findall(text), effect)
         paths = re.findall(_PATH, text) + _values(arguments)
@@ -275,6 +274,18 @@ class _Programs:
         if program in ("cat", "sort", "uniq", "head", "tail", "cut", "grep", "tr"):
             return piped + [word for each in operands[-3:] for word in self.read(each)]
         return []
+
+
+def _spelt_out(code: str, arguments: list[str]) -> str:
+    """With paths in the place of the script's arguments, and of the variables that are set to one."""
+
+    def argument(match: re.Match[str]) -> str:
+        position = int(match[2]) - (match[1] != "$ARGV")
+        return f'"{arguments[position]}"' if 0 <= position < len(arguments) else match[0]
+
+    code = re.sub(r"(sys\.argv|\$ARGV|\bargs)\[(\d{1,3})\]", argument, code)
+    paths = dict(re.findall(r"(?<![\w$])(\$?\w+) *(?:=|<-) *(?:Path\()?" + _PATH, code))
+    return re.sub(r"\$?\w+(?= *[,)])", lambda m: f'"{paths[m[0]]}"' if m[0] in paths else m[0], code)
 
 
 def _values(arguments: list[str]) -> list[str]:

@@ -51,10 +51,10 @@ class Tasks:
             f'runtime {{ memory: "256 MiB" {runtime} }} output {{ {outputs} }} }}\n'
         )
 
-    def submit(self, text, *arguments, site="", check=True):
+    def submit(self, text, *arguments, site="", linger=0, check=True):
         """The outputs by their last names, or the failed shards. The user's files must not have changed."""
         (self.folder / "w.wdl").write_text(f"version 1.2\n{text}")
-        (self.folder / "site.toml").write_text(f"[node]\nlinger = 0\n{site}")
+        (self.folder / "site.toml").write_text(f"[node]\nlinger = '{linger}s'\n{site}")
         shutil.rmtree(self.run, ignore_errors=True)
         before = self.snapshot()
         options = ("--dir", self.run, "--site", "site.toml", "--max-parallel", 1, "--wait")

@@ -40,6 +40,8 @@ def effects(script, **env):
         "python3 <<'END'\nwith open('/in/a.gz', 'ab') as f: pass\nEND",
         """perl -e 'open(F, ">>", "/in/a.gz")'""",
         """Rscript -e 'cat("x", file="/in/a.gz", append=TRUE)'""",
+        """perl -e 'open(F, ">>", $ARGV[1]); print F 1' /in/b.gz /in/a.gz""",
+        "python3 - /in/a.gz <<END\npath = sys.argv[1]\nf = open(path, 'r+b')\nEND",
         "dd if=/dev/zero of=/in/a.gz conv=notrunc",
     ],
 )

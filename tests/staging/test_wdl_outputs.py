@@ -52,3 +52,12 @@ def test_links_in_a_directory_output_resolve_afterwards(tasks):
     for folder in (got["d"], copied):
         for name in ("sub/scratch", "tree/r", "up", "hop", "input", "inner"):
             assert Path(folder, name).read_text().strip() == "r"
+
+
+def test_a_shard_on_the_host_after_one_in_a_container(contained, on_host, stale):
+    text = contained.task("first", "true", "") + on_host.task(
+        "t", "", "", f'String s = read_string("{stale}")'
+    )
+    text += "workflow w { call first  call t after first  output { String s = t.s } }"
+    assert contained.submit(text, linger=30) == {"s": "the node's"}
+    assert len(list(contained.run.glob("jobs/*/*.journal"))) == 1
