@@ -100,7 +100,8 @@ def pull(
     kind, submission = identify(Submission([Path(file)], inputs=given, task=task))
     settings, problems, images = load_site(optional_path(site)), Problems(), []
     store = ImageStore(settings.containers, os.environ, notify or ignore)
-    for names in dict.fromkeys(front_end(kind).images(submission, settings)):
+    of_the_site = [(table.container,) for table in settings.tasks.values() if table.container]
+    for names in dict.fromkeys([*front_end(kind).images(submission, settings), *of_the_site]):
         try:
             images.append(store.obtain(names))
         except ShardError as error:

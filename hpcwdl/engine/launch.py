@@ -45,7 +45,7 @@ def vet(engine: Engine, foreseen: Sequence[Shard]) -> None:
     # Here there is a network, which the helper job that meets these calls may lack.
     for shard in (later for later in foreseen if later.call not in engine.tally.calls):
         try:
-            engine.intake.obtain_images(shard)
+            engine.intake.obtain_images(override(context.site, shard))
         except ShardError as error:
             context.notify(f"{shard.call} will fail unless this is mended: {error}")
 

@@ -139,6 +139,7 @@ def test_the_site_chooses(tasks):
 def test_the_site_names_an_image_for_a_task_that_has_none(on_host, contained):
     site = f'[tasks.t]\ncontainer = "{contained.image}"'
     assert on_host.submit(on_host.task("t", "cat /etc/of-the-image", ""), site=site) == {"said": "image"}
+    assert str(contained.image) in on_host.command("pull", "w.wdl", "--site", "site.toml").stdout
 
 
 @pytest.mark.parametrize("crowd", [0, 40])
