@@ -126,6 +126,18 @@ task move_then_tar {
   meta { expected: { said: ["two"] } }
 }
 
+task tar_listed_files {
+  input { Array[File] lanes }
+  command <<<
+    set -euo pipefail
+    tar -cf lanes.tar -T ~{write_lines(lanes)}
+    tar -xOf lanes.tar
+  >>>
+  output { Array[String] said = read_lines(stdout()) }
+  runtime { docker: "tools" }
+  meta { expected: { said: ["one", "two"] } }
+}
+
 task move_index_beside_bam {
   input { File bam  File distant_bai }
   command <<<
