@@ -8,12 +8,15 @@ from importlib import import_module
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from hpcwdl.cache.identity import Identities
+from hpcwdl.cache.mentions import paths_in_value
+from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Describer, Description, Given
 from hpcwdl.model import Image, Json, Request, Shard
 from hpcwdl.store import values
-from hpcwdl.store.companions import Companions, data_names, is_index_of
+from hpcwdl.store.companions import Companions, is_index_of
 from hpcwdl.store.files import publish, read_bytes
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo
@@ -86,6 +89,12 @@ class Fingerprinter:
             path for given in description.inputs.values() for paths in self._paths(given) for path in paths
         ]
 
+    def reached(self, given: Given) -> list[str]:
+        """Those of one input, and the paths of this run that stand in its strings."""
+        declared, named = self._paths(given)
+        in_strings = paths_in_value(self.identities, values.unstow(self.run, given.value))
+        return list(dict.fromkeys([*declared, *named, *in_strings]))
+
     def marks(self, given: Given, shard: Shard, description: Description) -> Iterator[Mark]:
         """Of the files in an input that no shard of this run made. A missing file has none."""
         declared, named = self._paths(given)
@@ -130,12 +139,22 @@ class Fingerprinter:
     def packed(self, marks: Iterable[Mark]) -> Json:
         return values.stow(self.run, " ".join(mark for mark, _ in marks))
 
-    def record_outputs(self, shard: Shard, folder: ShardFolder, result: Finished) -> None:
-        """Stamp its outputs, and the indexes that lie undeclared beside them."""
+    def record_outputs(self, shard: Shard, folder: ShardFolder, result: Finished, readable: float) -> None:
+        """Stamp its outputs and their side files. Up to `readable` bytes of them are read whole."""
         places = [*result.output_paths, *filter(is_url, self.describer(shard.kind).delivered(result.outputs))]
-        places += undeclared_indexes(folder, result.output_paths)
+        places += find_side_files(self.identities, folder, result, indexes_only=shard.kind != "wdl")
         stamps = ((place, self.stamp_output(folder, place)) for place in dict.fromkeys(places))
         result.output_stamps = {place: found for place, found in stamps if found}
+        for place, found in sorted(result.output_stamps.items(), key=lambda item: item[1].size):
+            if found.whole or place.startswith("/") or is_url(place):
+                continue
+            real = os.path.realpath(f"{folder.path}/{place}")
+            if not real.startswith(f"{folder.path}/"):  # a link to an input, which the fingerprint covers
+                result.output_stamps[place] = replace(found, whole=self._digest(real))
+            elif (readable := readable - found.size) >= 0:
+                with suppress(OSError):
+                    whole = content_digest(real, f"{self.run.path}/")
+                    result.output_stamps[place] = replace(found, whole=whole)
 
     def stamp_output(self, folder: ShardFolder, place: str) -> Stamp | None:
         if is_url(place):
@@ -206,16 +225,6 @@ class Fingerprinter:
             make_once(path, lambda draft: publish(draft, msgspec.json.encode(look())))
             return msgspec.json.decode(read_bytes(path))
         return look()
-
-
-def undeclared_indexes(folder: ShardFolder, outputs: list[str]) -> list[str]:
-    declared, found = set(outputs), []
-    for parent in dict.fromkeys(os.path.dirname(path) for path in outputs if path.startswith("work/")):
-        with suppress(OSError):
-            for name in os.listdir(f"{folder.path}/{parent}"):
-                if any(f"{parent}/{data}" in declared for data in data_names(name)):
-                    found.append(f"{parent}/{name}")
-    return found
 
 
 def _scope(shard: Shard) -> str:

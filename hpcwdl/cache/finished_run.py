@@ -6,6 +6,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.cache.side_files import companions_by_output
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import read_info
@@ -19,6 +20,7 @@ class Condition(Struct):
     changed: list[str] = []
     gone: list[str] = []  # from the shard's own folder
     gone_elsewhere: list[str] = []  # from outside the run
+    incomplete: list[str] = []  # an undeclared companion is gone, so no command may be given them
 
 
 class FinishedRun:
@@ -51,8 +53,15 @@ class FinishedRun:
             now, is_own = self.fingerprinter.stamp_output(folder, place), not _is_elsewhere(place)
             if now is None or (is_own and self._was_cleaned(f"{folder.path}/{place}", before, now)):
                 (condition.gone if is_own else condition.gone_elsewhere).append(place)
-            elif now != before and not self._is_link_to_remade(f"{folder.path}/{place}", before, now):
+            elif not (
+                now.looks_like(before) or self._is_link_to_remade(f"{folder.path}/{place}", before, now)
+            ):
                 condition.changed.append(place)
+        if gone := set(condition.gone):
+            beside = companions_by_output(folder, result.finished)
+            condition.incomplete = [
+                place for place in sorted(beside.keys() - gone) if not gone.isdisjoint(beside[place])
+            ]
         return condition
 
     def _was_cleaned(self, path: str, before: Stamp, now: Stamp) -> bool:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, cast
 
 import msgspec
 
-from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter, undeclared_indexes
+from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter
+from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Description, Given
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
@@ -141,9 +142,10 @@ class _Converter:
         paths = {place: os.path.join(folder.path, place) for place in finished.output_paths}
         intact = _stamp(map(paths.__getitem__, finished.output_paths)) == finished.format_1_output_stamp
         some_gone = not all(map(os.path.exists, paths.values()))
-        paths |= {
-            place: f"{folder.path}/{place}" for place in undeclared_indexes(folder, finished.output_paths)
-        }
+        beside = find_side_files(
+            self._fingerprinter.identities, folder, finished, indexes_only=shard.kind != "wdl"
+        )
+        paths |= {place: f"{folder.path}/{place}" for place in beside}
         for place, path in paths.items():
             old = (
                 some_gone

@@ -4,21 +4,23 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec import Struct
 
 from hpcwdl.cache.identity import Identities, spellings
+from hpcwdl.model import Json
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.files import read_bytes
 
 SEARCHED_BYTES = 4 << 20  # at the start of a text
 REWRITTEN_BYTES = 64 << 20
-_FIRST_BYTES = 64 << 10
+FIRST_BYTES = 64 << 10
 # Comments, and the headers of SAM and FASTA. No tool opens a path there, and an index may count their bytes.
 _HEADER = re.compile(r"#|@[A-Z]{2}\t|>\S")
 _FIELD_ENDS = re.compile(r"[\t,\"'\0]")
+_WORD_ENDS = re.compile(r"[\s=,;\"']")
 _WORDS_OF_AN_ENTRY = 3  # as in "-I PATH" or "SAMPLE LANE PATH"; a longer line is a sentence
 CHECKSUM = re.compile(r"\b[0-9a-f]{32,64}\b")
 
@@ -32,16 +34,16 @@ class Sample(Struct):
     is_plain: bool  # it is text, and not packed
 
 
-def read_start(path: str) -> Sample:
+def read_start(path: str, searched: int = SEARCHED_BYTES) -> Sample:
     with open(path, "rb") as stream:
-        start = stream.read(_FIRST_BYTES)
+        start = stream.read(FIRST_BYTES)
         if start.startswith(b"\x1f\x8b"):
             with suppress(zlib.error):
-                start = zlib.decompressobj(wbits=31).decompress(start, SEARCHED_BYTES)
+                start = zlib.decompressobj(wbits=31).decompress(start, searched)
             return Sample(os.fsdecode(start), False)
         if b"\0" in start:
             return Sample(os.fsdecode(start), False)
-        return Sample(os.fsdecode(start + stream.read(SEARCHED_BYTES - len(start))), True)
+        return Sample(os.fsdecode(start + stream.read(searched - len(start))), True)
 
 
 def telling_lines(identities: Identities, path: str, start: Sample) -> list[str]:
@@ -65,6 +67,28 @@ def listed_paths(identities: Identities, lines: Iterable[str]) -> list[str]:
         fields = [*_FIELD_ENDS.split(line), *(words if len(words) <= _WORDS_OF_AN_ENTRY else ())]
         paths += filter(identities.is_own, map(str.strip, fields))
     return paths
+
+
+def listed_in(identities: Identities, path: str, searched: int = SEARCHED_BYTES) -> Iterator[str]:
+    """The paths of the run that a file lists. A text that starts as a list is read to its end."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            start = read_start(path, searched)
+            listed = listed_paths(identities, telling_lines(identities, path, start))
+            if listed and start.is_plain and os.path.getsize(path) > searched:
+                start = read_start(path, REWRITTEN_BYTES)
+                listed = listed_paths(identities, telling_lines(identities, path, start))
+            yield from listed
+
+
+def paths_in_value(identities: Identities, value: Json) -> Iterator[str]:
+    """The paths of the run in its strings, whatever their type: a File may be passed on as a String."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from paths_in_value(identities, item)
+    elif isinstance(value, str) and identities.run.path in value:
+        words = [value, *value.splitlines(), *_WORD_ENDS.split(value)]
+        yield from filter(identities.is_own, dict.fromkeys(words))
 
 
 def relocated(identities: Identities, text: str, new_run: str, relocate: Relocate) -> str | None:

@@ -3,46 +3,84 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 
-from hpcwdl.cache.identity import Identities
+from hpcwdl.cache import mentions
+from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.description import Description, Given
 from hpcwdl.store.companions import Companions
-from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.files import unique_name
 from hpcwdl.store.stamps import entries
-from hpcwdl.store.values import digest
+from hpcwdl.store.values import digest, reference
+from hpcwdl.transfer.once import make_once
 
 LARGEST_COPIED = 1 << 30
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
-def protect_reused(identities: Identities, paths: Iterable[str]) -> None:
-    """For the inputs of a command on the host. A container cannot write to its inputs."""
-    companions = Companions()
-    for path in paths:
-        if (folder := identities.shard_of(path)) and os.path.exists(identities.run.shard(folder).origin):
-            inside = (member for _, member, _ in entries(path, f"{identities.run.path}/"))
-            for each in (path, *companions.of(path), *inside):
-                if identities.is_own(real := os.path.realpath(each)) and os.path.isfile(real):
-                    _protect(real, identities.run)
+class ReusedFiles:
+    """Protects those that a command on the host can reach. A container cannot write to its inputs."""
 
+    def __init__(self, fingerprinter: Fingerprinter) -> None:
+        self._fingerprinter = fingerprinter
+        self._identities = fingerprinter.identities
+        self._run = fingerprinter.run
+        self._companions = Companions()
+        self._is_reused = lru_cache(4096)(lambda folder: os.path.exists(self._run.shard(folder).origin))
 
-def _protect(path: str, run: RunFolder) -> None:
-    """A copy takes the link's place. A file too large for that is made read-only, in both runs."""
-    status = os.stat(path)
-    if status.st_nlink == 1:
-        return
-    if status.st_size > LARGEST_COPIED:
-        if status.st_mode & _WRITABLE:
-            os.chmod(path, stat.S_IMODE(status.st_mode) & ~_WRITABLE)
-        return
-    from hpcwdl.transfer.once import make_once
+    def protect(self, description: Description) -> None:
+        """What many shards take, and is costly to go through, is done by the first of them."""
+        for given in description.inputs.values():
+            if large := reference(given.value):
+                self._once(large, partial(self._protect_input, given))
+            else:
+                self._protect_input(given)
 
-    def replace_by_copy(done: str) -> None:
+    def _protect_input(self, given: Given) -> None:
+        for path in self._fingerprinter.reached(given):
+            if not self._identities.shard_of(path):
+                continue
+            if os.path.isdir(path) or next(mentions.listed_in(self._identities, path), None):
+                self._once(path, partial(self._protect_all, [path]))
+            else:
+                self._protect_files([path, *self._companions.of(path)])
+
+    def _protect_all(self, pending: list[str]) -> None:
+        """With their companions, what is in them and what they list."""
+        known = set(pending)
+        while pending:
+            path = pending.pop()
+            inside = [member for _, member, _ in entries(path, f"{self._run.path}/")]
+            self._protect_files([path, *self._companions.of(path), *inside])
+            for file in inside or [path]:
+                listed = set(filter(self._identities.shard_of, mentions.listed_in(self._identities, file)))
+                pending += listed - known
+                known |= listed
+
+    def _protect_files(self, paths: Iterable[str]) -> None:
+        """A copy takes a link's place. A file too large for that is made read-only, in both runs."""
+        for path in map(os.path.realpath, paths):
+            folder = self._identities.shard_of(path)
+            if not (folder and self._is_reused(folder) and os.path.isfile(path)):
+                continue
+            status = os.stat(path)
+            if status.st_nlink > 1 and status.st_size <= LARGEST_COPIED:
+                self._once(f"{path} {status.st_ino}", partial(self._replace_by_copy, path))
+            elif status.st_nlink > 1 and status.st_mode & _WRITABLE:
+                os.chmod(path, stat.S_IMODE(status.st_mode) & ~_WRITABLE)
+
+    def _replace_by_copy(self, path: str) -> None:
         if os.stat(path).st_nlink > 1:
-            shutil.copy2(path, copy := f"{done}-copy")
+            shutil.copy2(path, copy := f"{self._run.cache}/copied/.draft-{unique_name()}")
             os.replace(copy, path)
-        os.mkdir(done)
 
-    # Many shards may take the file at the same moment, and one copy is enough.
-    os.makedirs(markers := f"{run.cache}/copied", exist_ok=True)
-    make_once(f"{markers}/{digest(os.fsencode(f'{path} {status.st_ino}'))}", replace_by_copy)
+    def _once(self, subject: str, work: Callable[[], None]) -> None:
+        def work_and_mark(marker: str) -> None:
+            work()
+            os.mkdir(marker)
+
+        marker = f"{self._run.cache}/copied/{digest(os.fsencode(subject))}"
+        if not os.path.exists(marker):
+            os.makedirs(os.path.dirname(marker), exist_ok=True)
+            make_once(marker, work_and_mark)

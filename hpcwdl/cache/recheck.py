@@ -64,9 +64,8 @@ class _Check:
                 self._outdated.update(filter(self._is_own, description.writes if description else ()))
             else:
                 stamps = result.finished.output_stamps
-                findings.gone |= {
-                    f"{folder.path}/{p}": stamps[p].size for p in condition.gone + result.finished.tied
-                }
+                missing = condition.gone + condition.incomplete + result.finished.tied
+                findings.gone |= {f"{folder.path}/{place}": stamps[place].size for place in missing}
         return findings
 
     def _is_own(self, path: str) -> bool:

@@ -1,6 +1,9 @@
 """Noting, on the node, what a shard was given and what it made."""
 
+import time
 from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from hpcwdl.cache.fingerprints import Fingerprinter
 from hpcwdl.description import Description
@@ -9,6 +12,16 @@ from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
+
+if TYPE_CHECKING:
+    from hpcwdl.cache.own_copies import ReusedFiles
+
+# Only a digest of every byte shows that a file which is made again has come out the same. Reading them adds a
+# small share to a shard's time; a larger one outside a scatter, where many shards may depend on the file.
+_READ_AT_LEAST = 16 << 20
+_READ_PER_SECOND_SCATTERED = 1 << 20
+_READ_PER_SECOND_ALONE = 16 << 20
+_MORE_FOR_A_LATER_ATTEMPT = 8  # which may be faster than the one that it is compared with
 
 
 class Recorder:
@@ -19,6 +32,7 @@ class Recorder:
         self._reuses = bool(info.reuse)
         self._fingerprinter = Fingerprinter(run, info)
         self._description: Description | None = None
+        self._began = 0.0
 
     def begin(self, ticket: Ticket, result: Finished) -> None:
         shard, self._description = ticket.shard, None
@@ -28,15 +42,23 @@ class Recorder:
         if self._description is None or shard.details.get("deliver") is False:  # `debug` records nothing
             return
         if self._reuses and not ticket.images:
-            from hpcwdl.cache.own_copies import protect_reused
-
-            protect_reused(self._fingerprinter.identities, self._fingerprinter.paths(self._description))
+            self._reused_files.protect(self._description)
         result.fingerprint = self._fingerprinter.take(
             shard, self._description, ticket.images, ticket.requested
         )
+        self._began = time.monotonic()
 
     def end(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
         """After a success."""
         if self._description and result.fingerprint:
             self._fingerprinter.add_urls(result.fingerprint, self._description)
-            self._fingerprinter.record_outputs(ticket.shard, folder, result)
+            rate = _READ_PER_SECOND_SCATTERED if ticket.shard.index else _READ_PER_SECOND_ALONE
+            readable = _READ_AT_LEAST + rate * (time.monotonic() - self._began)
+            readable *= _MORE_FOR_A_LATER_ATTEMPT if ticket.tries.serial else 1
+            self._fingerprinter.record_outputs(ticket.shard, folder, result, readable)
+
+    @cached_property
+    def _reused_files(self) -> "ReusedFiles":
+        from hpcwdl.cache.own_copies import ReusedFiles
+
+        return ReusedFiles(self._fingerprinter)

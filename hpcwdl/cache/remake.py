@@ -15,14 +15,15 @@ from msgspec.structs import replace
 
 from hpcwdl.cache import mentions
 from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.cache.side_files import companions_by_output
 from hpcwdl.model import Shard
 from hpcwdl.store import ledger
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.seen import gone_around
-from hpcwdl.store.stamps import entries
+from hpcwdl.store.seen import gone_around, lacking
+from hpcwdl.store.stamps import Stamp, entries, stamp
 from hpcwdl.store.values import reference
 
 
@@ -39,48 +40,33 @@ class Needs:
         self._whole: set[str] = set()  # large values with nothing gone
 
     def of(self, shard: Shard) -> list[str]:
-        description, needed = self._fingerprinter.describe(shard), []
-        for name, given in description.inputs.items():
+        needed = []
+        for given in self._fingerprinter.describe(shard).inputs.values():
             if (large := reference(given.value)) not in self._whole:
-                paths = self._fingerprinter.paths(replace(description, inputs={name: given}))
-                paths += self._paths_in_text(shard, name)
-                made = filter(self._identities.shard_of, dict.fromkeys(paths))
+                made = filter(self._identities.is_own, self._fingerprinter.reached(given))
                 found = [each for path in made for each in self._for_file(path)]
                 needed += found
                 if large and not found:
                     self._whole.add(large)
         return needed
 
-    def _paths_in_text(self, shard: Shard, name: str) -> list[str]:
-        """A File may have been passed on as a String."""
-        value = shard.inputs.get(name.partition(" ")[2])
-        texts = value if isinstance(value, list) else [value]
-        words = (
-            word
-            for text in texts
-            if isinstance(text, str)
-            for word in (text, *text.replace("=", " ").split())
-        )
-        return list(filter(self._identities.is_own, words))
-
     def _needed_with(self, path: str) -> Iterator[str]:
         """The file itself, the files that it lists, and its indexes."""
-        if missing := list(gone_around(path, self._gone)):
+        if missing := self._missing(path):
             yield from missing
-        elif os.path.isdir(path):
-            for _, member, _ in entries(path, None):
-                yield from self._listed_in(member)
-        else:
-            yield from self._listed_in(path)
+        elif self._identities.shard_of(path):
+            for file in [member for _, member, _ in entries(path, None)] or [path]:
+                for listed in mentions.listed_in(self._identities, file):
+                    for each in {listed, os.path.realpath(listed)}:
+                        yield from self._missing(each)
         yield from self._indexes_of(path)
 
-    def _listed_in(self, path: str) -> Iterator[str]:
-        with suppress(OSError):
-            if os.path.isfile(path):
-                lines = mentions.telling_lines(self._identities, path, mentions.read_start(path))
-                for listed in mentions.listed_paths(self._identities, lines):
-                    for each in {listed, os.path.realpath(listed)}:
-                        yield from gone_around(each, self._gone)
+    def _missing(self, path: str) -> list[str]:
+        """A file that has outlasted the rest of an output folder can serve without it."""
+        around = list(gone_around(path, self._gone))
+        if around and self._identities.shard_of(path) and os.path.isfile(path):
+            return [each for each in around if each == path or not lacking(each, self._gone)]
+        return around
 
     def _indexes_of(self, path: str) -> list[str]:
         for index in islice(reversed(self._gone), max(0, len(self._gone) - self._indexed)):
@@ -95,33 +81,47 @@ def restore(run: RunFolder, withdrawn: ledger.Withdrawn, folder: str, new: Finis
     """Given the attempt in `folder`, which has made the withdrawn shard's outputs again."""
     old = withdrawn.result
     assert old
-    before, home = old.finished, run.shard(old.ticket.folder).path
+    before, home = old.finished, run.shard(old.ticket.folder)
     same = {
         place: found
         for place, found in new.output_stamps.items()
-        if place in before.output_stamps and found.has_content_of(before.output_stamps[place])
+        if place in before.output_stamps and found.is_proven_equal_to(before.output_stamps[place])
     }
+    beside = companions_by_output(home, before)
+    needed = {path.removeprefix(f"{home.path}/") for path in withdrawn.needed}
+    needed.update([other for place in needed for other in beside.get(place, ())])
     first, second = before.fingerprint, new.fingerprint
     unchanged = first and second and (first.parts, first.files) == (second.parts, second.files)
-    if not (unchanged and all(path.removeprefix(f"{home}/") in same for path in withdrawn.needed)):
+    if not (unchanged and needed <= same.keys()):
         return ledger.Remade(withdrawn.key)
-    restored = {
-        place: found
-        for place, found in same.items()
-        if f"{home}/{place}" in withdrawn.needed or not os.path.exists(os.path.join(home, place))
-    }
+    # An output that would lack a companion stays gone.
+    whole = [place for place in same if all(other in same for other in beside.get(place, ()))]
+    restored = [
+        place for place in whole if place in needed or not os.path.exists(os.path.join(home.path, place))
+    ]
     try:
         for place in restored:
-            _put_back(os.path.join(run.shard(folder).path, place), os.path.join(home, place))
+            _put_back(os.path.join(run.shard(folder).path, place), os.path.join(home.path, place))
     except OSError:
         return ledger.Remade(withdrawn.key)
+    # Putting a folder back also replaces the outputs in it, and putting a file back changes its folder.
+    stamps = dict(_restamped(run, home.path, same))
+    if not stamps.keys() >= set(restored):
+        return ledger.Remade(withdrawn.key)
     tied = [place for place in before.tied if place not in restored]
-    finished = replace(before, output_stamps=before.output_stamps | restored, tied=tied)
+    finished = replace(before, output_stamps=before.output_stamps | stamps, tied=tied)
     # The next attempt must not get the folder of the one that has just ended.
     ticket = replace(old.ticket, tries=replace(old.ticket.tries, serial=_serial(folder)))
     return ledger.Remade(
-        withdrawn.key, replace(old, ticket=ticket, finished=finished), [f"{home}/{p}" for p in restored]
+        withdrawn.key, replace(old, ticket=ticket, finished=finished), [f"{home.path}/{p}" for p in restored]
     )
+
+
+def _restamped(run: RunFolder, home: str, same: dict[str, Stamp]) -> Iterator[tuple[str, Stamp]]:
+    for place, made in same.items():
+        now = stamp(os.path.join(home, place), f"{run.path}/")
+        if now and now.has_content_of(made):
+            yield place, replace(now, whole=made.whole)
 
 
 def _serial(folder: str) -> int:

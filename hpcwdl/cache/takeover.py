@@ -76,10 +76,11 @@ class Takeover:
         for place in present:
             path = f"{draft}/{place}"
             if place not in unfit and (self._contents or self._copied or os.path.isdir(path)):
-                finished.output_stamps[place] = (
-                    stamp(path, f"{self._run.path}/") or finished.output_stamps[place]
-                )
-        missing = [*condition.gone, *unfit, *tied]
+                before = finished.output_stamps[place]
+                now = stamp(path, f"{self._run.path}/") or before
+                rewritten = self._contents and any(real in self._contents for real in self._files_of(place))
+                finished.output_stamps[place] = now if rewritten else replace(now, whole=before.whole)
+        missing = [*condition.gone, *condition.incomplete, *unfit, *tied]
         gone = {f"{self._to}/{place}": finished.output_stamps[place].size for place in missing}
         origin = self._source.execution(self._old)
         result = replace(self._old, ticket=self._ticket, finished=finished, origin=origin, reused=True)

@@ -8,15 +8,19 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from hpcwdl.cache.identity import Identities
+from hpcwdl.cache.mentions import listed_in, paths_in_value
+from hpcwdl.cache.side_files import is_working_folder, undeclared_companions
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
-from hpcwdl.store.companions import data_names
+from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.seen import read_seen
+from hpcwdl.store.stamps import entries
 
 _MOST_LINKS = 40  # in one path, as on Linux
 
@@ -30,25 +34,27 @@ class Cleaned(Struct):
 
 
 def clean_run(run: RunFolder, *, dry_run: bool = False) -> Cleaned:
-    """Remove what shards left in their folders, but for logs, final outputs and what those link to.
+    """Remove what shards left in their folders, but for logs, final outputs and what those rely on.
 
     Of a run that has not succeeded, all shards' outputs stay, since `resubmit` builds on them.
     """
     state = RunReader(run).tally.state
     if state is None:
         raise HpcwdlError(f"run {read_info(run).id} is still going; wait for it or cancel it first")
-    needed = _Needed(run)
-    if state == "succeeded":
-        needed.add_value(read_record(run.outputs, dict))
-    # With these, --reuse need not make a file again just for the workflow to read it.
-    needed.add_value([path for path in read_seen(run) if path.startswith(f"{run.calls}/")])
-    if not dry_run:
-        mark(run.cleaned)
-    folders = []
+    folders, declared, kept = [], set(), [read_record(run.outputs, dict)] if state == "succeeded" else []
     for folder, finished in ended_attempts(run, brief=state == "succeeded"):
         folders.append(folder)
+        declared.update(output_paths(folder, finished))
         if finished and state != "succeeded":
-            needed.add_value([finished.outputs, output_paths(folder, finished)])
+            kept.append(finished.outputs)
+    needed = _Needed(run, declared)
+    needed.add_value(kept if state == "succeeded" else [kept, list(declared)])
+    # With these, --reuse need not make a file again just for the workflow to read it.
+    for path in read_seen(run):
+        if path.startswith(f"{run.calls}/"):
+            needed.add(path, side_files=False)
+    if not dry_run:
+        mark(run.cleaned)
     sweeper = _Sweeper(needed, dry_run)
     for folder in folders:
         for entry in _listing(folder.path):
@@ -59,16 +65,19 @@ def clean_run(run: RunFolder, *, dry_run: bool = False) -> Cleaned:
 
 
 def _listing(folder: str) -> list[os.DirEntry[str]]:
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        return list(entries)
+    with suppress(FileNotFoundError), os.scandir(folder) as listing:
+        return list(listing)
     return []
 
 
 class _Needed:
     """The files and trees that must stay, and every link and folder on the way to them."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, declared: set[str]) -> None:
         self._run = run
+        self._declared = declared
+        self._identities = Identities(run, read_info(run))
+        self._companions = Companions()
         self.whole: set[str] = set()
         self.passed: dict[str, str] = {}  # with where each really leads
 
@@ -78,17 +87,31 @@ class _Needed:
         elif isinstance(value, list):
             for item in value:
                 self.add_value(item)
-        elif path := as_path(value):
-            self.add(path)
+        else:
+            for path in filter(None, {as_path(value), *paths_in_value(self._identities, value)}):
+                self.add(path, side_files=True)
 
-    def add(self, path: str) -> None:
-        pending = [path, *counterparts(self._run, path)]
+    def add(self, path: str, *, side_files: bool) -> None:
+        pending, known = [path, *counterparts(self._run, path)], set()
         while pending:
-            real = self._resolve("/", pending.pop(), _MOST_LINKS)
+            if (path := pending.pop()) in known:
+                continue
+            known.add(path)
+            real = self._resolve("/", path, _MOST_LINKS)
+            for each in {path, real} if side_files and path in self._declared else ():
+                if self._identities.is_own(each):
+                    pending += undeclared_companions(self._companions, each, self._declared)
             if real not in self.whole:
                 self.whole.add(real)
-                own = real.startswith(f"{self._run.path}/")
+                own = self._identities.is_own(real)
                 pending += _links_below(real) if own else counterparts(self._run, real)
+                pending += self._listed_by(real) if own and side_files else ()
+
+    def _listed_by(self, path: str) -> Iterator[str]:
+        for file in [member for _, member, _ in entries(path, None)] or [path]:
+            for listed in listed_in(self._identities, file):
+                if self._identities.shard_of(listed) and not is_working_folder(listed):
+                    yield listed
 
     def _resolve(self, folder: str, path: str, links_left: int) -> str:
         real = "" if path.startswith("/") else folder
@@ -155,10 +178,10 @@ class _Sweeper:
 
     def _remove_files(self, folder: str) -> list[str]:
         """Gives the folders in it that may hold more."""
-        entries = [entry for entry in _listing(folder) if entry.path not in self._needed.whole]
-        folders = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-        files = [e for e in entries if not e.is_dir(follow_symlinks=False) and not self._needed.holds(e)]
-        if entries and not self._dry_run and not os.access(folder, os.W_OK):
+        listing = [entry for entry in _listing(folder) if entry.path not in self._needed.whole]
+        folders = [entry.path for entry in listing if entry.is_dir(follow_symlinks=False)]
+        files = [e for e in listing if not e.is_dir(follow_symlinks=False) and not self._needed.holds(e)]
+        if listing and not self._dry_run and not os.access(folder, os.W_OK):
             os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)  # package managers leave read-only trees
         for entry in files:
             status = entry.stat(follow_symlinks=False)

@@ -1,9 +1,11 @@
 """The files that tools look for beside another, such as ref.fa.fai and ref.dict beside ref.fa."""
 
+import math
 import os
 import re
 import time
 from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import takewhile
 
 from hpcwdl.store.folder import RunFolder
@@ -45,24 +47,38 @@ class Companions:
 
     def __init__(self) -> None:
         self._listings: dict[str, tuple[list[str], float]] = {}  # sorted names, and when they expire
+        self._on_disk = True
+
+    @classmethod
+    def among(cls, paths: Iterable[str]) -> "Companions":
+        """Looks at these paths alone, which need not exist."""
+        known = cls()
+        known._on_disk = False
+        for folder, name in sorted(map(os.path.split, paths)):
+            known._listings.setdefault(folder, ([], math.inf))[0].append(name)
+        return known
 
     def of(self, path: str) -> list[str]:
         folder, name = os.path.split(path)
         stem = _STEM.fullmatch(name)
         if not stem:
             return []
-        names, prefix = self._names(folder), f"{stem[1]}."
-        following = map(names.__getitem__, range(bisect_left(names, prefix), len(names)))
-        alike = takewhile(lambda other: other.startswith(prefix), following)
+        alike = self.starting_with(folder, f"{stem[1]}.")
         paths = (os.path.join(folder, other) for other in alike if other != name)
-        return [other for other in paths if not os.path.exists(RunFolder(other).ledger)]
+        return [other for other in paths if not (self._on_disk and os.path.exists(RunFolder(other).ledger))]
+
+    def starting_with(self, folder: str, prefix: str) -> Iterable[str]:
+        """The names in a folder that do."""
+        names = self._names(folder)
+        following = map(names.__getitem__, range(bisect_left(names, prefix), len(names)))
+        return takewhile(lambda name: name.startswith(prefix), following)
 
     def forget(self) -> None:
         self._listings.clear()
 
     def _names(self, folder: str) -> list[str]:
         names, expiry = self._listings.get(folder, ([], 0))
-        if (began := time.monotonic()) >= expiry:
+        if self._on_disk and (began := time.monotonic()) >= expiry:
             try:
                 names = sorted(os.listdir(folder))
             except OSError:

@@ -133,3 +133,14 @@ def gone_around(path: str, gone: Mapping[str, int]) -> Iterator[str]:
         if path in gone:
             yield path
         path = path.rpartition("/")[0]
+
+
+def lacking(path: str, gone: Mapping[str, int]) -> list[str]:
+    """Those of `gone_around` that must be made again for the path to be whole.
+
+    An output that is all there counts as gone only for a command, as when it names another run's files.
+    """
+    if os.path.isfile(path):
+        return []
+    around = gone_around(path, gone)
+    return [each for each in around if not os.path.exists(each) or disk_size(each) < gone[each]]

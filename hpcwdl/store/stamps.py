@@ -14,6 +14,7 @@ from hpcwdl.store.values import digest
 PIECE_BYTES = 32 << 10  # read from a file's start, middle and end
 FILES_SAMPLED = 1000  # of one folder; the others count by name, size and time
 ANYWHERE = "/"
+ALL_SAMPLED = "="
 
 
 class Stamp(Struct, array_like=True, frozen=True, gc=False):
@@ -22,9 +23,17 @@ class Stamp(Struct, array_like=True, frozen=True, gc=False):
     size: int
     content: str  # a digest of pieces of it; of a folder's names and sizes too
     time: str
+    whole: str = ""  # a digest of every byte, if one was taken; ALL_SAMPLED where `content` is one
 
     def has_content_of(self, other: "Stamp") -> bool:
         return (self.size, self.content) == (other.size, other.content)
+
+    def looks_like(self, other: "Stamp") -> bool:
+        return self.has_content_of(other) and self.time == other.time
+
+    def is_proven_equal_to(self, other: "Stamp") -> bool:
+        """In content. Equal pieces do not show that."""
+        return self.has_content_of(other) and self.whole == other.whole != ""
 
 
 def stamp(path: str, follow: str | None = ANYWHERE) -> Stamp | None:
@@ -37,13 +46,14 @@ def stamp(path: str, follow: str | None = ANYWHERE) -> Stamp | None:
         return _stamp_folder(path, follow)
     if not S_ISREG(status.st_mode):  # a device's time says when it was last used
         return Stamp(0, "", "")
-    return Stamp(status.st_size, _sample(path, status), str(status.st_mtime_ns))
+    whole = ALL_SAMPLED if status.st_size <= 3 * PIECE_BYTES else ""
+    return Stamp(status.st_size, _sample(path, status), str(status.st_mtime_ns), whole)
 
 
-def content_digest(path: str) -> str:
+def content_digest(path: str, follow: str | None = ANYWHERE) -> str:
     """Of every byte of a file, or of every file of a folder."""
     total = blake2b(digest_size=10)
-    files = ((name, entry) for name, entry, status in entries(path) if S_ISREG(status.st_mode))
+    files = ((name, entry) for name, entry, status in entries(path, follow) if S_ISREG(status.st_mode))
     for name, file in files if os.path.isdir(path) else [("", path)]:
         with open(file, "rb") as stream:
             total.update(os.fsencode(f"{name}\0{os.fstat(stream.fileno()).st_size}\0"))
@@ -92,19 +102,20 @@ def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> o
 
 def _stamp_folder(folder: str, follow: str | None) -> Stamp:
     content, times = blake2b(digest_size=10), blake2b(digest_size=10)
-    size = files = 0
+    size = files = largest = 0
     for name, path, status in entries(folder, follow):
         facts = ""
         if S_ISLNK(status.st_mode):
             facts = f"-> {os.readlink(path)}"
         elif S_ISREG(status.st_mode):
-            size, files = size + status.st_size, files + 1
+            size, files, largest = size + status.st_size, files + 1, max(largest, status.st_size)
             facts = f"{status.st_size} {_sample(path, status) if files <= FILES_SAMPLED else ''}"
             # Two unread files of one size and time could change places unnoticed. Outputs may be copies.
             inode = status.st_ino if files > FILES_SAMPLED and follow == ANYWHERE else 0
             times.update(b"%d %d\0" % (status.st_mtime_ns, inode))
         content.update(os.fsencode(f"{name}\0{facts}\0"))
-    return Stamp(size, content.hexdigest(), times.hexdigest())
+    whole = ALL_SAMPLED if files <= FILES_SAMPLED and largest <= 3 * PIECE_BYTES else ""
+    return Stamp(size, content.hexdigest(), times.hexdigest(), whole)
 
 
 def _sample(path: str, status: os.stat_result) -> str:
