@@ -27,7 +27,9 @@ class Description(Struct):
     settings: dict[str, str]  # digests of the task's meaning and of whatever else is not an input
     inputs: dict[str, Given]
     urls: list[tuple[str, str | None]] = []  # inputs that the node fetches, each with its AWS profile
+    url_patterns: dict[str, list[str]] = {}  # for the folders among those of which it takes only some files
     writes: list[str] = []  # where it puts files outside its own folder
+    batch_writes: Callable[[], list[str]] | None = None  # the same of all shards, if none waits for another
     resources: tuple[str, ...] = ()  # the fields of its request that the command can see
     never_reused: str = ""  # the reason, if there is one
     indexes_only: bool = False  # of an input's companions, the command finds no others

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from fnmatch import fnmatch
+from functools import cached_property, partial
 from importlib import import_module
 from itertools import islice
 
@@ -32,7 +33,10 @@ _REMEMBERED = 256
 # A string in a written file may happen to be a folder such as /scratch. A larger one counts by name only.
 _ENTRIES_OF_A_NAMED_FOLDER = 10_000
 
-Mark = tuple[str, str]  # a short digest of a file's name and stamp, and that file as the user knows it
+# A short digest of a file's name and stamp, and that file as the user knows it. The digest of a file with
+# companions is followed by this sign and their number, so that the removal of one shows.
+Mark = tuple[str, str]
+COMPANION_COUNT = "+"
 
 
 class Fingerprinter:
@@ -41,6 +45,7 @@ class Fingerprinter:
     def __init__(self, run: RunFolder, info: RunInfo) -> None:
         self.run = run
         self.identities = Identities(run, info)
+        self._info = info
         self._describers: dict[str, Describer] = {}
         self._companions = Companions()
         self._remembered: dict[str, Json] = {}
@@ -103,9 +108,15 @@ class Fingerprinter:
             found = self.identities.mention.match(path)
             if not path.startswith("/") or (found and (found["shard"] or found["written"])):
                 continue
-            for each in (path, *self.companions(path, description)):
-                if state := self._state(each, shard):
-                    yield _mark(self.identities.neutral(each), state), each
+            if not (state := self._state(path, shard, description)):
+                continue
+            states = (
+                (each, self._state(each, shard, description)) for each in self.companions(path, description)
+            )
+            beside = [(_mark(self.identities.neutral(each), its), each) for each, its in states if its]
+            count = f"{COMPANION_COUNT}{len(beside)}" if beside else ""
+            yield from beside
+            yield _mark(self.identities.neutral(path), state) + count, path
 
     def companions(self, path: str, description: Description) -> list[str]:
         if self.identities.is_own(path) and not path.startswith(f"{self.run.downloads}/job-"):
@@ -115,6 +126,7 @@ class Fingerprinter:
             other
             for other in self._companions.of(path)
             if (not description.indexes_only or is_index_of(os.path.basename(other), name))
+            and other not in self._submitted
             and not any(
                 _is_within(other, place) and not _is_within(path, place) for place in description.writes
             )
@@ -131,10 +143,15 @@ class Fingerprinter:
                 yield _mark("", state), image.reference
 
     def url_marks(self, description: Description) -> Iterator[Mark]:
-        from hpcwdl.transfer.fetch import version_of
+        from hpcwdl.transfer.fetch import member_versions, version_of
 
         for url, profile in description.urls:
-            yield _mark(unsigned(url), version_of(url, self.run.downloads, profile)), redact(url)
+            if url not in description.url_patterns:
+                yield _mark(unsigned(url), version_of(url, self.run.downloads, profile)), redact(url)
+                continue
+            for name, version in member_versions(url, self.run.downloads, profile).items():
+                if any(fnmatch(name, pattern) for pattern in description.url_patterns[url]):
+                    yield _mark(f"{unsigned(url)} {name}", version), f"{redact(url).rstrip('/')}/{name}"
 
     def packed(self, marks: Iterable[Mark]) -> Json:
         return values.stow(self.run, " ".join(mark for mark, _ in marks))
@@ -164,6 +181,14 @@ class Fingerprinter:
             return Stamp(0, version, "") if version else None
         return stamp(os.path.join(folder.path, place), f"{self.run.path}/")
 
+    @cached_property
+    def _submitted(self) -> set[str]:
+        """The documents, inputs file and sheet, which may share an input's stem but are no companions."""
+        files = {self._info.source, self._info.site_file or ""}
+        with suppress(OSError, ValueError):
+            files.update(msgspec.json.decode(read_bytes(self.run.submission))["files"])
+        return files
+
     def _text(self, given: Given) -> str:
         if name := values.reference(given.value):
             return values.stored_text(self.run, name).decode()
@@ -192,7 +217,7 @@ class Fingerprinter:
         found = self.identities.mention.match(value) if isinstance(value, str) else None
         return bool(found and found["written"] and len(self.identities.written(found["written"])[1]) > 100)
 
-    def _state(self, path: str, shard: Shard) -> str | None:
+    def _state(self, path: str, shard: Shard, description: Description) -> str | None:
         if self.identities.is_own(path):
             path = os.path.realpath(path)
         if self.identities.is_own(path):
@@ -201,9 +226,18 @@ class Fingerprinter:
                 return version
             copy = _state_of(path)
             return copy and str(self._once(f"copy {path} {copy}", lambda: content_digest(path)))
-        if os.path.isdir(path):
-            return str(self._once(f"{_scope(shard)} {path}", partial(_state_of, path)))
-        return _state_of(path)
+        if not os.path.isdir(path):
+            return _state_of(path)
+        # What the run delivers into a folder is no part of that input.
+        own, batch_writes = _names_within(path, description.writes), description.batch_writes
+        subject = f"{_scope(shard)} {path} {bool(own) if batch_writes else own}"
+
+        def look() -> str | None:
+            return _state_of(
+                path, without=_names_within(path, batch_writes()) if own and batch_writes else own
+            )
+
+        return str(self._once(subject, look))
 
     def _once(self, subject: str, look: Callable[[], Json]) -> Json:
         """What the first process of the run to ask has found. `resubmit` forgets it."""
@@ -242,8 +276,15 @@ def _is_within(path: str, place: str) -> bool:
     return f"{path}/".startswith(place.rstrip("/") + "/")
 
 
-def _state_of(path: str, follow: str | None = ANYWHERE) -> str | None:
-    found = stamp(path, follow)
+def _names_within(folder: str, places: list[str]) -> list[str]:
+    inside = folder.rstrip("/") + "/"
+    return [
+        name for place in places if place.startswith(inside) and (name := place[len(inside) :].strip("/"))
+    ]
+
+
+def _state_of(path: str, follow: str | None = ANYWHERE, without: Sequence[str] = ()) -> str | None:
+    found = stamp(path, follow, without)
     return f"{found.size} {found.content} {found.time}" if found else None
 
 

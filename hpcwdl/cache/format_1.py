@@ -1,14 +1,18 @@
 """Fingerprints and stamps for the results in a run folder of format 1.
 
-That format has digests of each input file's size and time, and none of its companions, of most of a folder,
-or of a sandbox image. Where those digests still hold, and all that they leave out is older than the run, the
-files are as the shard found them, and their present stamps stand for those that were not taken.
+That format has digests of each input file's size and time, and none of its content or companions, of most of
+a folder, or of a sandbox image. Where those digests still hold, and nothing was changed or moved after the
+shard began, the files are as it found them, and their present stamps stand for those that were not taken.
 """
 
+import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from glob import escape, glob
+from stat import S_ISREG
 from typing import TYPE_CHECKING, cast
 
 import msgspec
@@ -18,10 +22,14 @@ from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Description, Given
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
+from hpcwdl.store.files import read_bytes
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.ledger import Result
-from hpcwdl.store.stamps import ANYWHERE, Stamp, entries
+from hpcwdl.store.stamps import ANYWHERE, Stamp, entries, lineage
 from hpcwdl.store.values import digest, reference, unstow
+from hpcwdl.transfer.downloads import version_of_copy
+from hpcwdl.transfer.fetch import adopt, copy_of
+from hpcwdl.transfer.urls import redact
 
 if TYPE_CHECKING:
     from hpcwdl.wdl.description import Describer
@@ -30,6 +38,7 @@ _NO_LONGER = "unknown"  # in place of the marks of files that have changed
 _UNKNOWN = Stamp(-1, "", "")
 _DOWNLOAD_SAMPLE_BYTES = 4 << 20
 _CLOCK_SLACK_SECONDS = 2
+_URL = re.compile(rb"""(?<=["'])(?:https?|s3)://[^"'\n]+""")
 
 
 def bring_up_to_date(fingerprinter: Fingerprinter, results: Iterable[Result]) -> None:
@@ -44,65 +53,88 @@ def bring_up_to_date(fingerprinter: Fingerprinter, results: Iterable[Result]) ->
                 converter.convert(result)
 
 
+def adopt_downloads(fingerprinter: Fingerprinter, shards: Iterable[Shard]) -> list[str]:
+    """Record where each download came from, as far as the documents tell. Gives the other downloads.
+
+    This format kept no URL that was a WDL input of every row, only the path of its copy.
+    """
+    run = fingerprinter.run
+    texts = (read_bytes(path) for _, path, status in entries(run.documents, None) if S_ISREG(status.st_mode))
+    urls = {(os.fsdecode(url), None) for text in texts for url in _URL.findall(text)}
+    adopt({*urls, *(url for shard in shards for url in fingerprinter.describe(shard).urls)}, run.downloads)
+    copies = glob(f"{escape(run.downloads)}/[0-9a-f]*/*")
+    return [path for path in sorted(copies) if not version_of_copy(path, run.downloads)]
+
+
+def fetched_since(fingerprinter: Fingerprinter, result: Result, description: Description) -> str | None:
+    """For a result with no fingerprint: a URL among its inputs that was fetched again after it ended."""
+    run = fingerprinter.run
+    ended = max(os.path.getmtime(run.info), result.finished.time)
+    paths = [path for path in fingerprinter.paths(description) if path.startswith(f"{run.downloads}/")]
+    copies = {path: path for path in paths} | {
+        copy_of(url, run.downloads, profile): redact(url) for url, profile in description.urls
+    }
+    return next(
+        (shown for path, shown in copies.items() if os.path.exists(path) and os.path.getctime(path) > ended),
+        None,
+    )
+
+
 class _Converter:
     """Converts the results of one run."""
 
     def __init__(self, fingerprinter: Fingerprinter) -> None:
         self._fingerprinter = fingerprinter
         self._run = fingerprinter.run
-        self._submitted = os.stat(self._run.info).st_mtime_ns
-        self._is_older = cache(self._is_older_than_run)
+        self._submitted = os.path.getmtime(self._run.info)
+        self._last_change = cache(_last_change)
+        self._last_move = cache(_last_move)
         self._wdl_identity = cache(self._identity_in_wdl)
-        self._large: dict[tuple[object, ...], bool] = {}
+        self._large: dict[tuple[object, ...], float] = {}
 
     def convert(self, result: Result) -> None:
         ticket, finished = result.ticket, result.finished
+        began = max(self._submitted, result.started)
         description = self._fingerprinter.describe(ticket.shard)
         fingerprint = self._fingerprinter.take(ticket.shard, description, ticket.images, ticket.shard.request)
         for name, given in description.inputs.items():
             recorded = finished.format_1_fingerprint.get(name.replace("file ", "input ", 1))
             key = ticket.shard.task, name, reference(given.value), recorded
             if not key[2] or key not in self._large:
-                self._large[key] = self._is_as_found(name, given, ticket.shard, description, recorded)
-            if not self._large[key]:
+                self._large[key] = self._changed_at(name, given, ticket.shard, description, recorded)
+            if self._large[key] > began:
                 fingerprint.files[name] = _NO_LONGER
-        if not self._are_as_found(ticket.images, finished.format_1_fingerprint.get("image")):
+        if not self._are_as_found(ticket.images, finished.format_1_fingerprint.get("image"), began):
             fingerprint.files[IMAGE] = _NO_LONGER
         finished.fingerprint = fingerprint
         self._stamp_outputs(ticket.shard, ticket.folder, finished)
 
-    def _is_as_found(
+    def _changed_at(
         self, name: str, given: Given, shard: Shard, description: Description, recorded: str | None
-    ) -> bool:
+    ) -> float:
+        """When the files of an input last changed."""
         value = unstow(self._run, given.value)
         declared = given.paths(value)
         marked = [path for _, path in self._fingerprinter.marks(given, shard, description)]
         if not marked:
-            return True
+            return 0
         covered = set(declared) if all(map(os.path.exists, declared)) else set()
         if covered and recorded != (
             self._wdl_digest(shard, name, value) if shard.kind == "wdl" else _stamp(declared)
         ):
-            return False
-        uncovered = (path for path in marked if path not in covered or os.path.isdir(path))
-        return all(
-            self._is_older(path, ANYWHERE) for path in uncovered if not path.startswith(self._run.downloads)
-        )
+            return math.inf
+        above = {folder for path in marked for folder in lineage(os.path.dirname(path))}
+        return max(*(self._last_change(path, ANYWHERE) for path in marked), *map(self._last_move, above), 0)
 
-    def _are_as_found(self, images: tuple[Image, ...], recorded: str | None) -> bool:
+    def _are_as_found(self, images: tuple[Image, ...], recorded: str | None, began: float) -> bool:
         if not images or not all(os.path.exists(image.path) for image in images):
             return True
         statuses = [(image.reference, os.stat(image.path)) for image in images]
         facts = [(name, status.st_size, status.st_mtime_ns) for name, status in statuses]
         sandboxes = (image.path for image in images if os.path.isdir(image.path))
         return recorded == digest(repr(facts).encode()) and all(
-            self._is_older(path, None) for path in sandboxes
+            self._last_change(path, None) <= began for path in sandboxes
         )
-
-    def _is_older_than_run(self, path: str, follow: str | None) -> bool:
-        """The time of the last change of status also shows a move, and cannot be set back."""
-        statuses = [os.lstat(path), os.stat(path), *(status for _, _, status in entries(path, follow))]
-        return max(status.st_ctime_ns for status in statuses) <= self._submitted
 
     def _wdl_digest(self, shard: Shard, name: str, value: Json) -> str:
         from hpcwdl.wdl.coercion import converter
@@ -154,6 +186,18 @@ class _Converter:
             )
             found = self._fingerprinter.stamp_output(folder, place) if intact or old else None
             finished.output_stamps[place] = found or _UNKNOWN
+
+
+def _last_change(path: str, follow: str | None) -> float:
+    """The time of the last change of status also shows a move, and cannot be set back."""
+    statuses = [os.lstat(path), os.stat(path), *(status for _, _, status in entries(path, follow))]
+    return max(status.st_ctime for status in statuses)
+
+
+def _last_move(folder: str) -> float:
+    """A new entry sets both times of a folder. A move sets only that of its status."""
+    status = os.lstat(folder)
+    return status.st_ctime if os.path.islink(folder) or status.st_ctime_ns != status.st_mtime_ns else 0
 
 
 def _stamp(paths: Iterable[str]) -> str:

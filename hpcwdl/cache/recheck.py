@@ -3,16 +3,19 @@
 import os
 import shutil
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from stat import S_ISDIR
 
 from msgspec import Struct
 
-from hpcwdl.cache.fingerprints import IMAGE, REMOTE, Mark
+from hpcwdl.cache.fingerprints import COMPANION_COUNT, IMAGE, REMOTE, Mark
 from hpcwdl.cache.finished_run import FinishedRun
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
+from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.ledger import Result
+from hpcwdl.store.stamps import entries, lineage
 from hpcwdl.store.values import reference, unstow
 
 FOLLOWS = "an input comes from a shard that runs again"
@@ -29,6 +32,13 @@ class Findings(Struct):
     gone: dict[str, int] = {}  # the missing outputs of the others, with their sizes
 
 
+class _Change(Struct):
+    """A file that differs from what a shard found."""
+
+    path: str
+    lost_companion: bool  # and nothing else
+
+
 def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None = None) -> Findings:
     """`suspects` has the keys of the only shards that can be stale, but for those that follow from them."""
     shutil.rmtree(run.stamps, ignore_errors=True)
@@ -43,7 +53,7 @@ class _Check:
         self._finished = finished
         self._fingerprinter = finished.fingerprinter
         self._outdated: set[str] = set()  # where stale shards have put files
-        self._changes: dict[str, str | None] = {}
+        self._changes: dict[str, list[_Change]] = {}
         self._large_followers: dict[str, bool] = {}
 
     def findings(self, suspects: Container[str] | None) -> Findings:
@@ -80,28 +90,57 @@ class _Check:
         if description is None:
             return _UNTRUSTED
         if recorded is None:  # format 1 has none of volatile tasks, or of TES tasks with URLs
-            return None
+            return self._fetched_since(result, description)
         images = self._images(ticket.shard)
         now = fingerprinter.take(ticket.shard, description, images, ticket.requested)
         for name, marks in now.files.items():
-            if marks != (before := recorded.files.get(name, "")):
-                if (change := f"{before} {marks}") not in self._changes:
-                    given = description.inputs.get(name)
-                    present = fingerprinter.marks(given, ticket.shard, description) if given else None
-                    self._changes[change] = self._first_new(
-                        present or fingerprinter.image_marks(images), before
-                    )
-                if changed := self._changes[change]:
-                    return f"{'the image ' * (name == IMAGE)}{changed} has changed"
+            if marks == (before := recorded.files.get(name, "")):
+                continue
+            if (key := f"{before} {marks}") not in self._changes:
+                given = description.inputs.get(name)
+                present = fingerprinter.marks(given, ticket.shard, description) if given else None
+                self._changes[key] = list(
+                    self._differing(present or fingerprinter.image_marks(images), before)
+                )
+            if change := self._first_real(self._changes[key], description):
+                what = "has lost a companion" if change.lost_companion else "has changed"
+                return f"{'the image ' * (name == IMAGE)}{change.path} {what}"
         try:
-            changed = self._first_new(fingerprinter.url_marks(description), recorded.files.get(REMOTE, ""))
+            urls = self._differing(fingerprinter.url_marks(description), recorded.files.get(REMOTE, ""))
+            return next((f"{change.path} has changed" for change in urls), None)
         except HpcwdlError:
             return None
+
+    def _fetched_since(self, result: Result, description: Description) -> str | None:
+        from hpcwdl.cache.format_1 import fetched_since
+
+        changed = fetched_since(self._fingerprinter, result, description)
         return changed and f"{changed} has changed"
 
-    def _first_new(self, marks: Iterable[Mark], recorded: Json) -> str | None:
-        known = set(unstow(self._finished.run, recorded).split())
-        return next((path for mark, path in marks if mark not in known), None)
+    def _differing(self, marks: Iterable[Mark], recorded: Json) -> Iterator[_Change]:
+        known = dict(
+            mark.partition(COMPANION_COUNT)[::2] for mark in unstow(self._finished.run, recorded).split()
+        )
+        for mark, path in marks:
+            own, _, count = mark.partition(COMPANION_COUNT)
+            if own not in known and not _is_emptied(path):
+                yield _Change(path, lost_companion=False)
+            elif int(count or 0) < int(known.get(own) or 0):
+                yield _Change(path, lost_companion=True)
+
+    def _first_real(self, changes: list[_Change], description: Description) -> _Change | None:
+        """Archiving one input of a shard, as by gzip, also changes the companions of its other inputs."""
+        if not changes:
+            return None
+        inputs = set(self._fingerprinter.paths(description))
+        archived = {path for path in inputs if not os.path.exists(path)}
+        names = Companions.among([*archived, *(change.path for change in changes)])
+        replacements = {other for path in archived for other in names.of(path)} - inputs
+        for change in changes:
+            lost_input = change.lost_companion and not archived.isdisjoint(names.of(change.path))
+            if not lost_input and change.path not in replacements:
+                return change
+        return None
 
     def _follows(self, description: Description) -> bool:
         if not self._outdated:
@@ -111,11 +150,11 @@ class _Check:
             if not name or name not in self._large_followers:
                 paths = self._fingerprinter.paths(Description({}, {"": given}))
                 self._large_followers[name] = any(
-                    not self._outdated.isdisjoint(_lineage(path)) for path in paths
+                    not self._outdated.isdisjoint(lineage(path)) for path in paths
                 )
             if self._large_followers[name]:
                 return True
-        return any(not self._outdated.isdisjoint(_lineage(url)) for url, _ in description.urls)
+        return any(not self._outdated.isdisjoint(lineage(url)) for url, _ in description.urls)
 
 
 def _spoilt(changed: list[str], lost: list[str]) -> str | None:
@@ -124,7 +163,6 @@ def _spoilt(changed: list[str], lost: list[str]) -> str | None:
     return f"the output {os.path.basename(lost[0])} is no longer where it was delivered" if lost else None
 
 
-def _lineage(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
+def _is_emptied(path: str) -> bool:
+    """A folder whose files have all been moved away is archived, like a file that is missing."""
+    return os.path.isdir(path) and all(S_ISDIR(status.st_mode) for _, _, status in entries(path))

@@ -9,12 +9,14 @@ from functools import cache
 
 from msgspec import Struct
 
+from hpcwdl.cache.finished_run import FinishedRun
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
+from hpcwdl.store.stamps import Stamp, stamp
 from hpcwdl.transfer.trees import walk
 
 Trail = tuple[str, ...]  # the way to a value inside an output: indexes, keys and member names
@@ -99,7 +101,24 @@ def _find(outputs: dict[str, Json], run: RunFolder) -> list[_Found]:
 
     for name, value in outputs.items():
         _map_paths(value, ((prefixed and name.partition(".")[2]) or name,), note)
+    _refuse_replaced(found, run)
     return [*found.values(), *_undeclared_indexes(found, run)]
+
+
+def _refuse_replaced(found: dict[str, _Found], run: RunFolder) -> None:
+    """Another run may have delivered to the same place since."""
+    outside = {path for path in found if not path.startswith(f"{run.path}/")}
+    recorded: dict[str, list[Stamp]] = {}
+    for result in FinishedRun(RunFolder(run.path, read_only=True)).results.values() if outside else ():
+        for place in outside.intersection(result.finished.output_stamps):
+            recorded.setdefault(place, []).append(result.finished.output_stamps[place])
+    for path, stamps in recorded.items():
+        now = stamp(path, f"{run.path}/")
+        if now and not any(now.looks_like(made) or now.is_proven_equal_to(made) for made in stamps):
+            raise HpcwdlError(
+                f"a file of the output {found[path].output} has changed since this run made it: {path}; "
+                f"`hpcwdl resubmit {run.path}` makes it again"
+            )
 
 
 def _undeclared_indexes(found: dict[str, _Found], run: RunFolder) -> Iterator[_Found]:

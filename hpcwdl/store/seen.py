@@ -15,6 +15,7 @@ from msgspec import Struct
 from hpcwdl.model import Json
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.stamps import lineage
 from hpcwdl.store.values import stow, unstow
 
 _RECENT = 1024
@@ -129,10 +130,7 @@ class SeenFiles:
 
 def gone_around(path: str, gone: Mapping[str, int]) -> Iterator[str]:
     """The path, or the output folder that holds it, if that is gone."""
-    while gone and path:
-        if path in gone:
-            yield path
-        path = path.rpartition("/")[0]
+    return (each for each in lineage(path if gone else "") if each in gone)
 
 
 def lacking(path: str, gone: Mapping[str, int]) -> list[str]:

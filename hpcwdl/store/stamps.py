@@ -1,7 +1,7 @@
 """Stamps, which show that a file or a folder has changed without all of it being read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from stat import S_ISDIR, S_ISLNK, S_ISREG
@@ -36,14 +36,17 @@ class Stamp(Struct, array_like=True, frozen=True, gc=False):
         return self.has_content_of(other) and self.whole == other.whole != ""
 
 
-def stamp(path: str, follow: str | None = ANYWHERE) -> Stamp | None:
-    """None if nothing is there. In a folder, links to folders are followed if they stay under `follow`."""
+def stamp(path: str, follow: str | None = ANYWHERE, without: Collection[str] = ()) -> Stamp | None:
+    """None if nothing is there. In a folder, links to folders are followed if they stay under `follow`.
+
+    `without` has the relative names of entries in the folder that do not count.
+    """
     try:
         status = os.stat(path)
     except OSError:
         return None
     if S_ISDIR(status.st_mode):
-        return _stamp_folder(path, follow)
+        return _stamp_folder(path, follow, set(without))
     if not S_ISREG(status.st_mode):  # a device's time says when it was last used
         return Stamp(0, "", "")
     whole = ALL_SAMPLED if status.st_size <= 3 * PIECE_BYTES else ""
@@ -82,6 +85,13 @@ def entries(folder: str, follow: str | None = ANYWHERE) -> Iterator[tuple[str, s
             yield prefix + entry.name, entry.path, status
 
 
+def lineage(path: str) -> Iterator[str]:
+    """The path and each folder above it."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
 def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> os.stat_result | None:
     """Of what a link leads to, or of the link itself where it is not followed."""
     try:
@@ -100,10 +110,13 @@ def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> o
         return None
 
 
-def _stamp_folder(folder: str, follow: str | None) -> Stamp:
+def _stamp_folder(folder: str, follow: str | None, without: set[str]) -> Stamp:
     content, times = blake2b(digest_size=10), blake2b(digest_size=10)
     size = files = largest = 0
+    ways = {above for name in without for above in lineage(name)}
     for name, path, status in entries(folder, follow):
+        if without and (name in ways or not without.isdisjoint(lineage(name))):
+            continue
         facts = ""
         if S_ISLNK(status.st_mode):
             facts = f"-> {os.readlink(path)}"

@@ -1,15 +1,20 @@
 """What decides the result of a TES task, and of a Tibanna job, which is one."""
 
+import re
+from fnmatch import filter as matching
+from functools import cache
+
 import msgspec
 from msgspec.structs import replace
 
 from hpcwdl.description import Description, Given
 from hpcwdl.model import Json, Shard
+from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest, unstow
 from hpcwdl.tes.task import Input, Task
-from hpcwdl.tes.template import Batch, read_batch, task_of
+from hpcwdl.tes.template import Batch, read_batch, rows_file, task_of
 from hpcwdl.transfer.urls import is_url, unsigned
 
 _SEEN_THROUGH = {"cpu": (b"HPCWDL_CPU", b"nproc", b"SLURM_CPUS"), "memory": (b"HPCWDL_MEMORY", b"SLURM_MEM")}
@@ -21,6 +26,8 @@ class Describer:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._batch: Batch | None = None
+        self._listings = Companions()
+        self._batch_writes = cache(self._read_batch_writes)
 
     def task(self, shard: Shard) -> Task:
         if "task" in shard.details:
@@ -31,7 +38,12 @@ class Describer:
     def describe(self, shard: Shard) -> Description:
         task = self.task(shard)
         local = [entry for entry in task.inputs if not (entry.content or entry.script or _is_remote(entry))]
-        inputs = {"inputs": Given([entry.url or entry.path for entry in local], list)}
+        inputs = {"inputs": Given([entry.url or entry.path for entry in local if not entry.pattern], list)}
+        if wildcards := [[entry.url, entry.pattern] for entry in local if entry.pattern]:
+            inputs["wildcard inputs"] = Given(wildcards, self._matches)
+        patterns: dict[str, list[str]] = {}
+        for entry in filter(_is_remote, task.inputs):
+            patterns.setdefault(fetched_url(entry), []).append(entry.pattern or "")
         if sources := [output.source for output in task.outputs if output.source]:
             inputs["results to deliver"] = Given(sources, list)
         # Each run has its own copy of a workflow's files, so those count by content.
@@ -52,11 +64,33 @@ class Describer:
             {"task text": digest(text)},
             inputs,
             urls=[(fetched_url(entry), entry.profile) for entry in task.inputs if _is_remote(entry)],
+            url_patterns={url: some for url, some in patterns.items() if all(some)},
             writes=[place for place in (task.root, *(output.url for output in task.outputs)) if place],
+            batch_writes=None if "task" in shard.details else self._batch_writes,
             resources=tuple(name for name, words in _SEEN_THROUGH.items() if any(w in text for w in words)),
             never_reused="" if task.executors else "it only moves files, which every run does for itself",
             indexes_only=True,
         )
+
+    def _matches(self, wildcards: list[list[str]]) -> list[str]:
+        return [
+            f"{folder.rstrip('/')}/{name}"
+            for folder, pattern in wildcards
+            for name in matching(
+                self._listings.starting_with(folder, re.split(r"[*?[]", pattern)[0]), pattern
+            )
+        ]
+
+    def _read_batch_writes(self) -> list[str]:
+        assert self._batch
+        rows = (
+            read_bytes(rows_file(self._run)).splitlines() if self._batch.form in ("vars", "partials") else []
+        )
+        tasks = (
+            task_of(self._batch, index, msgspec.json.decode(rows[index]) if rows else {})
+            for index in range(self._batch.count or 1)
+        )
+        return [output.url for task in tasks for output in task.outputs if output.url]
 
     def delivered(self, outputs: dict[str, Json]) -> list[str]:
         return [place for place in outputs.get("outputs", ()) if not place.startswith(f"{self._run.calls}/")]

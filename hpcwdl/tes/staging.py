@@ -186,7 +186,9 @@ class Stage:
     def _link_matches(self, path: str, folder: str, pattern: str) -> None:
         from fnmatch import filter as matching
 
-        for name in matching(os.listdir(folder), pattern):
+        if not (names := matching(os.listdir(folder), pattern)):
+            raise ShardError(ErrorType.INPUT, f"no file matches the input {path}/{pattern}")
+        for name in names:
             self._in_place[f"{path}/{name}"] = f"{folder}/{name}"
 
     def _open_up(self, own: set[str]) -> None:

@@ -17,18 +17,22 @@ class Download(Struct):
     profile: str | None
     place: str  # in the folder of downloads
     version: str  # differs whenever the content does
+    members: dict[str, str] = {}  # likewise, for each entry directly in a folder
 
     def save(self, downloads_folder: str) -> None:
         os.makedirs(_records(downloads_folder), exist_ok=True)
         publish_record(_record(downloads_folder, self.place), self, 0o600)  # the URL may be signed
 
 
-def version_of_copy(path: str, downloads_folder: str) -> str | None:
+def record_of_copy(path: str, downloads_folder: str) -> Download | None:
     with suppress(FileNotFoundError):
-        return read_record(
-            _record(downloads_folder, path.removeprefix(f"{downloads_folder}/")), Download
-        ).version
+        return read_record(_record(downloads_folder, path.removeprefix(f"{downloads_folder}/")), Download)
     return None
+
+
+def version_of_copy(path: str, downloads_folder: str) -> str | None:
+    known = record_of_copy(path, downloads_folder)
+    return known.version if known else None
 
 
 def all_downloads(downloads_folder: str) -> Iterator[Download]:

@@ -1,20 +1,21 @@
 """Bringing URLs in."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
 
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.stamps import content_digest
-from hpcwdl.transfer.downloads import Download, all_downloads, version_of_copy
+from hpcwdl.transfer.downloads import Download, all_downloads, record_of_copy, version_of_copy
 from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.remote import Remote, open_remote
 from hpcwdl.transfer.trees import inside, walk
 from hpcwdl.transfer.urls import TransferError, local_path, redact
 
 DOWNLOADS_AT_ONCE = 8
+UNKNOWN_VERSION = "unknown"
 # A time of change has whole seconds, so a file without an ETag is compared by content where that is quick.
 _COMPARED_BYTES = 64 << 20
 
@@ -38,6 +39,11 @@ def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: st
         return f"{downloads_folder}/{place}"
 
 
+def copy_of(url: str, downloads_folder: str, profile: str | None) -> str:
+    """Where `fetch` puts it."""
+    return f"{downloads_folder}/{_place(open_remote(url, profile))}"
+
+
 def version_of(url: str, downloads_folder: str, profile: str | None) -> str:
     """What tells this content of a URL from another: of the run's copy, or else of what is there now."""
     with _explained("fetch", url):
@@ -47,6 +53,29 @@ def version_of(url: str, downloads_folder: str, profile: str | None) -> str:
             return version
         fetch(url, downloads_folder, profile)
         return version_of_copy(path, downloads_folder) or content_digest(path)
+
+
+def member_versions(url: str, downloads_folder: str, profile: str | None) -> dict[str, str]:
+    """As `version_of`, for each entry directly in a folder."""
+    with _explained("fetch", url):
+        remote = open_remote(url, profile)
+        path = f"{downloads_folder}/{_place(remote)}"
+        if not (known := record_of_copy(path, downloads_folder)):
+            told = _told_versions(remote.members() or {})
+            if all(told.values()):
+                return _with_digests(told, path)
+            known = record_of_copy(fetch(url, downloads_folder, profile), downloads_folder)
+        return known.members if known else _with_digests(told, path)
+
+
+def adopt(urls: Iterable[tuple[str, str | None]], downloads_folder: str) -> None:
+    """Record the source of each download that came from one of these URLs, each with its AWS profile."""
+    for url, profile in urls:
+        with suppress(TransferError, ValueError):
+            path = copy_of(url, downloads_folder, profile)
+            place = path.removeprefix(f"{downloads_folder}/")
+            if os.path.exists(path) and not record_of_copy(path, downloads_folder):
+                Download(url, profile, place, UNKNOWN_VERSION).save(downloads_folder)
 
 
 def remote_version(url: str) -> str | None:
@@ -81,6 +110,8 @@ def _renew(downloads_folder: str, known: Download, missing_too: bool) -> bool:
     with TemporaryDirectory(prefix=".draft-", dir=os.path.dirname(path)) as drafts:
         now = _download(remote, draft := f"{drafts}/new")
         if present and (now.version == known.version or content_digest(draft) == content_digest(path)):
+            if known.version == UNKNOWN_VERSION:
+                now.save(downloads_folder)
             return False
         if os.path.isdir(path):
             os.rename(path, f"{drafts}/old")
@@ -97,15 +128,30 @@ def _place(remote: Remote) -> str:
 def _told_version(remote: Remote, members: dict[str, Remote] | None, *, retry: bool = True) -> str | None:
     """None where only the content can tell."""
     if members is not None:
-        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-            versions = list(
-                pool.map(lambda member: _told_version(member, None, retry=retry), members.values())
-            )
-        return digest(repr(sorted(zip(members, versions, strict=True)))) if all(versions) else None
+        return _folder_version(_told_versions(members, retry=retry))
     size, etag, modified = remote.facts(retry=retry)
     if etag and not etag.startswith("W/"):
         return f"{size} {etag}"
     return f"{size} {modified}" if modified and size and size > _COMPARED_BYTES else None
+
+
+def _told_versions(members: dict[str, Remote], *, retry: bool = True) -> dict[str, str | None]:
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+        versions = pool.map(lambda member: _told_version(member, None, retry=retry), members.values())
+        return dict(zip(members, versions, strict=True))
+
+
+def _folder_version(told: dict[str, str | None]) -> str | None:
+    return digest(repr(sorted(told.items()))) if all(told.values()) else None
+
+
+def _with_digests(told: dict[str, str | None], copy: str) -> dict[str, str]:
+    """For the entries directly in the folder. A subfolder counts by all its files."""
+    versions: dict[str, str] = {}
+    for name in sorted(told):
+        entry, version = name.partition("/")[0], told[name] or content_digest(f"{copy}/{name}")
+        versions[entry] = digest(f"{versions.get(entry, '')} {name} {version}")
+    return versions
 
 
 def read_url(url: str) -> bytes:
@@ -129,14 +175,17 @@ def size_of(url_or_path: str, profile: str | None = None) -> int:
 
 def _download(remote: Remote, draft: str) -> Download:
     members, version = remote.members(), None
+    told: dict[str, str | None] = dict.fromkeys(members or ())
     # Asked first, so that a change during the download shows later. The download reports any fault.
     with suppress(TransferError):
-        version = _told_version(remote, members, retry=False)
+        told = _told_versions(members, retry=False) if members else told
+        version = _told_version(remote, None, retry=False) if members is None else _folder_version(told)
     if members is None:
         remote.download(draft)
     else:
         _download_folder(remote, members, draft)
-    return Download(remote.url, remote.profile, _place(remote), version or content_digest(draft))
+    version = version or content_digest(draft)
+    return Download(remote.url, remote.profile, _place(remote), version, _with_digests(told, draft))
 
 
 def _download_folder(remote: Remote, members: dict[str, Remote], draft: str) -> None:

@@ -49,7 +49,7 @@ class Describer:
             name, find = declaration.name, partial(paths_in, wdl_type=declaration.type)
             if name in meaning.inputs and name in shard.inputs:
                 inputs[f"input {name}"] = Given(shard.inputs[name], find)
-            elif name in meaning.inputs:
+            elif meaning.inputs.get(name):
                 settings[f"input {name}"] = meaning.inputs[name]
             if name in declared and holds_paths(declaration.type):
                 inputs[f"file {name}"] = Given(declared[name], find)

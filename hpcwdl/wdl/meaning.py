@@ -34,8 +34,8 @@ def meaning_of(task: Task) -> Meaning:
     results = [task.command, *(output.formula for output in task.outputs if output.formula)]
     roots = [name for formula in results for name in formula.needs]
     roots += [d.name for d in task.declarations if d.is_env or holds_paths(d.type)]
-    ignored = {d.name for d in task.for_runtime} - needed_by(roots, by_name)
-    kept = sorted((d for d in task.declarations if d.name not in ignored), key=lambda d: d.name)
+    used, for_runtime = needed_by(roots, by_name), {d.name for d in task.for_runtime}
+    kept = sorted((d for d in task.declarations if d.name in used), key=lambda d: d.name)
     sees = _seen([*results, *(d.formula for d in kept if d.formula)])
     essence = [
         task.command.version,
@@ -46,6 +46,8 @@ def meaning_of(task: Task) -> Meaning:
         task.name if "name" in sees else None,
     ]
     defaults = {d.name: _digest(d.formula and _shape(d.formula.expr)) for d in kept if d.is_input}
+    # A value for an input that nothing uses is how a caller says that the task must run again.
+    defaults |= {d.name: "" for d in task.declarations if d.is_input and d.name not in used | for_runtime}
     return Meaning(_digest(essence), defaults, frozenset(sees))
 
 

@@ -52,7 +52,7 @@ class Meaning(Struct):
     """What of a task can change its result."""
 
     digest: str  # of its command, its outputs and the declarations that they may depend on
-    inputs: dict[str, str]  # the inputs among those, each with the digest of its default
+    inputs: dict[str, str]  # the inputs among those, with their defaults' digests; unused ones, with none
     sees: frozenset[str]  # what else the command looks at: "cpu", "index" and so on
 
 

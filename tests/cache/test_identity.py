@@ -26,7 +26,7 @@ task t {
   input { File data  Int n = 1  Int gb = 2  S? s }
   Int disk = ceil(size(data)) + gb
   String word = "a" + n
-  command <<< cat ~{data}; echo ~{word} ~{sep(" ", [1, 2])} >>>
+  command <<< cat ~{data}; echo ~{word} ~{sep(" ", [1, 2])} ~{defined(s)} >>>
   runtime { memory: "~{gb}G"  cpu: 1  time: "1h"  disks: "local-disk ~{disk} HDD" }
   output { File out = stdout() }
 }"""
@@ -64,6 +64,7 @@ def differences(tmp_path, monkeypatch):
         ("gb = 2", "gb = 3"),
         ("~{gb}G", "~{gb + 1}G"),
         ("cpu: 1", "cpu: 2"),
+        ('memory: "~{gb}G"  cpu: 1  time: "1h"  disks: "local-disk ~{disk} HDD"', "cpu: 1"),
         ("1h", "2h"),
         ("+ gb", "+ 2 * gb"),
         ("task t", "task renamed"),
@@ -107,6 +108,10 @@ def test_an_edit_that_can_change_it_counts(differences, old, new, name):
 )
 def test_a_request_counts_where_the_command_sees_it(differences, use, seen):
     assert differences(base=TASK.replace("echo", f"echo {use}"), gb=3) == seen
+
+
+def test_a_value_for_an_unused_input_counts(differences):
+    assert differences(base=TASK.replace("S? s", "S? s  Int? again"), again=2) == {"input again"}
 
 
 def test_meta_counts_where_the_command_sees_it(differences):
@@ -195,6 +200,14 @@ def test_a_companion_counts_and_an_unrelated_neighbour_does_not(runs):
     runs.put("in/ref.fa.fai", "two")
     assert runs.submit("c", "w.wdl", "x=in/ref.fa", "--reuse", "b") == {"s": "two"}
     assert runs.log("c") == "t runs again: changed: input x\n"
+
+
+def test_what_was_submitted_is_no_companion_of_an_input(runs):
+    runs.put("qc.wdl", cat("File", "~{x}")), runs.put("qc.sh", "one"), runs.put("qc.csv", "x\nqc.sh\n")
+    runs.submit("a", "qc.wdl", "--rows", "qc.csv")
+    runs.edit("qc.wdl", "task t", "# a note\ntask t"), runs.put("qc.csv", "x\nqc.sh\nqc.sh\n")
+    runs.submit("b", "qc.wdl", "--rows", "qc.csv", "--reuse", "a")
+    assert runs.ran == ["t"]
 
 
 @pytest.mark.parametrize("etag", [False, True])

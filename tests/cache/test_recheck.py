@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 
 import pytest
 from support.batches import job, lab  # noqa: F401
@@ -170,3 +171,70 @@ def test_gathering_never_takes_another_runs_file_for_its_own(runs):
     for _ in range(2):
         runs.hpcwdl("outputs", "A", "--to", "results")
     assert "is not this run's output" in runs.hpcwdl("outputs", "B", "--to", "results", check=2).stderr
+
+
+def test_gathering_refuses_a_delivered_file_that_another_run_has_replaced(runs):
+    for name in "AB":
+        runs.put("t.json", tes_task(f"echo {name} > /out/o", outputs=[{"path": "/out/o", "url": "dest/o"}]))
+        runs.submit(name, "t.json")
+    runs.hpcwdl("outputs", "B", "--to", "of-b")
+    assert "has changed since this run" in runs.hpcwdl("outputs", "A", "--to", "of-a", check=False).stderr
+    assert not (runs.folder / "of-a").exists()
+
+
+def tes_task(script, **fields):
+    return json.dumps({"executors": [{"command": ["sh", "-c", script]}], **fields})
+
+
+@pytest.mark.parametrize(
+    ("change", "ran"),
+    [
+        ("rm in/s.bam.bai", ["t"]),
+        ("rm d/y", ["t"]),
+        ("gzip in/s.bam", []),
+        ("gzip in/s.bam in/s.vcf", []),
+        ("rm in/s.vcf", []),
+        ("rm d/x d/y", []),
+    ],
+)
+def test_a_removal_is_a_change_unless_an_input_was_archived(runs, change, ran):
+    runs.put("w.wdl", "version 1.2\ntask t { input { File a  File b  Directory d } command <<< RAN t >>> }")
+    for name in ("in/s.bam", "in/s.bam.bai", "in/s.vcf", "d/x", "d/y"):
+        runs.put(name, name)
+    runs.submit("run", "w.wdl", "a=in/s.bam", "b=in/s.vcf", "d=d")
+    subprocess.run(change, shell=True, cwd=runs.folder, check=True)
+    runs.resubmit("run")
+    assert runs.ran == ran
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_wildcard_input_counts_by_its_matches(runs, web, remote):
+    def add(sample):
+        runs.put(f"{web.folder}/in/{sample}_1", sample)
+        rows.append(f"{folder}/in/{sample}_*\tdest/{sample}")
+        runs.put("rows.tsv", "\n".join(rows))
+
+    folder, rows = web.put("x", "").removesuffix("/x") if remote else web.folder, ["--input IN\t--output OUT"]
+    runs.put("t.json", tes_task("RAN t $(cat $IN); cat $IN > $OUT"))
+    add("a"), add("b")
+    runs.submit("one", "t.json", "--rows", "rows.tsv")
+    add("c")
+    runs.submit("two", "t.json", "--rows", "rows.tsv", "--reuse", "one")
+    assert runs.ran == ["t c"]
+    (web.folder / "in/a_1").unlink()
+    runs.put(f"{web.folder}/in/b_2", "2")
+    runs.resubmit("two")
+    assert (runs.ran, (runs.folder / "dest/a").read_text()) == (["t b2"], "a")
+
+
+def test_what_a_batch_delivers_into_its_input_folder_is_no_change(runs):
+    inputs = [{"path": "/in", "url": "in", "type": "DIRECTORY"}]
+    outputs = [{"path": "/out/o", "url": "in/results/{% TASK_INDEX %}"}]
+    runs.put("t.json", tes_task("RAN t; cat /in/a > /out/o", inputs=inputs, outputs=outputs))
+    runs.put("in/a", "one")
+    runs.submit("run", "t.json", "--repeat", 2)
+    runs.resubmit("run")
+    assert runs.ran == []
+    runs.put("in/a", "two")
+    runs.resubmit("run")
+    assert runs.ran == ["t", "t"]

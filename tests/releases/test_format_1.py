@@ -134,3 +134,11 @@ def test_a_repaired_input_is_noticed_by_resubmit_and_an_archived_one_is_no_chang
     (old.place / "in/B").unlink()
     old("resubmit", "run", "--wait")
     assert (old.results(), old.ran()) == (["NEW ASHARED", *RIGHT[1:]], "AC")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_input_that_was_replaced_by_one_of_its_size_and_time_has_changed(stored, kind):
+    old = stored(kind, "succeeded")
+    script = "tr a z < in/A > z && touch -r in/A z && mv z in/A"
+    subprocess.run(script, shell=True, cwd=old.place, check=True)
+    assert (old.reuse(), old.ran()) == (["ZSHARED", *RIGHT[1:]], "A")

@@ -41,10 +41,9 @@ def unpacked(name, env, release="format-1"):
 
 
 def _adopt(run, env):
-    times = (run / "run.json").stat()
+    """Writing run.json also dates the run after the unpacking, which counts as a change of its inputs."""
     info = json.loads((run / "run.json").read_text()) | {"host": os.uname().nodename, "user": os.getuid()}
     (run / "run.json").write_text(json.dumps(info))
-    os.utime(run / "run.json", ns=(times.st_atime_ns, times.st_mtime_ns))
     if (run / "state/environment.json").exists():
         (run / "state/environment.json").write_text(json.dumps(env))
     interpreter = shlex.join(boot.command("")[:-2])
