@@ -98,7 +98,7 @@ class Describer:
 
 def fetched_url(entry: Input) -> str:
     url = entry.url or ""
-    return url.rstrip("/") + "/" if entry.type == "DIRECTORY" else url
+    return url.rstrip("/") + "/" if entry.type == "DIRECTORY" or entry.pattern else url
 
 
 def _is_remote(entry: Input) -> bool:

@@ -110,14 +110,18 @@ def test_clean_keeps_what_resubmit_needs_and_then_only_final_outputs(hpcwdl, fai
     held = snapshot(run)
     foretold = hpcwdl("clean", "run", "--dry-run").stdout
     assert snapshot(run) == held
-    assert foretold.endswith(" KiB in 16 files\n")  # two from each of eight attempts
+    assert foretold.endswith(" KiB in 24 files\n")  # three from each of eight attempts
     assert hpcwdl("clean", "run").stdout == foretold.replace("Would free", "Freed")
-    assert {path.name for path in held.keys() - snapshot(run).keys()} == {"scratch.bin", "reads.link"}
+    assert {path.name for path in held.keys() - snapshot(run).keys()} == {
+        "scratch.bin",
+        "reads.link",
+        "reads.fq",
+    }
 
     (tmp_path / "cure").touch()
     outputs = json.loads(hpcwdl("resubmit", "run", "--wait").stdout)
     hpcwdl("clean", "run")
-    assert [name for name in files_in(run / "calls") if "/work/" in name] == [
+    assert [name for name in files_in(run / "calls") if name.split("/")[2] == "work"] == [
         "wf.align/1/work/out.bam",
         "wf.merge/0/work/all.bam",
         "wf.merge/0/work/second.bam",
@@ -168,7 +172,7 @@ def test_a_run_that_was_moved_or_copied_keeps_its_outputs(hpcwdl, samples, tmp_p
     hpcwdl(*samples, "--wait")
     relocate(tmp_path / "run", tmp_path / "archive")
     hpcwdl("clean", "archive")
-    assert [name for name in files_in(tmp_path / "archive/calls") if "/work/" in name] == [
+    assert [name for name in files_in(tmp_path / "archive/calls") if name.split("/")[2] == "work"] == [
         "wf.align/1/work/out.bam",
         "wf.merge/0/work/all.bam",
         "wf.merge/0/work/second.bam",
