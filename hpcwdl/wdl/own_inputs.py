@@ -171,7 +171,12 @@ class OwnInputs:
         return path
 
     def tidy(self, outputs: Sequence[str]) -> None:
-        """The links stay, since a list that the command wrote may name them."""
+        """An output that links to an input is led past its stand-in. Those stay, as a list may name them."""
+        for link in filter(os.path.islink, outputs if self._planned else ()):
+            target = os.readlink(link)
+            if os.path.dirname(link) == self._attempt.folder.work and self._passed_on(target) != target:
+                os.unlink(link)
+                os.symlink(self._passed_on(target), link)
         self._stand_ins.free_space()
         unasked = [path for path in self._neighbours if not self._is_around(os.path.dirname(path))]
         if unasked and not any(
