@@ -69,6 +69,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     end_time: int | None = None  # epoch seconds
     node: str = ""
     partition: str = ""
+    time_limit: int | None = None  # seconds, where the scheduler tells
 
 
 class NodeSettings(Struct, frozen=True, omit_defaults=True):

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from hpcwdl.engine.context import front_end
 from hpcwdl.errors import BadInput, Problems, ShardError
 from hpcwdl.frontend import Notify, Submission
+from hpcwdl.frontends import front_end
 from hpcwdl.model import Image, Json
 from hpcwdl.readers.text import read_text
 from hpcwdl.site.loading import load_site

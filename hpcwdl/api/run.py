@@ -11,9 +11,11 @@ import msgspec
 from hpcwdl.api.documents import PathLike, ignore
 from hpcwdl.api.edits import notice_of_edits
 from hpcwdl.api.options import read_memory, read_only, read_time
-from hpcwdl.engine import intervene
+from hpcwdl.engine import control, view
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.drivers import Watch, follow
+from hpcwdl.engine.driver import drive
+from hpcwdl.engine.helper_job import wake_helper
+from hpcwdl.engine.policies import Wait, Watch
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
@@ -26,7 +28,6 @@ from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
-from hpcwdl.store.tally import Tally
 
 if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
     from hpcwdl.debug.trial import Trial
@@ -51,24 +52,26 @@ class Run:
     def site(self) -> Site:
         return read_record(self.folder.settings, Site)
 
-    def tally(self) -> Tally:
-        return intervene.look(Context(self.folder, ignore)).tally
+    def look(self) -> view.View:
+        """The run's state, its jobs and what holds it up. It changes nothing."""
+        return view.look(self.folder)
 
     def status(self) -> Status:
         """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
-        return summarise(self.folder, self.info, *intervene.look(Context(self.folder, ignore)))
+        return summarise(self.folder, self.info, *self.look())
 
     def wait(self, watch: Watch | None = None, notify: Notify | None = None) -> Status:
         """Stay until the run ends; `watch` is given its status as it changes."""
         with self.interruptible(notify or ignore):
-            return follow(self.folder, notify or ignore, watch)
+            drive(Context(self.folder, notify or ignore), policy := Wait(watch))
+        return policy.status
 
     def outputs(self) -> dict[str, Json]:
         """The content of outputs.json. Raises HpcwdlError unless the run has succeeded."""
         try:
             return dict(msgspec.json.decode(read_bytes(self.folder.outputs)))
         except FileNotFoundError:
-            state = self.tally().state
+            state = self.look().state.outcome
             advice = f"{state}; see `hpcwdl errors`" if state else "is still going; see `hpcwdl wait`"
             raise HpcwdlError(
                 f"run {self.id} has no outputs: it {'was ' * (state == 'cancelled')}{advice}"
@@ -76,7 +79,7 @@ class Run:
 
     def errors(self) -> dict[str, Json]:
         """The error JSON; for a run that is still going, of what has failed so far."""
-        return dict(msgspec.json.decode(b"".join(error_document(self.folder, self.info, self.tally()))))
+        return dict(msgspec.json.decode(b"".join(error_document(self.folder, self.info, self.look().state))))
 
     def logs(self, key: str | None = None, attempt: int | None = None) -> "Logs":
         """The log files of a shard's last attempt, or of the given one, counted from 0."""
@@ -124,7 +127,7 @@ class Run:
 
     def cancel(self, notify: Notify | None = None) -> Status:
         """Stop every job of the run, and return once they are gone."""
-        return intervene.cancel(Context(self.folder, notify or ignore))
+        return control.cancel(Context(self.folder, notify or ignore))
 
     def resubmit(
         self,
@@ -143,17 +146,14 @@ class Run:
     ) -> int:
         """Run again what failed, was cancelled or is out of date, then the rest. Returns how many shards."""
         notify = notify or ignore
-        change = intervene.Change(read_memory(memory), read_time(time), read_only(only), keep_finished)
+        change = control.Change(read_memory(memory), read_time(time), read_only(only), keep_finished)
         context = Context(self.folder, notify)
         choices = {"partition": partition, "account": account, "qos": qos}
         context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
         with self.interruptible(notify):
-            count, status = intervene.resubmit(context, change, wait=wait, watch=watch)
-        if wait and status is None:
-            self.wait(watch, notify)
-        return count
+            return control.resubmit(context, change, wait=wait, watch=watch)
 
     def _current_site(self, file: PathLike | None, choices: dict[str, str]) -> Site:
         """The site files as they are now, since mending one is a common repair."""
@@ -173,10 +173,10 @@ class Run:
             yield
         except KeyboardInterrupt:
             context = Context(self.folder, notify)
-            if not RunReader(self.folder).tally.jobs or context.obstacle:
+            if not RunReader(self.folder).state.jobs or context.read_only_reason:
                 raise
             if context.on_slurm:
-                context.wake_helper()
+                wake_helper(context)
                 notify(f"the run goes on; follow it with `hpcwdl wait {self.id}`")
             else:
                 self.cancel(notify)
@@ -195,5 +195,5 @@ def list_runs() -> list[Status]:
         with suppress(HpcwdlError, OSError):
             info = read_info(folder)
             if info.id == run_id:
-                found.append(summarise(folder, info, RunReader(folder).tally))
+                found.append(summarise(folder, info, RunReader(folder).state))
     return sorted(found, key=lambda status: -status.submitted)

@@ -16,15 +16,16 @@ from hpcwdl.api.options import read_time
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.cache import index
 from hpcwdl.containers.runtime import find_runtime, missing_runtime
-from hpcwdl.engine.context import Context, front_end
-from hpcwdl.engine.drivers import Watch
-from hpcwdl.engine.engine import Engine
+from hpcwdl.engine import control
+from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Script
-from hpcwdl.engine.launch import launch, rehearse, submit_first_jobs, vet
+from hpcwdl.engine.policies import Watch
 from hpcwdl.errors import BadInput
 from hpcwdl.frontend import Notify, Prepared, Submission
+from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
 from hpcwdl.scheduler.connect import has_slurm
+from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.loading import Overrides, load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
@@ -70,19 +71,18 @@ def submit(
     with _new_folder(file, options) as (folder, discard):
         context, prepared = _prepare(folder, file, inputs, options, rehearsal=False)
         run = Run(folder)
-        with run.interruptible(context.notify), Engine(context) as engine:
-            vet(engine, prepared.foreseen)
+
+        def accept() -> None:
             discard.clear()
             _register(context)
-            try:
-                submit_first_jobs(engine, refuse=True)
-            except BadInput:
-                registry.forget(run.id)
-                discard.append(folder)
-                raise
-            status = launch(engine, wait=wait, watch=watch, first=True)
-    if wait and status is None:
-        run.wait(watch, context.notify)
+
+        try:
+            with run.interruptible(context.notify):
+                control.start(context, prepared.foreseen, accept, wait=wait, watch=watch)
+        except control.NothingSubmitted:
+            registry.forget(run.id)
+            discard.append(folder)
+            raise
     return run
 
 
@@ -90,9 +90,7 @@ def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> l
     """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
     with _new_folder(file, options) as (folder, _):
         context, prepared = _prepare(folder, file, inputs, options, rehearsal=True)
-        with Engine(context) as engine:
-            vet(engine, prepared.foreseen)
-            return rehearse(engine)
+        return control.rehearse(context, prepared.foreseen)
 
 
 def _paths(file: Files) -> list[Path]:
@@ -128,6 +126,8 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     discard = [run]
     try:
         yield run, discard
+    except Unreachable as error:
+        raise BadInput(f"{error}; nothing was submitted, so try again later") if discard else error from None
     finally:
         if discard:
             _remove(run, made)

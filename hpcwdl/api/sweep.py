@@ -4,15 +4,13 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from hpcwdl import boot
+from hpcwdl import boot, timing
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.store import lease, registry
+from hpcwdl.store import registry
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
 
 _RUNS_AT_ONCE = 2
-# Long enough to pull a large image.
-_SECONDS_A_RUN = 3600
 
 
 def resubmit_all() -> list[str]:
@@ -24,8 +22,7 @@ def resubmit_all() -> list[str]:
 
 def _needs_a_pass(run: RunFolder) -> bool:
     # A run that has succeeded keeps no environment, unless its last engine died while tidying up.
-    unfinished = os.path.exists(run.environment) and not os.path.exists(run.error)
-    return unfinished and not lease.is_held(run)
+    return os.path.exists(run.environment) and not os.path.exists(run.error)
 
 
 def _pass_over(run_id: str, run: RunFolder) -> str | None:
@@ -42,7 +39,7 @@ def _pass_over(run_id: str, run: RunFolder) -> str | None:
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            timeout=_SECONDS_A_RUN,
+            timeout=timing.PASS_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
         return f"{run_id}: the pass did not end within an hour"

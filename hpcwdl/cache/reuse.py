@@ -22,7 +22,7 @@ from hpcwdl.store.info import ALL_RUNS, RunInfo, read_info
 from hpcwdl.store.journal import Fingerprint
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.queue import Ticket
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.state import Repairs
 
 _RUNS_TRIED = 8  # for one shard, of those that the index points to
 _NEIGHBOURS_COMPARED = 8
@@ -89,9 +89,11 @@ class Source(FinishedRun):
 class Reuse:
     """Serves one run from the runs that `--reuse` named."""
 
-    def __init__(self, fingerprinter: Fingerprinter, info: RunInfo, tally: Tally, *, rehearsal: bool) -> None:
+    def __init__(
+        self, fingerprinter: Fingerprinter, info: RunInfo, repairs: Repairs, *, rehearsal: bool
+    ) -> None:
         self._fingerprinter = fingerprinter
-        self._run, self._tally, self._rehearsal = fingerprinter.run, tally, rehearsal
+        self._run, self._repairs, self._rehearsal = fingerprinter.run, repairs, rehearsal
         self._pointers = Pointers() if ALL_RUNS in info.reused_runs else None
         self._named = [folder for folder in info.reused_runs if folder != ALL_RUNS]
         self._sources: dict[str, Source | str] = {}  # or why it cannot be read
@@ -108,8 +110,8 @@ class Reuse:
             self._fingerprinter.add_urls(wanted, description)
             source, old, condition = self._find(ticket.shard, description, wanted)
             old = replace(old, finished=replace(old.finished, fingerprint=wanted))
-            takeover = Takeover(source, old, self._run, ticket, self._tally.taken)
-            return takeover.carry_out(condition, self._tally.outdated_checksums, rehearsal=self._rehearsal)
+            takeover = Takeover(source, old, self._run, ticket, self._repairs.taken)
+            return takeover.carry_out(condition, self._repairs.outdated_checksums, rehearsal=self._rehearsal)
         except (HpcwdlError, OSError, ValueError) as error:
             raise Miss(str(error)) from None
 
@@ -120,7 +122,7 @@ class Reuse:
         best: tuple[Source, Result, Condition] | None = None
         spoilt = None
         for source in self._candidates(key := wanted.key):
-            for result in source.matches(shard, key, self._tally.taken):
+            for result in source.matches(shard, key, self._repairs.taken):
                 if best and source.execution(result) != best[0].execution(best[1]):
                     continue
                 condition = source.condition(result)
@@ -168,11 +170,11 @@ class Reuse:
             for path in self._fingerprinter.paths(description):
                 if (folder := identities.shard_of(path)) and identities.execution(
                     folder
-                ) not in self._tally.taken:
+                ) not in self._repairs.taken:
                     return f"it takes {os.path.basename(path)}, which was made anew in calls/{folder}"
             return "none of your runs has a result of this task with these inputs that is free to take"
         reasons = [
-            source.explain(shard, wanted, self._tally.taken)
+            source.explain(shard, wanted, self._repairs.taken)
             if isinstance(source := self._source(folder), Source)
             else (300, f"{folder} cannot be reused: {source}")
             for folder in self._named

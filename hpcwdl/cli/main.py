@@ -43,6 +43,7 @@ def _hpcwdl(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Run WDL, TES batches and Tibanna jobs on Slurm as job arrays.
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from hpcwdl.cli.terminal import show_log
 from hpcwdl.errors import BadInput
 
 _TAKE_ONE_FILE = ("inputs", "rows", "partials", "site")
@@ -53,6 +54,12 @@ Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm acc
 Qos = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm quality of service.")]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Stay until the end, then print the outputs JSON or the error JSON.")
+]
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", callback=show_log, help="Show each Slurm command and decision, as in engine.log."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

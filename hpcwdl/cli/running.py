@@ -69,6 +69,7 @@ def submit(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the sbatch commands and scripts; submit nothing.")
     ] = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Start a run and print its folder.
 
@@ -116,7 +117,7 @@ def submit(
         show_path(str(api.submit(files, inputs, **choices, notify=say).path))
 
 
-def wait(run: options.RunName) -> None:
+def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
     """Follow a run to its end.
 
     Prints the outputs JSON or the error JSON, as `submit --wait` does.
@@ -143,7 +144,9 @@ def _conclude(run: "Run", status: "Status") -> None:
     try:
         write_json_file(run.folder.outputs if succeeded else run.folder.error)
     finally:
-        why = "" if succeeded else explain_failures(run.folder, run.info, run.tally(), _GROUPS_AT_THE_END)
+        why = (
+            "" if succeeded else explain_failures(run.folder, run.info, run.look().state, _GROUPS_AT_THE_END)
+        )
         say(f"{headline(status)}: {why}" if why else headline(status))
     raise typer.Exit(0 if succeeded else 1)
 
@@ -172,6 +175,7 @@ def resubmit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Run again what failed, was lost or was cancelled.
 
@@ -213,7 +217,7 @@ def _sweep() -> None:
         raise typer.Exit(1)
 
 
-def cancel(run: options.RunName) -> None:
+def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
     """Stop every job of a run.
 
     What has finished is kept, and `hpcwdl resubmit` carries the run on.

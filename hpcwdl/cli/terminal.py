@@ -24,6 +24,14 @@ def say(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
+def show_log(asked: bool) -> None:
+    if asked:
+        import logging
+
+        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%T")
+        logging.getLogger("hpcwdl").setLevel(logging.INFO)
+
+
 def show(text: str) -> None:
     print(printable(text), flush=True)
 

@@ -24,7 +24,7 @@ class Form(str, Enum):
     TOML = "toml"
 
 
-def status(run: options.RunName, as_json: options.AsJson = False) -> None:
+def status(run: options.RunName, as_json: options.AsJson = False, verbose: options.Verbose = False) -> None:
     """Show a run's progress, and why its jobs wait.
 
     \b
@@ -87,9 +87,13 @@ def errors(
 
     opened = open_run(run)
     if as_json:
-        write_json(error_document(opened.folder, opened.info, opened.tally()))
+        write_json(error_document(opened.folder, opened.info, opened.look().state))
     else:
-        show(explain_failures(opened.folder, opened.info, opened.tally(), None if every else _GROUPS_SHOWN))
+        show(
+            explain_failures(
+                opened.folder, opened.info, opened.look().state, None if every else _GROUPS_SHOWN
+            )
+        )
 
 
 def logs(

@@ -70,9 +70,9 @@ def debug_shard(
 
 
 def _last_attempt(run: RunFolder, typed: str | None) -> tuple[Ticket, Placement, Allocation | None]:
-    info, tally = read_info(run), RunReader(run).tally
-    wanted = select(typed, info, tally)
-    if failed := next(iter(wanted.failures(tally)), None):
+    info, state = read_info(run), RunReader(run).state
+    wanted = select(typed, info, state)
+    if failed := next(iter(wanted.failures(state)), None):
         if failed.placement is None or (info.containers and failed.shard.images and not failed.images):
             raise HpcwdlError(f"{failed.shard.key} never became ready to run: {failed.failure.reason}")
         return Ticket(failed.shard, "", "", failed.tries, failed.images), failed.placement, failed.allocation

@@ -4,43 +4,40 @@ import gc
 import os
 import time
 
+from hpcwdl import timing
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.drivers import follow, has_result, move_on, start_in_background
-from hpcwdl.engine.helper import log
+from hpcwdl.engine.driver import drive
+from hpcwdl.engine.helper import say
+from hpcwdl.engine.policies import Pass, Wait, has_result, start_in_background
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store.folder import RunFolder
-
-_PASS_SECONDS = 20
-_GIVE_UP_SECONDS = 7 * 86400
+from hpcwdl.store.lease import LeaseWatch
 
 
 def main(run_path: str, mode: str) -> int:
+    """`mode` is "once" for cron, and else "stay"."""
     gc.enable()
     try:
-        context = Context(RunFolder(run_path), log)
-        if mode == "once":
-            _pass_for_cron(context)
-        elif context.on_slurm:
-            _wait_for_a_helper(context.run)
-        else:
-            follow(context.run, log, None)
+        context = Context(RunFolder(run_path), say)
+        if mode == "stay" and context.on_slurm:
+            _get_a_helper_in(context.run)
+        elif mode == "stay" or context.on_slurm:
+            drive(context, Wait() if mode == "stay" else Pass())
+        elif not (context.read_only_reason or LeaseWatch(context.run).is_held()):
+            start_in_background(context)
     except (OSError, HpcwdlError) as error:
-        log(str(error))
+        say(str(error))
         return 1
     return 0
 
 
-def _pass_for_cron(context: Context) -> None:
-    if context.obstacle is None and context.on_slurm:
-        move_on(context, _PASS_SECONDS)
-    elif context.obstacle is None:
-        start_in_background(context)
-
-
-def _wait_for_a_helper(run: RunFolder) -> None:
+def _get_a_helper_in(run: RunFolder) -> None:
     """For a run that was submitted into a full quota, or while the controller was away."""
-    began = time.time()
-    while os.path.exists(run.info) and not has_result(run) and time.time() - began < _GIVE_UP_SECONDS:
-        time.sleep(min(60, 3 + (time.time() - began) / 4))
-        if move_on(Context(run, log), _PASS_SECONDS):
+    began = time.monotonic()
+    while (age := time.monotonic() - began) < timing.BACKGROUND_GIVE_UP:
+        time.sleep(min(3 + age / 4, timing.BACKGROUND_PAUSE_LONGEST))
+        if has_result(run) or not os.path.exists(run.info):
+            return
+        drive(Context(run, say), policy := Pass())
+        if policy.is_carried_on:
             return

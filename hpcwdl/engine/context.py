@@ -1,14 +1,12 @@
 """What every part of the engine needs to know of its run and its cluster."""
 
 import os
-import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
-from importlib import import_module
-from typing import cast
 
-from hpcwdl.errors import HpcwdlError
-from hpcwdl.frontend import FrontEnd, Notify
+from hpcwdl import log
+from hpcwdl.frontend import Notify
+from hpcwdl.report.safe_text import printable, secrets_in, without_secrets
 from hpcwdl.scheduler.connect import connect
 from hpcwdl.scheduler.protocol import Cluster, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer
@@ -16,81 +14,101 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store.files import Damaged, publish_record, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
-from hpcwdl.store.manifest import Sleeper
+from hpcwdl.store.state import RunState
 
 JOB_MARK = ".hpcwdl-"
-_CLUSTER_TRUSTED_SECONDS = 3600
-
-
-def front_end(kind: str) -> FrontEnd:
-    return cast(FrontEnd, import_module(f"hpcwdl.{kind}.frontend"))
+_HELPERS_A_DESCRIPTION = 8  # the others go by what one of so many has asked the cluster
 
 
 class Context:
-    def __init__(
-        self, run: RunFolder, notify: Notify, *, rehearsal: bool = False, helper: int | None = None
-    ) -> None:
+    """A run as one process finds it. Making one changes nothing."""
+
+    def __init__(self, run: RunFolder, notify: Notify, *, rehearsal: bool = False) -> None:
         self.run = run
-        self.notify = notify
+        self._notify = notify
         self.rehearsal = rehearsal  # a dry run: nothing is pulled or submitted
-        self.helper = helper  # the number of the helper job that this process is
         self.info = read_info(run)
-        self.site = read_record(run.settings, Site)
-        self.environment = read_environment(run)
         self.on_slurm = self.info.executor == "slurm"
+        self.read_settings()
+
+    def read_settings(self) -> None:
+        self.site = read_record(self.run.settings, Site)
+        self.environment = read_environment(self.run)
+        vars(self).pop("placer", None)
+
+    @property
+    def filesystem_delay(self) -> float:
+        return self.site.limits.filesystem_delay if self.on_slurm else 0
+
+    def notify(self, message: str) -> None:
+        log.note(message)
+        self._notify(message)
+
+    def logging(self, author: str) -> AbstractContextManager[None]:
+        secrets = secrets_in(self.environment)
+        return log.writing(self.run.log, author, lambda text: printable(without_secrets(text, secrets)))
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        return connect(self.info.executor, self.site.client, self.environment, self.run.local)
+        info, run = self.info, self.run
+        return connect(info.executor, self.site.client, self.environment, run.local, read_only=run.read_only)
 
     @cached_property
     def cluster(self) -> Cluster:
-        """Asked for at most once an hour, however many helper jobs come and go."""
-        known = None
-        with suppress(OSError, Damaged):
-            known = read_record(self.run.cluster, Cluster)
-            if self.on_slurm and time.time() - os.path.getmtime(self.run.cluster) < _CLUSTER_TRUSTED_SECONDS:
-                return known
-        try:
-            return self.describe_afresh()
-        except Unreachable:
-            if known is None:
-                raise
-            return known
+        return self.scheduler.describe()
 
-    def describe_afresh(self) -> Cluster:
-        self.cluster = cluster = self.scheduler.describe()
-        os.makedirs(self.run.cache, exist_ok=True)
-        publish_record(self.run.cluster, cluster)
-        return cluster
+    def recall_cluster(self) -> Cluster | None:
+        """As it was last described to any process."""
+        with suppress(OSError, Damaged):
+            return read_record(self.run.cluster, Cluster)
+        return None
+
+    def keep_cluster(self) -> None:
+        with log.tolerating("keep the cluster's description", OSError):
+            if self.cluster != self.recall_cluster():
+                os.makedirs(self.run.cache, exist_ok=True)
+                publish_record(self.run.cluster, self.cluster)
 
     @cached_property
     def placer(self) -> Placer:
         return Placer(self.site, self.cluster)
 
     @property
-    def job_limits(self) -> list[int]:
-        limits = (self.cluster.max_submit_jobs, self.site.limits.max_submitted_jobs)
-        return [limit for limit in limits if limit is not None and self.on_slurm]
-
-    @property
-    def uses_helper(self) -> bool:
-        """A quota of one job leaves no room for one."""
-        return self.on_slurm and self.site.helper.enabled and min(self.job_limits, default=2) > 1
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why this process may only look at the run."""
+    def read_only_reason(self) -> str | None:
+        """Why this process may only look at the run, as far as can be told without the scheduler."""
         if self.info.user != os.getuid():
             return "only the user who submitted it sees its jobs"
         if not self.on_slurm and self.info.host != os.uname().nodename:
             return f"its processes are on {self.info.host}"
         return self.info.displacement(self.run)
 
-    def wake_helper(self) -> None:
-        with suppress(OSError, HpcwdlError):
-            sleeper = read_record(self.run.sleeper, Sleeper)
-            self.scheduler.reschedule(sleeper.job, sleeper.earliest_start())
+    def other_cluster(self, state: RunState, in_its_job: bool = False) -> str | None:
+        """Says so if the run's jobs are not in the Slurm that answers here. Raises Unreachable."""
+        known = self.recall_cluster() if self.on_slurm else None
+        own = state.cluster or known  # format 1 has only the latter
+        if in_its_job and known and (state.helpers.starts + 1) % _HELPERS_A_DESCRIPTION:
+            self.cluster = known
+        try:
+            here = self.cluster
+        except Unreachable:
+            log.allow()
+            if known is None or not (in_its_job or self.info.host == os.uname().nodename):
+                raise
+            here = self.cluster = known
+        if own and own.name != here.name and not in_its_job:
+            return f"it belongs to the cluster {own.name}, and this is {here.name}"
+        # A run that has no jobs may follow its cluster to a new controller.
+        if (
+            own
+            and own.controller not in ("", here.controller)
+            and state.jobs
+            and not (state.outcome or in_its_job)
+        ):
+            mark = f"{JOB_MARK}{self.info.token}-"
+            if not any(mark in row.job.name for row in self.scheduler.poll()):
+                return f"it belongs to the cluster at {own.controller}, and this is {here.controller}"
+        log.allow()
+        return None
 
     def job_name(self, label: str, number: int) -> str:
         return f"{label[-48:].lstrip('.-')}{JOB_MARK}{self.info.token}-{number}"

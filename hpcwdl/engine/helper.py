@@ -6,96 +6,121 @@ import sys
 import time
 from contextlib import suppress
 
-from hpcwdl.engine.alarm import MOST_DEATHS
+from hpcwdl import log, timing
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.engine import Engine
+from hpcwdl.engine.driver import Engine, Policy, drive
+from hpcwdl.engine.helper_job import MOST_DEATHS, pending_helper
+from hpcwdl.engine.policies import hand_over, set_next_helper
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.scheduler.allocation import element_identity
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
-from hpcwdl.store import lease, ledger
+from hpcwdl.store import ledger
+from hpcwdl.store.files import mark
 from hpcwdl.store.folder import RunFolder
-
-_PATIENCE = 10  # seconds without news
-_WORKING_SHARE = 0.7  # of its time limit
-_RETRY_SECONDS = 10
+from hpcwdl.store.lease import LeaseWatch
+from hpcwdl.store.reader import RunReader
 
 
-def log(message: str) -> None:
+def say(message: str) -> None:
     with suppress(OSError):  # the log is on the run's disk, which may be full
         print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)
 
 
 def main(run_path: str, token: str, number: str) -> int:
     gc.enable()
-    run, began = RunFolder(run_path), time.time()
-    while os.path.exists(run.info):
-        context = Context(run, log, helper=int(number))
-        if context.info.token != token:
-            break  # its run was deleted, and another submitted in its place
-        me = JobRef(element_identity("slurm")[0], context.job_name("helper", int(number)))
-        deadline = began + _WORKING_SHARE * context.site.helper.time
-        try:
-            # It takes the lease even from a live holder, since it could not tell whether that one will stay.
-            with Engine(context) as engine:
-                _serve(engine, int(number), me, began)
-            break
-        except ledger.Superseded:
-            # Its rival may have committed once more and left, counting on this job.
-            if lease.is_held(run):
-                break
-        except (OSError, HpcwdlError) as error:
-            log(str(error))
-            if not isinstance(error, OSError | Unreachable):
-                return 1
-            if time.time() > deadline:
-                context.scheduler.requeue(me)
-                return 1
-            time.sleep(_RETRY_SECONDS)
+    run = RunFolder(run_path)
+    # Its run may have been deleted, and another submitted in its place.
+    if not os.path.exists(run.info) or (context := Context(run, say)).info.token != token:
+        return 0
+    try:
+        drive(context, Helper(context, int(number)))
+    except HpcwdlError as error:
+        with context.logging("helper"):
+            log.allow()
+            context.notify(f"giving up: {error}")
+        mark(run.job(int(number)).relieved)  # another try would end the same way
+        return 1
     return 0
 
 
-def _serve(engine: Engine, number: int, me: JobRef, began: float) -> None:
-    context, tally = engine.context, engine.tally
-    if not tally.state:
-        engine.book.decide(ledger.Woke(number))
-        engine.inquest.poll()
+class Helper(Policy):
+    """Takes the lease even from a live holder, since it could not tell whether that one will stay."""
+
+    author = "helper"
+    own_job: int
+
+    def __init__(self, context: Context, number: int) -> None:
+        self.own_job = number
+        self._me = JobRef(element_identity("slurm")[0], context.job_name("helper", number))
+        self._began = time.monotonic()
+        self._limit = context.site.helper.time
+        self._has_started = False
+
+    @property
+    def _has_time(self) -> bool:
+        return time.monotonic() - self._began < timing.HELPER_WORKING_SHARE * self._limit
+
+    def begin(self, engine: Engine) -> None:
+        context, state = engine.context, engine.state
+        if state.outcome:
+            return
+        self._limit = context.placer.place_helper().time or self._limit
+        if not self._has_started:
+            engine.transaction.decide(
+                ledger.HelperStarted(self.own_job), f"helper job {self._me.id} has started"
+            )
+            engine.transaction.commit()
+            self._has_started = True
+        engine.poll()
         # The successor comes first, in case this job dies.
-        if tally.helper_deaths < MOST_DEATHS:
-            engine.alarm.set(Start(after_any=(me.id,)), "trouble")
-    if engine.alarm.refusal:
-        # Arrays would be refused from this node too, and their shards would fail for it.
-        raise HpcwdlError(f"use `hpcwdl wait` or cron, as this job cannot submit: {engine.alarm.refusal}")
-    deadline = began + _WORKING_SHARE * (context.placer.place_helper().time or context.site.helper.time)
-    engine.step()
-    while not tally.state and time.time() < deadline and _worth_staying(engine):
-        engine.nap()
-        engine.step()
-    if not tally.state:
-        _leave(engine, number, me, deadline)
+        why = "in case this helper job dies"
+        if state.helpers.deaths >= MOST_DEATHS or engine.helpers.set(Start((self._me.id,)), "trouble", why):
+            mark(context.run.job(self.own_job).relieved)
+        if engine.helpers.refusal:
+            # Arrays would be refused from this node too, and their shards would fail for it.
+            raise HpcwdlError(
+                f"use `hpcwdl wait` or cron, as this job cannot submit: {engine.helpers.refusal}"
+            )
 
+    def stays(self, engine: Engine) -> bool:
+        now = engine.now()
+        if engine.poller.unreachable or engine.has_unconfirmed:
+            return self._has_time or not pending_helper(engine.state)
+        soon = engine.due < now + timing.HELPER_STAY and not (engine.blocked or engine.jobs.held_up)
+        # With no element running, this job may be what keeps them from starting.
+        busy = engine.results_matter and now - engine.heard < timing.HELPER_STAY and engine.is_at_work
+        return self._has_time and bool(soon or busy or engine.waits_for_time or engine.state.stopped)
 
-def _worth_staying(engine: Engine) -> bool:
-    now = time.time()
-    if engine.due < now + _PATIENCE and not engine.feed.plan.blocked() and not engine.arrays.starved:
+    def leave(self, engine: Engine) -> None:
+        if engine.state.outcome:
+            return
+        requeue = not set_next_helper(engine) and not engine.helpers.refusal
+        if engine.helpers.refusal:
+            engine.context.notify(
+                f"no helper job will follow; use `hpcwdl wait` or cron: {engine.helpers.refusal}"
+            )
+        left = ledger.HelperLeft(self.own_job, requeue, engine.state.progress)
+        engine.transaction.decide(
+            left, "going back into the queue, as no other helper job can follow" * requeue
+        )
+        hand_over(engine)
+        if requeue:
+            self._has_started = False
+            engine.context.scheduler.requeue(self._me)
+
+    def tries_again(self, context: Context, error: Exception) -> bool:
+        if not os.path.exists(context.run.info):
+            return False
+        context.read_settings()
+        if isinstance(error, ledger.Superseded):
+            # Whoever took over may be counting on this job, unless it has another in the queue.
+            other = pending_helper(RunReader(context.run).state)
+            if other and other.id and other.number != self.own_job and LeaseWatch(context.run).is_held():
+                return False
+        else:
+            say(str(error))
+            with log.tolerating("go back into the queue", Unreachable):
+                if not self._has_time and context.scheduler.requeue(self._me):
+                    return False
+        time.sleep(timing.NAP_LONGEST if isinstance(error, ledger.Superseded) else timing.RETRY_PAUSE)
         return True
-    if engine.census.unreachable or engine.tally.stopped:
-        return True
-    # With no element running, this job may be what keeps them from starting.
-    return engine.results_matter and now - engine.heard < _PATIENCE and bool(engine.running())
-
-
-def _leave(engine: Engine, number: int, me: JobRef, deadline: float) -> None:
-    engine.tally.helper_deaths = 0
-    armed = engine.set_alarm()
-    while not armed and engine.census.unreachable and time.time() < deadline:
-        engine.nap()
-        engine.step()
-        armed = engine.set_alarm()
-    if engine.alarm.refusal:
-        log(f"no helper job will follow; use `hpcwdl wait` or cron: {engine.alarm.refusal}")
-    requeue = not armed and not engine.tally.state and not engine.alarm.refusal
-    engine.book.decide(ledger.Rested(number, requeue))
-    engine.save()
-    engine.hand_over()
-    if requeue:
-        engine.context.scheduler.requeue(me)

@@ -1,5 +1,6 @@
-"""Acts on the scheduler's jobs, always after the ledger has agreed that this engine is the current one."""
+"""Submits and cancels jobs, always after the ledger has agreed that this engine is the current one."""
 
+import math
 import os
 import shlex
 import shutil
@@ -7,113 +8,245 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from hpcwdl import boot
-from hpcwdl.engine.book import Book
-from hpcwdl.engine.census import Census
+from msgspec.structs import replace
+
+from hpcwdl import boot, log, timing
+from hpcwdl.engine import submission
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.poller import Poller
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure
 from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Start, Unreachable
+from hpcwdl.site.placement import node_settings
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish, publish_record
 from hpcwdl.store.folder import plain_name
 from hpcwdl.store.manifest import Manifest
-from hpcwdl.store.tally import JobTally
+from hpcwdl.store.state import Phase, QueueState, TrackedJob
+from hpcwdl.store.transaction import Transaction
 
 
 class Script(NamedTuple):
+    """A job as a dry run shows it."""
+
     command: list[str]
     text: str
 
 
 class Jobs:
-    def __init__(self, context: Context, book: Book, census: Census) -> None:
-        self._context = context
-        self._book = book
-        self._census = census
-        self._last_submission = max((job.time for job in book.tally.jobs.values()), default=0.0)
+    """Carries out what engine.submission chooses, and remembers how the scheduler took it."""
+
+    def __init__(
+        self, context: Context, transaction: Transaction, poller: Poller, own_job: int | None
+    ) -> None:
+        self._context, self._transaction, self._poller, self._own_job = context, transaction, poller, own_job
+        self._state, self._now = transaction.state, transaction.clock.now
+        self.limits = submission.Limits.of(context)
+        self._wanting_since: dict[int, float] = {}
+        self._done: set[object] = set()
+        self._fits = math.inf  # elements that a quota of unknown size was last seen to take
+        self._full_until, self._full_pause = -math.inf, timing.QUOTA_PAUSE_FIRST
+        self._refusal = "the job quota is full"
+        self.due = math.inf
+        self.short = False  # some shards have no element in sight
+        self.held_up: str | None = None  # by a quota, in these words
         self.rehearsed: list[Script] = []
 
-    def next_name(self, label: str) -> str:
-        return self._context.job_name(plain_name(label), self._book.tally.job_count)
+    def submit_arrays(self, *, not_before: float, gather: bool) -> None:
+        state, deadline = (
+            self._state,
+            self._now() + (timing.DRY_RUN if self._context.rehearsal else timing.STEP),
+        )
+        self.due, self.short, self.held_up = math.inf, False, None
+        gather &= any(queue.started for queue in state.queues.values())
+        earlier, self._wanting_since = self._wanting_since, {}
+        for queue, wanted in list(submission.wanting_queues(state, self._poller.answer)):
+            since = self._wanting_since[queue.number] = earlier.get(queue.number, self._now())
+            gathered = (
+                submission.gathered_at(queue, since) if gather and wanted < self.limits.array_size else 0
+            )
+            if self._now() >= (due := max(not_before, gathered, self._full_until)):
+                wanted = self._fill(
+                    queue, min(wanted, len(queue.waiting) - len(self.passed_over(queue))), deadline
+                )
+            else:
+                self.due = min(self.due, due)
+                self.held_up = self._refusal if due == self._full_until else self.held_up
+            self.short |= wanted > 0
 
-    def submit_array(self, manifest: Manifest, max_parallel: int | None, avoid: tuple[str, ...]) -> None:
+    def passed_over(self, queue: QueueState) -> list[int]:
+        """The waiting positions that elements have drawn, and so will not try again."""
+        passed, batch, drawn = [], range(0), range(0)
+        for position in queue.waiting:
+            if position not in batch:
+                batch = queue.batch_of(position)
+                drawn = self._transaction.reader.queue(queue.number).drawn(batch)
+            if position not in drawn:
+                break
+            passed.append(position)
+        return passed
+
+    def _fill(self, queue: QueueState, wanted: int, deadline: float) -> int:
+        """Returns how many are still wanted."""
+        while (
+            wanted > 0 and not (queue.halted or self._poller.unreachable) and self._now() >= self._full_until
+        ):
+            if self._now() > deadline:
+                self.due = self._now()
+                break
+            size, throttle = submission.array_size(
+                self._state, self._poller.answer, self.limits, queue, wanted
+            )
+            if size <= 0:
+                break
+            facts = self._state, self._poller.answer, self.limits, queue.placement.partition
+            if (
+                size := int(
+                    min(size, submission.room(*facts, as_helper=self._own_job is not None), self._fits)
+                )
+            ) <= 0:
+                self.held_up = self._refusal
+                break
+            if self.needs_fresh_count:
+                self.due = self._poller.due = self._now()
+                break
+            wanted -= self._submit_array(queue, size, throttle)
+        return wanted
+
+    @property
+    def needs_fresh_count(self) -> bool:
+        stale = self._now() - self._poller.answer.time > timing.ANSWER_TRUSTED
+        return stale and bool(self.limits.quotas) and not self._context.rehearsal
+
+    def _submit_array(self, queue: QueueState, size: int, throttle: int | None) -> int:
+        """Returns how many elements went in."""
+        context, state = self._context, self._state
+        start, home = submission.first_positions(state, self._poller.answer, queue)
+        settings = node_settings(context.site, queue.placement.partition)
+        settings = replace(settings, pack_window=settings.pack_window * (not queue.alone))
+        settings = replace(settings, linger=settings.linger * context.info.chained)
+        name = context.job_name(plain_name(queue.waiting[home].call), state.job_count)
+        manifest = Manifest(
+            name, context.info.executor, queue.number, start, home, size, queue.placement, settings
+        )
+        avoid = submission.nodes_to_avoid(state, self._now(), context.site.retries.node_failures)
+        folder = context.run.job(state.job_count)
+        job = Job(name, folder.script, folder.path, queue.placement, size, throttle, avoid_nodes=avoid)
+        why = f"{size:,} elements for {len(queue.waiting):,} waiting shards of queue {queue.number}"
+        try:
+            self._submit(
+                ledger.Submitting(state.job_count, name, queue.number, size, throttle, home),
+                job,
+                why,
+                manifest,
+            )
+        except Refused as error:
+            halted = ledger.Halted(queue.number, Failure(ErrorType.SUBMIT, str(error)))
+            self._transaction.decide(halted, f"queue {queue.number} gets no more arrays: {error}")
+            self.due = self._now()
+        except Full as error:
+            self._fits = max(1, size // 2)
+            if size == 1:
+                self.due = self._full_until = self._now() + self._full_pause
+                self._full_pause = min(2 * self._full_pause, timing.QUOTA_PAUSE_LONGEST)
+                self.held_up = self._refusal = str(error)
+        except Unreachable:
+            pass  # the next poll finds the job if it exists
+        else:
+            self._full_pause, self._fits = timing.QUOTA_PAUSE_FIRST, 2 * self._fits
+            return size
+        return 0
+
+    def submit_helper(self, placement: Placement, start: Start, why: str) -> None:
         """Raises what the scheduler's `submit` does."""
-        number, name, size = self._book.tally.job_count, manifest.name, manifest.elements
-        folder = self._context.run.job(number)
-        job = Job(name, folder.script, folder.path, manifest.placement, size, max_parallel, avoid_nodes=avoid)
-        intent = ledger.Submitting(number, name, manifest.queue, size, max_parallel, manifest.home)
-        self._submit(intent, job, manifest)
-
-    def submit_helper(self, placement: Placement, start: Start) -> JobTally:
-        number, name = self._book.tally.job_count, self.next_name("helper")
-        folder = self._context.run.job(number)
+        number = self._state.job_count
+        name, folder = self._context.job_name("helper", number), self._context.run.job(number)
         job = Job(name, folder.script, folder.path, placement, start=start, requeue=True)
-        self._submit(ledger.Submitting(number, name), job, None)
-        return self._book.tally.jobs[number]
+        self._submit(ledger.Submitting(number, name), job, why, None)
 
-    def _submit(self, intent: ledger.Submitting, job: Job, manifest: Manifest | None) -> None:
-        script = self._render(intent, job)
-        folder = self._context.run.job(intent.job)
-        self._book.decide(intent)
-        self._book.commit()
+    def _submit(self, intent: ledger.Submitting, job: Job, why: str, manifest: Manifest | None) -> None:
+        context, transaction, folder = self._context, self._transaction, self._context.run.job(intent.job)
+        script, intent.booted = self._render(intent, job), context.cluster.booted
+        last = max(
+            (each.since for each in self._state.jobs.values() if each.phase is Phase.QUEUED),
+            default=-math.inf,
+        )
+        time.sleep(max(0, last + context.site.limits.submit_interval - self._now()) * (not context.rehearsal))
+        transaction.decide(intent, f"submitting {job.name}: {why}")
+        transaction.commit()
         os.makedirs(folder.path, exist_ok=True)
         if manifest:
             publish_record(folder.manifest, manifest)
         publish(folder.script, os.fsencode(script.text), mode=0o777)
         publish(folder.command, os.fsencode(shlex.join(script.command) + "\n"))
-        if self._context.rehearsal:
+        if context.rehearsal:
             self.rehearsed.append(script)
-            self._census.count_submitted(intent.elements)
             return
-        interval = self._context.site.limits.submit_interval
-        time.sleep(min(interval, max(0, self._last_submission + interval - time.time())))
-        self._last_submission = time.time()
         try:
-            job_id = self._context.scheduler.submit(job)
+            job_id = context.scheduler.submit(job)
         except (Refused, Full):
-            self._book.decide(ledger.Closed(intent.job))
+            transaction.decide(ledger.Closed(intent.job))
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
         except Unreachable as error:
-            self._census.unreachable = str(error)
-            self._census.soon()
+            self._poller.unreachable = str(error)
+            self._poller.soon(self._now())
             raise
-        self._book.decide(ledger.Submitted(intent.job, job_id))
-        self._census.count_submitted(intent.elements)
+        transaction.decide(ledger.Submitted(intent.job, job_id), f"{job.name} is job {job_id}")
+        self._poller.after_submitting(self._now())
 
     def _render(self, intent: ledger.Submitting, job: Job) -> Script:
         from hpcwdl.site.templates import render
 
-        is_helper = intent.queue is None
+        context, is_helper = self._context, intent.queue is None
         module = "hpcwdl.engine.helper" if is_helper else "hpcwdl.node.element"
         text = render(
             "helper.sbatch.j2" if is_helper else "array.sbatch.j2",
-            self._context.site.templates,
-            directives=self._context.scheduler.directives(job),
-            command=boot.command(module, self._context.run.path, self._context.info.token, str(intent.job)),
+            context.site.templates,
+            directives=context.scheduler.directives(job),
+            command=boot.command(module, context.run.path, context.info.token, str(intent.job)),
             job=job,
             placement=job.placement,
         )
-        return Script(self._context.scheduler.command(job), text)
+        return Script(context.scheduler.command(job), text)
 
-    def trim(self, job: JobTally) -> None:
-        """Cancel its pending elements. The mark comes first, so that nobody takes it for the user's doing."""
-        self._book.commit()
-        mark(self._context.run.job(job.intent.job).trimmed)
-        job.trimmed = True
-        self._cancel(job, pending_only=True)
+    def enforce(self, *, after_poll: bool) -> None:
+        """After a commit, bring the scheduler and the elements in line with the jobs' phases."""
+        state, answer = self._state, self._poller.answer
+        for job in state.jobs.values():
+            if job.phase is Phase.QUEUED and not state.stopped:
+                continue
+            folder, is_array = self._context.run.job(job.number), job.intent.queue is not None
+            phases = (
+                {row.phase for row in answer.rows.get(job.number, ())}
+                if job.number < answer.job_count
+                else {"pending"}
+            )
+            if job.number != self._own_job and (job.phase is Phase.CLOSED or (state.stopped and is_array)):
+                if is_array and self._is_new("closed", job.number):
+                    with suppress(FileNotFoundError):  # it was refused
+                        mark(folder.closed)
+                if phases - {"ended"}:
+                    self._cancel(job, pending_only=False)
+            # An element that trims cancels by itself, unless it dies first.
+            elif (
+                job.phase is Phase.TRIMMED and "pending" in phases and (after_poll or not job.trimmed_itself)
+            ):
+                self._cancel(job, pending_only=True)
+        if state.outcome or any(queue.waiting for queue in state.queues.values()):
+            for queue in map(state.queue_of, state.arrays()):
+                if not queue.waiting and self._is_new("dismissed", queue.number, queue.end):
+                    self._transaction.reader.queue(queue.number).dismiss(queue.end)
 
-    def cancel(self, job: JobTally) -> None:
-        self.shut_out(job)
-        self._cancel(job, pending_only=False)
-
-    def shut_out(self, job: JobTally) -> None:
-        """Any of its elements that starts from now on exits at once."""
-        self._book.commit()
-        with suppress(FileNotFoundError):
-            mark(self._context.run.job(job.intent.job).closed)
-
-    def _cancel(self, job: JobTally, *, pending_only: bool) -> None:
-        # The next poll shows whether it worked.
-        with suppress(Unreachable):
-            if job.ref:
+    def _cancel(self, job: TrackedJob, *, pending_only: bool) -> None:
+        """Once for each answer: the next shows whether it worked."""
+        if job.ref and self._is_new("cancelled", job.number, pending_only, self._poller.answer.time):
+            if pending_only:
+                mark(self._context.run.job(job.number).trimmed)
+            with log.tolerating(f"cancel job {job.id}", Unreachable):
                 self._context.scheduler.cancel(job.ref, pending_only=pending_only)
+
+    def _is_new(self, *deed: object) -> bool:
+        new = deed not in self._done
+        self._done.add(deed)
+        return new

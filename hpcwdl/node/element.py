@@ -4,26 +4,27 @@ import errno
 import gc
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from hpcwdl import log, timing
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.node.signals import Termination
 from hpcwdl.scheduler.allocation import element_identity, node_client, read_allocation
-from hpcwdl.scheduler.protocol import JobRef
-from hpcwdl.store import journal, lease
+from hpcwdl.scheduler.protocol import JobRef, Start
+from hpcwdl.store import journal
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.manifest import Manifest, Sleeper
+from hpcwdl.store.heartbeat import Listener
+from hpcwdl.store.lease import LeaseWatch
+from hpcwdl.store.manifest import Manifest, PendingHelper
 from hpcwdl.store.queue import Claimer, Ticket
 
 if TYPE_CHECKING:
     from hpcwdl.containers.launcher import Launcher
     from hpcwdl.node.worker import Worker
 
-# Later than this share of the time limit, a further shard would be likely to run out of time.
-_PACKING_SHARE = 0.2
-_FULL_DISK_PATIENCE = 600
 _WAKE_LEVELS = ("anything", "results", "trouble")
 
 
@@ -40,6 +41,7 @@ class Element:
         self._journal = journal.Journal(run, job, journal.element_name(self._job_id, self._index, restart))
         self._claimer = Claimer(run, self._manifest.queue, self._manifest.start)
         self._pack_until = self._began + self._manifest.settings.pack_window
+        self._lease, self._helper = LeaseWatch(run), Listener()
         self._launcher: Launcher | None = None
         self._worker: Worker | None = None
 
@@ -86,9 +88,8 @@ class Element:
 
         allocation = read_allocation(self._manifest.executor, self._manifest.placement)
         self._write(journal.Allocated(time.time(), allocation))
-        limit = allocation.end_time - self._began if allocation.end_time else self._manifest.placement.time
-        if limit:
-            self._pack_until = min(self._pack_until, self._began + limit * _PACKING_SHARE)
+        if limit := allocation.time_limit or self._manifest.placement.time:
+            self._pack_until = min(self._pack_until, self._began + limit * timing.PACKING_SHARE)
         self._launcher = Launcher(self._run, self._manifest.settings, bool(allocation.gpu_ids))
         self._termination.on_request = self._launcher.interrupt
         self._worker = Worker(self._run, self._launcher, allocation, self._termination.explains)
@@ -129,25 +130,37 @@ class Element:
         """Cancel the array's pending elements, for which nothing is left."""
         all_started = os.path.exists(self._job.log(self._manifest.elements - 1))
         if self._manifest.executor == "slurm" and not all_started:
-            with suppress(HpcwdlError, OSError):
+            with self._logging_errors("cancel the surplus elements"):
                 if mark(self._job.trimmed):
+                    self._write(journal.Trimming(time.time()))
                     node_client("slurm").cancel(JobRef(self._job_id, self._manifest.name), pending_only=True)
 
     def _tell(self, news: str) -> None:
         """Ring for whoever is moving the run on, or else wake the helper job if it cares."""
         self._journal.ring()
-        if self._manifest.executor != "slurm" or lease.is_held(self._run):
+        if self._manifest.executor != "slurm" or self._lease.is_held():
             return
-        # The helper's own start condition covers whatever fails here.
-        with suppress(HpcwdlError, OSError):
-            sleeper = read_record(self._run.sleeper, Sleeper)
-            cares = _WAKE_LEVELS.index(news) >= _WAKE_LEVELS.index(sleeper.wake_on)
-            if cares and mark(self._run.job(sleeper.number).woken(sleeper.sleep)):
-                node_client("slurm").reschedule(sleeper.job, sleeper.earliest_start())
+        # The helper job's own start condition covers whatever fails here.
+        with self._logging_errors("wake the helper job"), suppress(FileNotFoundError):
+            helper = read_record(self._run.pending_helper, PendingHelper)
+            rest = helper.pause - self._helper.silence(helper.sleep)
+            cares = _WAKE_LEVELS.index(news) >= _WAKE_LEVELS.index(helper.wake_on)
+            if cares and mark(self._run.job(helper.number).woken(helper.sleep)):
+                node_client("slurm").reschedule(helper.job, Start(delay=max(0, round(rest))))
+
+    @contextmanager
+    def _logging_errors(self, doing: str) -> Iterator[None]:
+        """Thousands of elements share the engine's log, so they add only what went wrong."""
+        try:
+            yield
+        except (HpcwdlError, OSError) as error:
+            with log.writing(self._run.log, f"element {self._job_id}_{self._index}"):
+                log.allow()
+                log.note(f"could not {doing}: {error}")
 
     def _write(self, record: journal.AnyRecord) -> None:
         """A finished shard is worth waiting for room on a full disk."""
-        deadline = time.monotonic() + _FULL_DISK_PATIENCE
+        deadline = time.monotonic() + timing.FULL_DISK_PATIENCE
         while True:
             try:
                 return self._journal.write(record)
@@ -155,7 +168,7 @@ class Element:
                 hopeless = self._termination.requested or time.monotonic() > deadline
                 if hopeless or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                time.sleep(2)
+                time.sleep(timing.FULL_DISK_PAUSE)
 
 
 def main(run_path: str, token: str, number: str) -> int:

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
+from hpcwdl import timing
+
 _SIGNALLED_CODES = (128 + signal.SIGTERM, 128 + signal.SIGCONT)
-_TERM_FOLLOWS_WITHIN = 1.0
 
 
 class Termination:
     def __init__(self) -> None:
         self.requested = False
         self.on_request: Callable[[], None] = lambda: None
-        self._continued = -_TERM_FOLLOWS_WITHIN
+        self._continued = -float(timing.TERM_FOLLOWS_CONT)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCONT):
             signal.signal(number, self._handle)
 
@@ -27,7 +28,7 @@ class Termination:
     def explains(self, exit_code: int) -> bool:
         """Slurm sends CONT and then TERM to each process, and a command may get its TERM before we do."""
         now = time.monotonic()
-        if exit_code in _SIGNALLED_CODES or now - self._continued < _TERM_FOLLOWS_WITHIN:
-            while not self.requested and time.monotonic() - now < _TERM_FOLLOWS_WITHIN:
+        if exit_code in _SIGNALLED_CODES or now - self._continued < timing.TERM_FOLLOWS_CONT:
+            while not self.requested and time.monotonic() - now < timing.TERM_FOLLOWS_CONT:
                 time.sleep(0.02)
         return self.requested

@@ -13,7 +13,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.state import RunState
 from hpcwdl.store.values import reference, unstow
 from hpcwdl.transfer.urls import redact
 
@@ -90,38 +90,42 @@ def _slurm(failed: Failed) -> dict[str, Json]:
     }
 
 
-def run_reason(info: RunInfo, tally: Tally) -> str:
+def run_reason(info: RunInfo, state: RunState) -> str:
     """One line on why the run failed, or on what has failed so far."""
     counts = Counter(
-        (f.shard.call, f.failure.error_type is ErrorType.CANCELLED) for f in tally.failed.values()
+        (f.shard.call, f.failure.error_type is ErrorType.CANCELLED) for f in state.failed.values()
     )
     unfinished = Counter(
-        slot.call for queue in tally.queues.values() for slot in (queue.waiting | queue.started).values()
+        attempt.call
+        for queue in state.queues.values()
+        for attempt in (queue.waiting | queue.started).values()
     )
-    parts = [tally.stopped.reason] if tally.stopped and tally.stopped.cancelled else []
-    parts += tally.faults[:_CALLS_NAMED]
+    parts = [state.stopped.reason] if state.stopped and state.stopped.cancelled else []
+    parts += state.faults[:_CALLS_NAMED]
     for (call, cancelled), count in sorted(counts.items(), key=lambda item: item[0][1])[:_CALLS_NAMED]:
-        seen = tally.calls[call].succeeded + counts[call, True] + counts[call, False] + unfinished[call]
+        seen = state.calls[call].succeeded + counts[call, True] + counts[call, False] + unfinished[call]
         total = max(seen, info.totals.get(call, 0))
         subject = call if total == 1 else f"{count} of {total} shards of {call}"
         parts.append(
             f"{subject} {('was', 'were')[count > 1]} cancelled" if cancelled else f"{subject} failed"
         )
-    if len(counts) > _CALLS_NAMED or len(tally.faults) > _CALLS_NAMED:
+    if len(counts) > _CALLS_NAMED or len(state.faults) > _CALLS_NAMED:
         parts.append("and more")
-    return "; ".join(parts) or ("unknown" if tally.state in ("failed", "cancelled") else "nothing has failed")
+    return "; ".join(parts) or (
+        "unknown" if state.outcome in ("failed", "cancelled") else "nothing has failed"
+    )
 
 
-def failures_in_order(tally: Tally) -> list[Failed]:
-    return sorted(tally.failed.values(), key=lambda failed: (failed.shard.call, failed.shard.index))
+def failures_in_order(state: RunState) -> list[Failed]:
+    return sorted(state.failed.values(), key=lambda failed: (failed.shard.call, failed.shard.index))
 
 
-def error_document(run: RunFolder, info: RunInfo, tally: Tally) -> Iterator[bytes]:
+def error_document(run: RunFolder, info: RunInfo, state: RunState) -> Iterator[bytes]:
     """In pieces, so that the logs of many failures are never in memory together."""
     encode = msgspec.json.encode
-    yield b'{\n  "reason": ' + encode(run_reason(info, tally)) + b',\n  "tasks": {'
-    whole_inputs = len(tally.failed) <= _FAILURES_WITH_WHOLE_INPUTS
-    for number, failed in enumerate(failures_in_order(tally)):
+    yield b'{\n  "reason": ' + encode(run_reason(info, state)) + b',\n  "tasks": {'
+    whole_inputs = len(state.failed) <= _FAILURES_WITH_WHOLE_INPUTS
+    for number, failed in enumerate(failures_in_order(state)):
         entry = msgspec.json.format(encode(error_entry(run, info, failed, whole_inputs=whole_inputs)))
         yield (
             b"," * bool(number)

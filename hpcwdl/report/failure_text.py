@@ -13,7 +13,7 @@ from hpcwdl.report.status_text import aligned, near_path
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.state import RunState
 from hpcwdl.units import parse_duration, parse_size
 
 _LOG_LINES = 5
@@ -22,10 +22,10 @@ _LINE_WIDTH = 400
 _SHORTAGES = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT)
 
 
-def explain_failures(run: RunFolder, info: RunInfo, tally: Tally, most_groups: int | None) -> str:
-    groups = group_failures(tally)
+def explain_failures(run: RunFolder, info: RunInfo, state: RunState, most_groups: int | None) -> str:
+    groups = group_failures(state)
     shown = groups[:most_groups]
-    lines = [run_reason(info, tally) + (" so far" if tally.state is None and not tally.faults else "")]
+    lines = [run_reason(info, state) + (" so far" if state.outcome is None and not state.faults else "")]
     secrets = RunSecrets(run)
     for group in shown:
         lines += ["", *_describe(run, group, secrets)]
@@ -33,7 +33,7 @@ def explain_failures(run: RunFolder, info: RunInfo, tally: Tally, most_groups: i
     if hidden := groups[len(shown) :]:
         count = sum(len(group.members) for group in hidden)
         lines += ["", f"and {count:,} more with other causes: hpcwdl errors {name} --all"]
-    if steps := next_steps(name, groups, tally):
+    if steps := next_steps(name, groups, state):
         lines += ["", "Next:", *(f"  {step}" for step in steps)]
     return without_secrets("\n".join(lines))
 
@@ -67,7 +67,7 @@ def _shortened(line: str, known: list[str]) -> str:
     return line if len(line) <= _LINE_WIDTH else f"{line[: _LINE_WIDTH // 2]} ... {line[-_LINE_WIDTH // 2 :]}"
 
 
-def next_steps(name: str, groups: list[FailureGroup], tally: Tally) -> list[str]:
+def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[str]:
     """Commands, each after its purpose. `name` is the run as a shell takes it."""
     steps = []
     failures = [failed for group in groups for failed in group.members]
@@ -77,9 +77,9 @@ def next_steps(name: str, groups: list[FailureGroup], tally: Tally) -> list[str]
         steps.append(("Read its logs:", f"hpcwdl logs {name} {key}"))
         if example.failure.error_type in (ErrorType.COMMAND_FAILED, ErrorType.OUTPUT):
             steps.append(("Open a shell:", f"hpcwdl debug {name} {key} --shell"))
-    if tally.faults:
+    if state.faults:
         steps.append(("Once mended:", f"hpcwdl submit FILE ... --reuse {name}"))
-    if failures or tally.state == "cancelled":
+    if failures or state.outcome == "cancelled":
         steps.append(("Run again:", f"hpcwdl resubmit {name}{_more_resources(failures)}"))
     return aligned(steps)
 

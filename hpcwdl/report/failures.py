@@ -10,7 +10,7 @@ from hpcwdl.report.safe_text import last_lines
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.state import RunState
 from hpcwdl.units import show_ranges
 
 LOGS_COMPARED = 200  # in each group
@@ -25,10 +25,10 @@ class FailureGroup(Struct):
     members: list[Failed]
 
 
-def group_failures(tally: Tally) -> list[FailureGroup]:
+def group_failures(state: RunState) -> list[FailureGroup]:
     """The largest first, but for cancellations, which are a consequence and come last."""
     groups: dict[tuple[str, str, int, str], FailureGroup] = {}
-    for failed in failures_in_order(tally):
+    for failed in failures_in_order(state):
         kind = failed.label or failed.failure.error_type.value
         code = failed.finished.return_code if failed.finished else -1
         key = (failed.shard.call, kind, code, _gist(failed.failure.reason, failed))

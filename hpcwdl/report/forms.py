@@ -33,7 +33,7 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def run_figures(run: RunFolder) -> figures.Figures:
     """What each call asked for and used, and what to ask for next time."""
-    status = summarise(run, read_info(run), RunReader(run).tally)
+    status = summarise(run, read_info(run), RunReader(run).state)
     history = History(run, brief=True)
     return figures.work_out(status, [*history.reused_attempts(), *history.attempts()], time.time())
 

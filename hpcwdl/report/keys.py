@@ -8,7 +8,7 @@ from hpcwdl.errors import BadInput, ErrorType, did_you_mean
 from hpcwdl.report.error_json import failures_in_order
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.state import RunState
 
 _INDEX = re.compile(r"\[(\d{1,18})\]")
 _CALLS_NAMED = 8
@@ -33,16 +33,16 @@ class Selection(Struct, frozen=True):
             return f"[{max(self.index)}]"
         return next(iter(self.calls)).rpartition(".")[2] if self.calls and len(self.calls) == 1 else ""
 
-    def failures(self, tally: Tally) -> list[Failed]:
+    def failures(self, state: RunState) -> list[Failed]:
         """Those that were only cancelled come last."""
-        held = (failed for failed in failures_in_order(tally) if self.holds(failed.shard.key))
+        held = (failed for failed in failures_in_order(state) if self.holds(failed.shard.key))
         return sorted(held, key=lambda failed: failed.failure.error_type is ErrorType.CANCELLED)
 
 
-def select(typed: str | None, info: RunInfo, tally: Tally) -> Selection:
+def select(typed: str | None, info: RunInfo, state: RunState) -> Selection:
     if not typed:
         return Selection()
-    calls = dict.fromkeys([*tally.calls, *info.totals])
+    calls = dict.fromkeys([*state.calls, *info.totals])
     call, index = split_key(f"[{typed}]" if typed.isdecimal() and typed not in calls else typed)
     if not call:
         return Selection(None, index)

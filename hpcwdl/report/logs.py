@@ -16,7 +16,7 @@ from hpcwdl.store.folder import RunFolder, ShardFolder, shard_name
 from hpcwdl.store.history import Listed, newest_first
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
-from hpcwdl.store.tally import Tally
+from hpcwdl.store.state import RunState
 
 Stream = Literal["stdout", "stderr"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
@@ -52,7 +52,7 @@ def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None
     """
     if key and attempt is None and split_key(key)[1] and (logs := _latest(run, key)):
         return logs
-    return _find(run, RunReader(run).tally, key, attempt, running_first=False)
+    return _find(run, RunReader(run).state, key, attempt, running_first=False)
 
 
 def _logs(key: str, folder: ShardFolder) -> Logs:
@@ -72,17 +72,17 @@ def _latest(run: RunFolder, key: str) -> Logs | None:
     return None
 
 
-def _running(tally: Tally, wanted: Selection) -> list[str]:
-    started = (slot for queue in tally.queues.values() for slot in queue.started.values())
-    return [slot.key for slot in sorted(started, key=lambda slot: slot.started) if wanted.holds(slot.key)]
+def _running(state: RunState, wanted: Selection) -> list[str]:
+    started = (each for queue in state.queues.values() for each in queue.started.values())
+    return [each.key for each in sorted(started, key=lambda each: each.started) if wanted.holds(each.key)]
 
 
 def _find(
-    run: RunFolder, tally: Tally, typed: str | None, attempt: int | None, *, running_first: bool
+    run: RunFolder, state: RunState, typed: str | None, attempt: int | None, *, running_first: bool
 ) -> Logs:
-    wanted = select(typed, read_info(run), tally)
-    failures = wanted.failures(tally)
-    failed, running = [failed.shard.key for failed in failures if failed.element], _running(tally, wanted)
+    wanted = select(typed, read_info(run), state)
+    failures = wanted.failures(state)
+    failed, running = [failed.shard.key for failed in failures if failed.element], _running(state, wanted)
     key = next(iter(running + failed if running_first else failed + running), None)
     if key and attempt is None and (logs := _latest(run, key)):
         return logs
@@ -90,7 +90,7 @@ def _find(
         raise HpcwdlError(f"{failures[0].shard.key} never ran: {failures[0].failure.reason}")
     if logs := _from_history(run, wanted, key, attempt):
         return logs
-    if tally.state is None:
+    if state.outcome is None:
         raise NotStarted(f"{typed or 'the first shard'} has not started yet; --follow waits for it")
     if typed:
         raise BadInput(f"no shard {typed} has run; indexes count from 0, and `hpcwdl status` shows how many")
@@ -132,7 +132,7 @@ def follow_logs(
     offsets = {stream: _tail_offset(logs.path(stream), tail) for stream in streams}
     while True:
         # Asked before reading, so that the last words are not missed.
-        over = reader.tally.state is not None or logs.key not in reader.tally.open
+        over = reader.state.outcome is not None or logs.key not in reader.state.open
         latest = _latest(run, logs.key) or logs
         for piece in read_new(logs, offsets):
             pauses = _pauses()
@@ -148,18 +148,18 @@ def follow_logs(
 
 def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> Logs:
     """While it waits it reads only what is new, since a search of the history reads all."""
-    info, tally, pauses = read_info(run), reader.tally, _pauses()
+    info, state, pauses = read_info(run), reader.state, _pauses()
     while True:
         with suppress(NotStarted):
-            return _find(run, tally, typed, None, running_first=True)
+            return _find(run, state, typed, None, running_first=True)
         news: list[str] = []
-        while not (news or tally.state):
-            tally.successes.clear()
+        while not (news or state.outcome):
+            state.forget_successes()
             time.sleep(next(pauses))
-            ended = [*tally.successes, *tally.failed] if _catch_up(reader) else []
-            wanted = select(typed, info, tally)
+            ended = [*state.successes, *state.failed] if _catch_up(reader) else []
+            wanted = select(typed, info, state)
             # Also without news: a shard is reported as started a moment before it has logs.
-            news = _running(tally, wanted) + list(filter(wanted.holds, ended))
+            news = _running(state, wanted) + list(filter(wanted.holds, ended))
 
 
 def _catch_up(reader: RunReader) -> bool:

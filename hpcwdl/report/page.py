@@ -53,13 +53,13 @@ class Cause(Struct):
 
 
 def render_page(run: RunFolder) -> str:
-    tally = RunReader(run).tally
+    state = RunReader(run).state
     history = History(run, brief=True)
-    status, attempts = summarise(run, read_info(run), tally), list(history.attempts())
+    status, attempts = summarise(run, read_info(run), state), list(history.attempts())
     now = time.time()
     figures = work_out(status, [*history.reused_attempts(), *attempts], now)
     timeline = Timeline(status.submitted, status.ended or now)
-    groups = group_failures(tally)
+    groups = group_failures(state)
     retried = _retried(attempts)
     secrets = RunSecrets(run)
 
@@ -84,7 +84,7 @@ def render_page(run: RunFolder) -> str:
         lanes=timeline.lanes(attempts),
         causes=[_cause(run, group, hide_for) for group in groups[:_GROUPS_SHOWN]],
         failures_left_out=sum(len(group.members) for group in groups[_GROUPS_SHOWN:]),
-        steps=next_steps(shlex.quote(status.id), groups, tally),
+        steps=next_steps(shlex.quote(status.id), groups, state),
         retried=retried_shown,
         retried_count=len(retried),
         site_file=as_site_file(figures),

@@ -12,7 +12,7 @@ from hpcwdl.report.error_json import run_reason
 from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.tally import CallTally, Tally
+from hpcwdl.store.state import CallCounts, RunState
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -47,34 +47,34 @@ class Status(Struct, rename="camel"):
 
 
 def summarise(
-    run: RunFolder, info: RunInfo, tally: Tally, jobs: Iterable[JobState] = (), notes: Iterable[str] = ()
+    run: RunFolder, info: RunInfo, state: RunState, jobs: Iterable[JobState] = (), notes: Iterable[str] = ()
 ) -> Status:
     waiting: Counter[str] = Counter()
     spent: dict[str, list[float]] = {}  # by each running shard
-    reasons = _pending_reasons(tally, jobs)
+    reasons = _pending_reasons(state, jobs)
     waiting_for: dict[str, set[str]] = {}
     now = time.time()
-    for queue in tally.queues.values():
-        calls = Counter(slot.call for slot in queue.waiting.values())
+    for queue in state.queues.values():
+        calls = Counter(attempt.call for attempt in queue.waiting.values())
         waiting += calls
         for name in calls:
             waiting_for.setdefault(name, set()).update(reasons.get(queue.number, ()))
-        for slot in queue.started.values():
-            spent.setdefault(slot.call, []).append(max(0, now - slot.started))
-    failed = Counter(failure.shard.call for failure in tally.failed.values())
+        for attempt in queue.started.values():
+            spent.setdefault(attempt.call, []).append(max(0, now - attempt.started))
+    failed = Counter(failure.shard.call for failure in state.failed.values())
     cancelled = Counter(
-        f.shard.call for f in tally.failed.values() if f.failure.error_type is ErrorType.CANCELLED
+        f.shard.call for f in state.failed.values() if f.failure.error_type is ErrorType.CANCELLED
     )
     rows = []
-    for name in dict.fromkeys([*tally.calls, *info.totals]):
-        call, running = tally.calls.get(name) or CallTally(), len(spent.get(name, ()))
+    for name in dict.fromkeys([*state.calls, *info.totals]):
+        call, running = state.calls.get(name) or CallCounts(), len(spent.get(name, ()))
         known = call.succeeded + failed[name] + running + waiting[name]
         total = max(known, info.totals.get(name, 0))
         rows.append(
             CallStatus(
                 name=name,
                 total=total,
-                waiting=waiting[name] + (0 if tally.state else total - known),
+                waiting=waiting[name] + (0 if state.outcome else total - known),
                 running=running,
                 succeeded=call.succeeded,
                 failed=failed[name],
@@ -85,29 +85,29 @@ def summarise(
                 waiting_for=sorted(waiting_for.get(name, ())),
             )
         )
-    troubled = tally.failed or tally.faults or tally.stopped
+    troubled = state.failed or state.faults or state.stopped
     return Status(
         id=info.id,
         name=info.name,
         folder=run.path,
-        state=tally.state or "running",
+        state=state.outcome or "running",
         executor=info.executor,
         submitted=info.created,
-        ended=tally.ended,
+        ended=state.ended,
         calls=rows,
-        reason=run_reason(info, tally) if troubled else None,
+        reason=run_reason(info, state) if troubled else None,
         notes=list(notes),
-        seconds_left=None if tally.state else _seconds_left(rows, spent),
-        more_to_come=not tally.state and (info.chained or any(map(_is_unmeasured, rows))),
+        seconds_left=None if state.outcome else _seconds_left(rows, spent),
+        more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
     )
 
 
-def _pending_reasons(tally: Tally, jobs: Iterable[JobState]) -> dict[int | None, set[str]]:
-    queues = {job.intent.name: job.intent.queue for job in tally.jobs.values()}
+def _pending_reasons(state: RunState, jobs: Iterable[JobState]) -> dict[int | None, set[str]]:
+    queues = {job.intent.name: job.intent.queue for job in state.jobs.values()}
     reasons: dict[int | None, set[str]] = {}
-    for state in jobs:
-        if state.phase == "pending" and state.waiting_for and state.job.name in queues:
-            reasons.setdefault(queues[state.job.name], set()).add(state.waiting_for)
+    for row in jobs:
+        if row.phase == "pending" and row.waiting_for and row.job.name in queues:
+            reasons.setdefault(queues[row.job.name], set()).add(row.waiting_for)
     return reasons
 
 

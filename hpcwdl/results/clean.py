@@ -38,17 +38,17 @@ def clean_run(run: RunFolder, *, dry_run: bool = False) -> Cleaned:
 
     Of a run that has not succeeded, all shards' outputs stay, since `resubmit` builds on them.
     """
-    state = RunReader(run).tally.state
-    if state is None:
+    outcome = RunReader(run).state.outcome
+    if outcome is None:
         raise HpcwdlError(f"run {read_info(run).id} is still going; wait for it or cancel it first")
-    folders, declared, kept = [], set(), [read_record(run.outputs, dict)] if state == "succeeded" else []
-    for folder, finished in ended_attempts(run, brief=state == "succeeded"):
+    folders, declared, kept = [], set(), [read_record(run.outputs, dict)] if outcome == "succeeded" else []
+    for folder, finished in ended_attempts(run, brief=outcome == "succeeded"):
         folders.append(folder)
         declared.update(output_paths(folder, finished))
-        if finished and state != "succeeded":
+        if finished and outcome != "succeeded":
             kept.append(finished.outputs)
     needed = _Needed(run, declared)
-    needed.add_value(kept if state == "succeeded" else [kept, list(declared)])
+    needed.add_value(kept if outcome == "succeeded" else [kept, list(declared)])
     # With these, --reuse need not make a file again just for the workflow to read it.
     for path in read_seen(run):
         if path.startswith(f"{run.calls}/"):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Protocol
 
+from hpcwdl import timing
 from hpcwdl.model import Allocation
 from hpcwdl.scheduler.commands import Commands
 from hpcwdl.scheduler.protocol import JobRef, Placement, Start, Unreachable
 
-SCONTROL_TIMEOUT = 15
 _MIB = 1 << 20  # hpcwdl.units would bring in decimal
 
 
@@ -57,7 +57,9 @@ def read_allocation(executor: str, placement: Placement) -> Allocation:
     job_id, index, _ = element_identity(executor)
     element = f"{job_id}_{index}" if "SLURM_ARRAY_JOB_ID" in env else job_id
     try:
-        text = Commands(env).ask("scontrol", "--details", "show", "job", element, timeout=SCONTROL_TIMEOUT)
+        text = Commands(env).ask(
+            "scontrol", "--details", "show", "job", element, timeout=timing.ALLOCATION_TIMEOUT
+        )
     except Unreachable:
         return fallback
     return from_scontrol(text, fallback)
@@ -66,7 +68,7 @@ def read_allocation(executor: str, placement: Placement) -> Allocation:
 def from_scontrol(text: str, fallback: Allocation) -> Allocation:
     cpu = re.search(r"^ +NumNodes=\S+ NumCPUs=(\d+)", text, re.MULTILINE)
     share = re.search(r"^ +Nodes=\S+ CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", text, re.MULTILINE)
-    end = re.search(r"^ +StartTime=\S+ EndTime=(\d+) ", text, re.MULTILINE)
+    end = re.search(r"^ +StartTime=(\d+) EndTime=(\d+) ", text, re.MULTILINE)
     if not (cpu and share):
         return fallback
     gpu_ids = _gpu_indexes(share[2])
@@ -76,7 +78,8 @@ def from_scontrol(text: str, fallback: Allocation) -> Allocation:
         source="scontrol",
         # Under cgroups a job sees its GPUs renumbered, and the variables have those numbers.
         gpu_ids=fallback.gpu_ids if len(fallback.gpu_ids) == len(gpu_ids) else gpu_ids,
-        end_time=int(end[1]) if end else None,
+        end_time=int(end[2]) if end else None,
+        time_limit=int(end[2]) - int(end[1]) if end else None,
         node=fallback.node,
         partition=fallback.partition,
     )

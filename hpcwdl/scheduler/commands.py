@@ -4,10 +4,10 @@ import re
 import subprocess
 from collections.abc import Mapping
 
+from hpcwdl import log, timing
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
 
-TIMEOUT = 60
 # Times in epoch seconds, and index ranges at full length.
 _OUTPUT_FORMAT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 _JOB_MOVED_ON = re.compile("Invalid job id|no longer pending|already (finished|complet)|is pending|disabled")
@@ -30,8 +30,12 @@ class Commands:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = scrub(env) | _OUTPUT_FORMAT
 
-    def ask(self, *argv: str, timeout: float = TIMEOUT) -> str:
+    def ask(self, *argv: str, timeout: float = timing.COMMAND_TIMEOUT) -> str:
         """A command's output. Any failure is Unreachable, so it is never taken for an empty answer."""
+        with log.command(argv):
+            return self._run(argv, timeout)
+
+    def _run(self, argv: tuple[str, ...], timeout: float) -> str:
         try:
             done = subprocess.run(
                 argv,

@@ -18,12 +18,14 @@ def connect(
     client: Literal["commands", "pyslurm"],
     env: Mapping[str, str],
     state_folder: str,
+    *,
+    read_only: bool = False,
 ) -> Scheduler:
-    """`env` is the user's environment at submission. Only the local executor uses `state_folder`."""
+    """`env` is the user's environment at submission. Only the local executor uses the rest."""
     if executor == "local":
         from hpcwdl.scheduler.local import LocalScheduler
 
-        return LocalScheduler(env, state_folder)
+        return LocalScheduler(env, state_folder, read_only=read_only)
     if not has_slurm(env):
         raise BadInput("sbatch is not on PATH; load your site's Slurm module, or use --executor local")
     if client == "pyslurm":

@@ -46,7 +46,15 @@ class _Queued(Struct):
 class LocalScheduler:
     """A `Scheduler` that runs elements as processes of this machine, as its resources allow."""
 
-    def __init__(self, env: Mapping[str, str], state_folder: str, machine: Share | None = None) -> None:
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        state_folder: str,
+        machine: Share | None = None,
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self._read_only = read_only
         self._env = scrub(env)
         self._folder = state_folder
         self._machine = machine or whole_machine(env)
@@ -94,7 +102,7 @@ class LocalScheduler:
             self._dispatch()
             states = [state for each in [*self._others, *self._own.values()] for state in self._report(each)]
         for record in self._others:
-            if not record.driven:
+            if not (record.driven or self._read_only):
                 _stop_overdue(record)
         return states
 

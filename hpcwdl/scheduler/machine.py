@@ -10,6 +10,8 @@ from contextlib import suppress
 import psutil
 from msgspec import Struct
 
+from hpcwdl import liveness
+
 KILL_WAIT = 10  # seconds between TERM and KILL
 _CLOCK_DRIFT = 2  # a process's start time is derived from the boot time, which moves with the clock
 
@@ -74,5 +76,5 @@ def _signal(processes: Iterable[psutil.Process], number: int) -> None:
 
 def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and liveness.is_alive(process.pid)
     return False

@@ -43,6 +43,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
     max_job_count: int | None = None  # of all users
     max_submit_jobs: int | None = None  # of this user, by association or QOS
     booted: int = 0  # when the controller last started, in epoch seconds
+    controller: str = ""  # its host and port, which tell two clusters of one name apart
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -112,6 +113,7 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     waiting_for: str = ""  # why it pends, in plain words
     stuck: bool = False  # it will pend for ever
     ending: Ending | None = None
+    running_for: int = 0  # seconds
 
 
 class Refused(HpcwdlError):

@@ -73,6 +73,7 @@ def _row(job: Any, node: str | None) -> dict[str, object]:
         "reason": job.state_reason or "",
         "code": job.exit_code or 0,
         "signal": job.exit_code_signal or 0,
+        "used": getattr(job, "run_time", 0) or 0,
     }
 
 

@@ -10,8 +10,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from hpcwdl import log, timing
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.scheduler.commands import TIMEOUT, dependency, own_words
+from hpcwdl.scheduler.commands import dependency, own_words
 from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Unreachable
 from hpcwdl.units import MIB
 
@@ -45,14 +46,15 @@ class Submitter:
         return ["sbatch", "--parsable", *options, *_exclusion(job), os.path.abspath(job.script)]
 
     def submit(self, job: Job) -> str:
-        try:
-            self._link_log_folder(job)
-            stdout, stderr = _run(self.command(job), self._env, job.log_folder)
-        except OSError as error:
-            raise Refused(f"cannot run sbatch: {error}") from error
-        if job_ids := _JOB_ID.findall(stdout):
-            return str(job_ids[-1])
-        raise classify(stderr)
+        with log.command(argv := self.command(job)):
+            try:
+                self._link_log_folder(job)
+                stdout, stderr = _run(argv, self._env, job.log_folder)
+            except OSError as error:
+                raise Refused(f"cannot run sbatch: {error}") from error
+            if job_ids := _JOB_ID.findall(stdout):
+                return str(job_ids[-1])
+            raise classify(stderr)
 
     def _options(self, job: Job) -> Iterator[str]:
         yield f"--job-name={job.name}"
@@ -157,7 +159,7 @@ def _run(argv: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, str]:
 def _await_answer(sbatch: "subprocess.Popen[bytes]") -> bool:
     """Whether a request may still be on its way."""
     quiet_at = time.monotonic()
-    deadline = quiet_at + TIMEOUT
+    deadline = quiet_at + timing.COMMAND_TIMEOUT
     while (now := time.monotonic()) < deadline:
         try:
             sbatch.communicate(timeout=0.1)

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from hpcwdl import timing
 from hpcwdl.scheduler.commands import Commands
 from hpcwdl.scheduler.endings import read_ending
 from hpcwdl.scheduler.environment import scrub
@@ -17,8 +18,6 @@ from hpcwdl.scheduler.sbatch import Submitter
 from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows
 from hpcwdl.scheduler.survey import current_user, survey
 
-_DATABASE_TIMEOUT = 15
-_CLOCK_SKEW = 300
 _IDS_A_QUERY = 1000
 
 
@@ -58,7 +57,7 @@ class Slurm(Commands):
         states: list[JobState] = []
         try:
             for first in range(0, len(ids) if self._has_accounting else 0, _IDS_A_QUERY):
-                states += self._history(ids[first : first + _IDS_A_QUERY], since - _CLOCK_SKEW)
+                states += self._history(ids[first : first + _IDS_A_QUERY], since)
         except Unreachable as error:
             # Accounting only adds detail, so a run does not wait for a database that is down.
             self._has_accounting = not any(words in str(error) for words in ("is disabled", "cannot run"))
@@ -83,7 +82,7 @@ class Slurm(Commands):
         options = ("--noheader", "--parsable2", "--allocations", "--duplicates", f"--format={SACCT_FORMAT}")
         age = max(0, round(time.time() - since))
         filters = (f"--user={os.getuid()}", f"--jobs={','.join(ids)}", f"--starttime=now-{age}")
-        return parse_rows(self.ask("sacct", *options, *filters, timeout=_DATABASE_TIMEOUT))
+        return parse_rows(self.ask("sacct", *options, *filters, timeout=timing.DATABASE_TIMEOUT))
 
     def _rights(self, config: Record, user: str) -> Rights:
         if "associations" not in config.get("AccountingStorageEnforce", ""):
@@ -100,5 +99,5 @@ class Slurm(Commands):
 
     def _table(self, entity: str, columns: Sequence[str], *filters: str) -> list[Record]:
         query = ("show", entity, *filters, f"format={','.join(columns)}")
-        text = self.ask("sacctmgr", "--noheader", "--parsable2", *query, timeout=_DATABASE_TIMEOUT)
+        text = self.ask("sacctmgr", "--noheader", "--parsable2", *query, timeout=timing.DATABASE_TIMEOUT)
         return parse_table(text, columns)

@@ -6,20 +6,29 @@ from collections.abc import Collection, Iterable, Iterator
 from hpcwdl.scheduler.endings import FINAL_STATES, state_ending
 from hpcwdl.scheduler.protocol import JobRef, JobState
 from hpcwdl.scheduler.reasons import explain
+from hpcwdl.units import parse_duration
 
 # The free text comes last, so that other jobs' odd names can spoil nothing but their own reasons.
-SQUEUE_FORMAT = "JobArrayID:0|,State:0|,exit_code:0|,NodeList:0|,Name:0|,Reason:0"
+SQUEUE_FORMAT = "JobArrayID:0|,State:0|,exit_code:0|,TimeUsed:0@,NodeList:0|,Name:0|,Reason:0"
 SACCT_FORMAT = "JobID,State,ExitCode,NodeList,JobName"
 _ROW = re.compile(
     r"^(?P<id>\d+(?:\+\d+)?)(?:_(?P<index>\d+)|_\[(?P<indexes>[^|\n]*))?\|(?P<state>[A-Z_]+[^|\n]*)"
-    r"\|(?P<status>\d*)(?::(?P<signal>\d+))?\|(?P<node>[^|\n]*)\|(?P<name>[^|\n]*)\|?(?P<reason>.*)",
+    r"\|(?P<status>\d*)(?::(?P<signal>\d+))?\|(?:(?P<used>[\w:-]*)@)?(?P<node>[^|\n]*)\|(?P<name>[^|\n]*)\|?(?P<reason>.*)",
     re.MULTILINE,
 )
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 
 
 def job_state(
-    job: JobRef, indexes: int | str | None, state: str, *, node: str, reason: str, code: int, signal: int
+    job: JobRef,
+    indexes: int | str | None,
+    state: str,
+    *,
+    node: str,
+    reason: str,
+    code: int,
+    signal: int,
+    used: int = 0,
 ) -> JobState:
     """`indexes` is one index, the ranges of elements that share a row, or None where Slurm shows neither."""
     index, count = (None, count_indexes(indexes)) if isinstance(indexes, str) else (indexes or 0, 1)
@@ -28,7 +37,7 @@ def job_state(
         waiting_for, stuck = explain(reason)
         return JobState(job, "pending", index, count, waiting_for=waiting_for, stuck=stuck)
     if word not in FINAL_STATES:
-        return JobState(job, "running", index, count, node)
+        return JobState(job, "running", index, count, node, running_for=used)
     if word == "CANCELLED" and indexes is None and not node:
         index, count = None, 0  # the cancelled rest of an array looks like a job that is no array
     return JobState(job, "ended", index, count, node, ending=state_ending(state, code, signal))
@@ -53,6 +62,7 @@ def parse_rows(text: str) -> Iterator[JobState]:
             reason=row["reason"],
             code=code,
             signal=signal,
+            used=parse_duration(row["used"]) if ":" in (row["used"] or "") else 0,
         )
 
 

@@ -56,6 +56,7 @@ def survey(
         max_job_count=number(config, "MaxJobCount"),
         max_submit_jobs=_most([right.max_submit_jobs for right in usual]) or None,
         booted=number(config, "BOOT_TIME") or 0,
+        controller=f"{config.get('SlurmctldHost[0]', '')}:{config.get('SlurmctldPort', '')}",
     )
 
 

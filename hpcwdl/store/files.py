@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class Damaged(HpcwdlError):
+    """One of a run's records cannot be read."""
+
     def __init__(self, path: str, cause: Exception) -> None:
         super().__init__(
             f"{path} is damaged ({cause}). Restore it, or submit again with --reuse to keep what finished"

@@ -31,8 +31,10 @@ class JobFolder:
         self.script = f"{path}/script.sbatch"
         self.command = f"{path}/submitted-with"
         self.manifest = f"{path}/manifest.json"
-        self.trimmed = f"{path}/trimmed"  # we cancelled its pending elements ourselves
+        # These two tell an element that is just starting to leave at once. The ledger has the job's phase.
+        self.trimmed = f"{path}/trimmed"  # hpcwdl is cancelling its pending elements
         self.closed = f"{path}/closed"  # nobody reads its journals any more
+        self.relieved = f"{path}/relieved"  # another job follows this helper job; its script looks for this
 
     def log(self, index: int) -> str:
         return f"{self.path}/{index}.log"
@@ -55,6 +57,7 @@ class RunFolder:
         self.error = f"{path}/error.json"
         self.calls = f"{path}/calls"  # calls/CALL/ holds the folders of that call's shards
         self.jobs = f"{path}/jobs"
+        self.log = f"{path}/engine.log"
         self.reuse_log = f"{path}/reuse.log"
         self.reused = f"{path}/reused"  # in format 1, what reused shards point to outside their own folders
         # The front ends fill these, making each when they first need it.
@@ -71,7 +74,7 @@ class RunFolder:
         self.local = f"{self.state}/local"
         self.lease = f"{self.state}/lease"
         self.bell = f"{self.state}/bell"
-        self.sleeper = f"{self.state}/sleeper.json"
+        self.pending_helper = f"{self.state}/sleeper.json"
         self.driver_log = f"{self.state}/background.log"
         self.submission = f"{self.state}/submission.json"
         self.seen = f"{self.state}/seen.jsonl"

@@ -29,6 +29,8 @@ class Visit(Struct, gc=False):
 
 
 class PastAttempt(Struct, gc=False):
+    """An attempt that was queued, with all that became of it."""
+
     ticket: Ticket
     placement: Placement
     queued: float
@@ -97,7 +99,7 @@ class History:
                 case ledger.Judged():
                     self._verdicts[event.queue, event.position] = (event, entry.time)
                 case ledger.Submitting(queue=int(queue)):
-                    for element in journal.list_elements(self._run.job(event.job))[0]:
+                    for element in journal.list_elements(self._run.job(event.job)):
                         self._read_visits(queue, event.job, element)
                 case ledger.Reused() if self._brief:
                     ticket, finished = (

@@ -18,6 +18,8 @@ ALL_RUNS = "all"
 
 
 class RunInfo(Struct):
+    """The content of run.json."""
+
     format: int
     id: str
     token: str  # in the name of each of its jobs
@@ -54,6 +56,8 @@ class RunInfo(Struct):
 
 
 class _Versioned(Struct):
+    """As much of run.json as every format has."""
+
     format: int
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct, field
 
+from hpcwdl import log
 from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import JobFolder, RunFolder
@@ -26,14 +27,18 @@ class Record(Struct, omit_defaults=True):
 
 
 class Began(Record, tag="Began"):
-    pass
+    """The element's first record."""
 
 
 class Allocated(Record, tag="Allocated"):
+    """What the scheduler has granted it."""
+
     allocation: Allocation
 
 
 class Started(Record, tag="Started"):
+    """It has claimed the ticket at this position of its queue."""
+
     position: int
 
 
@@ -52,6 +57,8 @@ class Fingerprint(Struct, omit_defaults=True):
 
 
 class Finished(Record, tag="Finished"):
+    """How an attempt went."""
+
     position: int
     failure: Failure | None = None
     outputs: dict[str, Json] = {}
@@ -73,11 +80,17 @@ class Idle(Record, tag="Idle"):
     """It has nothing to run and lingers for more."""
 
 
+class Trimming(Record, tag="Trimming"):
+    """It is about to cancel its array's pending elements, for which nothing is left."""
+
+
 class Left(Record, tag="Left"):
+    """The element's last record."""
+
     troubled: bool = False  # by a signal; the scheduler has more to say
 
 
-AnyRecord = Began | Allocated | Started | Finished | Idle | Left
+AnyRecord = Began | Allocated | Started | Finished | Idle | Trimming | Left
 _decode = msgspec.json.Decoder(AnyRecord).decode
 
 
@@ -91,14 +104,13 @@ def split_element_name(name: str) -> tuple[str, int, int]:
     return job_id, int(index), int(restart)
 
 
-def list_elements(job: JobFolder) -> tuple[list[str], bool]:
-    """The elements that have a journal, and whether the job was trimmed."""
+def list_elements(job: JobFolder) -> list[str]:
+    """The elements that have a journal."""
     try:
         names = os.listdir(job.path)
     except FileNotFoundError:
         names = []
-    elements = [name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)]
-    return elements, os.path.basename(job.trimmed) in names
+    return [name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)]
 
 
 def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[AnyRecord], int]:
@@ -131,6 +143,8 @@ def _read_lines(path: str, offset: int) -> tuple[list[bytes], int]:
 
 
 class Journal:
+    """An element's way to add to its journal."""
+
     def __init__(self, run: RunFolder, job: int, element: str) -> None:
         self._file = os.open(run.job(job).journal(element), _APPEND, 0o666)
         self._bell = run.bell
@@ -147,7 +161,7 @@ class Journal:
         self._torn = False
 
     def ring(self) -> None:
-        with suppress(OSError):
+        with log.tolerating("ring the bell", OSError):
             bell = os.open(self._bell, _APPEND, 0o666)
             try:
                 os.write(bell, self._ring)

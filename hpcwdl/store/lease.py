@@ -5,69 +5,59 @@ Nothing rests on it being exclusive: of two holders, the ledger lets only one go
 
 import os
 import time
-from contextlib import suppress
 
-from hpcwdl.store.files import publish, read_bytes, unique_name
+from hpcwdl import liveness, log, timing
+from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder
-
-RENEW_SECONDS = 10
-EXPIRY_SECONDS = 45
+from hpcwdl.store.heartbeat import Heartbeat, Listener
 
 
-def _machine() -> str:
-    """Equal for two processes only if a pid means the same to both."""
-    with suppress(OSError):
-        return f"{os.uname().nodename}/{os.stat('/proc/self/ns/pid').st_ino}"
-    return os.uname().nodename
-
-
-_MACHINE = _machine()
-
-
-def _read(run: RunFolder) -> tuple[str, float]:
+def _read(run: RunFolder) -> tuple[str, int]:
+    """Its holder and the time of its last beat."""
     try:
         with open(run.lease, "rb", buffering=0) as stream:
-            return stream.read().decode(errors="replace"), os.fstat(stream.fileno()).st_mtime
+            return stream.read().decode(errors="replace"), os.fstat(stream.fileno()).st_mtime_ns
     except OSError:
         return "", 0
 
 
-def is_held(run: RunFolder) -> bool:
-    holder, renewed = _read(run)
-    machine, _, rest = holder.partition(" ")
-    pid = rest.partition(" ")[0]
-    if not pid.isdecimal() or abs(time.time() - renewed) > EXPIRY_SECONDS:
-        return False
-    return machine != _MACHINE or _is_alive(int(pid))
-
-
-def _is_alive(pid: int) -> bool:
-    with suppress(OSError):
-        # A killed process that its parent has not yet collected still takes signals.
-        return not read_bytes(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"Z")
-    with suppress(OSError):
-        os.kill(pid, 0)
-        return True
-    return False
-
-
 class Lease:
-    """Taken when made, from whoever held it."""
+    """The lease as its holder has it. It is taken when made, from whoever held it."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._holder = f"{_MACHINE} {os.getpid()} {unique_name()}"
+        self._holder = liveness.own_name()
+        self.lost = False
         publish(run.lease, self._holder.encode())
-
-    def renew(self) -> bool:
-        """False if another has taken it."""
-        mine = _read(self._run)[0] == self._holder
-        if mine:
-            with suppress(OSError):
-                os.utime(self._run.lease)
-        return mine
+        self._heartbeat = Heartbeat(run.lease, self._is_ours)
 
     def release(self) -> None:
-        if _read(self._run)[0] == self._holder:
-            with suppress(OSError):
+        self._heartbeat.stop()
+        if self._is_ours():
+            with log.tolerating("give up the lease", OSError):
                 os.unlink(self._run.lease)
+
+    def _is_ours(self) -> bool:
+        self.lost = _read(self._run)[0] != self._holder
+        return not self.lost
+
+
+class LeaseWatch:
+    """The lease as others see it. A holder on another host counts as alive until it is seen to be silent."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._listener = Listener()
+
+    def is_held(self) -> bool:
+        holder, beat = _read(self._run)
+        silence = self._listener.silence((holder, beat))
+        return bool(holder) and not liveness.has_exited(holder) and silence < timing.LEASE_SILENCE
+
+    def is_surely_held(self) -> bool:
+        """Waits for a sign of life."""
+        while self.is_held():
+            if self._listener.beats:
+                return True
+            time.sleep(timing.NAP_LONGEST / 4)
+        return False

@@ -21,20 +21,31 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket, Tries
 
-FinalState = Literal["succeeded", "failed", "cancelled"]
+Outcome = Literal["succeeded", "failed", "cancelled"]
 
 
 class Event(Struct, omit_defaults=True):
     """One decision. Its tag is in stored runs, and stays when its class is renamed."""
 
 
+class Settled(Event, tag="Settled"):
+    """The run belongs to this cluster, and no other may move it on."""
+
+    name: str
+    controller: str
+
+
 class QueueOpened(Event, tag="QueueOpened"):
+    """Attempts with this placement wait in a new queue."""
+
     queue: int
     placement: Placement
     alone: bool = False  # each element runs one shard
 
 
 class Queued(Event, tag="Queued"):
+    """A batch of tickets takes these positions in a queue."""
+
     queue: int
     first: int
     end: int
@@ -47,45 +58,63 @@ class Halted(Event, tag="Halted"):
     failure: Failure
 
 
-class Submitting(Event, tag="Submitting"):
-    """Committed before sbatch, so that a job is never unknown."""
+class JobEvent(Event):
+    """A decision on one job, which is given by its number in the run."""
 
     job: int
+
+
+class Submitting(JobEvent, tag="Submitting"):
+    """Committed before sbatch, so that a job is never unknown."""
+
     name: str
     queue: int | None = None  # None for a helper job
     elements: int = 1
     max_parallel: int | None = None
     home: int = 0
+    booted: int = 0  # as in Cluster; if that differs later, the controller may have lost the job
 
 
-class Submitted(Event, tag="Submitted"):
-    job: int
+class Submitted(JobEvent, tag="Submitted"):
+    """The scheduler has taken a job."""
+
     id: str
 
 
-class Noticed(Event, tag="Noticed"):
-    """The scheduler no longer has an element (or, with no name, the job) that had not said goodbye."""
+class Trimmed(JobEvent, tag="Trimmed"):
+    """hpcwdl itself cancels an array's pending elements."""
 
-    job: int
+
+class PartlyCancelled(JobEvent, tag="PartlyCancelled"):
+    """An array's pending elements were cancelled, and it is not yet known by whom."""
+
+
+class Noticed(JobEvent, tag="Noticed"):
+    """The scheduler no longer has an element that had not said goodbye, or, with no name, the whole array."""
+
     element: str = ""
-    ending: Ending | None = None
+    ending: Ending | None = None  # for the array, that of its elements without a journal
     node: str = ""
+    at_work: bool = False  # the element had started a shard
+    started: int = -1  # how many of the array's elements did start, if that is known
 
 
-class Closed(Event, tag="Closed"):
-    job: int
-    barren: bool = False  # its elements died before they started any shard
+class Closed(JobEvent, tag="Closed"):
+    """Nothing that a job does counts any more."""
+
+    started_nothing: bool = field(default=False, name="barren")  # its elements died before any shard
+    cancelled: bool = False  # a person cancelled this helper job
 
 
-class Woke(Event, tag="Woke"):
-    job: int
+class HelperStarted(JobEvent, tag="Woke"):
+    """A helper job has begun its work."""
 
 
-class Rested(Event, tag="Rested"):
+class HelperLeft(JobEvent, tag="Rested"):
     """A helper job left in good order."""
 
-    job: int
     requeued: bool = False
+    progress: int = 0  # as in RunState
 
 
 class Judged(Event, tag="Judged"):
@@ -172,19 +201,35 @@ class Remade(Event, tag="Remade"):
     restored: list[str] = []  # the paths of those that are back in their places
 
 
+class Irreparable(Event, tag="Irreparable"):
+    """No shard can make these outputs again, so whatever takes one will say that it is gone."""
+
+    paths: list[str]
+
+
 class Faulted(Event, tag="Faulted"):
     """A failure outside any task."""
 
     reason: str
 
 
+class HeldUp(Event, tag="HeldUp"):
+    """What keeps ready shards from being submitted; nothing, if the list is empty."""
+
+    reasons: list[str] = []
+
+
 class Stopped(Event, tag="Stopped"):
+    """Nothing more is submitted, and all that is under way is cancelled."""
+
     reason: str
     cancelled: bool
 
 
 class Ended(Event, tag="Ended"):
-    state: FinalState
+    """The run has its result."""
+
+    outcome: Outcome = field(name="state")
 
 
 class Reopened(Event, tag="Reopened"):
@@ -199,20 +244,25 @@ class Reopened(Event, tag="Reopened"):
 
 
 AnyEvent = (
-    QueueOpened
+    Settled
+    | QueueOpened
     | Queued
     | Halted
     | Submitting
     | Submitted
     | Noticed
     | Closed
-    | Woke
-    | Rested
+    | Trimmed
+    | PartlyCancelled
+    | HelperStarted
+    | HelperLeft
+    | HeldUp
     | Judged
     | Failed
     | Reused
     | Withdrawn
     | Remade
+    | Irreparable
     | Faulted
     | Stopped
     | Ended
@@ -221,10 +271,15 @@ AnyEvent = (
 
 
 class Entry(Struct, omit_defaults=True):
-    time: float
+    """The decisions of one commit."""
+
+    time: float  # on its host's clock
     events: list[AnyEvent] = []
     # Drafts and their places, relative to the run. A draft can be moved only once, so anyone may do it.
     moves: list[tuple[str, str]] = []
+    host: str = ""
+    clock: float = 0  # see store.clock
+    read: dict[int, int] = {}  # the bytes of each job's journals that had been read, where that has changed
 
 
 class Superseded(HpcwdlError):

@@ -1,17 +1,18 @@
 """What the engine tells elements: each array's manifest, and how to wake the helper job."""
 
-import time
 from typing import Literal
 
 from msgspec import Struct
 
 from hpcwdl.model import NodeSettings
-from hpcwdl.scheduler.protocol import JobRef, Placement, Start
+from hpcwdl.scheduler.protocol import JobRef, Placement
 
 WakeOn = Literal["anything", "results", "trouble"]
 
 
 class Manifest(Struct, omit_defaults=True):
+    """What the elements of one array need to know."""
+
     name: str
     executor: Literal["slurm", "local"]
     queue: int
@@ -22,14 +23,11 @@ class Manifest(Struct, omit_defaults=True):
     settings: NodeSettings
 
 
-class Sleeper(Struct):
-    """The pending helper job."""
+class PendingHelper(Struct):
+    """The helper job that waits in the queue, and when an element is to start it early."""
 
     job: JobRef
     number: int
-    sleep: str  # differs each time it is put to sleep, so that one element a time wakes it
+    sleep: str  # differs each time its start is set, so that one element a time wakes it
     wake_on: WakeOn
-    not_before: float
-
-    def earliest_start(self) -> Start:
-        return Start(delay=max(0, round(self.not_before - time.time())))
+    pause: float = 0  # the least seconds from the setting of its start to the start

@@ -41,6 +41,8 @@ class Tries(Struct, frozen=True, omit_defaults=True):
 
 
 class Ticket(Struct, omit_defaults=True):
+    """An attempt as it waits in a queue."""
+
     shard: Shard
     digest: str  # of the task and inputs that the plan gave
     folder: str
@@ -61,6 +63,8 @@ def encode_batch(tickets: Sequence[Ticket]) -> bytes:
 
 
 class Queue:
+    """The files of one queue."""
+
     def __init__(self, run: RunFolder, number: int) -> None:
         self.path = f"{run.queues}/{number}"
         self._loaded: tuple[range, list[bytes]] = (range(0), [])

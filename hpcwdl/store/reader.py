@@ -1,28 +1,36 @@
-"""Keeps a tally up to date by reading only what is new in the run folder."""
+"""Keeps a run's state up to date by reading only what is new in its folder."""
 
 import os
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
+from hpcwdl import log, timing
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.files import Damaged, publish, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.queue import Queue, Ticket
-from hpcwdl.store.tally import ElementTally, JobTally, Tally
+from hpcwdl.store.state import Phase, RunState, TrackedJob
 
 
 class _Header(Struct):
+    """The first part of a snapshot. The plan's own state follows it."""
+
     release: str
-    tally: Tally
+    state: RunState
 
 
 class RunReader:
+    """Reads a run's ledger and journals into `state`. Only `save` writes anything."""
+
     def __init__(self, run: RunFolder, *, snapshot: bool = True) -> None:
         self.run = run
-        self.tally = Tally()
+        self.state = RunState()
+        self.departures: list[journal.Left] = []  # read since the caller last emptied it
         self._queues: dict[int, Queue] = {}
         self._plan: tuple[int, bytes] | None = None
         if snapshot:
@@ -33,43 +41,55 @@ class RunReader:
 
     def read_ledger(self) -> bool:
         """True if there were new decisions."""
-        tally, known = self.tally, self.tally.entries
+        state, known = self.state, self.state.entries
         for entry in ledger.read_entries(self.run, known):
-            tally.opened = tally.opened or entry.time
             for event in entry.events:
                 if isinstance(event, ledger.Queued):
-                    tally.add_tickets(event, read_batch(self.run, event, entry))
+                    state.add_tickets(event, read_batch(self.run, event, entry))
                 else:
-                    tally.apply(event, entry.time)
-            tally.entries += 1
-            tally.last_moves = entry.moves
-        return tally.entries > known
+                    state.apply(event, entry)
+            state.add_entry(entry)
+        return state.entries > known
 
     def read_journals(self, *, everything: bool = False) -> bool:
         """True if there were new records. Without `everything`, only from elements that rang."""
-        tally = self.tally
-        rings, offset = journal.read_bell(self.run, tally.bell_offset)
-        tally.bell_offset = offset
+        state = self.state
+        rings, offset = journal.read_bell(self.run, state.bell_offset)
+        state.add_rings(offset)
+        for number, job in state.jobs.items():
+            if job.intent.queue is not None and (everything or job.phase is Phase.CLOSED):
+                rings.update((number, name) for name in journal.list_elements(self.run.job(number)))
         news = False
-        for number, job in list(tally.jobs.items()):
-            if job.intent.queue is not None and (everything or job.closed):
-                names, job.trimmed = journal.list_elements(self.run.job(number))
-                rings.update((number, name) for name in names)
         for number, name in sorted(rings):
-            if number in tally.jobs and name.count(".") >= 2:
-                news |= self._read_journal(tally.jobs[number], name)
-        tally.jobs = {number: job for number, job in tally.jobs.items() if not job.closed}
+            if number in state.jobs and name.count(".") >= 2:
+                news |= self._read_journal(state.jobs[number], name)
+        state.forget_closed_jobs()
         return news
 
-    def _read_journal(self, job: JobTally, name: str) -> bool:
-        element = job.elements.get(name) or ElementTally()
-        if element.left:
+    def read_elements(self, job: TrackedJob, indexes: Iterable[int]) -> None:
+        """Open their journals by name, since a folder's listing may be a minute old."""
+        for index in indexes if job.id else ():
+            self._read_journal(job, journal.element_name(str(job.id), index, 0))
+
+    def catch_up(self, patience: float) -> None:
+        """Wait for the records that another host has decided on. Past `patience`, they count as lost."""
+        deadline = time.monotonic() + patience
+        while self.state.is_behind and time.monotonic() < deadline:
+            time.sleep(timing.CATCH_UP_PAUSE)
+            self.read_journals(everything=True)
+        if self.state.is_behind:
+            log.note("some journals are shorter than they were; the shards whose records are gone run again")
+
+    def _read_journal(self, job: TrackedJob, name: str) -> bool:
+        known = job.elements.get(name)
+        if known and known.left:
             return False
-        records, element.offset = journal.read_records(self.run.job(job.intent.job), name, element.offset)
-        for record in records:
-            job.elements[name] = element
-            self.tally.report(job, name, record)
-        return bool(records)
+        records, offset = journal.read_records(self.run.job(job.number), name, known.offset if known else 0)
+        if not (records and self.state.add_reports(job, name, records, offset)):
+            return False
+        if isinstance(records[-1], journal.Left):
+            self.departures.append(records[-1])
+        return True
 
     def queue(self, number: int) -> Queue:
         if number not in self._queues:
@@ -78,26 +98,26 @@ class RunReader:
         return self._queues[number]
 
     def ticket(self, queue: int, position: int) -> Ticket:
-        return self.queue(queue).ticket(self.tally.queues[queue].batch_of(position), position)
+        return self.queue(queue).ticket(self.state.queues[queue].batch_of(position), position)
 
     def saved_plan(self) -> bytes | None:
         """What `save` was given, unless a result has stopped counting since."""
         plan, self._plan = self._plan, None
-        return plan[1] if plan and plan[0] == self.tally.plans else None
+        return plan[1] if plan and plan[0] == self.state.repairs.plans else None
 
     def save(self, plan: bytes) -> None:
-        header = msgspec.msgpack.encode(_Header(release_tag(), self.tally))
+        header = msgspec.msgpack.encode(_Header(release_tag(), self.state))
         sizes = len(header).to_bytes(8, "big") + len(plan).to_bytes(8, "big")
         os.makedirs(self.run.cache, exist_ok=True)
         publish(self.run.snapshot, b"".join([sizes, header, plan]))
 
     def _load_snapshot(self) -> None:
-        with suppress(OSError, msgspec.DecodeError):
+        with suppress(OSError, msgspec.DecodeError):  # the ledger and the journals have it all
             content = memoryview(read_bytes(self.run.snapshot))
             split, plan_size = 16 + int.from_bytes(content[:8], "big"), int.from_bytes(content[8:16], "big")
             header = msgspec.msgpack.decode(content[16:split], type=_Header)
             if header.release == release_tag() and len(content) == split + plan_size:
-                self.tally, self._plan = header.tally, (header.tally.plans, bytes(content[split:]))
+                self.state, self._plan = header.state, (header.state.repairs.plans, bytes(content[split:]))
 
 
 def read_batch(run: RunFolder, event: ledger.Queued, entry: ledger.Entry) -> list[Ticket]:

@@ -7,15 +7,13 @@ import hashlib
 import os
 import shutil
 import stat
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
+from hpcwdl import liveness, timing
 from hpcwdl.store.files import mark, unique_name
-
-HEARTBEAT_SECONDS = 5.0
-SILENT_SECONDS = 90.0  # longer than NFS caches a folder's attributes
+from hpcwdl.store.heartbeat import Heartbeat, Listener
 
 
 def digest(text: str) -> str:
@@ -37,7 +35,7 @@ def make_once(path: str, produce: Callable[[str], None], waiting: Callable[[], N
 
 
 def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None:
-    own = f"{lock}/{os.uname().nodename}@{os.getpid()}@{unique_name()}"
+    own = f"{lock}/{liveness.own_name()}"
     token = f"{own}/held"  # gone if someone took us for dead and removed the draft
 
     def is_still_ours() -> bool:
@@ -49,58 +47,32 @@ def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None
         with suppress(FileNotFoundError):
             os.mkdir(own)
             mark(token)
+        heartbeat = Heartbeat(lock)
         try:
             if is_still_ours():
-                with _heartbeat(lock):
-                    produce(f"{own}/draft")
+                produce(f"{own}/draft")
             if is_still_ours():
                 os.rename(f"{own}/draft", path)
         except Exception:
             if is_still_ours():
                 raise
+        finally:
+            heartbeat.stop()
     finally:
         shutil.rmtree(own, ignore_errors=True)
         with suppress(OSError):
             os.rmdir(lock)
 
 
-@contextmanager
-def _heartbeat(lock: str) -> Iterator[None]:
-    done = threading.Event()
-
-    def beat() -> None:
-        while not done.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):
-                os.utime(lock)
-
-    threading.Thread(target=beat, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
 def _wait_for_holder(lock: str) -> None:
     """Return once the lock is gone, clearing it if its holder is dead. Hosts' clocks are never compared."""
-    last_beat, heard, pause = None, time.monotonic(), 0.02
+    listener, pause = Listener(), 0.02
     with suppress(FileNotFoundError):
-        while not _holder_exited(lock):
-            beat = os.stat(lock).st_mtime_ns
-            if beat != last_beat:
-                last_beat, heard = beat, time.monotonic()
-            elif time.monotonic() - heard > SILENT_SECONDS:
+        while listener.silence(os.stat(lock).st_mtime_ns) < timing.LOCK_SILENCE:
+            if (holders := os.listdir(lock)) and all(map(liveness.has_exited, holders)):
                 break
             time.sleep(pause)
             pause = min(pause * 1.5, 2.0)
         stale = f"{lock}-{unique_name()}"
         os.rename(lock, stale)
         shutil.rmtree(stale, ignore_errors=True)
-
-
-def _holder_exited(lock: str) -> bool:
-    import psutil
-
-    holders = [name.split("@") for name in os.listdir(lock) if name.count("@") == 2]
-    return bool(holders) and all(
-        host == os.uname().nodename and not psutil.pid_exists(int(pid)) for host, pid, _ in holders
-    )

@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 
@@ -62,7 +63,11 @@ def test_status_tells_of_a_pending_run_that_was_cancelled_with_its_helper(hpcwdl
     until(lambda: slurm.jobs(states="running"), "the node to fill")
     hpcwdl(*trial.write(3, runtime='partition: "whole"'))
     slurm.run("scancel", "--state=PENDING", "--me")
-    assert (trial.state(), trial.causes()) == ("cancelled", all_cancelled(3))
+    failed = json.loads(hpcwdl("errors", trial.run, "--json").stdout)["tasks"]
+    assert (trial.state(), {key: each["errorType"] for key, each in failed.items()}) == (
+        "cancelled",
+        all_cancelled(3),
+    )
 
 
 def test_fail_fast_stops_the_rest(hpcwdl, slurm, trial):

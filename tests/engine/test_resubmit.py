@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from support.cluster import until
@@ -112,8 +111,6 @@ def test_a_paused_holder_does_no_harm_when_it_wakes(hpcwdl, slurm, trial):
     waiting.send_signal(signal.SIGSTOP)
     try:
         trial.release()
-        # As it would look a minute later.
-        os.utime(trial.run / "state/lease", (0, time.time() - 60))
         hpcwdl("wait", trial.run)
     finally:
         waiting.send_signal(signal.SIGCONT)

@@ -20,7 +20,7 @@ SCHEMA = json.loads((Path(__file__).parents[2] / "docs" / "error.schema.json").r
 
 
 def explain(run, most=None):
-    return explain_failures(run.folder, run.info, run.tally(), most)
+    return explain_failures(run.folder, run.info, run.look().state, most)
 
 
 def test_alike_failures_take_a_few_lines_and_few_reads(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from support.recorded_run import PLACEMENT, RecordedRun
 from hpcwdl.report.status import summarise
 from hpcwdl.report.status_text import headline
 from hpcwdl.store.info import read_info
-from hpcwdl.store.tally import CallTally, QueueTally, Slot, Tally
+from hpcwdl.store.state import CallCounts, OpenAttempt, QueueState, RunState
 
 
 @pytest.fixture
@@ -18,11 +18,11 @@ def status(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: now)
 
     def status(running, waiting=0, later=None, chained=False):
-        started = {i: Slot("", "a", "", 0, started=now - seconds) for i, seconds in enumerate(running)}
-        queues = {0: QueueTally(0, PLACEMENT, False, started=started)}
-        tally = Tally(queues=queues, calls={"a": CallTally(succeeded=10, seconds=1000)})
+        started = {i: OpenAttempt("", "a", "", 0, started=now - seconds) for i, seconds in enumerate(running)}
+        queues = {0: QueueState(0, PLACEMENT, False, started=started)}
+        state = RunState(queues=queues, calls={"a": CallCounts(succeeded=10, seconds=1000)})
         totals = {"a": 10 + len(running) + waiting, **(later or {})}
-        return summarise(folder, replace(read_info(folder), totals=totals, chained=chained), tally)
+        return summarise(folder, replace(read_info(folder), totals=totals, chained=chained), state)
 
     return status
 

@@ -3,6 +3,7 @@ import os
 
 import pytest
 from support.jobs import Jobs
+from support.simulator.real_scripts import SlurmWithRealScripts
 
 from hpcwdl.scheduler.connect import connect
 from hpcwdl.scheduler.local import LocalScheduler
@@ -40,11 +41,15 @@ def local_jobs(tmp_path):
         scheduler.cancel(job)
 
 
-@pytest.fixture(params=["local", *CLIENTS])
+@pytest.fixture(params=["local", "simulated", *CLIENTS])
 def jobs(request, tmp_path):
     """Every scheduler in turn."""
     if request.param == "local":
         yield request.getfixturevalue("local_jobs")
+        return
+    if request.param == "simulated":
+        yield Jobs(simulated := SlurmWithRealScripts(), tmp_path, "short")
+        simulated.world.end()
         return
     cluster = request.getfixturevalue("slurm")
     yield Jobs(connect("slurm", request.param, cluster.env, str(tmp_path / "state")), tmp_path, "short")

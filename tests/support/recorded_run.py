@@ -4,8 +4,7 @@ import os
 import time
 
 from hpcwdl.api.run import Run
-from hpcwdl.engine.book import Book
-from hpcwdl.engine.intake import make_ticket
+from hpcwdl.engine.enqueue import make_ticket
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
@@ -16,6 +15,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import FORMAT, RunInfo
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import GIB
 
 PLACEMENT = Placement("short", 4, 8 * GIB, 3600)
@@ -49,7 +49,7 @@ class RecordedRun:
         )
         publish_record(self.folder.info, info)
         publish_record(self.folder.settings, Site())
-        self._book = Book(self.folder, RunReader(self.folder))
+        self._transaction = Transaction(RunReader(self.folder))
         self._jobs = 0
 
     def add(
@@ -71,12 +71,12 @@ class RecordedRun:
         tries = Tries(attempt, attempt)
         tickets = [make_ticket(_shard(call, index), "", tries, ()) for index in indexes]
         for ticket in tickets:
-            self._book.enqueue(ticket, placement)
-        self._book.commit()
-        queue, first = self._book.tally.open[tickets[0].shard.key]
+            self._transaction.enqueue(ticket, placement)
+        self._transaction.commit()
+        queue, first = self._transaction.state.open[tickets[0].shard.key]
         job, self._jobs = self._jobs, self._jobs + 1
         os.makedirs(self.folder.job(job).path)
-        self._book.decide(ledger.Submitting(job, f"job{job}", queue=queue))
+        self._transaction.decide(ledger.Submitting(job, f"job{job}", queue=queue))
         allocation = Allocation(placement.cpu, placement.memory, "scontrol", node="c1")
         for element in range(min(width, len(tickets))):
             name = journal.element_name("1", element, 0)
@@ -95,13 +95,13 @@ class RecordedRun:
                 if stderr is not None:
                     self._write_stderr(ticket, stderr.replace("{i}", str(index)))
                 if own:
-                    self._book.decide(ledger.Judged(queue, position, own))
+                    self._transaction.decide(ledger.Judged(queue, position, own))
                 if own and final:
                     facts = {"placement": placement, "element": name, "finished": finished}
-                    self._book.decide(ledger.Failed(ticket.shard, own, tries, ticket.folder, **facts))
+                    self._transaction.decide(ledger.Failed(ticket.shard, own, tries, ticket.folder, **facts))
             log.ring()
         self.now += -(-len(tickets) // width) * seconds
-        self._book.commit()
+        self._transaction.commit()
         return self
 
     def _write_stderr(self, ticket, text):
@@ -111,7 +111,9 @@ class RecordedRun:
             log.write(text)
 
     def end(self, state):
-        ledger.commit(self.folder, self._book.tally.entries, ledger.Entry(self.now, [ledger.Ended(state)]))
+        ledger.commit(
+            self.folder, self._transaction.state.entries, ledger.Entry(self.now, [ledger.Ended(state)])
+        )
         return Run(self.folder)
 
 

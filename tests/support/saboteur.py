@@ -33,7 +33,7 @@ def strike(event, arguments):
         if chance.random() < 0.8:
             os.kill(os.getpid(), signal.SIGKILL)
         if os.path.exists(f"{run}/state/lease"):
-            os.utime(f"{run}/state/lease", (0, 0))  # as if the stall were long
+            os.truncate(f"{run}/state/lease", 0)  # as if the stall were long
         time.sleep(STALL_SECONDS)
 
 

@@ -4,7 +4,7 @@ import sys
 import threading
 from pathlib import Path
 
-from hpcwdl.transfer import once
+from hpcwdl import timing
 from hpcwdl.transfer.once import make_once
 
 DIE_HALFWAY = """
@@ -23,8 +23,8 @@ def test_a_dead_makers_lock_and_draft_are_cleared(tmp_path):
 
 
 def test_a_paused_maker_is_taken_over_and_does_no_harm(tmp_path, monkeypatch):
-    monkeypatch.setattr(once, "SILENT_SECONDS", 0.1)
-    monkeypatch.setattr(once, "HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr(timing, "LOCK_SILENCE", 0.1)
+    monkeypatch.setattr(timing, "HEARTBEAT", 1000)
     path, paused, resume = tmp_path / "made", threading.Event(), threading.Event()
 
     def slowly(draft):

@@ -5,8 +5,7 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.engine.book import Book
-from hpcwdl.engine.intake import make_ticket
+from hpcwdl.engine.enqueue import make_ticket
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
@@ -14,6 +13,7 @@ from hpcwdl.store import journal, ledger
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.transaction import Transaction
 
 PLACEMENT = Placement("p", 1, 1)
 LOST = Failure(ErrorType.LOST, "lost")
@@ -22,9 +22,9 @@ ACTIONS = st.lists(
 )
 
 
-def summary(tally):
-    outputs = {key: success.outputs for key, success in tally.successes.items()}
-    return outputs, tally.open, set(tally.failed), tally.calls["t"].succeeded
+def summary(state):
+    outputs = {key: success.outputs for key, success in state.successes.items()}
+    return outputs, state.open, set(state.failed), state.calls["t"].succeeded
 
 
 @given(ACTIONS)
@@ -32,41 +32,41 @@ def test_only_an_attempt_that_was_not_judged_counts(tmp_path_factory, actions):
     run = RunFolder(str(tmp_path_factory.mktemp("run")))
     os.makedirs(run.ledger)
     os.makedirs(run.job(0).path)
-    book = Book(run, RunReader(run))
+    transaction = Transaction(RunReader(run))
     element, tickets, expected = journal.Journal(run, 0, "0.1.0"), [], {}
 
     def queue(index, serial):
         shard = Shard(f"t[{index}]", "t", "t", "wdl", "t", (index,))
         tickets.append(make_ticket(shard, "", Tries(serial=serial), ()))
-        book.enqueue(tickets[-1], PLACEMENT)
-        book.commit()
+        transaction.enqueue(tickets[-1], PLACEMENT)
+        transaction.commit()
 
     queue(0, 0)
-    book.decide(ledger.Submitting(0, "job", queue=0))
-    book.commit()
+    transaction.decide(ledger.Submitting(0, "job", queue=0))
+    transaction.commit()
     for action, pick in actions:
         position = pick % len(tickets)
         ticket = tickets[position]
-        is_open = book.tally.open.get(ticket.shard.key) == (0, position)
+        is_open = transaction.state.open.get(ticket.shard.key) == (0, position)
         if action == "queue":
             queue(len(tickets), 0)
         elif action == "save":
-            book.reader.save(b"plan")
+            transaction.reader.save(b"plan")
         elif action == "succeed" and not os.path.exists(run.shard(ticket.folder).path):
             os.mkdir(run.shard(ticket.folder).path)
             element.write(journal.Started(1, position))
             element.write(journal.Finished(2, position, outputs={"by": position}))
             element.ring()
-            book.reader.read_journals()
+            transaction.reader.read_journals()
             expected |= {ticket.shard.key: {"by": position}} if is_open else {}
         elif action in ("retry", "fail") and is_open:
-            book.decide(ledger.Judged(0, position, LOST))
+            transaction.decide(ledger.Judged(0, position, LOST))
             if action == "retry":
                 queue(ticket.shard.index[0], ticket.tries.serial + 1)
             else:
-                book.decide(ledger.Failed(ticket.shard, LOST, ticket.tries))
-                book.commit()
+                transaction.decide(ledger.Failed(ticket.shard, LOST, ticket.tries))
+                transaction.commit()
 
-    assert summary(book.tally)[0] == expected
+    assert summary(transaction.state)[0] == expected
     for snapshot in (True, False):
-        assert summary(RunReader(run, snapshot=snapshot).tally) == summary(book.tally)
+        assert summary(RunReader(run, snapshot=snapshot).state) == summary(transaction.state)

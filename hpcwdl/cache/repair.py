@@ -1,0 +1,157 @@
+"""Takes back those of a run's own results that no longer stand, or whose files are gone and needed.
+
+Most runs have none, so what the checks need is imported only when one is made.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from hpcwdl.cache.reruns import Reruns
+from hpcwdl.model import Image, Shard
+from hpcwdl.store import ledger
+from hpcwdl.store.files import read_bytes
+from hpcwdl.store.history import History
+from hpcwdl.store.info import RunInfo
+from hpcwdl.store.seen import changed_since_seen, disk_size, gone_around
+from hpcwdl.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from hpcwdl.cache.fingerprints import Fingerprinter
+    from hpcwdl.cache.recheck import Findings
+    from hpcwdl.cache.remake import Needs
+
+_NEW_VALUES = "the workflow now gives other inputs"
+
+
+class Repair:
+    """Collects what is wrong while a plan unfolds. `withdraw` records it, and a new plan must follow."""
+
+    def __init__(
+        self,
+        transaction: Transaction,
+        info: RunInfo,
+        reruns: Reruns,
+        images_at_hand: Callable[[Shard], tuple[Image, ...]],
+    ) -> None:
+        self._transaction, self._state, self._run = transaction, transaction.state, transaction.run
+        self._info, self._reruns, self._images_at_hand = info, reruns, images_at_hand
+        self._needed: dict[str, str] = {}  # outputs that are gone, and who needs each
+        self._stale: list[tuple[ledger.Result, str]] = []
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._needed or self._stale)
+
+    @cached_property
+    def fingerprinter(self) -> "Fingerprinter":
+        from hpcwdl.cache.fingerprints import Fingerprinter
+
+        return Fingerprinter(self._run, self._info)
+
+    def look_afresh(self) -> None:
+        if "fingerprinter" in vars(self):
+            self.fingerprinter.look_afresh()
+
+    def need(self, paths: Iterable[str], user: str) -> None:
+        self._needed |= dict.fromkeys(paths, user)
+
+    def lacks(self, shard: Shard) -> bool:
+        """Whether it must wait for some output to be made again."""
+        needed = self._needs.of(shard) if self._state.repairs.gone else ()
+        self.need(needed, shard.key)
+        return bool(needed)
+
+    def keeps(self, shard: Shard) -> bool:
+        """For a finished shard that the plan gives with other inputs. If False, it has been withdrawn."""
+        if shard.key in self._results and (old := self._results[shard.key].ticket.shard).task:
+            # The digests leave out the inputs that only decide what it asks for.
+            before, now = (
+                self.fingerprinter.value_digests(self.fingerprinter.describe(each)) for each in (old, shard)
+            )
+            if all(now.get(name) == part for name, part in before.items() if not name.startswith("file ")):
+                return True
+        # A file that the workflow itself reads was repaired, or an earlier shard ran again.
+        success = self._state.successes[shard.key]
+        withdrawn = ledger.Withdrawn(shard.key, shard.call, success.serial, success.reused)
+        self._decide(withdrawn, _NEW_VALUES, _NEW_VALUES)
+        return False
+
+    def restore(self, key: str) -> None:
+        """If this success was to make outputs again, put them where the earlier ones were."""
+        remaking = self._state.repairs.remaking
+        if key in remaking and (new := self._state.successes[key]).finished:
+            from hpcwdl.cache.remake import restore
+
+            remade = restore(self._run, remaking[key], new.folder, new.finished)
+            how = "as they were" if remade.result else "and they differ"
+            self._transaction.decide(remade, f"{key} has made its outputs again, {how}")
+            vars(self).pop("_needs", None)
+
+    def check_end(self, output_paths: Callable[[], Iterable[str]]) -> None:
+        """All shards are done. One that ran during a repair may be stale, and an output may be gone."""
+        repairs = self._state.repairs
+        if repairs.unchecked:
+            self._stale += self.recheck(repairs.unchecked).stale
+        for path in output_paths() if repairs.gone and not self._stale else ():
+            for gone in gone_around(path, repairs.gone):
+                # One that is whole merely names another run's files, which matters only to a command.
+                if not os.path.exists(gone) or disk_size(gone) < repairs.gone[gone]:
+                    self._needed[gone] = "the run's outputs"
+
+    def recheck(self, keys: Iterable[str] | None) -> "Findings":
+        from hpcwdl.cache.recheck import recheck
+
+        self._transaction.commit()
+        return recheck(self._run, self._images_at_hand, keys if keys is None else set(keys))
+
+    def outdates_outputs(self, findings: "Findings", *, keep_finished: bool) -> bool:
+        """Whether a fresh run would give something else than this one, which has succeeded."""
+        if findings.stale or (not keep_finished and any(changed_since_seen(self._run))):
+            return True
+        listed = re.findall(r'"(/[^"]*)"', read_bytes(self._run.outputs).decode()) if findings.gone else ()
+        return any(not os.path.exists(path) and any(gone_around(path, findings.gone)) for path in set(listed))
+
+    def withdraw(self, stale: Iterable[tuple[ledger.Result, str]] = ()) -> None:
+        """What has been collected, and `stale`."""
+        vars(self).pop("_results", None)
+        makers = {result.ticket.folder: result for result in self._results.values()} if self._needed else {}
+        for result, reason in (*self._stale, *stale):
+            self._decide(ledger.Withdrawn.of(result), reason, reason)
+        paths_of: dict[str, list[str]] = {}
+        for path in self._needed:
+            folder = self.fingerprinter.identities.shard_of(path) or ""
+            paths_of.setdefault(folder if folder in makers else "", []).append(path)
+        for folder, paths in paths_of.items():
+            if not folder:
+                reason = f"no shard of this run can make {paths[0]} again"
+                self._transaction.decide(ledger.Irreparable(paths), reason)
+                continue
+            withdrawn = ledger.Withdrawn.of(makers[folder])
+            withdrawn.result, withdrawn.needed = makers[folder], paths
+            how = "names another run's files" if os.path.exists(paths[0]) else "is gone"
+            self._decide(
+                withdrawn,
+                f"its output {os.path.basename(paths[0])} {how}, and is needed by {self._needed[paths[0]]}",
+                f"an output of {withdrawn.call} {how}, and is needed",
+            )
+        self._needed, self._stale = {}, []
+        for name in ("_results", "_needs"):
+            vars(self).pop(name, None)
+
+    def _decide(self, withdrawn: ledger.Withdrawn, reason: str, summary: str) -> None:
+        self._transaction.decide(withdrawn, f"{withdrawn.key} runs again: {reason}")
+        self._reruns.note(withdrawn.key, reason, summary)
+
+    @cached_property
+    def _results(self) -> dict[str, ledger.Result]:
+        self._transaction.commit()
+        return History(self._run).results()
+
+    @cached_property
+    def _needs(self) -> "Needs":
+        from hpcwdl.cache.remake import Needs
+
+        return Needs(self.fingerprinter, self._state.repairs.gone)

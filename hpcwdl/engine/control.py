@@ -1,0 +1,237 @@
+"""What a user does to a run: start it, cancel it, resubmit it. Each is a first step before the loop."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hpcwdl import timing
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.driver import Engine, Policy, drive
+from hpcwdl.engine.jobs import Script
+from hpcwdl.engine.policies import Launch, Wait, Watch
+from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, Problems, ShardError
+from hpcwdl.model import Shard
+from hpcwdl.report.status import Status
+from hpcwdl.site.placement import override
+from hpcwdl.store import ledger
+from hpcwdl.store.files import publish_record, read_tail
+from hpcwdl.store.info import save_environment
+from hpcwdl.store.queue import Tries
+from hpcwdl.units import show_ranges
+
+_KEYS_NAMED = 5
+
+
+class NothingSubmitted(BadInput):
+    """Slurm refused a new run's every array, so the run need not be kept."""
+
+
+class Change(NamedTuple):
+    """The options of `resubmit`."""
+
+    memory: int | None
+    time: int | None
+    only: list[range] | None
+    keep_finished: bool
+
+
+def start(
+    context: Context,
+    foreseen: Sequence[Shard],
+    accept: Callable[[], None],
+    *,
+    wait: bool,
+    watch: Watch | None,
+) -> None:
+    """`accept` is called once the run's requests are known to be sound, before any job goes in."""
+
+    def first(engine: Engine) -> bool:
+        _validate(engine, foreseen)
+        accept()
+        _submit_first_arrays(engine)
+        context.notify(f"run {context.info.id} in {context.run.path}")
+        return True
+
+    drive(context, Wait(watch) if wait else Launch(context), first)
+
+
+def rehearse(context: Context, foreseen: Sequence[Shard]) -> list[Script]:
+    scripts = []
+
+    def first(engine: Engine) -> bool:
+        state = engine.state
+        _validate(engine, foreseen)
+        engine.ready.pull(timing.DRY_RUN)
+        engine.transaction.commit()
+        engine.jobs.submit_arrays(not_before=0, gather=False)
+        for key, failed in state.failed.items():
+            context.notify(f"{key} would fail: {failed.failure.reason}")
+        if context.info.reuse:
+            reused = sum(call.reused for call in state.calls.values())
+            context.notify(f"{reused:,} would be reused and {len(state.open):,} would be ready to run")
+            for line in read_tail(context.run.reuse_log, 1 << 20).splitlines()[:PROBLEMS_SHOWN]:
+                context.notify(line)
+        scripts.extend(engine.jobs.rehearsed)
+        return False
+
+    drive(context, Policy(), first)
+    return scripts
+
+
+def _validate(engine: Engine, foreseen: Sequence[Shard]) -> None:
+    """Refuse the run if a request that is known by now fits nowhere."""
+    context, state = engine.context, engine.state
+    if not context.cluster.max_array_size:
+        raise BadInput("this cluster has job arrays switched off (MaxArraySize=0)")
+    _require_places(engine, foreseen, Tries())
+    engine.ready.pull(timing.STEP)
+    failures = ((key, failed.failure) for key, failed in state.failed.items())
+    _refuse({key: failure.reason for key, failure in failures if failure.error_type is ErrorType.SUBMIT})
+    engine.transaction.commit()
+    # Here there is a network, which the helper job that meets these calls may lack.
+    for shard in (later for later in foreseen if later.call not in state.calls):
+        try:
+            engine.enqueuer.obtain_images(override(context.site, shard))
+        except ShardError as error:
+            context.notify(f"{shard.call} will fail unless this is mended: {error}")
+
+
+def _require_places(engine: Engine, shards: Sequence[Shard], tries: Tries) -> None:
+    reasons = {}
+    for shard in shards:
+        try:
+            engine.enqueuer.place(tries.applied_to(override(engine.context.site, shard)), tries)
+        except ShardError as error:
+            reasons[shard.key] = str(error)
+    _refuse(reasons)
+
+
+def _refuse(reasons: dict[str, str]) -> None:
+    problems, keys_of = Problems(), dict[str, list[str]]()
+    for key, reason in reasons.items():
+        keys_of.setdefault(reason, []).append(key)
+    for reason, keys in keys_of.items():
+        more = f" and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else ""
+        problems.add(f"{', '.join(keys[:_KEYS_NAMED])}{more}: {reason}")
+    problems.raise_any()
+
+
+def _submit_first_arrays(engine: Engine) -> None:
+    state = engine.state
+    if not (engine.context.on_slurm and (state.open or engine.blocked)):
+        return
+    try:
+        engine.helpers.stand_by()
+        if engine.jobs.needs_fresh_count:
+            engine.poll()
+        engine.submit(gather=False)
+        refusals = [queue.halted.reason for queue in state.queues.values() if queue.halted]
+        if refusals and not state.arrays():
+            raise BadInput("\n".join(dict.fromkeys(refusals)))
+    except BadInput as error:
+        for number in list(state.jobs):
+            engine.transaction.decide(ledger.Closed(number))
+        engine.commit()
+        raise NothingSubmitted(str(error)) from None
+
+
+class _Cancel(Wait):
+    """Waits, but not for ever."""
+
+    author = "cancel"
+
+    def begin(self, engine: Engine) -> None:
+        engine.stop("the run was cancelled", cancelled=True)
+
+    def stays(self, engine: Engine) -> bool:
+        if time.monotonic() > self._began + timing.CANCEL_PATIENCE:
+            why = engine.poller.unreachable or "its jobs are slow to end"
+            raise HpcwdlError(f"the run is being cancelled, but {why}; `hpcwdl wait` sees that through")
+        return True
+
+
+def cancel(context: Context) -> Status:
+    def first(engine: Engine) -> bool:
+        policy.begin(engine)
+        engine.commit()
+        return True
+
+    drive(context, policy := _Cancel(), first)
+    return policy.status
+
+
+def resubmit(context: Context, change: Change, *, wait: bool, watch: Watch | None) -> int:
+    """Returns how many shards were taken back."""
+    counts = []
+
+    def first(engine: Engine) -> bool:
+        state, repair = engine.state, engine.enqueuer.repair
+        _settle(engine)
+        keys = [] if (succeeded := state.outcome == "succeeded") else _chosen(engine, change)
+        if os.path.exists(context.run.downloads):
+            from hpcwdl.transfer.fetch import fetch_changed
+
+            # A TES shard fetches what it lacks by itself.
+            missing_too = context.info.kind != "tes" and not succeeded
+            fetch_changed(context.run.downloads, context.notify, missing_too=missing_too)
+        findings = repair.recheck(() if change.keep_finished else None)
+        if succeeded and not repair.outdates_outputs(findings, keep_finished=change.keep_finished):
+            context.notify(f"run {context.info.id} has succeeded; there is nothing to run again")
+            return False
+        _reopen(engine, keys, findings.gone, change)
+        repair.withdraw(findings.stale)
+        engine.start_again()
+        counts.append(len(keys) + len(findings.stale))
+        engine.enqueuer.reruns.report()
+        if findings.stale:
+            context.notify("whatever depends on their results follows; --keep-finished would have kept them")
+        context.notify(f"run {context.info.id} in {context.run.path}")
+        return True
+
+    policy = Wait(watch) if wait else Launch(context)
+    policy.author = "resubmit"
+    drive(context, policy, first)
+    return sum(counts)
+
+
+def _settle(engine: Engine) -> None:
+    """Record what has happened or is just happening, without submitting anything."""
+    state, deadline = engine.state, engine.now() + timing.RESUBMIT_PATIENCE
+    engine.step(submit=False)
+    while not state.outcome and (now := engine.now()) < deadline:
+        if not (state.stopped or engine.grace_end < deadline or engine.unclear_until > now):
+            break
+        engine.nap()
+        engine.step(submit=False)
+    if state.stopped and not state.outcome:
+        run_id = engine.context.info.id
+        raise BadInput(f"the run's jobs are still being stopped; try after `hpcwdl wait {run_id}`")
+
+
+def _chosen(engine: Engine, change: Change) -> list[str]:
+    failed = [failure.shard for failure in engine.state.failed.values()]
+    if only := change.only:
+        indexes = show_ranges(index for shard in failed for index in shard.index[:1])
+        if not (
+            failed := [each for each in failed if any(i in span for i in each.index[:1] for span in only)]
+        ):
+            raise BadInput(f"--only: none of these has failed; the failed indexes are: {indexes or 'none'}")
+    if change.memory or change.time:
+        _require_places(engine, failed, Tries(memory=change.memory, time=change.time))
+    return [shard.key for shard in failed]
+
+
+def _reopen(engine: Engine, keys: list[str], gone: dict[str, int], change: Change) -> None:
+    context, transaction, state, run = engine.context, engine.transaction, engine.state, engine.context.run
+    if state.outcome == "succeeded":
+        save_environment(run, context.environment)
+    else:
+        context.notify(f"{len(keys) or 'no'} failed shard{' runs' if len(keys) == 1 else 's run'} again")
+    publish_record(run.settings, context.site)
+    unchecked = [] if change.keep_finished else list(state.open)
+    reopened = ledger.Reopened(keys, change.memory, change.time, gone, unchecked, change.keep_finished)
+    transaction.decide(reopened, "the run was resubmitted")
+    for result_file, earlier in ((run.error, run.earlier_error), (run.outputs, run.earlier_outputs)):
+        if os.path.exists(result_file):
+            transaction.move(result_file, earlier(state.epoch))

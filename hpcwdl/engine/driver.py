@@ -1,0 +1,310 @@
+"""The one loop that moves a run on. `submit`, `wait`, cron and the helper job differ only in a policy."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+from hpcwdl import log, timing
+from hpcwdl.engine import finish, reconcile, retry, submission
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.enqueue import Enqueuer
+from hpcwdl.engine.helper_job import HelperJobs
+from hpcwdl.engine.jobs import Jobs
+from hpcwdl.engine.poller import Evidence, Poller
+from hpcwdl.engine.ready import ReadyShards
+from hpcwdl.errors import BadInput
+from hpcwdl.report.status import Status, summarise
+from hpcwdl.scheduler.protocol import Unreachable
+from hpcwdl.store import journal, ledger
+from hpcwdl.store.lease import Lease
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.state import Phase
+from hpcwdl.store.transaction import Transaction
+
+
+class Policy:
+    """When a process takes a run on, how long it stays, and what it leaves behind."""
+
+    author = ""  # in the log
+    own_job: int | None = None  # the helper job that this process is
+    gathers = True  # shards that become ready one by one may wait for each other
+    submits = True
+
+    def awaits_turn(self, context: Context) -> bool:
+        """Returns True once this process is to take the lease, or False if it is not needed."""
+        return True
+
+    def may_only_look(self, context: Context, reason: str) -> None:
+        raise BadInput(f"run {context.info.id} cannot be changed here: {reason}")
+
+    def begin(self, engine: "Engine") -> None:
+        pass
+
+    def stays(self, engine: "Engine") -> bool:
+        """Asked after each step."""
+        return False
+
+    def leave(self, engine: "Engine") -> None:
+        pass
+
+    def tries_again(self, context: Context, error: Exception) -> bool:
+        """After another process took over, or the disk or the controller failed. It may raise the error."""
+        raise error
+
+
+def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | None = None) -> None:
+    """`first` is done once, before the loop. Its errors are the caller's, and False means to stop there."""
+    with context.logging(policy.author):
+        while first or policy.awaits_turn(context):
+            try:
+                reader, in_its_job = RunReader(context.run), policy.own_job is not None
+                if reason := context.read_only_reason or context.other_cluster(reader.state, in_its_job):
+                    return (Policy() if first else policy).may_only_look(context, reason)
+                with Engine(context, reader, policy) as engine:
+                    if first and not first(engine):
+                        return None
+                    first = None
+                    policy.begin(engine)
+                    engine.step()
+                    while not engine.state.outcome and policy.stays(engine):
+                        engine.nap()
+                        engine.step()
+                    return policy.leave(engine)
+            except (ledger.Superseded, OSError, Unreachable) as error:
+                log.note(f"interrupted: {error}")
+                if first and not isinstance(error, ledger.Superseded):
+                    raise
+                if not (first or policy.tries_again(context, error)):
+                    break
+    return None
+
+
+class Engine:
+    """Holds the run's lease while it is open. After an exception it must not be stepped again."""
+
+    def __init__(self, context: Context, reader: RunReader, policy: Policy) -> None:
+        self.context, self.policy, self.state, self._reader = context, policy, reader.state, reader
+        self._delay = context.filesystem_delay
+        ledger.finish_moves(context.run, self.state.last_moves)
+        reader.catch_up(self._delay)
+        self.transaction = Transaction(reader)
+        self.now = self.transaction.clock.now
+        self.poller = Poller(context, reader, self.now())
+        self.enqueuer = Enqueuer(context, self.transaction)
+        self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job)
+        self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
+        self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
+        self.grace_end = math.inf  # when late records will have shown
+        self._due = self._signalled_at = -math.inf
+        self._saving_took, self._unsaved = 0.0, False
+        self._lease = Lease(context.run)
+        log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
+        context.keep_cluster()
+        settled = ledger.Settled(context.cluster.name, context.cluster.controller)
+        if context.on_slurm and self.state.cluster != settled and policy.own_job is None:
+            self.transaction.decide(settled, f"the run belongs to the cluster {settled.name}")
+
+    @cached_property
+    def ready(self) -> ReadyShards:
+        return ReadyShards(self.context, self.transaction, self.enqueuer)
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The local scheduler's queue lives in this process, and would go on starting elements.
+        for job in self.state.arrays() if not self.context.on_slurm else ():
+            if job.ref:
+                self.context.scheduler.cancel(job.ref, pending_only=True)
+        self._lease.release()
+
+    @property
+    def due(self) -> float:
+        """When there is work to do even without news, polls aside."""
+        return min(self._due, self.grace_end, self.jobs.due)
+
+    def step(self, *, submit: bool = True) -> None:
+        if self._lease.lost:
+            raise ledger.Superseded("another process is moving this run on")
+        if not self.state.outcome:
+            self._read_journals()
+            if self.now() >= self.poller.due or self.context.scheduler.has_news():
+                self.poll()
+            if self.now() >= self.due:
+                self._advanced, self._due, self._unsaved = self.now(), math.inf, True
+                self._retry()
+                self._enqueue()
+                self.commit()
+                if self._is_over():
+                    finish.decide_end(self.context, self.transaction, self.ready)
+                elif submit and self.policy.submits:
+                    self.submit(gather=self.policy.gathers)
+        if self._unsaved and (self.state.outcome or self._is_worth_saving()):
+            self.save()
+        if self.state.outcome:
+            finish.tidy_up(self.context, self.transaction, self.policy.own_job, self.commit)
+
+    def _read_journals(self) -> None:
+        # Before anything is concluded from silence, every journal is opened, and not just those that rang.
+        if self._reader.read_journals(everything=self.now() >= self.grace_end):
+            self.heard = self.now()
+            self._due = min(self._due, self._advanced + self._pace())
+        departures, self._reader.departures = self._reader.departures, []
+        if any(left.troubled for left in departures):
+            self._signalled_at = self.now()
+        if departures and self._needs_explaining(departures):
+            self.poller.soon(self.now())
+
+    def _needs_explaining(self, departures: list[journal.Left]) -> bool:
+        """An element's leaving is worth a query only if it was in trouble, or shards wait for its place."""
+        waits = self.jobs.short or any(queue.halted and queue.waiting for queue in self.state.queues.values())
+        return (
+            waits
+            or any(left.troubled for left in departures)
+            or bool(self.state.open and not self.is_at_work)
+        )
+
+    def poll(self) -> None:
+        """Ask the scheduler, and reconcile the state with its answer."""
+        if self.poller.poll(self.now()):
+            self.helpers.note_stuck()
+            evidence = Evidence(self.context)
+            for decisions_from in reconcile.STEPS:
+                self.transaction.decide_all(decisions_from(self.state, self.poller.answer, evidence))
+            self.commit(after_poll=True)
+            if self.has_unconfirmed:
+                self.poller.due = min(self.poller.due, self.now() + timing.KILLED_GRACE)
+        self._due = -math.inf
+
+    def _retry(self) -> None:
+        state, now, delay = self.state, self.now(), self._delay
+        for verdict in list(
+            retry.verdicts(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
+        ):
+            self.enqueuer.conclude(verdict, lambda shard: self.ready.plan.custom_errors(shard))
+        self.transaction.decide_all(reconcile.after_grace(state, now, delay, self.context.site))
+        self.grace_end = reconcile.next_grace_end(state, now, delay)
+        lately = max(now - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
+        if reconcile.was_all_cancelled(state, self.poller.answer, lately):
+            self.stop(reconcile.SCANCELLED, cancelled=True)
+        served = submission.arrays_by_queue(state)
+        for queue in [
+            queue for queue in state.queues.values() if queue.waiting and queue.number not in served
+        ]:
+            # Those that were passed over lost their elements between being drawn and being started.
+            for position in list(queue.waiting) if queue.halted else self.jobs.passed_over(queue):
+                self.enqueuer.conclude(retry.Verdict(queue, position, queue.halted, queue.alone))
+        self.commit()  # a plan that is catching up must find the retries among the open shards
+
+    def _enqueue(self) -> None:
+        state = self.state
+        if not state.stopped:
+            self.ready.pull(timing.STEP)
+            if self.ready.has_more or self.ready.plan.blocked():
+                self._due = self.now() + timing.BLOCKED_PAUSE * (not self.ready.has_more)
+        if self.context.info.fail_fast and (len(state.failed) > state.repairs.left_failed or state.faults):
+            self.stop("stopped after the first failure, as --fail-fast asks", cancelled=False)
+
+    def commit(self, *, after_poll: bool = False) -> None:
+        """Make the decisions so far count for everyone, and only then act on them."""
+        self.transaction.commit()
+        self.transaction.decide_all(submission.surplus(self.state, self.poller.answer))
+        self.transaction.commit()
+        self.jobs.enforce(after_poll=after_poll)
+
+    def _is_over(self) -> bool:
+        state = self.state
+        return not state.open and (not state.arrays() if state.stopped else self.ready.is_done)
+
+    def submit(self, *, gather: bool) -> None:
+        self.jobs.submit_arrays(not_before=self.unclear_until, gather=gather)
+        quota = self.jobs.held_up and f"more is submitted later: {self.jobs.held_up}"
+        holdups = [holdup for holdup in (self.blocked, quota) if holdup]
+        if holdups != self.state.holdups:
+            self.transaction.decide(
+                ledger.HeldUp(holdups), "; ".join(holdups) or "nothing holds the run up now"
+            )
+        self.commit()
+
+    def stop(self, reason: str, *, cancelled: bool) -> None:
+        if not (self.state.stopped or self.state.outcome):
+            self.transaction.commit()  # or its tickets would open a queue that is not halted
+            self.transaction.decide(ledger.Stopped(reason, cancelled), f"stopping the run: {reason}")
+            self.poller.soon(self.now())
+            self._due = -math.inf
+
+    def start_again(self) -> None:
+        """After a resubmission has been decided."""
+        self.transaction.commit()
+        if "ready" in vars(self):
+            self.ready.start_anew()
+        self._due = -math.inf
+
+    def nap(self) -> None:
+        """Short while news is fresh, so that a chain of quick steps is quick."""
+        now = self.now()
+        pause = max(timing.NAP_SHORTEST + (now - self.heard) * timing.NAP_GROWTH, self._pace() / 4)
+        log.flush()
+        time.sleep(max(0, min(pause, timing.NAP_LONGEST, self.due - now, self.poller.due - now)))
+
+    def _pace(self) -> float:
+        return min(len(self.state.open) * timing.STEP_PER_OPEN_SHARD, timing.STEP)
+
+    def _is_worth_saving(self) -> bool:
+        return self.now() - self._saved_at > timing.SNAPSHOT_PAUSE + 20 * self._saving_took
+
+    def save(self) -> None:
+        """A snapshot spares the next engine, and `status`, from reading the whole run."""
+        began = self.now()
+        self.transaction.commit()
+        with log.tolerating("save a snapshot", OSError, OverflowError):
+            self._reader.save(b"" if self.state.outcome else self.ready.save())
+        self.ready.update_index()
+        self._saved_at, self._saving_took, self._unsaved = self.now(), self.now() - began, False
+
+    def release(self) -> bool:
+        """Give up the lease. True if an element has reported meanwhile, and counts on being heard."""
+        self._lease.release()
+        return bool(journal.read_bell(self.context.run, self.state.bell_offset)[0])
+
+    # What policies go by.
+
+    @property
+    def unclear_until(self) -> float:
+        """While signals are unexplained, more elements might revive what a person is cancelling."""
+        state = self.state
+        moments = [
+            moment + timing.SCANCEL_SPREAD for what, moment in state.cancels.items() if what != "helper"
+        ]
+        elements = ((job, *item) for job in state.arrays() for item in job.elements.items())
+        if any(each.left and each.left.troubled and name not in job.notices for job, name, each in elements):
+            moments.append(self._signalled_at + timing.SIGNAL_EXPLAINED)
+        return max(moments, default=-math.inf)
+
+    @property
+    def has_unconfirmed(self) -> bool:
+        return any(job.phase is Phase.SUBMITTING for job in self.state.jobs.values())
+
+    @property
+    def waits_for_time(self) -> bool:
+        """For a span on the run's clock, which may stand still once this process has left."""
+        return self.grace_end < math.inf or self.has_unconfirmed or self.now() < self.unclear_until
+
+    @property
+    def is_at_work(self) -> bool:
+        return any(job.alive() for job in self.state.arrays())
+
+    @property
+    def blocked(self) -> str | None:
+        return None if self.state.stopped else self.ready.plan.blocked()
+
+    @property
+    def results_matter(self) -> bool:
+        """Whether a shard's success may call for a new submission."""
+        return self.context.info.chained or self.jobs.short or not self.ready.drained
+
+    def status(self) -> Status:
+        notes = [*filter(None, [self.poller.unreachable]), *self.state.holdups]
+        rows = [row for rows in self.poller.answer.rows.values() for row in rows]
+        return summarise(self.context.run, self.context.info, self.state, rows, notes)

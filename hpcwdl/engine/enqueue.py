@@ -1,0 +1,217 @@
+"""Makes a ready shard into a ticket in the queue for its placement, unless it can be reused or cannot run."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from hpcwdl import log
+from hpcwdl.cache.repair import Repair
+from hpcwdl.cache.reruns import Reruns
+from hpcwdl.engine import retry
+from hpcwdl.engine.context import Context
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import CustomError, Failure, Image, Request, Shard
+from hpcwdl.report.error_json import error_entry
+from hpcwdl.report.safe_text import without_secrets
+from hpcwdl.report.secrets import run_secrets
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.site.placement import cluster_retries, override
+from hpcwdl.site.settings import Containers
+from hpcwdl.store import ledger
+from hpcwdl.store.files import mark, publish_record, read_tail
+from hpcwdl.store.folder import ShardFolder, shard_name
+from hpcwdl.store.queue import Ticket, Tries
+from hpcwdl.store.transaction import Transaction
+from hpcwdl.units import show_size
+
+if TYPE_CHECKING:
+    from hpcwdl.cache.reuse import Reuse
+    from hpcwdl.containers.images import ImageStore
+
+_SEARCHED_LOG_BYTES = 32 << 20
+_QUOTED_CHARACTERS = 500
+
+
+class Enqueuer:
+    """Turns ready shards and failed attempts into tickets, or into the records that stand in their place."""
+
+    def __init__(self, context: Context, transaction: Transaction) -> None:
+        self._context = context
+        self._transaction, self._state = transaction, transaction.state
+        self._told_of_clamping: set[str] = set()
+        self.reruns = Reruns(context.run, context.notify)
+        self.repair = Repair(transaction, context.info, self.reruns, self._images_at_hand)
+
+    def admit(self, shard: Shard, digest: str) -> bool:
+        """False if an earlier run's result stands in for it, or if it lacks a file that is made again."""
+        repairs = self._state.repairs
+        shard, tries = override(self._context.site, shard), repairs.redo.get(shard.key) or Tries()
+        asked, shard = shard.request, tries.applied_to(shard) if tries.memory or tries.time else shard
+        try:
+            if shard.problem:
+                raise ShardError(shard.problem.error_type, shard.problem.reason)
+            placement = self.place(shard, tries)
+            ticket = make_ticket(shard, digest, tries, self.obtain_images(shard), asked)
+        except ShardError as error:
+            self._fail(ledger.Failed(shard, Failure(error.error_type, str(error)), tries))
+            return True
+        miss = None
+        if (
+            self._context.info.reuse
+            and shard.key not in repairs.remaking
+            and not (miss := self._take_over(ticket))
+        ):
+            return False
+        if self.repair.lacks(shard):
+            return False
+        if miss:
+            self.reruns.note(shard.key, miss)
+        self._transaction.enqueue(ticket, placement)
+        return True
+
+    def _take_over(self, ticket: Ticket) -> str | None:
+        """Gives the reason if it cannot be done."""
+        from hpcwdl.cache.takeover import Miss
+
+        try:
+            reused, draft = self._reuse.take(ticket)
+        except Miss as miss:
+            return str(miss)
+        self._transaction.decide(reused, f"{ticket.shard.key} is reused, from {reused.result.origin}")
+        self._transaction.move(draft, self._context.run.shard(ticket.folder).path)
+        return None
+
+    def place(self, shard: Shard, tries: Tries, *, clamp: bool = False) -> Placement:
+        request, local = shard.request, not self._context.on_slurm
+        preemptible = tries.preempted < request.preemptible
+        placement = self._context.placer.place(request, preemptible=preemptible, clamp=clamp or local)
+        smaller = placement.cpu < (request.cpu or 0) or placement.memory < (request.memory or 0)
+        if smaller and not clamp and shard.call not in self._told_of_clamping:
+            self._told_of_clamping.add(shard.call)
+            granted = f"{placement.cpu} CPUs and {show_size(placement.memory)}"
+            self._context.notify(f"{shard.call} asks for more than there is, and gets {granted}")
+        return placement
+
+    def conclude(
+        self, verdict: retry.Verdict, custom_errors: Callable[[Shard], Iterable[CustomError]] | None = None
+    ) -> None:
+        """Close an attempt, and queue the next if there is to be one."""
+        context, queue = self._context, verdict.queue
+        ticket = self._transaction.reader.ticket(queue.number, verdict.position)
+        failed = retry.failure_record(ticket, verdict) if verdict.failure else None
+        if failed and custom_errors and failed.failure.error_type is not ErrorType.CANCELLED:
+            errors = [*custom_errors(ticket.shard), *context.site.custom_errors]
+            if found := _find_custom_error(context.run.shard(ticket.folder), errors):
+                failed.label = found[0]
+                failed.failure = Failure(failed.failure.error_type, found[1] or failed.failure.reason)
+        again = self._next_ticket(ticket, verdict)
+        outcome = (
+            f"failed with {self._cause_of(failed)}"
+            if failed
+            else "lost its element through no fault of its own"
+        )
+        judged = ledger.Judged(queue.number, verdict.position, failed.failure if failed else None)
+        self._transaction.decide(judged, f"{ticket.shard.key} runs again: it {outcome}" if again else "")
+        if again:
+            self._transaction.enqueue(*again, alone=verdict.alone or queue.alone)
+        if failed:
+            (self._leave_note if again else self._fail)(failed)
+
+    def _next_ticket(self, ticket: Ticket, verdict: retry.Verdict) -> tuple[Ticket, Placement] | None:
+        placement = verdict.queue.placement
+        following = retry.next_attempt(
+            ticket, verdict, cluster_retries(self._context.site, placement.partition)
+        )
+        if following is None or self._state.stopped or (verdict.failure and verdict.element is None):
+            return None  # the last is one that never started, in a queue that was halted
+        shard, tries = following
+        try:
+            # Clamping changes only a request that fits nowhere.
+            placement = self.place(shard, tries, clamp=True) if verdict.failure else placement
+        except ShardError as error:
+            log.note(f"{shard.key} cannot run again: {error}")
+            return None
+        return make_ticket(shard, ticket.digest, tries, ticket.images, ticket.requested), placement
+
+    def _cause_of(self, failed: ledger.Failed) -> str:
+        secrets = run_secrets(self._context.run, self._context.info).of(failed.shard)
+        return f"{failed.failure.error_type.value}: {without_secrets(failed.failure.reason, secrets)}"
+
+    def _fail(self, failed: ledger.Failed) -> None:
+        if failed.element or failed.failure.error_type is not ErrorType.CANCELLED:
+            failed.folder = shard_name(failed.shard.call, failed.shard.index, failed.tries.serial)
+            self._leave_note(failed)
+        self._transaction.decide(failed, f"{failed.shard.key} has failed with {self._cause_of(failed)}")
+
+    def _leave_note(self, failed: ledger.Failed) -> None:
+        """Keep an attempt's entry of the error JSON beside its logs."""
+        assert failed.folder
+        run = self._context.run
+        folder = run.shard(failed.folder)
+        # The task may have damaged its own folder, which must not stop the run.
+        with log.tolerating(f"write {folder.error}", OSError):
+            os.makedirs(folder.path, exist_ok=True)
+            mark(folder.stdout)
+            mark(folder.stderr)
+            publish_record(folder.error, error_entry(run, self._context.info, failed, whole_inputs=False))
+
+    def obtain_images(self, shard: Shard) -> tuple[Image, ...]:
+        if not shard.images or not self._context.info.containers:
+            return ()
+        if self._context.rehearsal:
+            # One that would have to be pulled is no earlier run's.
+            return self._images_at_hand(shard) or tuple(Image(names[0], "") for names in shard.images)
+        return tuple(map(self._images.obtain, shard.images))
+
+    def _images_at_hand(self, shard: Shard) -> tuple[Image, ...]:
+        """None if one would have to be pulled."""
+        shard = override(self._context.site, shard)
+        if shard.images and self._context.info.containers:
+            with suppress(ShardError):
+                return tuple(map(self._images_offline.obtain, shard.images))
+        return ()
+
+    @cached_property
+    def _images(self) -> "ImageStore":
+        return self._image_store(self._context.site.containers)
+
+    @cached_property
+    def _images_offline(self) -> "ImageStore":
+        return self._image_store(replace(self._context.site.containers, offline=True))
+
+    def _image_store(self, settings: Containers) -> "ImageStore":
+        from hpcwdl.containers.images import ImageStore
+
+        return ImageStore(settings, self._context.environment, self._context.notify)
+
+    @cached_property
+    def _reuse(self) -> "Reuse":
+        from hpcwdl.cache.reuse import Reuse
+
+        context = self._context
+        return Reuse(
+            self.repair.fingerprinter, context.info, self._state.repairs, rehearsal=context.rehearsal
+        )
+
+
+def make_ticket(
+    shard: Shard, digest: str, tries: Tries, images: tuple[Image, ...], asked: Request | None = None
+) -> Ticket:
+    folder = shard_name(shard.call, shard.index, tries.serial)
+    return Ticket(shard, digest, folder, tries, images, None if asked == shard.request else asked)
+
+
+def _find_custom_error(folder: ShardFolder, errors: Iterable[CustomError]) -> tuple[str, str] | None:
+    """The type of the first one whose pattern is in the logs, and the text that matched."""
+    logs = None
+    for error in errors:
+        logs = logs or [read_tail(path, _SEARCHED_LOG_BYTES) for path in (folder.stderr, folder.stdout)]
+        for text in logs:
+            if found := re.search(error.pattern, text, re.MULTILINE if error.multiline else 0):
+                return error.error_type, " ".join(found[0][:_QUOTED_CHARACTERS].split())
+    return None

@@ -1,0 +1,96 @@
+"""Ends a run: its result file, the notify command, and what it leaves in the queue and on disk."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from hpcwdl import log, timing
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.ready import ReadyShards
+from hpcwdl.errors import ErrorType
+from hpcwdl.report.error_json import error_document, run_reason
+from hpcwdl.store import ledger
+from hpcwdl.store.files import mark
+from hpcwdl.store.state import RunState
+from hpcwdl.store.transaction import Transaction
+
+
+def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -> None:
+    run, info, state = context.run, context.info, transaction.state
+    outputs = None if state.failed or state.faults or state.stopped else ready.plan.outputs()
+    ready.record_faults()
+    if outputs is not None and (missing := _missing_outputs(context, ready, state)):
+        more = f" and {len(missing) - 1:,} more are" if len(missing) > 1 else " is"
+        fault = f"the output {missing[0]}{more} gone; resubmit makes it again"
+        transaction.decide(ledger.Faulted(fault), fault)
+    elif outputs is not None:
+        transaction.decide(ledger.Ended("succeeded"), "the run has succeeded")
+        return transaction.publish(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
+    outcome = _outcome_without_outputs(state)
+    transaction.decide(ledger.Ended(outcome), f"the run has ended, {outcome}: nothing more can run")
+    ready.plan.stopped(lambda: msgspec.json.decode(b"".join(error_document(run, info, state))))
+    return transaction.publish(run.error, error_document(run, info, state))
+
+
+def _missing_outputs(context: Context, ready: ReadyShards, state: RunState) -> list[str]:
+    """A file that a node has just written may take a moment to show here."""
+    own, keep_finished = f"{context.run.path}/", state.repairs.keep_finished
+    missing = [path for path in ready.plan.output_paths() if path.startswith(own) or not keep_finished]
+    deadline = time.monotonic() + context.filesystem_delay
+    while (missing := [path for path in missing if not os.path.exists(path)]) and time.monotonic() < deadline:
+        time.sleep(timing.CATCH_UP_PAUSE)
+        for folder in set(map(os.path.dirname, missing)):
+            with suppress(OSError):
+                os.listdir(folder)  # makes an NFS client forget that a name was not there
+    return missing
+
+
+def _outcome_without_outputs(state: RunState) -> ledger.Outcome:
+    causes = {failed.failure.error_type for failed in state.failed.values()}
+    only_cancelled = causes == {ErrorType.CANCELLED} and not state.faults
+    return "cancelled" if (state.stopped.cancelled if state.stopped else only_cancelled) else "failed"
+
+
+def tidy_up(
+    context: Context, transaction: Transaction, own_job: int | None, commit: Callable[[], None]
+) -> None:
+    """Once the end is committed. Safe to repeat; the helper job stays until the end has been announced."""
+    state = transaction.state
+    if mark(context.run.announced(state.epoch)) and context.site.notify:
+        _run_notify_command(context, state)
+    for job in state.helper_jobs():
+        if job.number != own_job:
+            transaction.decide(ledger.Closed(job.number))
+    commit()
+    if state.outcome == "succeeded":
+        # Last, since cron takes the tidying up for unfinished while the file is there.
+        with suppress(FileNotFoundError):
+            os.unlink(context.run.environment)
+
+
+def _run_notify_command(context: Context, state: RunState) -> None:
+    facts = {
+        "HPCWDL_RUN": context.run.path,
+        "HPCWDL_RUN_ID": context.info.id,
+        "HPCWDL_STATE": str(state.outcome),
+        "HPCWDL_REASON": "" if state.outcome == "succeeded" else run_reason(context.info, state),
+    }
+    log.note(f"running the notify command {context.site.notify[0]}")
+    try:
+        subprocess.run(
+            context.site.notify,
+            env=context.environment | facts,
+            cwd=context.run.path,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            timeout=timing.NOTIFY_TIMEOUT,
+            check=True,
+        )
+    except subprocess.SubprocessError:
+        context.notify(f"the notify command {context.site.notify[0]} failed or did not end in time")
+    except OSError as error:
+        context.notify(f"the notify command cannot be started: {error}")

@@ -1,0 +1,123 @@
+"""Keeps one helper job pending, set to start when the run may next need moving on."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from hpcwdl import log, timing
+from hpcwdl.engine import submission
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.jobs import Jobs
+from hpcwdl.engine.poller import Answer, Poller
+from hpcwdl.errors import HpcwdlError, ShardError
+from hpcwdl.scheduler.protocol import Full, Refused, Start, Unreachable
+from hpcwdl.store.files import publish_record, read_record, unique_name
+from hpcwdl.store.journal import split_element_name
+from hpcwdl.store.manifest import PendingHelper, WakeOn
+from hpcwdl.store.state import Phase, RunState, TrackedJob
+from hpcwdl.store.transaction import Transaction
+
+MOST_DEATHS = 10  # helper jobs that die one after another will go on dying
+_MOST_DEPENDENCIES = 40
+
+
+def pending_helper(state: RunState) -> TrackedJob | None:
+    return next((job for job in reversed(state.helper_jobs()) if job.phase is not Phase.RUNNING), None)
+
+
+def next_start(state: RunState, answer: Answer, now: float, *, due: float, is_held_up: bool) -> Start:
+    """`due` is when there is work to do in any case. It changes nothing."""
+    quiet = state.helpers.quiet + 1 if state.progress == state.helpers.progress else 0
+    timer = min(timing.HELPER_TIMER_FIRST << min(quiet, 10), timing.HELPER_TIMER_LONGEST)
+    if due < math.inf:
+        return Start(delay=math.ceil(max(0, due - now)))
+    at_work = []
+    for job in state.arrays():
+        running = {
+            row.index: row.running_for for row in answer.rows.get(job.number, ()) if row.phase == "running"
+        }
+        for job_id, index, _ in map(split_element_name, job.alive()):
+            seconds = (
+                running.get(index, 0)
+                + now
+                - (answer.time if index in running else max(answer.time, job.since))
+            )
+            at_work.append((seconds, f"{job_id}_{index}"))
+    if at_work:
+        # Slurm has no timer that can stand beside a dependency, but for one that counts from a job's start.
+        ids = tuple(job.id for job in state.arrays() if job.id and answer.live(job))[:_MOST_DEPENDENCIES]
+        seconds, newest = min(at_work)
+        return Start(ids, or_running_for=(newest, math.ceil((seconds + timer) / 60)))
+    return Start(delay=min(timer // 3, timing.HELPER_TIMER_WAITING) if is_held_up or state.stopped else timer)
+
+
+def wake_helper(context: Context) -> None:
+    with log.tolerating("wake the helper job", OSError, HpcwdlError), suppress(FileNotFoundError):
+        helper = read_record(context.run.pending_helper, PendingHelper)
+        context.scheduler.reschedule(helper.job, Start(delay=round(helper.pause)))
+
+
+class HelperJobs:
+    """Submits the pending helper job, or changes when it starts."""
+
+    def __init__(
+        self, context: Context, transaction: Transaction, poller: Poller, jobs: Jobs, poll: Callable[[], None]
+    ) -> None:
+        self._context, self._transaction, self._state = context, transaction, transaction.state
+        self._poller, self._jobs, self._poll = poller, jobs, poll
+        self.refusal: str | None = None  # why no helper job will ever run
+
+    def note_stuck(self) -> None:
+        for job in self._state.helper_jobs():
+            for row in (row for row in self._poller.answer.rows.get(job.number, ()) if row.stuck):
+                self.refusal = f"it would never start: {row.waiting_for}"
+
+    def stand_by(self) -> None:
+        """Call it before any array is submitted, since those might fill a quota."""
+        if not (self._state.outcome or pending_helper(self._state)):
+            self.set(Start(delay=timing.STANDBY_FIRST), "anything", "in case this process ends")
+
+    def set(self, start: Start, wake_on: WakeOn, why: str) -> bool:
+        """True if a helper job will come."""
+        run, state = self._context.run, self._state
+        # Elements must not go by an earlier setting: hurrying a job that has been requeued makes it fail.
+        with suppress(FileNotFoundError):
+            os.unlink(run.pending_helper)
+        if self.refusal or not self._jobs.limits.uses_helper:
+            return False
+        try:
+            self._reschedule(start, why)
+            if not pending_helper(state):
+                self._submit(start, why)
+        except (Refused, ShardError) as error:
+            self.refusal = str(error)
+            log.note(f"no helper job can be had: {error}")
+        except (Full, Unreachable) as error:
+            log.note(f"no helper job can be set for now: {error}")
+        self._transaction.commit()
+        if (job := pending_helper(state)) is None or job.ref is None:
+            return False
+        if job.phase is not Phase.REQUEUED:
+            age = self._transaction.clock.now() - state.opened
+            pause = min(age / 30 + state.helpers.starts / 2, timing.WAKE_PAUSE_LONGEST)
+            publish_record(
+                run.pending_helper, PendingHelper(job.ref, job.number, unique_name(), wake_on, pause)
+            )
+        return True
+
+    def _reschedule(self, start: Start, why: str) -> None:
+        job = pending_helper(self._state)
+        if job and job.ref and job.phase is Phase.QUEUED:
+            log.note(f"setting when helper job {job.id} starts: {why}")
+            if not self._context.scheduler.reschedule(job.ref, start):
+                self._poll()  # it has either started, and will take over, or is gone
+
+    def _submit(self, start: Start, why: str) -> None:
+        if self._jobs.needs_fresh_count:
+            self._poll()
+        if self._poller.unreachable:
+            raise Unreachable(self._poller.unreachable)
+        if not submission.fits_a_helper(self._state, self._poller.answer, self._jobs.limits):
+            raise Full("the job quota is full")
+        self._jobs.submit_helper(self._context.placer.place_helper(), start, why)

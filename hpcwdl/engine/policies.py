@@ -1,0 +1,214 @@
+"""The ways of driving a run from the user's side: until it ends, or once."""
+
+import math
+import os
+import subprocess
+import time
+from collections.abc import Callable
+
+from hpcwdl import boot, timing
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.driver import Engine, Policy
+from hpcwdl.engine.helper_job import MOST_DEATHS, next_start, pending_helper, wake_helper
+from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.report.status import Status, summarise
+from hpcwdl.scheduler.protocol import Start
+from hpcwdl.store import ledger
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.lease import LeaseWatch
+from hpcwdl.store.manifest import WakeOn
+from hpcwdl.store.reader import RunReader
+
+Watch = Callable[[Status], None]
+
+
+def has_result(run: RunFolder) -> bool:
+    return os.path.exists(run.outputs) or os.path.exists(run.error)
+
+
+class Wait(Policy):
+    """Stays until the run ends, and moves it on whenever nobody else does.
+
+    A helper job, put off again and again, stands by in case this process is killed.
+    """
+
+    author = "wait"
+
+    def __init__(self, watch: Watch | None = None) -> None:
+        self.status: Status  # the run's last, once `drive` has returned
+        self._watch = watch
+        self._began = time.monotonic()
+        self._shown, self._showing_took = -math.inf, 0.0
+        self._complaint = ""
+        self._armed, self._put_off_at = False, 0.0
+
+    def awaits_turn(self, context: Context) -> bool:
+        lease = LeaseWatch(context.run)
+        return self._look_on(context, lambda: not lease.is_held())
+
+    def may_only_look(self, context: Context, reason: str) -> None:
+        if context.info.displacement(context.run):
+            raise BadInput(f"run {context.info.id} cannot be followed here: {reason}")
+        context.notify(f"only watching the run, since {reason}")
+        self._look_on(context, lambda: False)
+
+    def _look_on(self, context: Context, is_our_turn: Callable[[], bool]) -> bool:
+        run, heard = context.run, time.monotonic()
+        if is_our_turn() and not has_result(run):
+            return True
+        reader = RunReader(run)
+        while not (reader.state.outcome and has_result(run)):
+            if is_our_turn():
+                return True
+            self._show(time.monotonic() - heard, lambda: summarise(run, context.info, reader.state))
+            time.sleep(min(0.1 + (time.monotonic() - heard) * timing.NAP_GROWTH, timing.NAP_LONGEST))
+            if reader.read_ledger() | reader.read_journals():
+                heard = time.monotonic()
+            reader.state.forget_successes()
+        self.status = summarise(run, context.info, reader.state)
+        return False
+
+    def begin(self, engine: Engine) -> None:
+        # One that this engine has just submitted need not be put off yet.
+        job = pending_helper(engine.state)
+        self._armed = job is not None and job.since >= engine.transaction.clock.opened and job.id is not None
+        self._put_off_at = engine.now() + (timing.STANDBY_FIRST - timing.STANDBY_MARGIN) * self._armed
+        self._keep_standby(engine)
+
+    def stays(self, engine: Engine) -> bool:
+        self._keep_standby(engine)
+        self._show(engine.now() - engine.heard, engine.status)
+        return True
+
+    def _keep_standby(self, engine: Engine) -> None:
+        now, state = engine.now(), engine.state
+        if not state.outcome and (now >= self._put_off_at or (self._armed and not pending_helper(state))):
+            age = time.monotonic() - self._began
+            delay = round(min(max(3 * age, timing.STANDBY_FIRST), timing.STANDBY_LONGEST))
+            self._armed = engine.helpers.set(Start(delay=delay), "anything", "in case `wait` is killed")
+            self._put_off_at = now + (delay - timing.STANDBY_MARGIN if self._armed else timing.STANDBY_MARGIN)
+
+    def leave(self, engine: Engine) -> None:
+        self.status = engine.status()
+
+    def tries_again(self, context: Context, error: Exception) -> bool:
+        if not os.path.exists(context.run.info):
+            raise HpcwdlError(f"the run's folder is gone: {context.run.path}") from None
+        context.read_settings()  # `resubmit` may have changed them
+        if not isinstance(error, ledger.Superseded):
+            if str(error) != self._complaint:
+                context.notify(f"cannot move the run on for now, and will keep trying: {error}")
+            self._complaint = str(error)
+            time.sleep(timing.RETRY_PAUSE)
+        return True
+
+    def _show(self, quiet_for: float, status: Callable[[], Status]) -> None:
+        now = time.monotonic()
+        pause = timing.WATCH_BUSY if now - quiet_for > self._shown else timing.WATCH_QUIET
+        if self._watch and now - self._shown > pause + 20 * self._showing_took:
+            self._watch(status())
+            self._shown, self._showing_took = now, time.monotonic() - now
+
+
+class Pass(Policy):
+    """Does what can be done in a few seconds, and leaves the rest to a helper job. Cron makes such passes."""
+
+    author, gathers = "cron", False
+
+    def __init__(self, seconds: float = timing.PASS) -> None:
+        self._deadline = time.monotonic() + seconds
+        self.is_carried_on = True  # by a helper job or another process, once `drive` has returned
+
+    def awaits_turn(self, context: Context) -> bool:
+        return not LeaseWatch(context.run).is_surely_held()
+
+    def may_only_look(self, context: Context, reason: str) -> None:
+        """Cron on another cluster may share this one's home."""
+
+    def begin(self, engine: Engine) -> None:
+        engine.helpers.stand_by()
+
+    def stays(self, engine: Engine) -> bool:
+        left = self._deadline - time.monotonic()
+        # The next pass may be on another host, where the time in between would not count.
+        if engine.waits_for_time and not engine.jobs.limits.uses_helper and self.author == Pass.author:
+            return left + engine.context.site.limits.filesystem_delay > 0
+        return left > 0 and engine.due - engine.now() < min(left, timing.PASS_PAUSE)
+
+    def leave(self, engine: Engine) -> None:
+        if not engine.state.outcome:
+            self.is_carried_on = engine.state.helpers.deaths < MOST_DEATHS and set_next_helper(engine)
+            hand_over(engine)
+
+    def tries_again(self, context: Context, error: Exception) -> bool:
+        if isinstance(error, OSError):
+            raise error
+        self.is_carried_on = isinstance(error, ledger.Superseded)
+        return False
+
+
+class Launch(Pass):
+    """The one step of `submit` and `resubmit` without --wait."""
+
+    author = "submit"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(0)
+        self.submits = context.on_slurm  # a local run's elements are the background process's to start
+
+    def leave(self, engine: Engine) -> None:
+        context = engine.context
+        super().leave(engine)
+        if self.is_carried_on:
+            return
+        if context.on_slurm and (engine.helpers.refusal or not engine.jobs.limits.uses_helper):
+            why = f" ({engine.helpers.refusal})" if engine.helpers.refusal else ""
+            context.notify(
+                f"no helper job runs here{why}; `hpcwdl wait` or cron's `resubmit --all` moves the run on"
+            )
+            return
+        if context.on_slurm:
+            why = engine.poller.unreachable or "your job quota is full"
+            context.notify(
+                f"{why}; a background process keeps trying, and ends once the run's helper job is in"
+            )
+        start_in_background(context)
+
+    def tries_again(self, context: Context, error: Exception) -> bool:
+        if not isinstance(error, ledger.Superseded):
+            context.notify(f"submitting was cut short, and `hpcwdl wait` carries the run on: {error}")
+        return False
+
+
+def set_next_helper(engine: Engine) -> bool:
+    """Have a helper job come when there may be work to do. False if none will."""
+    # Room in a quota, or another run's end, is not worth a helper job every few seconds.
+    now, held_up = engine.now(), bool(engine.blocked or engine.jobs.held_up)
+    due = now if engine.waits_for_time else math.inf if held_up else engine.due
+    start = next_start(
+        engine.state, engine.poller.answer, now, due=due, is_held_up=held_up or engine.jobs.short
+    )
+    if not start.after_any:
+        return engine.helpers.set(start, "anything", f"to look again in {start.delay} s")
+    wake_on: WakeOn = "results" if engine.results_matter else "trouble"
+    return engine.helpers.set(start, wake_on, f"when an array ends, on {wake_on}, or by a timer")
+
+
+def hand_over(engine: Engine) -> None:
+    engine.save()
+    if engine.release() and not engine.state.outcome:
+        wake_helper(engine.context)
+
+
+def start_in_background(context: Context) -> None:
+    """For a local run, and for one whose helper job cannot be submitted yet."""
+    with open(context.run.driver_log, "ab") as log:
+        subprocess.Popen(
+            boot.command("hpcwdl.engine.background", context.run.path, "stay"),
+            env=context.environment,
+            cwd=context.run.path,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )

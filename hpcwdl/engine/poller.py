@@ -1,0 +1,172 @@
+"""When to ask the scheduler, and its last answer."""
+
+import os
+import time
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from hpcwdl import log, timing
+from hpcwdl.engine.context import JOB_MARK, Context
+from hpcwdl.scheduler.protocol import Ending, JobState, Unreachable
+from hpcwdl.store.files import read_tail
+from hpcwdl.store.journal import split_element_name
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.state import Phase, RunState, TrackedJob
+
+_LOG_BYTES = 4096
+
+
+class InQueue(NamedTuple):
+    """Counts of elements that are pending or running."""
+
+    of_user: int = 0
+    of_hpcwdl: int = 0
+    of_run: int = 0
+
+
+class Answer(Struct):
+    """What the scheduler said at one moment. The default is what is known before it has been asked."""
+
+    time: float = float("-inf")
+    rows: dict[int, list[JobState]] = {}  # by the job's number
+    begun: dict[int, list[str]] = {}  # the elements that had a journal before the question
+    expected: dict[int, int] = {}  # how many of an array's elements have begun or still may
+    counted: InQueue = InQueue()
+    job_count: int = 0  # later jobs are not in it
+
+    def in_queue(self, state: RunState) -> InQueue:
+        later = (job for job in state.jobs.values() if job.number >= self.job_count)
+        more = sum(job.intent.elements for job in later if job.phase is not Phase.CLOSED)
+        return InQueue(*(count + more for count in self.counted))
+
+    def unstarted(self, job: TrackedJob) -> int:
+        """At most this many of its elements have yet to begin."""
+        return max(0, self.expected.get(job.number, job.intent.elements) - len(job.elements))
+
+    def coming(self, job: TrackedJob) -> int:
+        """Those of them that can be counted on."""
+        return self.unstarted(job) if job.phase in (Phase.SUBMITTING, Phase.QUEUED) else 0
+
+    def live(self, job: TrackedJob) -> int:
+        return len(job.alive()) + self.coming(job)
+
+    def has_elements(self, state: RunState) -> bool:
+        return any(map(self.live, state.arrays()))
+
+
+def begun_indexes(job: TrackedJob) -> set[int]:
+    return {split_element_name(name)[1] for name in job.elements}
+
+
+def ask(context: Context, reader: RunReader, now: float) -> Answer:
+    """One query, with the journals read before and after it. Raises Unreachable."""
+    state = reader.state
+    reader.read_journals(everything=True)
+    # An element that begins during the query may be listed as pending.
+    begun = {number: list(job.elements) for number, job in state.jobs.items()}
+    listed = context.scheduler.poll()
+    reader.read_journals(everything=True)
+    numbers = {job.intent.name: number for number, job in state.jobs.items()}
+    answer, counts, own = Answer(now, begun=begun, job_count=state.job_count), [0, 0, 0], context.info.token
+    for row in listed:
+        for place, mark in enumerate(("", JOB_MARK, f"{JOB_MARK}{own}-")):
+            counts[place] += row.count * (row.phase != "ended" and mark in row.job.name)
+        if row.job.name in numbers:
+            answer.rows.setdefault(numbers[row.job.name], []).append(row)
+    answer.counted = InQueue(*counts)
+    for job in state.arrays():
+        rows, started = answer.rows.get(job.number, []), begun_indexes(job)
+        ran = (row.index for row in rows if row.phase == "ended" and row.node and row.index is not None)
+        reader.read_elements(job, set(ran) - started)
+        if job.id or rows:
+            started = begun_indexes(job)
+            coming = sum(row.count for row in rows if row.phase != "ended" and row.index not in started)
+            answer.expected[job.number] = len(job.elements) + coming
+    return answer
+
+
+class Poller:
+    """Asks at growing intervals, and sooner when something needs explaining."""
+
+    def __init__(self, context: Context, reader: RunReader, now: float) -> None:
+        self._context = context
+        self._reader = reader
+        self._floor = context.site.limits.poll_interval if context.on_slurm else timing.POLL_FLOOR_LOCAL
+        self._interval = timing.POLL_AFTER_SUBMITTING / 2
+        self._asked = float("-inf")
+        self._waiting_for: set[str] = set()
+        self.due = now if reader.state.jobs else now + timing.POLL_AFTER_SUBMITTING
+        self.answer = Answer()
+        self.unreachable: str | None = None
+
+    def soon(self, now: float) -> None:
+        self._interval = timing.POLL_AFTER_NEWS
+        self.due = min(self.due, max(now + self._floor / 4, self._asked + self._floor))
+
+    def after_submitting(self, now: float) -> None:
+        first = self._asked < 0
+        self._interval = (
+            timing.POLL_AFTER_SUBMITTING if first else min(self._interval, timing.POLL_AFTER_SUBMITTING)
+        )
+        self.due = min(self.due, now + max(timing.POLL_AFTER_SUBMITTING, self._floor))
+
+    def poll(self, now: float) -> bool:
+        """False if the scheduler did not answer: then nothing is known to have ended."""
+        self._asked, began = now, time.monotonic()
+        self._interval = min(timing.POLL_GROWTH * self._interval, timing.POLL_LONGEST)
+        try:
+            self.answer, self.unreachable = ask(self._context, self._reader, now), None
+            self._log_waiting()
+        except Unreachable as error:
+            self.unreachable = str(error)
+        self.due = now + time.monotonic() - began + max(self._interval, self._floor)
+        return not self.unreachable
+
+    def _log_waiting(self) -> None:
+        pending: Counter[str] = Counter()
+        for row in (row for rows in self.answer.rows.values() for row in rows if row.phase == "pending"):
+            pending[f"job {row.job.id} ({row.job.name}) is pending: {row.waiting_for}"] += row.count
+        for line in pending.keys() - self._waiting_for:
+            log.note(line)
+        self._waiting_for = set(pending)
+
+
+class Evidence:
+    """What else can explain an absence. It is looked up only when a decision asks, and changes nothing."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._accounting: dict[int, list[JobState]] = {}
+
+    def log_of(self, job: TrackedJob, index: int) -> str | None:
+        """The end of an element's log; None if it has none, and so never started."""
+        path = self._context.run.job(job.number).log(index)
+        return read_tail(path, _LOG_BYTES) if os.path.exists(path) else None
+
+    def ending_in(self, text: str | None) -> Ending | None:
+        return self._context.scheduler.read_ending(text or "")
+
+    def accounting(self, job: TrackedJob) -> list[JobState]:
+        if job.ref and job.number not in self._accounting:
+            with log.tolerating("ask Slurm's accounting", Unreachable):
+                since = time.time() - timing.ACCOUNTING_SEARCHED
+                self._accounting[job.number] = self._context.scheduler.recall([job.ref], since)
+        return self._accounting.get(job.number, [])
+
+    def was_trimmed(self, job: TrackedJob) -> bool:
+        """Nobody else cancels a local job."""
+        return not self._context.on_slurm or os.path.exists(self._context.run.job(job.number).trimmed)
+
+    def has_restarted_since(self, job: TrackedJob) -> bool:
+        """The controller, that is. When in doubt, it has."""
+        return job.intent.booted != self._booted
+
+    @cached_property
+    def _booted(self) -> int | None:
+        with log.tolerating("ask when the controller started", Unreachable):
+            self._context.cluster = self._context.scheduler.describe()
+            return self._context.cluster.booted
+        return -1

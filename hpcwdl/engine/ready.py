@@ -1,0 +1,153 @@
+"""Gives the plan its results, and takes the shards that they make ready."""
+
+import time
+
+import msgspec
+
+from hpcwdl import log
+from hpcwdl.cache import index
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.enqueue import Enqueuer
+from hpcwdl.frontends import front_end
+from hpcwdl.model import Shard
+from hpcwdl.store import ledger
+from hpcwdl.store.info import FORMAT
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.transaction import Transaction
+from hpcwdl.store.values import digest
+
+# Shards queued or running at once. It bounds the engine's memory and the time that `status` takes.
+WINDOW = 20_000
+_TAKE = 1000
+
+
+class ReadyShards:
+    """Drives a run's plan. A plan cannot forget a result, so when one is withdrawn it starts a new plan."""
+
+    def __init__(self, context: Context, transaction: Transaction, enqueuer: Enqueuer) -> None:
+        self._context, self._transaction, self._state = context, transaction, transaction.state
+        self._enqueuer, self._repair = enqueuer, enqueuer.repair
+        self._unindexed: list[str] = []
+        if (saved := transaction.reader.saved_plan()) or not transaction.reader.resumed:
+            self._open_plan(saved)
+        else:
+            self.start_anew()
+
+    def _open_plan(self, saved: bytes | None) -> None:
+        context, progress = self._context, None
+        self._owed: dict[str, str] = {}  # the digests of the shards whose results the plan waits for
+        if saved:
+            self._owed, progress = msgspec.msgpack.decode(saved, type=tuple[dict[str, str], bytes])
+        self._seen = SeenFiles(context.run, self._state.repairs.gone)
+        self.plan = front_end(context.info.kind).open_plan(context.run, context.site, progress, self._seen)
+        self.drained = False  # the plan has nothing ready
+        self._outdated = False  # a shard ran with other inputs than the plan now gives it
+        self._end_checked = False
+
+    def start_anew(self) -> None:
+        """With the results that earlier plans were given, which only the whole record has."""
+        self._transaction.commit(even_empty=True)
+        whole = RunReader(self._context.run, snapshot=False)
+        whole.catch_up(self._context.filesystem_delay)
+        self._state.recover_successes(whole.state)
+        self._open_plan(None)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `pull` would take shards now."""
+        return not self.drained and self._room > 0
+
+    @property
+    def is_done(self) -> bool:
+        return self.drained and self.plan.blocked() is None
+
+    @property
+    def _room(self) -> int:
+        return WINDOW - len(self._owed) + len(self._state.failed)
+
+    def save(self) -> bytes:
+        return msgspec.msgpack.encode((self._owed, self.plan.save()))
+
+    def update_index(self) -> None:
+        """For `--reuse all`. A home that cannot be written from here is made up for by `index.catch_up`."""
+        context = self._context
+        complete = self._state.outcome is not None and context.info.format == FORMAT
+        if (self._unindexed or complete) and not context.rehearsal:
+            with log.tolerating("add to the index for --reuse all", OSError):
+                index.add(context.info.id, self._unindexed, complete=complete)
+                self._unindexed = []
+
+    def pull(self, seconds: float) -> None:
+        """Stops after `seconds` spent on new shards. Catching up on known ones is never cut short."""
+        deadline = time.monotonic() + seconds
+        self._take(deadline)
+        while self._repair.is_due or self._outdated:
+            self._seen.save()
+            self._repair.withdraw()
+            self.start_anew()
+            self._take(deadline)
+        self._seen.save()
+        self._enqueuer.reruns.report()
+        self.record_faults()
+
+    def record_faults(self) -> None:
+        known = set(self._state.faults)
+        for fault in dict.fromkeys(self.plan.faults()):
+            if fault not in known:
+                self._transaction.decide(ledger.Faulted(fault), "a part of the workflow cannot be worked out")
+
+    def _take(self, deadline: float) -> None:
+        state, repair = self._state, self._repair
+        repair.look_afresh()
+        self._hand_over([key for key in state.successes if key in self._owed])
+        self.drained &= self.plan.blocked() is None
+        while self.has_more:
+            limit = min(_TAKE, self._room)
+            shards = self.plan.take(limit)
+            self.drained = len(shards) < limit
+            repair.need(self._seen.wanted, "the workflow")
+            queued = sum(map(self._consider, shards))
+            self._hand_over([shard.key for shard in shards if shard.key in state.successes])
+            if queued and not repair.is_due and time.monotonic() > deadline:
+                break
+        if self.drained and not (self._owed or repair.is_due or self._end_checked):
+            self._end_checked = True
+            repair.check_end(self.plan.output_paths)
+
+    def _consider(self, shard: Shard) -> bool:
+        """True if it has to run."""
+        state, key = self._state, shard.key
+        self._owed[key] = own = _digest(shard)
+        if key in state.open or key in state.failed:
+            return False
+        if shard.problem and self._seen.wanted:
+            self._owed[key] = ""  # the next plan will have the file
+            return False
+        if key in state.successes:
+            self._repair.restore(key)
+            if state.successes[key].digest == own or self._repair.keeps(shard):
+                self._owed[key] = state.successes[key].digest
+                return False
+        return self._enqueuer.admit(shard, own)
+
+    def _hand_over(self, keys: list[str]) -> None:
+        if self._transaction.has_moves:
+            self._transaction.commit()  # the plan may read the files of the shards that were just taken over
+        for key in keys:
+            if self._owed[key] != self._state.successes[key].digest:
+                self._outdated = True
+                continue
+            self._repair.restore(key)
+            success = self._state.hand_over(key)
+            del self._owed[key]
+            origin = success.origin or self._context.info.execution(success.folder)
+            self.plan.succeeded(key, success.outputs, origin)
+            if success.fingerprint:
+                self._unindexed.append(success.fingerprint)
+            self.drained = False
+
+
+def _digest(shard: Shard) -> str:
+    after = [shard.details["after"]] if "after" in shard.details else []
+    return digest(msgspec.json.encode((shard.task, shard.inputs, *after)))

@@ -1,0 +1,240 @@
+"""Explains absences: from the state, the scheduler's answer and the time, the records that follow.
+
+Nothing here changes anything. `STEPS` are taken in order after each poll, each on the state that the records
+of those before have left.
+"""
+
+import math
+from collections.abc import Iterator
+
+from hpcwdl import timing
+from hpcwdl.engine.poller import Answer, Evidence, begun_indexes
+from hpcwdl.engine.retry import explain
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure
+from hpcwdl.scheduler.protocol import Ending, JobState
+from hpcwdl.site.placement import cluster_retries
+from hpcwdl.site.settings import Site
+from hpcwdl.store import ledger
+from hpcwdl.store.journal import split_element_name
+from hpcwdl.store.state import Notice, Phase, RunState, TrackedJob
+from hpcwdl.store.transaction import Decision
+
+FORGOTTEN = Ending(ErrorType.LOST, "the scheduler no longer knows it")
+CANCELLED = Ending(ErrorType.CANCELLED)
+SCANCELLED = "its jobs were cancelled with scancel"
+
+
+def confirmed_jobs(state: RunState, answer: Answer, _: Evidence) -> Iterator[Decision]:
+    for number, rows in answer.rows.items():
+        if number in state.jobs and state.jobs[number].id is None:
+            yield Decision(
+                ledger.Submitted(number, rows[0].job.id), f"{rows[0].job.name} was submitted after all"
+            )
+
+
+def ended_helpers(state: RunState, answer: Answer, _: Evidence) -> Iterator[Decision]:
+    for job in state.helper_jobs():
+        rows = answer.rows.get(job.number, [])
+        if stuck := next((row for row in rows if row.stuck), None):
+            yield Decision(ledger.Closed(job.number), f"{_named(job)} would never start: {stuck.waiting_for}")
+        elif _is_over(job, answer):
+            ending = rows[0].ending if rows else FORGOTTEN
+            cancelled = bool(job.id) and (not rows or _cause(ending) is ErrorType.CANCELLED)
+            yield Decision(ledger.Closed(job.number, cancelled=cancelled), f"{_named(job)} {_ended(ending)}")
+
+
+def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+    for job in state.arrays():
+        rows = {row.index: row for row in answer.rows.get(job.number, ())}
+        latest = {_index(name): name for name in sorted(job.elements, key=split_element_name)}
+        for name in answer.begun.get(job.number, ()):
+            element, index = job.elements[name], _index(name)
+            if (element.left and not element.left.troubled) or name in job.notices:
+                continue
+            row = rows.get(index) if latest[index] == name else None  # else it was requeued
+            ending: Ending | None
+            if row is None or row.phase != "running":
+                ending = _find_ending(job, index, row, evidence)
+            else:  # Slurm may call an element completing for long after it was stopped
+                ending = evidence.ending_in(evidence.log_of(job, index)) if element.left else None
+            if ending is None:
+                continue
+            # That the controller forgot a job says nothing about its node.
+            node = element.allocation.node if element.allocation and ending != FORGOTTEN else ""
+            noticed = ledger.Noticed(job.number, name, ending, node, at_work=element.shards > 0)
+            yield Decision(noticed, f"element {index} of {_named(job)} {_ended(ending, node)}")
+
+
+def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+    """Those that would never start, and those that a person has cancelled."""
+    for job in state.arrays() if not state.stopped else ():
+        rows, begun = answer.rows.get(job.number, []), begun_indexes(job)
+        cancelled = [
+            row for row in rows if _cause(row.ending) is ErrorType.CANCELLED and row.index not in begun
+        ]
+        if stuck := next((row for row in rows if row.stuck and row.phase != "ended"), None):
+            yield from _halt(
+                state, job, Failure(ErrorType.SUBMIT, f"its job would never start: {stuck.waiting_for}")
+            )
+            yield Decision(ledger.Trimmed(job.number))
+        elif _cancelled_at_work(job) > 1 and not answer.live(job):
+            yield from _halt_as_cancelled(state, job)
+        elif cancelled and job.phase is Phase.QUEUED:
+            if evidence.was_trimmed(job):
+                yield Decision(ledger.Trimmed(job.number))
+            elif begun or any(row.node for row in rows):  # one of its elements may have done it
+                yield Decision(ledger.PartlyCancelled(job.number), f"the rest of {_named(job)} was cancelled")
+            else:
+                yield from _halt_as_cancelled(state, job)
+
+
+def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+    for job in state.arrays():
+        if job.phase is not Phase.ENDED and _is_over(job, answer) and not job.alive():
+            rows, begun = answer.rows.get(job.number), begun_indexes(job)
+            ran = {row.index for row in rows or () if row.node} | begun
+            silent = (row.ending for row in rows or () if row.index not in begun)
+            # One that exited with 0 has a journal, which is only late.
+            ending = next((each for each in silent if each and not each.cause), None)
+            if job.id and not (ending or state.stopped):
+                ending = _ending_of_silent(job, rows, evidence)
+            noticed = ledger.Noticed(job.number, ending=ending, started=len(ran) if rows else -1)
+            rest = f"; an element without a journal {_ended(ending)}" if ending else ""
+            yield Decision(noticed, f"{_named(job)} {'has ended' if job.id else 'was never submitted'}{rest}")
+
+
+STEPS = (confirmed_jobs, ended_helpers, ended_elements, troubled_arrays, ended_arrays)
+
+
+def _is_over(job: TrackedJob, answer: Answer) -> bool:
+    in_doubt = job.id is None and answer.time - job.since <= timing.UNCONFIRMED_GRACE
+    rows = answer.rows.get(job.number, ())
+    return job.number < answer.job_count and not in_doubt and all(row.phase == "ended" for row in rows)
+
+
+def _find_ending(job: TrackedJob, index: int, row: JobState | None, evidence: Evidence) -> Ending:
+    """The scheduler's state, its log and its accounting each know some endings that the others do not."""
+    text = (evidence.log_of(job, index) or "").strip()
+    ending = row.ending if row else None
+    if _cause(ending) in (None, ErrorType.LOST):
+        ending = evidence.ending_in(text) or ending
+    if ending is None:
+        ending = next((each.ending for each in evidence.accounting(job) if each.index == index), None)
+    if ending and ending.cause is ErrorType.LOST and text:
+        return Ending(ending.cause, f"{ending.detail}; its log ends: {text.splitlines()[-1]}")
+    return ending or FORGOTTEN
+
+
+def _ending_of_silent(job: TrackedJob, listed: list[JobState] | None, evidence: Evidence) -> Ending | None:
+    """What became of the elements that left no journal; None if there is nothing to explain."""
+    begun = begun_indexes(job)
+    if (first := next((i for i in range(job.intent.elements) if i not in begun), None)) is None:
+        return None
+    trimmed = job.phase is Phase.TRIMMED or evidence.was_trimmed(job)
+    rows = [row for row in listed or evidence.accounting(job) if row.index not in begun]
+    for row in rows:
+        if row.index is not None and not (trimmed and _cause(row.ending) is ErrorType.CANCELLED):
+            return _find_ending(job, row.index, row, evidence)
+    if trimmed or (listed and not rows):
+        return None
+    if evidence.log_of(job, first) is not None:
+        return _find_ending(job, first, None, evidence)
+    # It never started. Only a controller that lost its state drops a pending job unasked.
+    by_a_person = rows or _cancelled_at_work(job) or not evidence.has_restarted_since(job)
+    return CANCELLED if by_a_person else FORGOTTEN
+
+
+def settled_at(job: TrackedJob, element: str, delay: float) -> float:
+    """When the last records of an element that has ended will have shown, given the filesystem's delay."""
+    return -math.inf if job.elements[element].left else _after_grace(job.notices[element], delay)
+
+
+def _after_grace(notice: Notice, delay: float) -> float:
+    killed = notice.ending and notice.ending.cause and notice.ending != FORGOTTEN
+    return notice.time + (min(delay, timing.KILLED_GRACE) if killed else delay)
+
+
+def _closable_at(job: TrackedJob, delay: float) -> float:
+    assert job.end
+    expected = job.end.started if job.end.started >= 0 else job.intent.elements
+    complete = job.end.ending is None or len(job.elements) >= expected
+    own = -math.inf if complete else _after_grace(Notice(job.since, job.end.ending, ""), delay)
+    return max([own, *(settled_at(job, name, delay) for name in job.notices)])
+
+
+def next_grace_end(state: RunState, now: float, delay: float) -> float:
+    """When time alone next allows a decision."""
+    moments = []
+    for job in state.jobs.values():
+        if job.phase is not Phase.CLOSED:
+            moments += [settled_at(job, name, delay) for name in job.notices]
+        if job.phase is Phase.ENDED:
+            moments.append(_closable_at(job, delay))
+        elif job.phase is Phase.PARTLY_CANCELLED and state.queue_of(job).waiting:
+            moments.append(job.since + delay)
+    return min((moment for moment in moments if moment > now), default=math.inf)
+
+
+def after_grace(state: RunState, now: float, delay: float, site: Site) -> Iterator[Decision]:
+    """Once the attempts of dead elements are judged: close the arrays that have no more to tell."""
+    busy = {attempt.job for queue in state.queues.values() for attempt in queue.started.values()}
+    for job in state.arrays():
+        if job.phase is Phase.PARTLY_CANCELLED and now >= job.since + delay:
+            yield from _halt_as_cancelled(state, job)
+        elif job.end and job.number not in busy and not job.alive() and now >= _closable_at(job, delay):
+            yield from _close(state, job, job.end.ending, site)
+
+
+def _close(state: RunState, job: TrackedJob, silent: Ending | None, site: Site) -> Iterator[Decision]:
+    queue = state.queue_of(job)
+    if _cause(silent) is ErrorType.CANCELLED and not job.trimmed_itself:
+        yield from _halt_as_cancelled(state, job)
+    endings = [ending for ending in (*(notice.ending for notice in job.notices.values()), silent) if ending]
+    nothing = bool(endings) and not any(element.shards for element in job.elements.values())
+    if nothing and queue.failed_arrays >= cluster_retries(site, queue.placement.partition):
+        failure = explain(endings[-1], queue.placement.memory, queue.placement.time)
+        advice = "; `hpcwdl site check --probe` tests what jobs need" * (failure.error_type is ErrorType.LOST)
+        yield from _halt(
+            state, job, Failure(failure.error_type, f"it never started: {failure.reason}{advice}")
+        )
+    yield Decision(ledger.Closed(job.number, nothing), f"{_named(job)} started no shard" * nothing)
+
+
+def was_all_cancelled(state: RunState, answer: Answer, since: float) -> bool:
+    """Whether a person's scancel was meant for the whole run, after which nothing may be submitted."""
+    recent = {target for target, moment in state.cancels.items() if moment >= since}
+    return ("array" in recent or {"element", "helper"} <= recent) and not answer.has_elements(state)
+
+
+def _halt_as_cancelled(state: RunState, job: TrackedJob) -> Iterator[Decision]:
+    if state.queue_of(job).waiting:
+        yield from _halt(state, job, explain(CANCELLED, 0, None))
+
+
+def _halt(state: RunState, job: TrackedJob, failure: Failure) -> Iterator[Decision]:
+    if not (queue := state.queue_of(job)).halted:
+        reason = f"queue {queue.number} gets no more arrays after {_named(job)}: {failure.reason}"
+        yield Decision(ledger.Halted(queue.number, failure), reason)
+
+
+def _cancelled_at_work(job: TrackedJob) -> int:
+    at_work = (notice for name, notice in job.notices.items() if job.elements[name].shards)
+    return sum(_cause(notice.ending) is ErrorType.CANCELLED for notice in at_work)
+
+
+def _cause(ending: Ending | None) -> ErrorType | None:
+    return ending.cause if ending else None
+
+
+def _index(element: str) -> int:
+    return split_element_name(element)[1]
+
+
+def _named(job: TrackedJob) -> str:
+    return f"job {job.id or 'without an id'} ({job.intent.name})"
+
+
+def _ended(ending: Ending | None, node: str = "") -> str:
+    words = (ending.detail or (ending.cause and ending.cause.value)) if ending else ""
+    return f"has ended{f' on {node}' * bool(node)}: {words}"

@@ -1,0 +1,155 @@
+"""Which array to submit next, by one rule: while a queue has unclaimed shards and too few elements, more.
+
+Nothing here changes anything; engine.jobs does the submitting.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from hpcwdl import timing
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.poller import Answer
+from hpcwdl.store import ledger
+from hpcwdl.store.state import Phase, QueueState, RunState, TrackedJob
+from hpcwdl.store.transaction import Decision
+
+_MOST_ELEMENTS = 10_000  # with no limit in sight, still leave the controller's job table to others
+_SMALL_QUOTA = 4
+_ELEMENTS_AFTER_A_FAILED_ARRAY = 4
+
+
+class Limits(Struct, frozen=True):
+    """What bounds the number of a run's jobs."""
+
+    array_size: int
+    max_parallel: int | None = None
+    job_table: int | None = None  # the controller's, for all users
+    of_user: int | None = None  # Slurm's quota of submitted jobs
+    of_hpcwdl: int | None = None  # the site file's, for all the user's runs
+    of_partitions: dict[str, int] = {}
+    helper_enabled: bool = False
+
+    @classmethod
+    def of(cls, context: Context) -> "Limits":
+        cluster, site = context.cluster, context.site
+        if not context.on_slurm:
+            return cls(cluster.max_array_size, context.info.max_parallel)
+        own = {
+            each.name: each.max_submit_jobs for each in cluster.partitions if each.max_submit_jobs is not None
+        }
+        quotas = cluster.max_job_count, cluster.max_submit_jobs, site.limits.max_submitted_jobs
+        return cls(cluster.max_array_size, context.info.max_parallel, *quotas, own, site.helper.enabled)
+
+    @property
+    def quotas(self) -> list[int]:
+        return [quota for quota in (self.of_user, self.of_hpcwdl) if quota is not None]
+
+    @property
+    def uses_helper(self) -> bool:
+        """A quota of one job leaves no room for one."""
+        return self.helper_enabled and min(self.quotas, default=2) > 1
+
+
+def arrays_by_queue(state: RunState) -> dict[int, list[TrackedJob]]:
+    found: dict[int, list[TrackedJob]] = defaultdict(list)
+    for job in state.arrays():
+        found[state.queue_of(job).number].append(job)
+    return dict(found)
+
+
+def wanting_queues(state: RunState, answer: Answer) -> Iterator[tuple[QueueState, int]]:
+    """Each queue that has more waiting shards than elements in sight, and how many more."""
+    by_queue = arrays_by_queue(state)
+    for queue in state.queues.values():
+        jobs = by_queue.get(queue.number, [])
+        # An array that has ended may have results that show late, and a person may be cancelling one.
+        unclear = any(job.phase in (Phase.ENDED, Phase.PARTLY_CANCELLED) for job in jobs)
+        if queue.waiting and not (queue.halted or unclear):
+            idle = sum(element.idle for job in jobs for element in job.alive().values())
+            if (wanted := len(queue.waiting) - idle - sum(map(answer.coming, jobs))) > 0:
+                yield queue, wanted
+
+
+def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
+    """The arrays whose pending elements no shard needs. One that Slurm has requeued counts as such."""
+    for job in state.arrays():
+        if job.phase is Phase.QUEUED and not (state.queue_of(job).waiting or state.stopped):
+            requeued = job.notices and any(row.phase == "pending" for row in answer.rows.get(job.number, ()))
+            if answer.coming(job) or requeued:
+                yield Decision(ledger.Trimmed(job.number), f"no shard is left for the rest of job {job.id}")
+
+
+def gathered_at(queue: QueueState, wanting_since: float) -> float:
+    """Shards that become ready one by one wait for each other, so that they make few arrays."""
+    recent = [moment for moment in queue.submissions if moment > wanting_since - timing.GATHERING_RECENT]
+    pause = min(timing.GATHERING_FIRST * 2.0 ** len(recent), timing.GATHERING_LONGEST)
+    return max([wanting_since + timing.GATHERING_FIRST, *(moment + pause for moment in recent[-1:])])
+
+
+def array_size(
+    state: RunState, answer: Answer, limits: Limits, queue: QueueState, wanted: int
+) -> tuple[int, int | None]:
+    """Quotas aside: the next array's elements, and how many of them may run at once."""
+    size, throttle = min(wanted, limits.array_size), None
+    if queue.failed_arrays:
+        size = min(size, _ELEMENTS_AFTER_A_FAILED_ARRAY - _live_elements(state, answer, [queue]))
+    if limit := limits.max_parallel:
+        widths = (
+            min(j.intent.max_parallel or limit, len(j.alive()) + answer.unstarted(j)) for j in state.arrays()
+        )
+        throttle = limit - sum(widths)
+        # A narrow throttle would outlast the arrays that it makes room for.
+        size = size if throttle == limit else min(size, throttle)
+    return size, throttle
+
+
+def room(state: RunState, answer: Answer, limits: Limits, partition: str, *, as_helper: bool) -> int:
+    """Leaves a place for this run's next helper job and, if the quota allows, for another run's first."""
+    # A run with nothing in the queue takes even the last place, which its element gives back.
+    least = 0 if answer.has_elements(state) else 1
+    most = min(_MOST_ELEMENTS, max(2, (limits.job_table or 2 * _MOST_ELEMENTS) // 2))
+    rooms = [max(most - answer.in_queue(state).of_run, least)]
+    for quota, free in _free_places(state, answer, limits):
+        kept = (2 if quota > _SMALL_QUOTA else 1) * limits.uses_helper - as_helper  # its own is soon free
+        rooms.append(min(free, max(free - kept, least)))
+    if (own := limits.of_partitions.get(partition)) is not None:
+        # Less two places for helper jobs. Only sbatch knows what other runs use of it.
+        queues = [queue for queue in state.queues.values() if queue.placement.partition == partition]
+        rooms.append(max(own - 2, 1) - _live_elements(state, answer, queues))
+    return min(rooms)
+
+
+def fits_a_helper(state: RunState, answer: Answer, limits: Limits) -> bool:
+    """Helper jobs alone must never fill a quota, or no run could get an element in."""
+    needed = 1 if answer.has_elements(state) else 2
+    return all(free >= needed for _, free in _free_places(state, answer, limits))
+
+
+def _free_places(state: RunState, answer: Answer, limits: Limits) -> Iterator[tuple[int, int]]:
+    """Each quota, and how much of it is free."""
+    used = answer.in_queue(state)
+    if (quota := limits.of_user) is not None:
+        # Other jobs that fill the quota by themselves may be another account's. sbatch will tell.
+        yield quota, quota - (used.of_hpcwdl if used.of_user - used.of_hpcwdl >= quota else used.of_user)
+    if (quota := limits.of_hpcwdl) is not None:
+        yield quota, quota - used.of_hpcwdl
+
+
+def first_positions(state: RunState, answer: Answer, queue: QueueState) -> tuple[int, int]:
+    """For a new array: the first that is free, and the one that its element 0 tries first."""
+    start = next(iter(queue.waiting))
+    covered = queue.homes_end in queue.waiting and _live_elements(state, answer, [queue])
+    return start, queue.homes_end if covered else start
+
+
+def nodes_to_avoid(state: RunState, now: float, enough: int) -> tuple[str, ...]:
+    failing = ((node, times.values()) for node, times in sorted(state.node_failures.items()))
+    since = now - timing.NODE_AVOIDED
+    return tuple(node for node, times in failing if len(times) >= enough and max(times) > since)
+
+
+def _live_elements(state: RunState, answer: Answer, queues: list[QueueState]) -> int:
+    numbers = {queue.number for queue in queues}
+    return sum(answer.live(job) for job in state.arrays() if job.intent.queue in numbers)

@@ -1,0 +1,84 @@
+"""Looking at a run, which changes nothing: what an engine would conclude is applied only in memory."""
+
+import math
+from typing import NamedTuple
+
+from hpcwdl.engine import reconcile, retry
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.helper_job import MOST_DEATHS
+from hpcwdl.engine.poller import Answer, Evidence, ask
+from hpcwdl.errors import ErrorType, HpcwdlError
+from hpcwdl.model import Failure
+from hpcwdl.scheduler.protocol import JobState
+from hpcwdl.site.placement import cluster_retries
+from hpcwdl.store import ledger
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.lease import LeaseWatch
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.state import RunState
+from hpcwdl.store.transaction import Transaction
+
+
+class View(NamedTuple):
+    """A run as it stands now."""
+
+    state: RunState
+    jobs: list[JobState]
+    notes: list[str]
+
+
+def look(folder: RunFolder) -> View:
+    context = Context(run := RunFolder(folder.path, read_only=True), lambda _: None)
+    reader = RunReader(run)
+    state, unsaved = reader.state, Transaction(reader)
+    if state.outcome or context.read_only_reason:
+        return View(state, [], [])
+    try:
+        answer = ask(context, reader, unsaved.clock.now())
+        if not answer.rows and (elsewhere := context.other_cluster(state)):
+            return View(state, [], [f"its jobs cannot be seen from here: {elsewhere}"])
+    except HpcwdlError as error:
+        return View(state, [], [str(error)])
+    rows, notes = [row for own in answer.rows.values() for row in own], list(state.holdups)
+    stuck = [row for row in rows if row.stuck]
+    deserted = all(row.phase == "ended" or row.stuck for row in rows)
+    if not LeaseWatch(run).is_held() and not reader.read_ledger():
+        _presume(context, unsaved, answer, deserted)
+        if deserted and not state.outcome:
+            notes.insert(0, f"{_why_deserted(state, stuck)}; `hpcwdl wait {context.info.id}` moves it on")
+    return View(state, rows, [] if state.outcome else notes)
+
+
+def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: bool) -> None:
+    """Shards that have failed for good, and the end of a run whose jobs a person has all cancelled."""
+    state, evidence = unsaved.state, Evidence(context)
+    for decisions_from in reconcile.STEPS:
+        unsaved.decide_all(decisions_from(state, answer, evidence))
+    for verdict in list(
+        retry.verdicts(state, lambda job, name: job.notices[name].ending != reconcile.FORGOTTEN)
+    ):
+        ticket = unsaved.reader.ticket(verdict.queue.number, verdict.position)
+        if not retry.next_attempt(
+            ticket, verdict, cluster_retries(context.site, verdict.queue.placement.partition)
+        ):
+            unsaved.decide(retry.failure_record(ticket, verdict))
+    if not deserted:
+        return
+    unsaved.decide_all(reconcile.after_grace(state, math.inf, 0, context.site))
+    if not state.stopped and reconcile.was_all_cancelled(state, answer, unsaved.clock.opened):
+        unsaved.decide(ledger.Stopped(reconcile.SCANCELLED, cancelled=True))
+    if state.stopped:
+        for number, position in list(state.open.values()):
+            verdict = retry.Verdict(
+                state.queues[number], position, Failure(ErrorType.CANCELLED, state.stopped.reason)
+            )
+            unsaved.decide(retry.failure_record(unsaved.reader.ticket(number, position), verdict))
+        unsaved.decide(ledger.Ended("cancelled" if state.stopped.cancelled else "failed"))
+
+
+def _why_deserted(state: RunState, stuck: list[JobState]) -> str:
+    if stuck:
+        return f"its job {stuck[0].job.name} would never start: {stuck[0].waiting_for}"
+    if state.helpers.deaths >= MOST_DEATHS:
+        return "its helper jobs kept dying, as engine.log and their logs in jobs/ may explain"
+    return "none of its jobs is in the queue"

@@ -1,0 +1,42 @@
+"""How the holder of a lock shows that it is alive, and how others tell, without comparing their clocks."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from hpcwdl import timing
+
+
+class Heartbeat:
+    """Touches a file or folder every few seconds, until it is stopped or `still_ours` says no."""
+
+    def __init__(self, path: str, still_ours: Callable[[], bool] = lambda: True) -> None:
+        import threading
+
+        self._path = path
+        self._still_ours = still_ours
+        self._stopped = threading.Event()
+        threading.Thread(target=self._keep_beating, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _keep_beating(self) -> None:
+        while not self._stopped.wait(timing.HEARTBEAT) and self._still_ours():
+            with suppress(OSError):
+                os.utime(self._path)
+
+
+class Listener:
+    """Times the silence since a lock last looked different."""
+
+    def __init__(self) -> None:
+        self.beats = -1  # changes seen since the first look
+        self._last: object = None
+        self._since = 0.0
+
+    def silence(self, looks_like: object) -> float:
+        if self.beats < 0 or looks_like != self._last:
+            self.beats, self._last, self._since = self.beats + 1, looks_like, time.monotonic()
+        return time.monotonic() - self._since

@@ -1,0 +1,486 @@
+"""Where a run stands: the ledger's decisions and the journals' reports, added up.
+
+Only the methods here change it. Times are on the run's clock, unless they are said to be a node's.
+"""
+
+from bisect import bisect_right
+from enum import Enum
+from typing import Literal
+
+from msgspec import Struct, field
+
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Allocation, Failure, Json
+from hpcwdl.scheduler.protocol import Ending, JobRef, Placement
+from hpcwdl.store import journal, ledger
+from hpcwdl.store.queue import Ticket, Tries
+
+NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
+_ARRAYS_REMEMBERED = 8
+
+
+class OpenAttempt(Struct, array_like=True, gc=False):
+    """An attempt that has neither succeeded nor been judged. The rest of it is in its ticket."""
+
+    key: str
+    call: str
+    digest: str
+    serial: int
+    folder: str = ""
+    job: int = -1
+    element: str = ""
+    started: float = 0  # on its node's clock
+    finished: journal.Finished | None = None
+
+
+class Success(Struct, array_like=True, gc=False):
+    """A result that the plan has yet to be given."""
+
+    call: str
+    digest: str
+    serial: int
+    outputs: dict[str, Json]
+    folder: str
+    fingerprint: str  # its key, if it may be reused
+    origin: str = ""
+    reused: bool = False
+    finished: journal.Finished | None = None  # kept where it makes outputs again
+
+
+class QueueState(Struct):
+    """The open attempts that share one placement."""
+
+    number: int
+    placement: Placement
+    alone: bool
+    bounds: list[int] = []  # where each batch ends
+    waiting: dict[int, OpenAttempt] = {}
+    started: dict[int, OpenAttempt] = {}
+    halted: Failure | None = None
+    failed_arrays: int = 0  # in a row, whose elements died before they started any shard
+    homes_end: int = 0  # after the last position that some element tries first
+    submissions: list[float] = []  # the times of the last few arrays
+
+    @property
+    def end(self) -> int:
+        return self.bounds[-1] if self.bounds else 0
+
+    def batch_of(self, position: int) -> range:
+        after = bisect_right(self.bounds, position)
+        return range(self.bounds[after - 1] if after else 0, self.bounds[after])
+
+
+class Notice(Struct):
+    """That the scheduler no longer has an element or a job, and since when that is known."""
+
+    time: float
+    ending: Ending | None
+    node: str
+
+
+class ElementState(Struct):
+    """What is known of an element that has a journal."""
+
+    offset: int = 0
+    allocation: Allocation | None = None
+    shards: int = 0
+    idle: bool = False
+    trimmed: bool = False  # it cancelled its array's pending elements
+    left: journal.Left | None = None
+
+
+class Phase(Enum):
+    """The stages of a job. It only ever moves down this list, but for a helper job that is requeued."""
+
+    SUBMITTING = "submitting"  # sbatch may or may not have taken it
+    QUEUED = "queued"  # the scheduler has it; for a helper job, pending
+    PARTLY_CANCELLED = "partly cancelled"  # someone cancelled an array's pending elements; maybe we did
+    TRIMMED = "trimmed"  # we did
+    RUNNING = "running"  # a helper job has started
+    REQUEUED = "requeued"  # and has put itself back in the queue
+    ENDED = "ended"  # the scheduler has no element of an array left, but records may still show
+    CLOSED = "closed"  # nothing that it does counts any more
+
+
+class TrackedJob(Struct):
+    """An array or a helper job of the run."""
+
+    intent: ledger.Submitting
+    since: float  # when it entered its phase
+    phase: Phase = Phase.SUBMITTING
+    id: str | None = None
+    elements: dict[str, ElementState] = {}
+    notices: dict[str, Notice] = {}  # of its elements
+    end: ledger.Noticed | None = None
+    bytes_read: int = 0  # of its journals
+    bytes_known: int = 0  # as many had been read when the last decision was taken
+
+    @property
+    def number(self) -> int:
+        return self.intent.job
+
+    @property
+    def ref(self) -> JobRef | None:
+        return None if self.id is None else JobRef(self.id, self.intent.name)
+
+    @property
+    def trimmed_itself(self) -> bool:
+        return any(element.trimmed for element in self.elements.values())
+
+    def alive(self) -> dict[str, ElementState]:
+        return {n: e for n, e in self.elements.items() if e.left is None and n not in self.notices}
+
+    def _enter(self, phase: Phase, now: float, *only_from: Phase) -> None:
+        if self.phase in only_from or not only_from:
+            self.phase, self.since = phase, now
+
+
+class CallCounts(Struct):
+    """How the shards of one call have fared."""
+
+    succeeded: int = 0
+    reused: int = 0
+    retries: int = 0
+    seconds: float = 0  # taken by those that succeeded, here or in the run that they came from
+
+
+class HelperCounts(Struct):
+    """How the helper jobs have fared since the run was last submitted or resubmitted."""
+
+    starts: int = 0
+    deaths: int = 0  # in a row
+    quiet: int = 0  # those in a row that found no progress
+    progress: int = -1  # as the last one found it
+
+
+class Repairs(Struct):
+    """What --reuse and `resubmit` have to remember."""
+
+    plans: int = 0  # how often a result that a plan may have taken has stopped counting
+    taken: dict[str, str] = {}  # the folder of each execution that came from another run
+    outdated_checksums: set[str] = set()
+    gone: dict[str, int] = {}  # outputs that no command can be given until they are made again; their sizes
+    remaking: dict[str, ledger.Withdrawn] = {}
+    redo: dict[str, Tries] = {}  # taken back, and not yet queued again
+    unchecked: set[str] = set()
+    keep_finished: bool = False
+    left_failed: int = 0  # failures that the last resubmission did not take back
+
+
+class RunState(Struct):
+    """All that the engine decides from."""
+
+    entries: int = 0
+    last_moves: list[tuple[str, str]] = []
+    bell_offset: int = 0
+    clock: float = 0
+    clock_by_host: dict[str, tuple[float, float]] = {}  # the run's clock and the host's, at its last entry
+    cluster: ledger.Settled | None = None
+    epoch: int = 0  # how often it was resubmitted
+    opened: float = 0  # when that last was
+    queues: dict[int, QueueState] = {}
+    jobs: dict[int, TrackedJob] = {}  # those not yet closed and read
+    job_count: int = 0
+    calls: dict[str, CallCounts] = {}
+    open: dict[str, tuple[int, int]] = {}  # each open attempt's queue and position, by key
+    successes: dict[str, Success] = {}
+    unjudged: set[tuple[int, int]] = set()  # open attempts whose element reported a failure
+    failed: dict[str, ledger.Failed] = {}
+    faults: list[str] = []
+    node_failures: dict[str, dict[int, float]] = {}  # when each array last lost an element there
+    cancels: dict[Literal["element", "array", "helper"], float] = {}  # when a person last cancelled one
+    helpers: HelperCounts = field(default_factory=HelperCounts)
+    repairs: Repairs = field(default_factory=Repairs)
+    holdups: list[str] = []
+    stopped: ledger.Stopped | None = None
+    outcome: ledger.Outcome | None = None
+    ended: float | None = None  # on the clock of the host that ended it
+
+    def arrays(self) -> list[TrackedJob]:
+        return [j for j in self.jobs.values() if j.intent.queue is not None and j.phase is not Phase.CLOSED]
+
+    def helper_jobs(self) -> list[TrackedJob]:
+        return [j for j in self.jobs.values() if j.intent.queue is None and j.phase is not Phase.CLOSED]
+
+    def queue_of(self, job: TrackedJob) -> QueueState:
+        assert job.intent.queue is not None
+        return self.queues[job.intent.queue]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether another process has decided on records that have not shown here yet."""
+        return any(job.bytes_read < job.bytes_known for job in self.jobs.values())
+
+    @property
+    def progress(self) -> int:
+        """Changes whenever a shard starts or ends."""
+        ended = len(self.failed) + sum(call.succeeded + call.retries for call in self.calls.values())
+        return 2 * ended + sum(len(queue.started) for queue in self.queues.values())
+
+    # The ledger.
+
+    def add_entry(self, entry: ledger.Entry) -> None:
+        """Its events have been applied."""
+        self.entries += 1
+        self.last_moves = entry.moves
+        self.clock = max(self.clock, entry.clock)
+        if entry.host:
+            self.clock_by_host[entry.host] = entry.clock, entry.time
+        for number, size in entry.read.items():
+            if number in self.jobs:
+                self.jobs[number].bytes_known = size
+
+    def add_tickets(self, event: ledger.Queued, tickets: list[Ticket]) -> None:
+        queue = self.queues[event.queue]
+        queue.bounds.append(event.end)
+        for position, ticket in enumerate(tickets, event.first):
+            key, call = ticket.shard.key, ticket.shard.call
+            self._supersede(key, call)
+            queue.waiting[position] = OpenAttempt(
+                key, call, ticket.digest, ticket.tries.serial, ticket.folder
+            )
+            self.open[key] = (event.queue, position)
+            self.calls[call].retries += ticket.tries.attempt > 0
+
+    def apply(self, event: ledger.AnyEvent, entry: ledger.Entry) -> None:
+        """Add a decision. Queued goes to `add_tickets` instead."""
+        match event:
+            case ledger.Settled():
+                self.cluster = event
+            case ledger.QueueOpened():
+                self.queues[event.queue] = QueueState(event.queue, event.placement, event.alone)
+            case ledger.Halted():
+                self.queues[event.queue].halted = event.failure
+                if event.failure.error_type is ErrorType.CANCELLED:
+                    self.cancels["array"] = entry.clock
+            case ledger.Judged():
+                self._drop(event.queue, event.position)
+            case ledger.Failed():
+                self._supersede(event.shard.key, event.shard.call)
+                self.failed[event.shard.key] = event
+            case ledger.Reused() | ledger.Withdrawn() | ledger.Remade():
+                self._apply_repair(event)
+            case ledger.Irreparable():
+                for path in event.paths:
+                    self.repairs.gone.pop(path, None)
+            case ledger.Faulted():
+                self.faults.append(event.reason)
+            case ledger.HeldUp():
+                self.holdups = event.reasons
+            case ledger.Stopped():
+                self.stopped = event
+                self._halt_all(Failure(ErrorType.CANCELLED, event.reason))
+            case ledger.Ended():
+                self.outcome, self.ended, self.holdups = event.outcome, entry.time, []
+            case ledger.Reopened():
+                self._reopen(event, entry.clock)
+            case ledger.Submitting():
+                self.jobs[event.job] = TrackedJob(event, entry.clock)
+                self.job_count = event.job + 1
+            case ledger.JobEvent() if event.job in self.jobs:
+                self._apply_to_job(self.jobs[event.job], event, entry.clock)
+
+    def _apply_to_job(self, job: TrackedJob, event: ledger.JobEvent, now: float) -> None:
+        match event:
+            case ledger.Submitted():
+                job.id = event.id
+                job._enter(Phase.QUEUED, now, Phase.SUBMITTING)
+                if job.intent.queue is not None:
+                    queue = self.queue_of(job)
+                    queue.homes_end = max(queue.homes_end, job.intent.home + job.intent.elements)
+                    queue.submissions = [*queue.submissions, now][-_ARRAYS_REMEMBERED:]
+            case ledger.PartlyCancelled():
+                job._enter(Phase.PARTLY_CANCELLED, now, Phase.QUEUED)
+            case ledger.Trimmed():
+                self._trim(job, now)
+            case ledger.Noticed(element=""):
+                job.end = event
+                job._enter(Phase.ENDED, now)
+            case ledger.Noticed():
+                job.notices[event.element] = Notice(now, event.ending, event.node)
+                cause = event.ending and event.ending.cause
+                if event.node and cause in NODE_FAULTS:
+                    self.node_failures.setdefault(event.node, {})[event.job] = now
+                if cause is ErrorType.CANCELLED and event.at_work:
+                    self.cancels["element"] = now
+            case ledger.Closed():
+                job._enter(Phase.CLOSED, now)
+                if job.intent.queue is not None and job.id:
+                    queue = self.queue_of(job)
+                    queue.failed_arrays = queue.failed_arrays + 1 if event.started_nothing else 0
+                if event.cancelled:
+                    self.cancels["helper"] = now
+            case ledger.HelperStarted():
+                job._enter(Phase.RUNNING, now)
+                self.helpers.starts += 1
+                self.helpers.deaths += 1
+            case ledger.HelperLeft():
+                job._enter(Phase.REQUEUED if event.requeued else Phase.CLOSED, now)
+                helpers = self.helpers
+                helpers.quiet = helpers.quiet + 1 if event.progress == helpers.progress else 0
+                helpers.deaths, helpers.progress = 0, event.progress
+
+    def _trim(self, job: TrackedJob, now: float) -> None:
+        job._enter(Phase.TRIMMED, now, Phase.SUBMITTING, Phase.QUEUED, Phase.PARTLY_CANCELLED)
+
+    def _apply_repair(self, event: ledger.Reused | ledger.Withdrawn | ledger.Remade) -> None:
+        repairs = self.repairs
+        if isinstance(event, ledger.Reused):
+            self._add_result(result := event.result)
+            self.calls[result.ticket.shard.call].seconds += max(0, result.finished.duration)
+            repairs.taken[result.origin] = result.ticket.folder
+            repairs.gone.update(event.gone)
+            repairs.outdated_checksums.update(event.checksums)
+        elif isinstance(event, ledger.Withdrawn):
+            self._withdraw(event)
+        else:
+            del repairs.remaking[event.key]
+            if event.result:
+                self._add_result(event.result)
+            for path in event.restored:
+                repairs.gone.pop(path, None)
+
+    def _add_result(self, result: ledger.Result) -> None:
+        ticket, finished = result.ticket, result.finished
+        key, call = ticket.shard.key, ticket.shard.call
+        self._supersede(key, call)
+        facts = ticket.digest, ticket.tries.serial, finished.outputs, ticket.folder, _key(finished)
+        self.successes[key] = Success(call, *facts, result.origin, result.reused)
+        self.calls[call].succeeded += 1
+        self.calls[call].reused += result.reused
+
+    def _withdraw(self, event: ledger.Withdrawn) -> None:
+        # A reader that replays the ledger has not read the journal yet; to any other it is a success.
+        if event.key in self.open:
+            self._drop(*self.open[event.key])
+        else:
+            self.successes.pop(event.key, None)
+            self.calls[event.call].succeeded -= 1
+            self.calls[event.call].reused -= event.reused
+        repairs = self.repairs
+        repairs.plans += 1
+        repairs.redo[event.key] = Tries(serial=event.serial + 1)
+        repairs.unchecked.discard(event.key)
+        repairs.remaking.pop(event.key, None)
+        if event.result:
+            repairs.remaking[event.key] = event
+
+    def _supersede(self, key: str, call: str) -> None:
+        """Only the latest word on a shard counts."""
+        counts = self.calls.get(call) or self.calls.setdefault(call, CallCounts())
+        self.repairs.redo.pop(key, None)
+        if key in self.open:
+            self._drop(*self.open[key])
+        if success := self.successes.pop(key, None):
+            counts.succeeded -= 1
+            counts.reused -= success.reused
+
+    def _drop(self, number: int, position: int) -> OpenAttempt | None:
+        queue = self.queues[number]
+        attempt = queue.started.pop(position, None) or queue.waiting.pop(position, None)
+        if attempt:
+            del self.open[attempt.key]
+            self.unjudged.discard((number, position))
+        return attempt
+
+    def _halt_all(self, failure: Failure) -> None:
+        for queue in self.queues.values():
+            queue.halted = queue.halted or failure
+
+    def _reopen(self, event: ledger.Reopened, now: float) -> None:
+        if self.outcome:
+            # An element that still lingers must find nothing new in its queue.
+            self._halt_all(Failure(ErrorType.CANCELLED, "the run had ended"))
+            for job in self.jobs.values():
+                job._enter(Phase.CLOSED, now)
+        self.epoch, self.opened = self.epoch + 1, now
+        self.outcome = self.ended = self.stopped = None
+        self.faults, self.node_failures, self.cancels, self.helpers = [], {}, {}, HelperCounts()
+        repairs = self.repairs
+        repairs.plans += 1
+        repairs.gone.clear()
+        repairs.gone.update(event.gone)
+        repairs.unchecked.update(event.unchecked)
+        repairs.keep_finished, repairs.left_failed = event.keep_finished, len(self.failed) - len(event.keys)
+        for key in event.keys:
+            failed = self.failed.pop(key)
+            repairs.redo[key] = Tries(
+                attempt=failed.tries.attempt + (failed.element is not None),
+                serial=failed.tries.serial + 1,
+                memory=event.memory or failed.tries.memory,
+                time=event.time or failed.tries.time,
+            )
+
+    # The journals.
+
+    def add_reports(self, job: TrackedJob, name: str, records: list[journal.AnyRecord], offset: int) -> bool:
+        """What an element wrote, up to `offset`. False if it must wait: it tells of a batch not read yet."""
+        queue = self.queue_of(job)
+        if any(isinstance(record, journal.Started) and record.position >= queue.end for record in records):
+            return False
+        element = job.elements.setdefault(name, ElementState())
+        job.bytes_read, element.offset = job.bytes_read + offset - element.offset, offset
+        for record in records:
+            match record:
+                case journal.Started():
+                    element.idle = False
+                    element.shards += 1
+                    if attempt := queue.waiting.pop(record.position, None):
+                        attempt.job, attempt.element, attempt.started = job.number, name, record.time
+                        queue.started[record.position] = attempt
+                case journal.Finished():
+                    self._finish(queue, record)
+                case journal.Allocated():
+                    element.allocation = record.allocation
+                case journal.Idle():
+                    element.idle = True
+                case journal.Trimming():
+                    element.trimmed = True
+                    self._trim(job, self.clock)
+                case journal.Left():
+                    element.left = record
+        return True
+
+    def _finish(self, queue: QueueState, record: journal.Finished) -> None:
+        if record.failure is None:
+            if done := self._drop(queue.number, record.position):
+                success = Success(
+                    done.call, done.digest, done.serial, record.outputs, done.folder, _key(record)
+                )
+                success.finished = record if done.key in self.repairs.remaking else None
+                self.successes[done.key] = success
+                self.calls[done.call].succeeded += 1
+                self.calls[done.call].seconds += record.time - (done.started or record.time)
+        elif attempt := queue.started.get(record.position):
+            attempt.finished = record
+            self.unjudged.add((queue.number, record.position))
+
+    def add_rings(self, offset: int) -> None:
+        self.bell_offset = offset
+
+    # What is kept only as long as it is needed. None of it changes where the run stands.
+
+    def forget_closed_jobs(self) -> None:
+        """Those whose journals have been read as far as whoever closed them had."""
+        kept = (j for j in self.jobs.values() if j.phase is not Phase.CLOSED or j.bytes_read < j.bytes_known)
+        self.jobs = {job.number: job for job in kept}
+
+    def hand_over(self, key: str) -> Success:
+        """A success that the plan now has."""
+        return self.successes.pop(key)
+
+    def forget_successes(self) -> None:
+        """For a reader that has no plan."""
+        self.successes.clear()
+
+    def recover_successes(self, replayed: "RunState") -> None:
+        """For a new plan, from a state that was read from the start."""
+        for key, success in replayed.successes.items():
+            if key not in self.open and key not in self.successes:
+                success.fingerprint = ""  # it went to the index when it was first handed over
+                self.successes[key] = success
+
+
+def _key(finished: journal.Finished) -> str:
+    fingerprint = finished.fingerprint
+    return fingerprint.key if fingerprint and not fingerprint.never_reused else ""

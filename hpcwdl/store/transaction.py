@@ -1,0 +1,112 @@
+"""Gathers decisions, which count at once in this process's state and for everyone else once committed."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hpcwdl import log
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.store import ledger
+from hpcwdl.store.clock import RunClock
+from hpcwdl.store.queue import BATCH_SIZE, Ticket, encode_batch
+from hpcwdl.store.reader import RunReader
+
+_LOGGED_OF_A_KIND = 20  # in one commit
+
+
+class Decision(NamedTuple):
+    """A record for the ledger, and what the log says of it."""
+
+    event: ledger.AnyEvent
+    reason: str = ""
+
+
+class Transaction:
+    """The next entry of a run's ledger. After any exception the state is ahead of it, and of no more use."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self.reader = reader
+        self.run, self.state = reader.run, reader.state
+        self.clock = RunClock(self.state)
+        self._entry = ledger.Entry(0)
+        self._reasons: list[Decision] = []
+        self._tickets: dict[tuple[Placement, bool], list[Ticket]] = {}
+        self._parents: set[str] = set()
+
+    def decide(self, event: ledger.AnyEvent, reason: str = "") -> None:
+        self._entry.time, self._entry.clock = time.time(), self.clock.now()
+        self.state.apply(event, self._entry)
+        self._entry.events.append(event)
+        if reason:
+            self._reasons.append(Decision(event, reason))
+
+    def decide_all(self, decisions: Iterable[Decision]) -> None:
+        for decision in list(decisions):
+            self.decide(*decision)
+
+    def publish(self, place: str, chunks: Iterable[bytes]) -> None:
+        """A file that appears only if the commit succeeds."""
+        self.move(os.path.join(self.run.path, ledger.write_draft(self.run, chunks)), place)
+
+    def move(self, source: str, place: str) -> None:
+        own = f"{self.run.path}/"
+        self._entry.moves.append((source.removeprefix(own), place.removeprefix(own)))
+
+    @property
+    def has_moves(self) -> bool:
+        return bool(self._entry.moves)
+
+    def enqueue(self, ticket: Ticket, placement: Placement, *, alone: bool = False) -> None:
+        self._tickets.setdefault((placement, alone), []).append(ticket)
+
+    def commit(self, *, even_empty: bool = False) -> None:
+        """An empty entry still records the run's clock, and how far the journals were read."""
+        if self._tickets:
+            self._write_batches()
+        if not (self._entry.events or even_empty):
+            return
+        entry, self._entry, state = self._entry, ledger.Entry(0), self.state
+        entry.time, entry.clock, entry.host = time.time(), self.clock.now(), self.clock.host
+        entry.read = {n: job.bytes_read for n, job in state.jobs.items() if job.bytes_read != job.bytes_known}
+        ledger.commit(self.run, state.entries, entry)
+        state.add_entry(entry)
+        self._log_reasons()
+
+    def _log_reasons(self) -> None:
+        counts: Counter[str] = Counter()
+        for event, reason in self._reasons:
+            counts[kind := type(event).__name__] += 1
+            if counts[kind] <= _LOGGED_OF_A_KIND:
+                log.note(reason)
+        for kind, count in counts.items():
+            if count > _LOGGED_OF_A_KIND:
+                log.note(f"and {count - _LOGGED_OF_A_KIND:,} more such decisions ({kind})")
+        self._reasons = []
+
+    def _write_batches(self) -> None:
+        queues = self.state.queues
+        numbers = {
+            (queue.placement, queue.alone): queue.number for queue in queues.values() if not queue.halted
+        }
+        for (placement, alone), tickets in self._tickets.items():
+            number = numbers.get((placement, alone), len(queues))
+            if number not in queues:
+                os.makedirs(self.reader.queue(number).path, exist_ok=True)
+                self.decide(ledger.QueueOpened(number, placement, alone))
+            for first in range(0, len(tickets), BATCH_SIZE):
+                self._write_batch(number, tickets[first : first + BATCH_SIZE])
+        self._tickets = {}
+
+    def _write_batch(self, number: int, tickets: list[Ticket]) -> None:
+        for parent in {ticket.folder.rpartition("/")[0] for ticket in tickets} - self._parents:
+            os.makedirs(self.run.shard(parent).path, exist_ok=True)
+            self._parents.add(parent)
+        first = self.state.queues[number].end
+        event = ledger.Queued(number, first, first + len(tickets))
+        self.publish(self.reader.queue(number).batch_path(range(first, event.end)), [encode_batch(tickets)])
+        self.state.add_tickets(event, tickets)
+        self._entry.events.append(event)
+        more = f" and {len(tickets) - 1:,} more are" if len(tickets) > 1 else " is"
+        self._reasons.append(Decision(event, f"{tickets[0].shard.key}{more} ready, in queue {number}"))

@@ -1,0 +1,78 @@
+"""Every interval that decides when a run moves on, in seconds, with its reason.
+
+No two hosts' clocks are ever compared. A process measures spans on its own clock, and spans that outlast a
+process are measured on the run's clock: see store.clock.
+"""
+
+# Locks.
+HEARTBEAT = 5  # how often a holder shows that it is alive
+LEASE_SILENCE = 20  # a few missed beats; taking the lease from a live holder only wastes a little work
+LOCK_SILENCE = 90  # longer than NFS caches a folder's attributes, since clearing a lock discards a download
+
+# Asking Slurm.
+COMMAND_TIMEOUT = 60  # Slurm's own commands give up on the controller after about 10
+DATABASE_TIMEOUT = 15  # accounting only adds detail
+ALLOCATION_TIMEOUT = 15  # an element can fall back on Slurm's variables
+POLL_AFTER_SUBMITTING = 4  # Slurm starts an array within about 3
+POLL_AFTER_NEWS = 0.5  # the interval from which polls slow down again
+POLL_GROWTH = 2.5  # a factor
+POLL_LONGEST = 50  # about one command a minute while nothing happens
+POLL_FLOOR_LOCAL = 0.02  # the local scheduler costs nothing to ask
+ANSWER_TRUSTED = 2  # a count of the user's jobs, for fitting more under a quota
+ACCOUNTING_SEARCHED = 400 * 86400  # longer than any job lives
+
+# Waiting for what shows late. The site's `filesystem_delay` covers all other cases.
+KILLED_GRACE = 3  # for a killed element's last record, which was flushed before it died
+UNCONFIRMED_GRACE = 15  # for a job to appear after an sbatch that gave no answer
+SIGNAL_EXPLAINED = 10  # for Slurm to say who signalled an element; no array goes in meanwhile
+SCANCEL_SPREAD = 5  # for one scancel of many jobs to reach them all
+SCANCEL_REMEMBERED = 90  # cancels this close together count as one; it spans the longest gap between polls
+CATCH_UP_PAUSE = 0.2  # between looks for records that another host has already acted on
+
+# Submitting.
+GATHERING_FIRST = 0.5  # shards that trickle in wait this long, doubled for each recent array of their queue
+GATHERING_LONGEST = 30
+GATHERING_RECENT = 300
+QUOTA_PAUSE_FIRST = 4  # after Slurm refuses even one job; doubled each time
+QUOTA_PAUSE_LONGEST = 60
+NODE_AVOIDED = 3600  # admins mend or drain a bad node in about this time
+
+# The loop.
+STEP = 0.5  # the most spent on new shards, or on sbatch, before news is read again
+STEP_PER_OPEN_SHARD = 0.003  # large runs take results in larger helpings, since each helping costs a commit
+NAP_SHORTEST = 0.01  # just after news, so that a chain of quick steps is quick
+NAP_GROWTH = 1 / 30  # of the time since the last news
+NAP_LONGEST = 1
+BLOCKED_PAUSE = 5  # between looks at another run that this one waits for
+SNAPSHOT_PAUSE = 5  # plus 20 times what the last one took
+RETRY_PAUSE = 5  # after a full disk or a controller that is away
+WATCH_BUSY = 0.2  # between updates of the progress display
+WATCH_QUIET = 5
+NOTIFY_TIMEOUT = 60  # for the site's notify command
+DRY_RUN = 10  # spent on unfolding a dry run
+
+# Helper jobs.
+STANDBY_FIRST = 180  # while `wait` is at work, a helper job is put off this far, in case `wait` is killed
+STANDBY_LONGEST = 600
+STANDBY_MARGIN = 30  # it is put off again this long before it would start
+HELPER_STAY = 10  # without news; about what a new helper job would cost
+HELPER_WORKING_SHARE = 0.7  # of its time limit; the rest is for leaving in good order
+HELPER_TIMER_FIRST = 30  # only a timer finds a job that is stuck; doubled for each visit that found no news
+HELPER_TIMER_LONGEST = 1800
+HELPER_TIMER_WAITING = 300  # the longest while shards wait for room in a quota, or for another run
+WAKE_PAUSE_LONGEST = 60  # helper jobs are further apart as a run ages, so that not every shard starts one
+
+# Commands.
+PASS = 20  # the most that cron spends on one run, besides waiting for late records
+PASS_PAUSE = 5  # a pass waits for work that is due this soon
+PASS_TIMEOUT = 3600  # long enough to pull a large image
+CANCEL_PATIENCE = 120  # for jobs to end; Slurm kills them after 30 by default
+RESUBMIT_PATIENCE = 30  # for what is just dying to be recorded first
+BACKGROUND_PAUSE_LONGEST = 60  # between tries to get the first helper job into a full quota
+BACKGROUND_GIVE_UP = 7 * 86400
+
+# Elements. The site file has `pack_window` and `linger`.
+PACKING_SHARE = 0.2  # of the time limit; later, a further shard would be likely to run out of time
+FULL_DISK_PATIENCE = 600  # a finished shard is worth waiting for room to record it
+FULL_DISK_PAUSE = 2
+TERM_FOLLOWS_CONT = 1  # Slurm sends CONT and then TERM

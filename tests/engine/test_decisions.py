@@ -1,0 +1,206 @@
+"""The engine's decisions, as functions of a state, the scheduler's rows and the time."""
+
+import math
+
+import msgspec
+import pytest
+
+from hpcwdl import timing
+from hpcwdl.engine import reconcile, retry, submission
+from hpcwdl.engine.enqueue import make_ticket
+from hpcwdl.engine.helper_job import next_start
+from hpcwdl.engine.poller import Answer, InQueue
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure, Request, Shard
+from hpcwdl.scheduler.protocol import Ending, JobRef, JobState, Placement, Start
+from hpcwdl.site.settings import Site
+from hpcwdl.store import journal, ledger
+from hpcwdl.store.queue import Tries
+from hpcwdl.store.state import Phase, RunState
+from hpcwdl.units import GIB
+
+PLACEMENT = Placement("short", 1, GIB, 600)
+ARRAY = JobRef("7", "t-0")
+DELAY = 60
+
+
+class NoEvidence:
+    restarted = False
+
+    def log_of(self, job, index):
+        return None
+
+    def ending_in(self, text):
+        return None
+
+    def accounting(self, job):
+        return []
+
+    def was_trimmed(self, job):
+        return False
+
+    def has_restarted_since(self, job):
+        return self.restarted
+
+
+def ticket(index=0, tries=Tries(), **fields):  # noqa: B008
+    return make_ticket(Shard(f"t[{index}]", "t", "t", "wdl", "t", (index,), **fields), "", tries, ())
+
+
+class Case:
+    """A run with one array for its shards."""
+
+    def __init__(self, shards=2, elements=2, confirmed=True):
+        self.state, self.evidence = RunState(), NoEvidence()
+        self.apply(ledger.QueueOpened(0, PLACEMENT, False), ledger.Submitting(0, ARRAY.name, 0, elements))
+        self.state.add_tickets(ledger.Queued(0, 0, shards), [ticket(index) for index in range(shards)])
+        self.apply(*[ledger.Submitted(0, ARRAY.id)] * confirmed)
+        self.job, self.queue = self.state.jobs[0], self.state.queues[0]
+
+    def apply(self, *events, at=0):
+        for event in events:
+            self.state.apply(event, ledger.Entry(0, clock=at))
+
+    def report(self, index, *records):
+        self.state.add_reports(self.job, f"{index}.7.0", [journal.Began(0), *records], 1)
+
+    def answer(self, *rows, at=0):
+        return Answer(at, {0: list(rows)} if rows else {}, {0: list(self.job.elements)}, job_count=1)
+
+    def poll(self, *rows, at=0):
+        for step in reconcile.STEPS:
+            before = msgspec.msgpack.encode(self.state)
+            decisions = list(step(self.state, self.answer(*rows, at=at), self.evidence))
+            assert msgspec.msgpack.encode(self.state) == before
+            self.apply(*(decision.event for decision in decisions), at=at)
+
+    def verdicts(self, at):
+        return list(
+            retry.verdicts(self.state, lambda job, name: at >= reconcile.settled_at(job, name, DELAY))
+        )
+
+    def pass_time(self, to):
+        self.apply(*[each.event for each in reconcile.after_grace(self.state, to, DELAY, Site())], at=to)
+
+
+def ended(index, cause=None, node="c1"):
+    return JobState(ARRAY, "ended", index, node=node, ending=Ending(cause))
+
+
+@pytest.mark.parametrize(
+    ("cause", "patience", "blamed"),
+    [
+        (ErrorType.PREEMPTED, timing.KILLED_GRACE, ErrorType.PREEMPTED),
+        (ErrorType.TIMEOUT, timing.KILLED_GRACE, ErrorType.TIMEOUT),
+        (None, DELAY, ErrorType.LOST),
+    ],
+)
+def test_a_dead_element_is_judged_once_its_last_record_would_have_shown(cause, patience, blamed):
+    case = Case(1, 1)
+    case.report(0, journal.Started(0, 0))
+    case.poll(ended(0, cause), at=100)
+    assert reconcile.next_grace_end(case.state, 100, DELAY) == 100 + patience
+    assert case.verdicts(99 + patience) == []
+    assert [verdict.failure.error_type for verdict in case.verdicts(100 + patience)] == [blamed]
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_late_journal_is_awaited_even_beside_a_killed_element_and_in_a_cancelled_run(stopped):
+    case = Case()
+    case.apply(*[ledger.Stopped("cancelled", True)] * stopped)
+    case.poll(ended(0, ErrorType.LOST), ended(1))
+    case.pass_time(DELAY - 1)
+    assert case.job.phase is Phase.ENDED
+    case.pass_time(DELAY)
+    assert case.job.phase is Phase.CLOSED
+
+
+def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
+    case = Case(2, 1)
+    case.report(
+        0, journal.Started(0, 0), journal.Finished(50, 0), journal.Started(50, 1), journal.Left(600, True)
+    )
+    case.poll(ended(0, ErrorType.TIMEOUT))
+    [verdict] = case.verdicts(0)
+    assert (verdict.position, verdict.failure, verdict.alone) == (1, None, True)
+    assert retry.next_attempt(ticket(1), verdict, 0)[1] == Tries(serial=1)
+
+
+@pytest.mark.parametrize(
+    ("cause", "tries", "expected"),
+    [
+        (ErrorType.OUT_OF_MEMORY, Tries(), Request(memory=2 * GIB)),
+        (ErrorType.TIMEOUT, Tries(), Request(time=1200)),
+        (ErrorType.COMMAND_FAILED, Tries(cluster=3), Request()),
+        (ErrorType.COMMAND_FAILED, Tries(own=1), None),
+        (ErrorType.NODE_FAILURE, Tries(own=1, cluster=2), Request()),
+        (ErrorType.NODE_FAILURE, Tries(cluster=3), None),
+        (ErrorType.CANCELLED, Tries(), None),
+    ],
+)
+def test_each_cause_draws_on_its_own_budget(cause, tries, expected):
+    verdict = retry.Verdict(Case().queue, 0, Failure(cause, ""))
+    following = retry.next_attempt(ticket(0, tries, max_retries=1), verdict, 3)
+    assert (following and following[0].request) == expected
+
+
+def test_an_unanswered_sbatch_is_found_by_name_or_given_up_later():
+    found, missing = Case(confirmed=False), Case(confirmed=False)
+    found.poll(JobState(ARRAY, "pending", count=2))
+    assert (found.job.id, found.job.phase) == ("7", Phase.QUEUED)
+    missing.poll(at=timing.UNCONFIRMED_GRACE)
+    assert missing.job.phase is Phase.SUBMITTING
+    missing.poll(at=timing.UNCONFIRMED_GRACE + 1)
+    assert missing.job.phase is Phase.ENDED
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_pending_array_that_vanished_was_cancelled_unless_the_controller_restarted(restarted):
+    case = Case()
+    case.evidence.restarted = restarted
+    case.poll()
+    case.pass_time(DELAY)
+    assert reconcile.was_all_cancelled(case.state, case.answer(), 0) != restarted
+    assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [2] * restarted
+
+
+def test_an_array_that_would_never_start_halts_its_queue():
+    case = Case()
+    case.poll(JobState(ARRAY, "pending", count=2, waiting_for="too long", stuck=True))
+    assert (case.queue.halted.error_type, case.job.phase) == (ErrorType.SUBMIT, Phase.TRIMMED)
+
+
+def test_elements_are_wanted_for_shards_that_none_in_sight_will_take():
+    case = Case(5, 2)
+    assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [3]
+    case.report(0, journal.Started(0, 0), journal.Finished(1, 0), journal.Idle(1))
+    assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [2]
+
+
+def test_pending_elements_are_surplus_once_every_shard_is_claimed():
+    case = Case(1, 2)
+    assert list(submission.surplus(case.state, case.answer())) == []
+    case.report(0, journal.Started(0, 0))
+    assert [each.event for each in submission.surplus(case.state, case.answer())] == [ledger.Trimmed(0)]
+
+
+@pytest.mark.parametrize(("quota", "used", "room"), [(10, 3, 5), (4, 2, 1), (4, 4, 0)])
+def test_a_quota_keeps_room_for_helper_jobs(quota, used, room):
+    limits = submission.Limits(1000, of_user=quota, helper_enabled=True)
+    answer = Answer(counted=InQueue(used, used, used), job_count=1)
+    assert submission.room(Case().state, answer, limits, "short", as_helper=False) == room
+
+
+def test_a_node_is_avoided_for_a_while_after_two_arrays_lost_elements_there():
+    state = RunState(node_failures={"c1": {0: 5, 1: 10}, "c2": {0: 10}})
+    assert submission.nodes_to_avoid(state, 20, 2) == ("c1",)
+    assert submission.nodes_to_avoid(state, 20 + timing.NODE_AVOIDED, 2) == ()
+
+
+def test_the_helper_job_waits_for_running_elements_and_else_for_a_timer():
+    case = Case()
+    assert next_start(case.state, case.answer(), 0, due=math.inf, is_held_up=False) == Start(delay=30)
+    case.report(0, journal.Started(0, 0))
+    answer = case.answer(JobState(ARRAY, "running", 0, running_for=600))
+    assert next_start(case.state, answer, 0, due=math.inf, is_held_up=False) == Start(("7",), 0, ("7_0", 11))
+    assert next_start(case.state, answer, 0, due=4, is_held_up=False) == Start(delay=4)

@@ -1,0 +1,300 @@
+"""A Slurm controller and its nodes on the virtual clock, as a `Scheduler`."""
+
+import itertools
+import math
+from collections import Counter
+
+from support.simulator.world import Process
+
+from hpcwdl.errors import ErrorType
+from hpcwdl.scheduler.endings import read_ending, state_ending
+from hpcwdl.scheduler.protocol import (
+    Cluster,
+    Full,
+    JobRef,
+    JobState,
+    NodeShape,
+    Partition,
+    Refused,
+    Unreachable,
+)
+from hpcwdl.units import GIB
+
+MIN_JOB_AGE = 300
+KILL_WAIT = 30
+REQUEUE_HOLD = 120
+NODE_TIMEOUT = 300
+_LOGGED = {"CANCELLED": "", "TIMEOUT": " DUE TO TIME LIMIT", "PREEMPTED": " DUE TO PREEMPTION"}
+
+
+class Element:
+    """One start of one index of a job."""
+
+    def __init__(self, job, index, restart, node, began):
+        self.job, self.index, self.restart, self.node, self.began = job, index, restart, node, began
+        self.process = None
+        self.fate = None  # the state that it is being stopped for
+        self.ending = None
+        self.ended = math.inf
+        self.forgotten = math.inf
+
+
+class Submitted:
+    """A job in the controller's table."""
+
+    def __init__(self, job, job_id, eligible):
+        self.spec, self.ref = job, JobRef(job_id, job.name)
+        self.pending = range(job.elements or 1)
+        self.after_any, self.timer = job.start.after_any, job.start.or_running_for
+        self.eligible = eligible
+        self.elements = {}  # the last start of each index
+        self.running = 0
+        self.restarts = 0
+        self.rest_cancelled = None  # when
+
+    @property
+    def live(self):
+        return len(self.pending) + self.running
+
+
+class SimulatedSlurm:
+    """`launch(element)` is the job's script: it runs on the node, and returns the exit status."""
+
+    def __init__(self, world, launch, *, nodes=2, slots=2, array_size=1001, quota=None, **traits):
+        self._world, self._launch = world, launch
+        self.free = {f"node{number}": slots for number in range(nodes)}
+        self._array_size, self.quota = array_size, quota
+        self._accounting = traits.get("accounting", False)
+        self._tells_quota = traits.get("tells_quota", True)
+        self._queue_wait = traits.get("queue_wait", 0)
+        self.lost_replies = 0  # the share of submissions whose answer does not arrive
+        self.jobs = {}
+        self.started = {}  # every element ever, by its journal's name and its job's
+        self._history = {}
+        self._ids = itertools.count(100)
+        self._booted, self._next_pass = 1, math.inf
+        self.down_until = 0
+        self._failed_nodes = set()
+        self.other_jobs = 0  # of the same user
+        self.requests = Counter()
+
+    # The scheduler's interface.
+
+    def describe(self):
+        self._request("describe")
+        partition = Partition("short", (NodeShape(64, 64 * GIB),), default=True)
+        quota = self.quota if self._tells_quota else None
+        return Cluster(
+            "simulated", (partition,), self._array_size, None, quota, self._booted, "controller:6817"
+        )
+
+    def directives(self, job):
+        return []
+
+    def command(self, job):
+        return ["sbatch", job.script]
+
+    def submit(self, job):
+        self._request("sbatch", changes=True)
+        if job.placement.gpus or (job.elements or 1) > self._array_size:
+            raise Refused("Requested node configuration is not available")
+        if self.quota and self.in_queue + (job.elements or 1) > self.quota:
+            raise Full("QOSMaxSubmitJobPerUserLimit")
+        job_id = str(next(self._ids))
+        self.jobs[job_id] = self._history[JobRef(job_id, job.name)] = Submitted(job, job_id, 0)
+        self._delay(self.jobs[job_id], job.start.delay)
+        self._world.step()
+        if self._world.random.random() < self.lost_replies:
+            self._world.sleep(10)
+            raise Unreachable("sbatch failed: Socket timed out on send/recv operation")
+        return job_id
+
+    def poll(self):
+        self._request("squeue")
+        others = [JobState(JobRef("1", "other"), "pending", None, self.other_jobs)] * bool(self.other_jobs)
+        return others + [row for job in self.jobs.values() for row in self._rows(job, self._world.now)]
+
+    def recall(self, jobs, since):
+        self._world.check_alive()
+        known = [self._history[ref] for ref in jobs if ref in self._history and self._accounting]
+        return [row for job in known for row in self._rows(job, -math.inf) if row.phase == "ended"]
+
+    def read_ending(self, log_text):
+        return read_ending(log_text)
+
+    def cancel(self, job, *, pending_only=False):
+        self._request("scancel", changes=True)
+        if found := self._named(job):
+            if found.pending:
+                found.pending, found.rest_cancelled = range(0), self._world.now
+                self._retire(found)
+            for element in found.elements.values() if not pending_only else ():
+                self.stop(element, "CANCELLED")
+
+    def reschedule(self, job, start):
+        self._request("scontrol update", changes=True)
+        if not ((found := self._named(job)) and found.pending):
+            return False
+        found.after_any, found.timer = start.after_any, start.or_running_for
+        self._delay(found, start.delay)
+        return True
+
+    def requeue(self, job):
+        self._request("scontrol requeue", changes=True)
+        if not ((found := self._named(job)) and found.running and not found.elements[0].fate):
+            return False
+        self.stop(found.elements[0], "REQUEUED")
+        return True
+
+    def has_news(self):
+        return False
+
+    # What befalls it.
+
+    @property
+    def in_queue(self):
+        return self.other_jobs + sum(job.live for job in self.jobs.values())
+
+    def running(self):
+        return [each for job in self.jobs.values() for each in job.elements.values() if not each.ending]
+
+    def stop(self, element, fate):
+        if element.fate or element.ending or not element.process.alive:
+            return
+        element.fate = fate
+        reason = _LOGGED.get(fate, " DUE TO JOB REQUEUE")
+        self.log(element, f"error: *** JOB {element.job.ref.id} ON {element.node} CANCELLED AT 0{reason} ***")
+        self._world.terminate(element.process)
+        self._world.after(KILL_WAIT, self._world.kill, element.process)
+
+    def fail_node(self, node, seconds):
+        self._failed_nodes.add(node)
+        self._world.after(seconds, self._mend, node)
+        for element in (each for each in self.running() if each.node == node and each.process.alive):
+            element.fate = element.fate or "NODE_FAIL"
+            self._world.kill(element.process)
+
+    def restart(self, seconds, *, lose_state=False):
+        self.down_until, self._booted = max(self.down_until, self._world.now + seconds), self._booted + 1
+        if lose_state:
+            for element in (element for job in self.jobs.values() for element in job.elements.values()):
+                element.forgotten = min(element.forgotten, self._world.now)
+                self._world.kill(element.process)
+            for job in self.jobs.values():
+                del self._history[job.ref]
+            self.jobs, self._ids = {}, itertools.count(100)
+
+    def log(self, element, line):
+        path = f"{element.job.spec.log_folder}/{element.index}.log"
+        with self._world.acting_as(Process(element.node, "slurmd", 0)), open(path, "ab") as log:
+            log.write(f"{line}\n".encode() * bool(line))
+
+    def can_tell(self, element, moment):
+        """Whether any question at that time would have shown how it ended."""
+        return moment < element.forgotten or (self._accounting and element.job.ref in self._history)
+
+    # Inside.
+
+    def _request(self, name, changes=False):
+        world = self._world
+        assert not (changes and world.current.read_only), f"a look at the run called {name}"
+        world.step()
+        self.requests[name] += 1
+        if world.current.thread:
+            world.sleep(10 if world.now < self.down_until else 0.02)
+        if world.now < self.down_until:
+            raise Unreachable(f"{name} failed: Unable to contact slurm controller")
+
+    def _named(self, ref):
+        return job if (job := self.jobs.get(ref.id)) and job.ref == ref else None
+
+    def _rows(self, job, now):
+        for index, element in job.elements.items():
+            if not element.ending:
+                seconds = int(self._world.now - element.began)
+                yield JobState(job.ref, "running", index, 1, element.node, running_for=seconds)
+            elif now < element.forgotten and index not in job.pending:
+                yield JobState(job.ref, "ended", index, 1, element.node, ending=element.ending)
+        if job.pending:
+            index = None if job.spec.elements else 0
+            yield JobState(job.ref, "pending", index, len(job.pending), waiting_for="other jobs come first")
+        elif job.rest_cancelled is not None and now < job.rest_cancelled + MIN_JOB_AGE:
+            yield JobState(job.ref, "ended", None, 0, ending=state_ending("CANCELLED", 0, 0))
+
+    def _delay(self, job, seconds):
+        job.eligible = self._world.now + seconds + self._queue_wait * self._world.random.random()
+        self._pass_soon()
+
+    def _mend(self, node):
+        self._failed_nodes.discard(node)
+        self._pass_soon()
+
+    def _pass_soon(self, seconds=0):
+        moment = max(self._world.now + seconds, self.down_until) + 0.2 + 2.5 * self._world.random.random()
+        if moment < self._next_pass:
+            self._next_pass = moment
+            self._world.after(moment - self._world.now, self._pass, moment)
+
+    def _pass(self, moment):
+        if moment != self._next_pass:
+            return
+        self._next_pass, now = math.inf, self._world.now
+        for job in [job for job in self.jobs.values() if job.pending]:
+            if (due := max(job.eligible, self._dependency_met(job), self.down_until)) > now:
+                self._pass_soon(due - now)
+                continue
+            avoided = set(job.spec.avoid_nodes) if len(job.spec.avoid_nodes) < len(self.free) else set()
+            nodes = [
+                name for name, free in self.free.items() if free and name not in avoided | self._failed_nodes
+            ]
+            self._world.random.shuffle(nodes)
+            for node in nodes:
+                while self.free[node] and job.pending and job.running < (job.spec.max_parallel or math.inf):
+                    self._start(job, node)
+
+    def _dependency_met(self, job):
+        if not job.after_any or any(
+            each not in self.jobs or not self.jobs[each].live for each in job.after_any
+        ):
+            return 0
+        if not job.timer:
+            return math.inf
+        job_id, _, index = job.timer[0].partition("_")
+        element = self.jobs[job_id].elements.get(int(index)) if job_id in self.jobs else None
+        return element.began + 60 * job.timer[1] if element else 0
+
+    def _start(self, job, node):
+        world, index, job.pending = self._world, job.pending[0], job.pending[1:]
+        element = job.elements[index] = Element(job, index, job.restarts, node, world.now)
+        self.started[f"{index}.{job.ref.id}.{job.restarts}", job.ref.name] = element
+        self.free[node] -= 1
+        job.running += 1
+        self.log(element, "")
+        element.process = world.spawn(node, job.ref.name, lambda: self._launch(element))
+        element.process.element = element
+        element.process.on_exit.append(
+            lambda status: world.after(
+                NODE_TIMEOUT * (element.fate == "NODE_FAIL"), self._end, element, status
+            )
+        )
+        if limit := job.spec.placement.time:
+            world.after(limit + 30 * world.random.random(), self.stop, element, "TIMEOUT")
+
+    def _end(self, element, status):
+        job, now = element.job, self._world.now
+        if now < self.down_until:
+            return self._world.after(self.down_until - now + 1, self._end, element, status)
+        state = element.fate or ("FAILED" if status else "COMPLETED")
+        element.ending = state_ending(state.replace("REQUEUED", "PREEMPTED"), max(status, 0), max(-status, 0))
+        element.ended, element.forgotten = now, min(element.forgotten, now + MIN_JOB_AGE)
+        self.free[element.node] += 1
+        job.running -= 1
+        if job.spec.requeue and element.ending.cause in (ErrorType.PREEMPTED, ErrorType.NODE_FAILURE):
+            job.pending, job.restarts, job.after_any = range(1), job.restarts + 1, ()
+            self._delay(job, REQUEUE_HOLD)
+        return self._retire(job)
+
+    def _retire(self, job):
+        self._pass_soon()
+        if not job.live:
+            self._world.after(MIN_JOB_AGE, lambda: self._named(job.ref) and self.jobs.pop(job.ref.id))
