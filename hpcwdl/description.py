@@ -30,6 +30,7 @@ class Description(Struct):
     url_patterns: dict[str, list[str]] = {}  # for the folders among those of which it takes only some files
     writes: list[str] = []  # where it puts files outside its own folder
     batch_writes: Callable[[], list[str]] | None = None  # the same of all shards, if none waits for another
+    staging_folder: str = ""  # the one among those where it lays out the inputs of later shards
     resources: tuple[str, ...] = ()  # the fields of its request that the command can see
     never_reused: str = ""  # the reason, if there is one
     indexes_only: bool = False  # of an input's companions, the command finds no others

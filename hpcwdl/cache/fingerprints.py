@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from functools import cached_property, partial
 from importlib import import_module
 from itertools import islice
+from stat import S_ISDIR
 
 import msgspec
 from msgspec.structs import replace
@@ -119,7 +120,7 @@ class Fingerprinter:
             yield _mark(self.identities.neutral(path), state) + count, path
 
     def companions(self, path: str, description: Description) -> list[str]:
-        if self.identities.is_own(path) and not path.startswith(f"{self.run.downloads}/job-"):
+        if self.identities.is_own(path) and not self.identities.staging_folder_of(path):
             return []  # downloads lie side by side in whichever order they arrive
         name = os.path.basename(path)
         return [
@@ -218,11 +219,14 @@ class Fingerprinter:
         return bool(found and found["written"] and len(self.identities.written(found["written"])[1]) > 100)
 
     def _state(self, path: str, shard: Shard, description: Description) -> str | None:
+        downloads, staged = self.run.downloads, self.identities.staging_folder_of(path)
         if self.identities.is_own(path):
             path = os.path.realpath(path)
-        if self.identities.is_own(path):
+        if staged and not self.identities.is_own(path):  # in a dry run, it is a link to an earlier run's
+            downloads = os.path.dirname(os.path.realpath(staged))
+        if self.identities.is_own(path) or _is_within(path, downloads):
             # Its time says only when this run got it.
-            if version := version_of_copy(path, self.run.downloads):
+            if version := version_of_copy(path, downloads):
                 return version
             copy = _state_of(path)
             return copy and str(self._once(f"copy {path} {copy}", lambda: content_digest(path)))
@@ -259,6 +263,10 @@ class Fingerprinter:
             make_once(path, lambda draft: publish(draft, msgspec.json.encode(look())))
             return msgspec.json.decode(read_bytes(path))
         return look()
+
+
+def count_staged(folder: str) -> int:
+    return sum(not S_ISDIR(status.st_mode) for _, _, status in entries(folder, None))
 
 
 def _scope(shard: Shard) -> str:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.cache.fingerprints import Fingerprinter, count_staged
 from hpcwdl.cache.side_files import companions_by_output
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
@@ -21,6 +21,7 @@ class Condition(Struct):
     gone: list[str] = []  # from the shard's own folder
     gone_elsewhere: list[str] = []  # from outside the run
     incomplete: list[str] = []  # an undeclared companion is gone, so no command may be given them
+    unstaged: list[str] = []  # its staging folder, if a file has gone from it
 
 
 class FinishedRun:
@@ -48,10 +49,15 @@ class FinishedRun:
     def condition(self, result: Result) -> Condition:
         folder, condition = self.run.shard(result.ticket.folder), Condition()
         for place, before in result.finished.output_stamps.items():
+            if (
+                place == self.fingerprinter.identities.staging_folder_of(place)
+                and count_staged(place) < before.size
+            ):
+                condition.unstaged.append(place)
             if self.fingerprinter.identities.is_own(place):
                 continue  # an input that it passed on, which is the concern of whatever made that
             now, is_own = self.fingerprinter.stamp_output(folder, place), not _is_elsewhere(place)
-            if now is None or (is_own and self._was_cleaned(f"{folder.path}/{place}", before, now)):
+            if now is None or (is_own and _has_shrunk(f"{folder.path}/{place}", before, now)):
                 (condition.gone if is_own else condition.gone_elsewhere).append(place)
             elif not (
                 now.looks_like(before) or self._is_link_to_remade(f"{folder.path}/{place}", before, now)
@@ -64,14 +70,15 @@ class FinishedRun:
             ]
         return condition
 
-    def _was_cleaned(self, path: str, before: Stamp, now: Stamp) -> bool:
-        """`clean` leaves a folder standing if a final output lies in it."""
-        return now.size < before.size and os.path.isdir(path) and os.path.exists(self.run.cleaned)
-
     def _is_link_to_remade(self, path: str, before: Stamp, now: Stamp) -> bool:
         identities = self.fingerprinter.identities
         maker = identities.shard_of(os.path.realpath(path))
         return maker not in (None, identities.shard_of(path)) and now.has_content_of(before)
+
+
+def _has_shrunk(path: str, before: Stamp, now: Stamp) -> bool:
+    """`clean` leaves a folder standing if a final output lies in it, and a purge takes only files."""
+    return now.size < before.size and os.path.isdir(path)
 
 
 def _is_elsewhere(place: str) -> bool:

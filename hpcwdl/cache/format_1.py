@@ -108,6 +108,9 @@ class _Converter:
             fingerprint.files[IMAGE] = _NO_LONGER
         finished.fingerprint = fingerprint
         self._stamp_outputs(ticket.shard, ticket.folder, finished)
+        if description.staging_folder:
+            at_least = len(description.inputs["inputs"].value) + len(description.urls)
+            finished.output_stamps[description.staging_folder] = Stamp(at_least, "", "")
 
     def _changed_at(
         self, name: str, given: Given, shard: Shard, description: Description, recorded: str | None

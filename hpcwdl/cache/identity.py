@@ -46,6 +46,11 @@ class Identities:
         found = self.mention.match(path)
         return found["shard"] if found else None
 
+    def staging_folder_of(self, path: str) -> str | None:
+        """The folder that holds a path, of those where Tibanna jobs have their inputs laid out."""
+        found = self.mention.match(path)
+        return found[0] if found and _STAGED.fullmatch(found["download"] or "") else None
+
     def is_own(self, path: str) -> bool:
         return path.startswith(f"{self.run.path}/")
 

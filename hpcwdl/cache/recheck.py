@@ -14,6 +14,7 @@ from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import read_info
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import entries, lineage
 from hpcwdl.store.values import reference, unstow
@@ -45,6 +46,27 @@ def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None =
     return _Check(FinishedRun(run), images).findings(suspects)
 
 
+def refresh_downloads(run: RunFolder, notify: Callable[[str], None], *, succeeded: bool) -> None:
+    """Fetch again each URL that now has another content."""
+    if not os.path.exists(run.downloads):
+        return
+    from hpcwdl.transfer.fetch import fetch_changed
+
+    if (info := read_info(run)).format == 1:
+        from hpcwdl.cache.format_1 import adopt_downloads
+
+        finished = FinishedRun(run)
+        shards = (past.ticket.shard for past in finished.history.attempts())
+        if unknown := adopt_downloads(finished.fingerprinter, shards):
+            names = ", ".join(map(os.path.basename, unknown[:3])) + " and others" * (len(unknown) > 3)
+            notify(
+                f"hpcwdl 0.1 did not record the URL of {names}, so the run goes on with what it fetched "
+                f"before; if that has changed, submit again with --reuse {run.path}"
+            )
+    # A TES shard fetches what it lacks by itself.
+    fetch_changed(run.downloads, notify, missing_too=info.kind != "tes" and not succeeded)
+
+
 class _Check:
     """One pass over a run's results."""
 
@@ -74,8 +96,8 @@ class _Check:
                 self._outdated.update(filter(self._is_own, description.writes if description else ()))
             else:
                 stamps = result.finished.output_stamps
-                missing = condition.gone + condition.incomplete + result.finished.tied
-                findings.gone |= {f"{folder.path}/{place}": stamps[place].size for place in missing}
+                missing = condition.gone + condition.incomplete + condition.unstaged + result.finished.tied
+                findings.gone |= {os.path.join(folder.path, place): stamps[place].size for place in missing}
         return findings
 
     def _is_own(self, path: str) -> bool:

@@ -5,13 +5,14 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.cache.fingerprints import Fingerprinter, count_staged
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
+from hpcwdl.store.stamps import Stamp
 
 if TYPE_CHECKING:
     from hpcwdl.cache.own_copies import ReusedFiles
@@ -56,6 +57,8 @@ class Recorder:
             readable = _READ_AT_LEAST + rate * (time.monotonic() - self._began)
             readable *= _MORE_FOR_A_LATER_ATTEMPT if ticket.tries.serial else 1
             self._fingerprinter.record_outputs(ticket.shard, folder, result, readable)
+            if staged := self._description.staging_folder:
+                result.output_stamps[staged] = Stamp(count_staged(staged), "", "")
 
     @cached_property
     def _reused_files(self) -> "ReusedFiles":

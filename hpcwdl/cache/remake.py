@@ -22,7 +22,7 @@ from hpcwdl.store.companions import data_names
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.seen import gone_around, lacking
+from hpcwdl.store.seen import SIZE_WANTED, Seen, add_seen, gone_around, lacking, read_seen
 from hpcwdl.store.stamps import Stamp, entries, stamp
 from hpcwdl.store.values import reference
 
@@ -59,6 +59,8 @@ class Needs:
                 for listed in mentions.listed_in(self._identities, file):
                     for each in {listed, os.path.realpath(listed)}:
                         yield from self._missing(each)
+        if not missing and os.path.islink(path):  # an output that passes on another shard's
+            yield from self._missing(os.path.realpath(path))
         yield from self._indexes_of(path)
 
     def _missing(self, path: str) -> list[str]:
@@ -82,6 +84,10 @@ def restore(run: RunFolder, withdrawn: ledger.Withdrawn, folder: str, new: Finis
     old = withdrawn.result
     assert old
     before, home = old.finished, run.shard(old.ticket.folder)
+    if staged := [path for path in withdrawn.needed if not path.startswith(f"{home.path}/")]:
+        return ledger.Remade(withdrawn.key, restored=staged)  # each attempt stages in the same place
+    # The next attempt must not get the folder of the one that has just ended.
+    old = replace(old, ticket=replace(old.ticket, tries=replace(old.ticket.tries, serial=_serial(folder))))
     same = {
         place: found
         for place, found in new.output_stamps.items()
@@ -92,6 +98,8 @@ def restore(run: RunFolder, withdrawn: ledger.Withdrawn, folder: str, new: Finis
     needed.update([other for place in needed for other in beside.get(place, ())])
     first, second = before.fingerprint, new.fingerprint
     unchanged = first and second and (first.parts, first.files) == (second.parts, second.files)
+    if unchanged and _answer_sizes(run, home.path, withdrawn.needed, new):
+        return ledger.Remade(withdrawn.key, old)
     if not (unchanged and needed <= same.keys()):
         return ledger.Remade(withdrawn.key)
     # An output that would lack a companion stays gone.
@@ -110,11 +118,19 @@ def restore(run: RunFolder, withdrawn: ledger.Withdrawn, folder: str, new: Finis
         return ledger.Remade(withdrawn.key)
     tied = [place for place in before.tied if place not in restored]
     finished = replace(before, output_stamps=before.output_stamps | stamps, tied=tied)
-    # The next attempt must not get the folder of the one that has just ended.
-    ticket = replace(old.ticket, tries=replace(old.ticket.tries, serial=_serial(folder)))
     return ledger.Remade(
-        withdrawn.key, replace(old, ticket=ticket, finished=finished), [f"{home.path}/{p}" for p in restored]
+        withdrawn.key, replace(old, finished=finished), [f"{home.path}/{p}" for p in restored]
     )
+
+
+def _answer_sizes(run: RunFolder, home: str, needed: list[str], new: Finished) -> bool:
+    """Whether the workflow wanted only sizes, which format 1 did not record. It now has them."""
+    known = read_seen(run)
+    made = {path: new.output_stamps.get(path.removeprefix(f"{home}/")) for path in needed}
+    if not all(found and path in known and known[path].size == SIZE_WANTED for path, found in made.items()):
+        return False
+    add_seen(run, [Seen(path, found.size) for path, found in made.items() if found])
+    return True
 
 
 def _restamped(run: RunFolder, home: str, same: dict[str, Stamp]) -> Iterator[tuple[str, Stamp]]:

@@ -15,7 +15,7 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.history import History
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.seen import changed_since_seen, disk_size, gone_around
+from hpcwdl.store.seen import changed_since_seen, lacking
 from hpcwdl.store.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -96,10 +96,7 @@ class Repair:
         if repairs.unchecked:
             self._stale += self.recheck(repairs.unchecked).stale
         for path in output_paths() if repairs.gone and not self._stale else ():
-            for gone in gone_around(path, repairs.gone):
-                # One that is whole merely names another run's files, which matters only to a command.
-                if not os.path.exists(gone) or disk_size(gone) < repairs.gone[gone]:
-                    self._needed[gone] = "the run's outputs"
+            self.need(lacking(path, repairs.gone), "the run's outputs")
 
     def recheck(self, keys: Iterable[str] | None) -> "Findings":
         from hpcwdl.cache.recheck import recheck
@@ -112,17 +109,23 @@ class Repair:
         if findings.stale or (not keep_finished and any(changed_since_seen(self._run))):
             return True
         listed = re.findall(r'"(/[^"]*)"', read_bytes(self._run.outputs).decode()) if findings.gone else ()
-        return any(not os.path.exists(path) and any(gone_around(path, findings.gone)) for path in set(listed))
+        return any(lacking(path, findings.gone) for path in set(listed))
 
     def withdraw(self, stale: Iterable[tuple[ledger.Result, str]] = ()) -> None:
         """What has been collected, and `stale`."""
         vars(self).pop("_results", None)
         makers = {result.ticket.folder: result for result in self._results.values()} if self._needed else {}
+        stagers = {
+            place: folder
+            for folder, result in makers.items()
+            for place in result.finished.output_stamps
+            if place in self._needed and place == self.fingerprinter.identities.staging_folder_of(place)
+        }
         for result, reason in (*self._stale, *stale):
             self._decide(ledger.Withdrawn.of(result), reason, reason)
         paths_of: dict[str, list[str]] = {}
         for path in self._needed:
-            folder = self.fingerprinter.identities.shard_of(path) or ""
+            folder = self.fingerprinter.identities.shard_of(path) or stagers.get(path, "")
             paths_of.setdefault(folder if folder in makers else "", []).append(path)
         for folder, paths in paths_of.items():
             if not folder:
@@ -131,7 +134,7 @@ class Repair:
                 continue
             withdrawn = ledger.Withdrawn.of(makers[folder])
             withdrawn.result, withdrawn.needed = makers[folder], paths
-            how = "names another run's files" if os.path.exists(paths[0]) else "is gone"
+            how = self._what_is_wrong(paths[0], makers[folder])
             self._decide(
                 withdrawn,
                 f"its output {os.path.basename(paths[0])} {how}, and is needed by {self._needed[paths[0]]}",
@@ -140,6 +143,13 @@ class Repair:
         self._needed, self._stale = {}, []
         for name in ("_results", "_needs"):
             vars(self).pop(name, None)
+
+    def _what_is_wrong(self, path: str, maker: ledger.Result) -> str:
+        if not os.path.exists(path):
+            return "is gone"
+        if path.removeprefix(f"{self._run.shard(maker.ticket.folder).path}/") in maker.finished.tied:
+            return "names another run's files"
+        return "has lost files" if os.path.isdir(path) else "has lost a companion"
 
     def _decide(self, withdrawn: ledger.Withdrawn, reason: str, summary: str) -> None:
         self._transaction.decide(withdrawn, f"{withdrawn.key} runs again: {reason}")

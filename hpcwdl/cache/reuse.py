@@ -9,6 +9,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from hpcwdl.cache.affinity import likely_reusable, submitted_values
 from hpcwdl.cache.fingerprints import Fingerprinter
 from hpcwdl.cache.finished_run import Condition, FinishedRun
 from hpcwdl.cache.index import Pointers
@@ -24,7 +25,10 @@ from hpcwdl.store.ledger import Result
 from hpcwdl.store.queue import Ticket
 from hpcwdl.store.state import Repairs
 
-_RUNS_TRIED = 8  # for one shard, of those that the index points to
+# For one shard, of the runs that the index points to: the newest, and the largest of the next ones.
+_NEWEST_TRIED = 8
+_LARGEST_TRIED = 4
+_RUNS_SIZED = 64
 _NEIGHBOURS_COMPARED = 8
 
 
@@ -71,11 +75,24 @@ class Source(FinishedRun):
         free = nearest is not None and self.execution(nearest) not in taken
         if nearest and free and (nearest is own or _fingerprint(nearest).parts == wanted.parts or own):
             return len(names), f"changed: {', '.join(names)}"
-        if not own and not os.path.exists(self.run.outputs):
-            return 100, "the earlier run did not finish it"
+        if _key_of(shard.call, wanted.parts) in self._unfinished:
+            return 40, "the earlier run did not finish it"
+        succeeded = os.path.exists(self.run.outputs)
         if nearest:
-            return 50 + len(names), f"no earlier shard of {shard.call} had the same {', '.join(names)}"
-        return 200, f"the earlier run has no such shard of {shard.call}"
+            which = "earlier" if succeeded else "finished"
+            return 50 + len(names), f"no {which} shard of {shard.call} had the same {', '.join(names)}"
+        return 200, f"the earlier run has no such {'' if succeeded else 'finished '}shard of {shard.call}"
+
+    @cached_property
+    def _unfinished(self) -> set[tuple[str, str]]:
+        """The shards that it queued and has no result of, by their calls and values."""
+        shards = {past.ticket.shard.key: past.ticket.shard for past in self.history.attempts()}
+        described = (
+            (shard, self.fingerprinter.describe(shard))
+            for key, shard in shards.items()
+            if key not in self.results
+        )
+        return {_key_of(shard.call, self.fingerprinter.value_digests(each)) for shard, each in described}
 
     @cached_property
     def _by_fact(self) -> dict[tuple[str, str, str], list[Result]]:
@@ -98,14 +115,16 @@ class Reuse:
         self._named = [folder for folder in info.reused_runs if folder != ALL_RUNS]
         self._sources: dict[str, Source | str] = {}  # or why it cannot be read
         self._folders: dict[str, str | None] = {}
-        self._has_succeeded = cache(lambda folder: os.path.exists(RunFolder(folder).outputs))
+        self._sizes: dict[str, int] = {}
+        self._promise = cache(self._estimate_promise)
+        self._submitted_values = cache(lambda: submitted_values(self._run))
 
     def take(self, ticket: Ticket) -> tuple[ledger.Reused, str]:
         """As `Takeover.carry_out`. Raises Miss."""
         try:
             description = self._fingerprinter.describe(ticket.shard)
             if description.never_reused:
-                raise Miss(description.never_reused)
+                return self._assume_staged(ticket, description)
             wanted = self._fingerprinter.take(ticket.shard, description, ticket.images, ticket.requested)
             self._fingerprinter.add_urls(wanted, description)
             source, old, condition = self._find(ticket.shard, description, wanted)
@@ -114,6 +133,24 @@ class Reuse:
             return takeover.carry_out(condition, self._repairs.outdated_checksums, rehearsal=self._rehearsal)
         except (HpcwdlError, OSError, ValueError) as error:
             raise Miss(str(error)) from None
+
+    def _assume_staged(self, ticket: Ticket, description: Description) -> tuple[ledger.Reused, str]:
+        """A dry run stages nothing, so it judges a job's calls by what an earlier run staged. Raises Miss."""
+        if self._rehearsal and description.staging_folder:
+            with suppress(Miss):
+                wanted = self._fingerprinter.take(ticket.shard, description, (), ticket.requested)
+                self._fingerprinter.add_urls(wanted, description)
+                source, old, condition = self._find(ticket.shard, description, wanted)
+                if not condition.unstaged:
+                    os.makedirs(self._run.downloads, exist_ok=True)
+                    staged = source.fingerprinter.describe(old.ticket.shard).staging_folder
+                    os.symlink(staged, description.staging_folder)
+                    old = replace(old, finished=replace(old.finished, output_stamps={}))
+                    takeover = Takeover(source, old, self._run, ticket, self._repairs.taken)
+                    reused, draft = takeover.carry_out(condition, set(), rehearsal=True)
+                    reused.result.reused = False
+                    return reused, draft
+        raise Miss(description.never_reused)
 
     def _find(
         self, shard: Shard, description: Description, wanted: Fingerprint
@@ -136,23 +173,28 @@ class Reuse:
             raise Miss(spoilt or self._explain(shard, description, wanted))
         return best
 
-    def _candidates(self, key: str) -> Iterator[Source]:
-        """Runs that succeeded come first, since each of those has all that follows from its results."""
+    def _candidates(self, key: str) -> list[Source]:
+        """The most promising first: a shared step must come from the run that has what follows from it."""
         folders = self._named
         if self._pointers:
             living = filter(None, map(self._folder_of, dict.fromkeys(self._pointers.runs_with(key))))
-            folders = list(dict.fromkeys([*folders, *islice(living, _RUNS_TRIED)]))
-        if len(folders) > 1:
-            folders = sorted(folders, key=lambda folder: not self._has_succeeded(folder))
-        return (source for source in map(self._source, folders) if isinstance(source, Source))
+            newest = list(islice(living, _NEWEST_TRIED))
+            largest = sorted(islice(living, _RUNS_SIZED), key=lambda folder: -self._sizes[folder])
+            folders = list(dict.fromkeys([*folders, *newest, *largest[:_LARGEST_TRIED]]))
+        sources = [source for source in map(self._source, folders) if isinstance(source, Source)]
+        return sorted(sources, key=self._promise, reverse=True) if len(sources) > 1 else sources
+
+    def _estimate_promise(self, source: Source) -> tuple[int, bool]:
+        return likely_reusable(source, self._submitted_values()), os.path.exists(source.run.outputs)
 
     def _folder_of(self, run_id: str) -> str | None:
         if run_id not in self._folders:
             self._folders[run_id] = None
             with suppress(HpcwdlError, OSError):
                 run = RunFolder(registry.folder_of(run_id))
-                if run.path != self._run.path and read_info(run).id == run_id:
+                if run.path != self._run.path and (info := read_info(run)).id == run_id:
                     self._folders[run_id] = run.path
+                    self._sizes[run.path] = sum(info.totals.values())
         return self._folders[run_id]
 
     def _source(self, folder: str) -> Source | str:
@@ -185,6 +227,10 @@ class Reuse:
 def _fingerprint(result: Result) -> Fingerprint:
     assert result.finished.fingerprint
     return result.finished.fingerprint
+
+
+def _key_of(call: str, parts: dict[str, str]) -> tuple[str, str]:
+    return call, Fingerprint(parts).key
 
 
 def _facts(fingerprint: Fingerprint) -> dict[str, str]:

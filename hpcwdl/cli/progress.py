@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
+from importlib import import_module
 from typing import Protocol
 
 from hpcwdl.cli.terminal import is_fancy, say
@@ -26,6 +27,7 @@ class Progress(Protocol):
 
 
 def following() -> AbstractContextManager[Progress]:
+    import_module("hpcwdl.report.explanations")  # needed at the end, when hpcwdl may have been upgraded
     if is_fancy(sys.stderr):
         from hpcwdl.cli.live import LiveProgress
 

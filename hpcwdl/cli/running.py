@@ -137,7 +137,7 @@ def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
 
 def _conclude(run: "Run", status: "Status") -> None:
     """The explanation comes after the JSON, so that it is what stays on the screen."""
-    from hpcwdl.report.failure_text import explain_failures
+    from hpcwdl.report.explanations import explain_failures
     from hpcwdl.report.status_text import headline
 
     succeeded = status.state == "succeeded"

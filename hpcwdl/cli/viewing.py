@@ -83,7 +83,7 @@ def errors(
     """
     from hpcwdl.api.run import open_run
     from hpcwdl.report.error_json import error_document
-    from hpcwdl.report.failure_text import explain_failures
+    from hpcwdl.report.explanations import explain_failures
 
     opened = open_run(run)
     if as_json:

@@ -163,18 +163,15 @@ def cancel(context: Context) -> Status:
 
 def resubmit(context: Context, change: Change, *, wait: bool, watch: Watch | None) -> int:
     """Returns how many shards were taken back."""
+    from hpcwdl.cache.recheck import refresh_downloads
+
     counts = []
 
     def first(engine: Engine) -> bool:
         state, repair = engine.state, engine.enqueuer.repair
         _settle(engine)
         keys = [] if (succeeded := state.outcome == "succeeded") else _chosen(engine, change)
-        if os.path.exists(context.run.downloads):
-            from hpcwdl.transfer.fetch import fetch_changed
-
-            # A TES shard fetches what it lacks by itself.
-            missing_too = context.info.kind != "tes" and not succeeded
-            fetch_changed(context.run.downloads, context.notify, missing_too=missing_too)
+        refresh_downloads(context.run, context.notify, succeeded=succeeded)
         findings = repair.recheck(() if change.keep_finished else None)
         if succeeded and not repair.outdates_outputs(findings, keep_finished=change.keep_finished):
             context.notify(f"run {context.info.id} has succeeded; there is nothing to run again")

@@ -69,7 +69,7 @@ class Enqueuer:
             return False
         if self.repair.lacks(shard):
             return False
-        if miss:
+        if miss and shard.key not in repairs.redo:  # the log has its reason already
             self.reruns.note(shard.key, miss)
         self._transaction.enqueue(ticket, placement)
         return True

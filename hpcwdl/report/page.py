@@ -10,7 +10,7 @@ from msgspec import Struct
 from hpcwdl import __version__
 from hpcwdl.model import Shard
 from hpcwdl.report.error_json import LOG_TAIL_BYTES
-from hpcwdl.report.failure_text import next_steps
+from hpcwdl.report.explanations import next_steps
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members
 from hpcwdl.report.figures import as_site_file, work_out
 from hpcwdl.report.keys import split_key

@@ -19,6 +19,7 @@ from hpcwdl.store.stamps import lineage
 from hpcwdl.store.values import stow, unstow
 
 _RECENT = 1024
+SIZE_WANTED = -1  # in place of that of an output which is gone, until it is made again
 
 
 class Seen(Struct, omit_defaults=True):
@@ -42,10 +43,15 @@ def read_seen(run: RunFolder) -> dict[str, Seen]:
     return known
 
 
+def add_seen(run: RunFolder, looks: list[Seen]) -> None:
+    with open(run.seen, "ab") as log:
+        log.write(b"\n" + msgspec.json.Encoder().encode_lines(looks))
+
+
 def changed_since_seen(run: RunFolder) -> Iterator[str]:
     for path, seen in read_seen(run).items():
         with suppress(OSError):
-            resized = seen.size is not None and disk_size(path) != seen.size
+            resized = seen.size not in (None, SIZE_WANTED) and disk_size(path) != seen.size
             if resized or (seen.text is not None and read_text(path) != unstow(run, seen.text)):
                 yield path
 
@@ -84,9 +90,12 @@ class SeenFiles:
         try:
             size = disk_size(path)
         except FileNotFoundError:
-            if (known := self._recall(path).size) is None:
-                raise
-            return known
+            if (known := self._known.get(path, Seen(path)).size) is not None and known != SIZE_WANTED:
+                return known
+            self.wanted.update(gone_around(path, self.gone))
+            if path in self.gone:
+                self._note(path, "size", lambda: Seen(path, SIZE_WANTED))
+            raise
         if not self._is_made(path):
             self._note(path, "size", lambda: Seen(path, size))
         return size
@@ -105,8 +114,7 @@ class SeenFiles:
 
     def save(self) -> None:
         if self._unsaved:
-            with open(self._run.seen, "ab") as log:
-                log.write(b"\n" + msgspec.json.Encoder().encode_lines(self._unsaved))
+            add_seen(self._run, self._unsaved)
             self._unsaved = []
 
     @cached_property

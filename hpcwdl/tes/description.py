@@ -54,7 +54,7 @@ class Describer:
             for entry in task.inputs
         ]
         text = msgspec.json.encode(
-            replace(task, inputs=entries, logbook=None, secrets=[], shared_destinations=False)
+            replace(task, inputs=entries, root=None, logbook=None, secrets=[], shared_destinations=False)
         )
         for entry in filter(_is_remote, task.inputs):  # a signature changes from day to day
             text = text.replace(
@@ -67,6 +67,7 @@ class Describer:
             url_patterns={url: some for url, some in patterns.items() if all(some)},
             writes=[place for place in (task.root, *(output.url for output in task.outputs)) if place],
             batch_writes=None if "task" in shard.details else self._batch_writes,
+            staging_folder=task.root or "",
             resources=tuple(name for name, words in _SEEN_THROUGH.items() if any(w in text for w in words)),
             never_reused="" if task.executors else "it only moves files, which every run does for itself",
             indexes_only=True,

@@ -1,5 +1,6 @@
 """`resubmit` ends with what a fresh run would give."""
 
+import gzip
 import json
 import os
 import shlex
@@ -238,3 +239,57 @@ def test_what_a_batch_delivers_into_its_input_folder_is_no_change(runs):
     runs.put("in/a", "two")
     runs.resubmit("run")
     assert runs.ran == ["t", "t"]
+
+
+@pytest.fixture
+def staged_job(lab):  # noqa: F811
+    lab.put("buckets/my-data/x.gz", gzip.compress(b"AAA"))
+    lab.put(
+        "wf/m.wdl",
+        f"""version 1.0
+task t {{ input {{ File f }} command <<< test -e {lab.folder}/fixed && cat ~{{f}} > o >>>
+  output {{ File o = "o" }} }}
+workflow m {{ input {{ File f }} call t {{ input: f = f }} output {{ File o = t.o }} }}""",
+    )
+    arguments = {
+        "language": "wdl",
+        "wdl_directory_local": "wf",
+        "wdl_main_filename": "m.wdl",
+        "output_S3_bucket": "my-results",
+        "input_files": {"m.f": {"bucket_name": "my-data", "object_key": "x.gz", "unzip": "gz"}},
+        "output_target": {"m.o": "o"},
+    }
+    return lab.put("job.json", {"args": arguments, "config": {"log_bucket": "my-logs"}})
+
+
+def test_a_staged_input_that_was_purged_is_staged_again(lab, staged_job):  # noqa: F811
+    lab.fail(staged_job)
+    (staged,) = lab.run.glob("downloads/job-0/**/x")
+    staged.unlink(), lab.put("fixed", "")
+    lab.command("resubmit", lab.run, "--wait")
+    assert lab.read("buckets/my-results/o") == "AAA"
+
+
+def test_a_dry_run_looks_past_the_staging_of_a_job(lab, staged_job):  # noqa: F811
+    lab.put("fixed", "")
+    lab.succeed(staged_job, run="old")
+    assert "1 would be reused" in lab.start(staged_job, "--reuse", "old", "--dry-run").stderr
+    lab.put("buckets/my-data/x.gz", gzip.compress(b"BBB"))
+    assert "0 would be reused" in lab.start(staged_job, "--reuse", "old", "--dry-run").stderr
+    assert len(list(lab.folder.glob("old/downloads/job-0/**/x"))) == 1
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_url_that_format_1_fetched_is_fetched_again_if_the_documents_have_it(runs, web, recorded):
+    runs.put("w.wdl", "version 1.1\ntask t { input { File f } command <<< cat ~{f} >>> }")
+    url = web.put("in", "broken")
+    runs.put("rows.csv", f"f\n{url}\n")
+    runs.submit("run", "w.wdl", *(["--rows", "rows.csv"] if recorded else [f"f={url}"]))
+    shutil.rmtree(runs.folder / "run/downloads/.sources")
+    runs.edit("run/run.json", '"format": 2', '"format": 1')
+    web.put("in", "repaired")
+    runs.resubmit("run")
+    (copy,) = runs.folder.glob("run/downloads/*/in")
+    assert (copy.read_text(), "did not record the URL of in" in runs.said) == (
+        ("repaired", False) if recorded else ("broken", True)
+    )

@@ -340,3 +340,24 @@ def test_a_run_with_a_damaged_ledger_serves_up_to_the_damage(runs):
     first = runs.submit("a", "w.wdl", "n=2")
     max((runs.folder / "a/state/ledger").iterdir(), key=lambda path: int(path.stem)).write_text("{")
     assert runs.submit("b", "w.wdl", "n=2", "--reuse", "a") == first
+
+
+def test_a_shared_step_comes_from_the_run_that_has_most_of_what_follows(runs):
+    runs.put("w.wdl", CHAIN)
+    for run, names in (("wanted", "A;B"), ("larger", "C;D;E"), ("trial", "A")):
+        runs.submit(run, "w.wdl", f"names={names}")
+    runs.submit("again", "w.wdl", "names=A;B", "--reuse", "all")
+    assert runs.ran == []
+
+
+def test_the_log_has_one_true_reason_for_a_new_row_and_for_an_edited_output(runs):
+    runs.put("w.wdl", CHAIN.replace("RAN trim ~{s};", "[ ~{s} != B ] || FIXED;"))
+    runs.submit("a", "w.wdl", "names=A;B", check=1)
+    runs.fix()
+    runs.submit("b", "w.wdl", "names=A;C;B", "--reuse", "a")
+    assert "w.trim[1] runs again: no finished shard of w.trim had the same input s" in runs.log("b")
+    assert "w.trim[2] runs again: the earlier run did not finish it" in runs.log("b")
+    (runs.folder / "b/calls/w.align/0/work/a.bam").write_text("edited")
+    runs.resubmit("b")
+    said = [line for line in runs.log("b").splitlines() if line.startswith("w.align[0]")]
+    assert said == ["w.align[0] runs again: the output a.bam was changed"]

@@ -94,3 +94,36 @@ def test_a_reused_folder_is_gone_through_by_one_shard(runs, monkeypatch):
         files = own_copies.ReusedFiles(Fingerprinter(run, read_info(run)))
         files.protect(Description({}, {"d": Given([str(folder)], list)}))
     assert (len(walks), (folder / "x").stat().st_nlink) == (1, 1)
+
+
+FOLDER = """version 1.2
+task make { input { String s } command <<< RAN make ~{s}; mkdir d; echo ~{s} | tee d/big > d/report >>>
+  output { Directory d = "d"  File report = "d/report" } }
+task use { input { Directory d  Int n } command <<< RAN use; cat ~{d}/big; : ~{n} >>> }
+task gather { input { Array[File] reports } command <<< RAN gather; cat ~{sep(" ", reports)} >>> }
+workflow w { input { Array[String] names  Int n = 1 }
+  scatter (s in names) { call make { s } call use { d = make.d, n } }
+  call gather { reports = make.report }
+  output { Array[File] reports = make.report } }"""
+
+
+def test_a_final_output_outlasts_the_cleaned_folder_that_it_lies_in(runs):
+    runs.put("w.wdl", FOLDER)
+    runs.submit("a", "w.wdl", "names=A")
+    runs.hpcwdl("clean", "a")
+    runs.submit("b", "w.wdl", "names=A;B", "--reuse", "a")
+    assert runs.ran == ["gather", "make B", "use"]
+    runs.submit("c", "w.wdl", "names=A;B", "n=2", "--reuse", "b")
+    assert runs.ran == ["make A", "use", "use"]
+    assert "w.make[0] runs again: its output d has lost files" in runs.log("c")
+    runs.resubmit("c")
+    assert runs.ran == []
+
+
+@pytest.mark.parametrize(("final", "ran"), [("", []), ("Directory d = make.made", ["make"])])
+def test_a_folder_that_was_partly_purged_is_made_again_only_if_it_is_needed(runs, final, ran):
+    put(runs, "mkdir d; echo 1 | tee d/x > d/y", "Directory", '"d"', "cat ~{made}/x", final)
+    runs.submit("a", "w.wdl", "names=A")
+    (runs.folder / "a/calls/w.make/0/work/d/y").unlink()
+    runs.resubmit("a")
+    assert (runs.ran, (runs.folder / "a/calls/w.make/0/work/d/y").exists()) == (ran, bool(ran))

@@ -13,7 +13,7 @@ from support.recorded_run import EXIT_1, RecordedRun
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.report import failures
-from hpcwdl.report.failure_text import explain_failures
+from hpcwdl.report.explanations import explain_failures
 from hpcwdl.units import parse_ranges
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs" / "error.schema.json").read_text())

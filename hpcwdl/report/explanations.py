@@ -1,0 +1,94 @@
+"""What went wrong in a run, and what to type next."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from hpcwdl.errors import ErrorType
+from hpcwdl.report.error_json import run_reason
+from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, log_tail, show_members
+from hpcwdl.report.safe_text import one_line, without_secrets
+from hpcwdl.report.secrets import RunSecrets
+from hpcwdl.report.status_text import aligned, near_path
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import RunInfo
+from hpcwdl.store.ledger import Failed
+from hpcwdl.store.state import RunState
+from hpcwdl.units import parse_duration, parse_size
+
+_LOG_LINES = 5
+_OTHER_ENDINGS = 3
+_LINE_WIDTH = 400
+_SHORTAGES = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT)
+
+
+def explain_failures(run: RunFolder, info: RunInfo, state: RunState, most_groups: int | None) -> str:
+    groups = group_failures(state)
+    shown = groups[:most_groups]
+    lines = [run_reason(info, state) + (" so far" if state.outcome is None and not state.faults else "")]
+    secrets = RunSecrets(run)
+    for group in shown:
+        lines += ["", *_describe(run, group, secrets)]
+    name = shlex.quote(near_path(run.path))
+    if hidden := groups[len(shown) :]:
+        count = sum(len(group.members) for group in hidden)
+        lines += ["", f"and {count:,} more with other causes: hpcwdl errors {name} --all"]
+    if steps := next_steps(name, groups, state):
+        lines += ["", "Next:", *(f"  {step}" for step in steps)]
+    return without_secrets("\n".join(lines))
+
+
+def _describe(run: RunFolder, group: FailureGroup, secrets: RunSecrets) -> Iterator[str]:
+    (example, *_), *others = by_last_words(run, group)
+    count = len(group.members)
+    yield one_line(show_members(group.members)) + (f" ({count:,} shards)" if count > 1 else "")
+    same = all(failed.failure.reason == example.failure.reason for failed in group.members)
+    whose = "" if same else f" (for example, in {example.shard.key})"
+    known = secrets.of(example.shard)
+    reason = without_secrets(example.failure.reason, known)
+    yield f"  {one_line(f'{group.error_type}{whose}: {reason}', 2000)}"
+    # Some programs complain on stdout.
+    for stream in ("stderr", "stdout"):
+        if tail := log_tail(run, example, stream, _LOG_LINES):
+            yield f"  {stream}{f' of {one_line(example.shard.key)}' if count > 1 else ''} ends:"
+            yield from (f"    | {_shortened(line, known)}" for line in tail)
+            break
+    for members in others[:_OTHER_ENDINGS]:
+        last = "".join(log_tail(run, members[0], "stderr", 1))
+        yield f"  stderr of {one_line(show_members(members))} " + (
+            f"ends: {_shortened(last, secrets.of(members[0].shard))}" if last else "is empty"
+        )
+    if len(others) > _OTHER_ENDINGS:
+        yield "  and the others' stderr differs too"
+
+
+def _shortened(line: str, known: list[str]) -> str:
+    line = without_secrets(line, known)
+    return line if len(line) <= _LINE_WIDTH else f"{line[: _LINE_WIDTH // 2]} ... {line[-_LINE_WIDTH // 2 :]}"
+
+
+def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[str]:
+    """Commands, each after its purpose. `name` is the run as a shell takes it."""
+    steps = []
+    failures = [failed for group in groups for failed in group.members]
+    ran = (f for f in failures if f.element and f.failure.error_type is not ErrorType.CANCELLED)
+    if example := next(ran, None):
+        key = shlex.quote(example.shard.key)
+        steps.append(("Read its logs:", f"hpcwdl logs {name} {key}"))
+        if example.failure.error_type in (ErrorType.COMMAND_FAILED, ErrorType.OUTPUT):
+            steps.append(("Open a shell:", f"hpcwdl debug {name} {key} --shell"))
+    if state.faults:
+        steps.append(("Once mended:", f"hpcwdl submit FILE ... --reuse {name}"))
+    if failures or state.outcome == "cancelled":
+        steps.append(("Run again:", f"hpcwdl resubmit {name}{_more_resources(failures)}"))
+    return aligned(steps)
+
+
+def _more_resources(failures: list[Failed]) -> str:
+    """The largest of the options that the failures' reasons advise."""
+    reasons = "\n".join({f.failure.reason for f in failures if f.failure.error_type in _SHORTAGES})
+    memory = max(re.findall(r"with --memory (\d+[MG])$", reasons, re.MULTILINE), key=parse_size, default=None)
+    time = max(
+        re.findall(r"with --time ((?:\d+[dhms])+)$", reasons, re.MULTILINE), key=parse_duration, default=None
+    )
+    return f" --memory {memory}" * bool(memory) + f" --time {time}" * bool(time)
