@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from hpcwdl.links import link_text, walk
 from hpcwdl.recent import Recent
 from hpcwdl.store.folder import RunFolder
 
 Place = tuple[str, str]  # a path in the container, and the host's path for it with no links in it
 
 _ROOT: Place = ("/", "/")
-_MOST_HOPS = 40  # as in the kernel
 
 
 class Listings:
@@ -50,7 +50,7 @@ class Tracer:
                 parent, name = os.path.split(path.rstrip("/"))
                 folder = self._folder(parent or "/")
                 for entry in (name, *self._companions_of(folder, name)):
-                    self._need(self._step(folder, entry))
+                    self._need(self._follow(folder, entry))
 
     def trace_links_in(self, place: Place) -> None:
         """Follow every link below a folder that the container sees."""
@@ -71,44 +71,35 @@ class Tracer:
         with suppress(OSError):
             end = os.path.realpath(path)
             if not ((folder[1] + "/").startswith(end.rstrip("/") + "/") or self._is_closed((end, end))):
-                self._need(self._follow(folder, os.readlink(path), 1))
+                self._need(self._follow(folder, os.readlink(path)))
 
     def _folder(self, path: str) -> Place:
         if path not in self._folders:
             parent, name = os.path.split(path)
-            self._folders[path] = self._step(self._folder(parent), name) if parent != path else _ROOT
+            self._folders[path] = self._follow(self._folder(parent), name) if parent != path else _ROOT
         return self._folders[path]
 
-    def _step(self, folder: Place, name: str, hops: int = 0) -> Place:
+    def _follow(self, folder: Place, path: str) -> Place:
+        return walk(path, folder, _ROOT, self._step)
+
+    def _step(self, folder: Place, name: str) -> tuple[Place, str | None]:
         seen, real = folder
-        if name in ("", "."):
-            return folder
         if name == "..":
             if not self._is_closed(folder):
                 self.needs[seen] = real
-            return os.path.dirname(seen), os.path.dirname(real)
+            return (os.path.dirname(seen), os.path.dirname(real)), None
         place = f"{seen.rstrip('/')}/{name}", f"{real.rstrip('/')}/{name}"
         if name.startswith("."):
             self.hidden.add(place[1])
-        try:
-            link = os.readlink(place[1])
-        except OSError:
-            return place
-        if hops > _MOST_HOPS:
-            return place
+        if (link := link_text(place[1])) is None:
+            return place, None
         if self._is_closed(folder):
             end = os.path.realpath(place[1])
             if os.path.isfile(end):
                 self.needs[place[0]] = end
-            return place[0], end
+            return (place[0], end), None
         self.needs[seen] = real
-        return self._follow(folder, link, hops + 1)
-
-    def _follow(self, folder: Place, link: str, hops: int) -> Place:
-        place = _ROOT if link.startswith("/") else folder
-        for name in link.split("/"):
-            place = self._step(place, name, hops)
-        return place
+        return place, link
 
     def _need(self, place: Place) -> None:
         seen, real = place
@@ -119,7 +110,9 @@ class Tracer:
             elif place not in self._scanned and real != "/":
                 self._scanned.add(place)
                 for entry in entries_of(real):
-                    if entry.name[0] != "." and not self._is_closed(member := self._step(place, entry.name)):
+                    if entry.name.startswith("."):
+                        continue
+                    if not self._is_closed(member := self._follow(place, entry.name)):
                         self._need(member)
         elif seen not in self.needs:
             folder = os.path.dirname(seen), os.path.dirname(real)

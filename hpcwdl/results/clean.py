@@ -12,6 +12,7 @@ from hpcwdl.cache.identity import Identities
 from hpcwdl.cache.mentions import listed_in, paths_in_value
 from hpcwdl.cache.side_files import is_working_folder, undeclared_companions
 from hpcwdl.errors import HpcwdlError
+from hpcwdl.links import link_text, resolve
 from hpcwdl.model import Json
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
 from hpcwdl.store.companions import Companions, data_names
@@ -21,8 +22,6 @@ from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.seen import read_seen
 from hpcwdl.store.stamps import entries
-
-_MOST_LINKS = 40  # in one path, as on Linux
 
 
 class Cleaned(Struct):
@@ -79,7 +78,7 @@ class _Needed:
         self._identities = Identities(run, read_info(run))
         self._companions = Companions()
         self.whole: set[str] = set()
-        self.passed: dict[str, str] = {}  # with where each really leads
+        self.passed: dict[str, str | None] = {}  # with the text of those that are links
 
     def add_value(self, value: Json) -> None:
         if isinstance(value, dict):
@@ -97,7 +96,7 @@ class _Needed:
             if (path := pending.pop()) in known:
                 continue
             known.add(path)
-            real = self._resolve("/", path, _MOST_LINKS)
+            real = resolve(path, self._pass)
             for each in {path, real} if side_files and path in self._declared else ():
                 if self._identities.is_own(each):
                     pending += undeclared_companions(self._companions, each, self._declared)
@@ -113,19 +112,10 @@ class _Needed:
                 if self._identities.shard_of(listed) and not is_working_folder(listed):
                     yield listed
 
-    def _resolve(self, folder: str, path: str, links_left: int) -> str:
-        real = "" if path.startswith("/") else folder
-        for name in path.split("/"):
-            if name == "..":
-                real = real.rpartition("/")[0]
-            elif name not in ("", "."):
-                step = f"{real}/{name}"
-                if step not in self.passed:
-                    self.passed[step] = step
-                    if links_left and os.path.islink(step):
-                        self.passed[step] = self._resolve(real, os.readlink(step), links_left - 1)
-                real = self.passed[step]
-        return real
+    def _pass(self, path: str) -> str | None:
+        if path not in self.passed:
+            self.passed[path] = link_text(path)
+        return self.passed[path]
 
     def covers(self, path: str) -> bool:
         """A folder above the run, which an output may well name, does not count."""

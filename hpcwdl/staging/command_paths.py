@@ -1,13 +1,11 @@
 """Following a path, and the links on its way, as the command that has just ended would have."""
 
-import os
 from functools import cached_property
 from typing import NamedTuple
 
 from hpcwdl.attempt import Attempt, Mount
 from hpcwdl.containers.view import lineage
-
-_MOST_LINKS = 40  # as in the kernel
+from hpcwdl.links import link_text, resolve
 
 
 class Found(NamedTuple):
@@ -36,25 +34,20 @@ class CommandPaths:
         return {path for target in self._mounts for path in lineage(target)}
 
     def find(self, path: str) -> Found:
-        here, pending = "", path.split("/")[::-1]
-        is_direct, links = True, 0
-        while pending:
-            if (name := pending.pop()) in ("", ".", ".."):
-                here = here.rpartition("/")[0] if name == ".." else here
-                continue
-            step = f"{here}/{name}"
-            mount = self._mount_of(step)
-            if not (mount or step in self._above_mounts):
-                return Found("", True, False)
-            if mount and links < _MOST_LINKS and os.path.islink(link := _on_host(mount, step)):
-                target = os.readlink(link)
-                pending += target.split("/")[::-1]
-                here = "" if target.startswith("/") else here
-                is_direct &= link == step and not mount.temporary
-                links += 1
-            else:
-                here = step
-        if not (mount := self._mount_of(here)):
+        is_direct, enters_image = True, False
+
+        def read_link(step: str) -> str | None:
+            nonlocal is_direct, enters_image
+            if not (mount := self._mount_of(step)):
+                enters_image |= step not in self._above_mounts
+                return None
+            on_host = _on_host(mount, step)
+            if link := link_text(on_host):
+                is_direct &= on_host == step and not mount.temporary
+            return link
+
+        here = resolve(path, read_link)
+        if enters_image or not (mount := self._mount_of(here)):
             return Found("", True, False)
         real = _on_host(mount, here) or "/"
         return Found(real, mount.temporary, is_direct and real == (here or "/") and not mount.temporary)
