@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Container
 from contextlib import suppress
 
+from hpcwdl.liveness import is_alive, process_table
+
 LONGEST_INHERITED = 50  # a socket's whole path must fit in about 100 bytes
 
 
@@ -41,10 +43,7 @@ def _base(setting: str | None) -> str:
 
 def _process_table_tag() -> str:
     """Scratch space may be shared, and a process id only means something on its host and in its namespace."""
-    table = os.uname().nodename
-    with suppress(OSError):
-        table += os.readlink("/proc/self/ns/pid")
-    return f"{zlib.crc32(table.encode()):08x}"
+    return f"{zlib.crc32(process_table().encode()):08x}"
 
 
 def _sweep(base: str, prefix: str) -> None:
@@ -52,17 +51,9 @@ def _sweep(base: str, prefix: str) -> None:
     with suppress(OSError):
         for name in os.listdir(base):
             if name.startswith(prefix) and (pid := name[len(prefix) :].partition("-")[0]).isdecimal():
-                with suppress(OSError, OverflowError):
-                    if not _is_alive(int(pid)) and os.lstat(f"{base}/{name}").st_uid == os.geteuid():
+                with suppress(OSError):
+                    if not is_alive(int(pid)) and os.lstat(f"{base}/{name}").st_uid == os.geteuid():
                         remove(f"{base}/{name}")
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
 
 
 def remove(path: str) -> None:
