@@ -24,6 +24,8 @@ class _Unavailable(Exception):
 
 
 class ImageStore:
+    """Finds the local copy of an image, and pulls it into the cache if there is none."""
+
     def __init__(self, settings: Containers, env: Mapping[str, str], notify: Callable[[str], None]) -> None:
         self._settings = settings
         self._env = env

@@ -49,7 +49,7 @@ def _mount_fields(line: str) -> list[str]:
 
 
 class Layout:
-    """Lives in two empty folders, on scratch and in memory, which `remove` takes away."""
+    """One container's mounts. It uses two empty folders, on scratch and in memory, which `remove` deletes."""
 
     def __init__(self, folder: str, memory: str, view: View, fixed: Sequence[Mount]) -> None:
         self.folder = folder

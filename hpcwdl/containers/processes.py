@@ -33,12 +33,16 @@ for group in $groups; do kill -s KILL -- "-$group"; done"""
 
 
 class Finished(Struct, frozen=True):
+    """How a command ended, and what it used."""
+
     exit_code: int  # 128 + N after signal N
     peak_memory: int  # bytes; 0 if it ended before it could be measured
     cpu_seconds: float
 
 
 class Running(Protocol):
+    """A command that has been started, on the host or in a container."""
+
     def wait(self, timeout: float) -> bool:
         """Whether it has ended."""
 

@@ -18,6 +18,8 @@ _REGISTRY_NAME = re.compile(
 
 
 class Reference(Struct, frozen=True):
+    """An image's name, parsed."""
+
     shown: str  # as written, with a protocol and without secrets
     key: str  # the same for every spelling of one image
     source: str  # what to pull, or the path of a local image

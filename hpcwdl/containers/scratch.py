@@ -11,7 +11,7 @@ LONGEST_INHERITED = 50  # a socket's whole path must fit in about 100 bytes
 
 
 class Scratch:
-    """The folder, and the numbered ones in it that shards and containers get."""
+    """An element's folder on scratch, with the numbered ones in it that shards and containers get."""
 
     def __init__(self, setting: str | None) -> None:
         base = _base(setting)

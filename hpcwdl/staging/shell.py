@@ -29,7 +29,7 @@ _KEYWORDS = frozenset(
 
 
 class Listener(Protocol):
-    """What is told of a script's commands."""
+    """Receives the commands that `Script` finds."""
 
     cwd: str
 
@@ -43,7 +43,7 @@ class Listener(Protocol):
 
 
 class Script:
-    """One pass over a text."""
+    """Reads a shell script once, and tells a listener of each command in it."""
 
     def __init__(self, text: str, variables: Mapping[str, list[str]], listener: Listener) -> None:
         self._text = text

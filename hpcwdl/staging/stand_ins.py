@@ -25,7 +25,7 @@ Way = Literal["link", "hard link", "copy"]
 
 
 class StandIns:
-    """Makes them, and knows afterwards which the command has left as they were."""
+    """Makes the links and copies of a shard's inputs, and tells afterwards which are unchanged."""
 
     def __init__(
         self, folder: str, on_host: bool, mode: str | None, effects: Callable[[str], Effect]
