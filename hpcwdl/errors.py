@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from enum import Enum
 
+_KEYS_NAMED = 5
 PROBLEMS_SHOWN = 200
 
 
@@ -62,3 +63,14 @@ def did_you_mean(word: str, known: Sequence[str]) -> str:
     """A suffix for a message that suggests the nearest known word, or nothing."""
     near = get_close_matches(word, known, n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def refuse_shards(reasons: dict[str, str]) -> None:
+    """Raises BadInput with a line for each of the reasons, which are given by key."""
+    problems, keys_of = Problems(), dict[str, list[str]]()
+    for key, reason in reasons.items():
+        keys_of.setdefault(reason, []).append(key)
+    for reason, keys in keys_of.items():
+        more = f" and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else ""
+        problems.add(f"{', '.join(keys[:_KEYS_NAMED])}{more}: {reason}")
+    problems.raise_any()

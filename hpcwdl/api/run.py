@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from hpcwdl.api import view
 from hpcwdl.api.documents import PathLike, ignore
 from hpcwdl.api.edits import notice_of_edits
 from hpcwdl.api.options import read_memory, read_only, read_time
-from hpcwdl.engine import control, view
+from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
 from hpcwdl.engine.helper_job import wake_helper

@@ -59,7 +59,7 @@ class Context:
 
     def recall_cluster(self) -> Cluster | None:
         """As it was last described to any process."""
-        with suppress(OSError, Damaged):
+        with log.tolerating("read the cluster's description", OSError, Damaged), suppress(FileNotFoundError):
             return read_record(self.run.cluster, Cluster)
         return None
 
@@ -98,12 +98,8 @@ class Context:
         if own and own.name != here.name and not in_its_job:
             return f"it belongs to the cluster {own.name}, and this is {here.name}"
         # A run that has no jobs may follow its cluster to a new controller.
-        if (
-            own
-            and own.controller not in ("", here.controller)
-            and state.jobs
-            and not (state.outcome or in_its_job)
-        ):
+        moved = own and own.controller not in ("", here.controller)
+        if own and moved and state.jobs and not (state.outcome or in_its_job):
             mark = f"{JOB_MARK}{self.info.token}-"
             if not any(mark in row.job.name for row in self.scheduler.poll()):
                 return f"it belongs to the cluster at {own.controller}, and this is {here.controller}"

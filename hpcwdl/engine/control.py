@@ -10,7 +10,7 @@ from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy, drive
 from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Launch, Wait, Watch
-from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, Problems, ShardError
+from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, ShardError, refuse_shards
 from hpcwdl.model import Shard
 from hpcwdl.report.status import Status
 from hpcwdl.site.placement import override
@@ -19,8 +19,6 @@ from hpcwdl.store.files import publish_record, read_tail
 from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
 from hpcwdl.units import show_ranges
-
-_KEYS_NAMED = 5
 
 
 class NothingSubmitted(BadInput):
@@ -87,12 +85,12 @@ def _validate(engine: Engine, foreseen: Sequence[Shard]) -> None:
     _require_places(engine, foreseen, Tries())
     engine.ready.pull(timing.STEP)
     failures = ((key, failed.failure) for key, failed in state.failed.items())
-    _refuse({key: failure.reason for key, failure in failures if failure.error_type is ErrorType.SUBMIT})
+    refuse_shards({key: each.reason for key, each in failures if each.error_type is ErrorType.SUBMIT})
     engine.transaction.commit()
     # Here there is a network, which the helper job that meets these calls may lack.
     for shard in (later for later in foreseen if later.call not in state.calls):
         try:
-            engine.enqueuer.obtain_images(override(context.site, shard))
+            engine.enqueuer.images.obtain(override(context.site, shard))
         except ShardError as error:
             context.notify(f"{shard.call} will fail unless this is mended: {error}")
 
@@ -104,17 +102,7 @@ def _require_places(engine: Engine, shards: Sequence[Shard], tries: Tries) -> No
             engine.enqueuer.place(tries.applied_to(override(engine.context.site, shard)), tries)
         except ShardError as error:
             reasons[shard.key] = str(error)
-    _refuse(reasons)
-
-
-def _refuse(reasons: dict[str, str]) -> None:
-    problems, keys_of = Problems(), dict[str, list[str]]()
-    for key, reason in reasons.items():
-        keys_of.setdefault(reason, []).append(key)
-    for reason, keys in keys_of.items():
-        more = f" and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else ""
-        problems.add(f"{', '.join(keys[:_KEYS_NAMED])}{more}: {reason}")
-    problems.raise_any()
+    refuse_shards(reasons)
 
 
 def _submit_first_arrays(engine: Engine) -> None:

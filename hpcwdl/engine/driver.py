@@ -159,11 +159,8 @@ class Engine:
     def _needs_explaining(self, departures: list[journal.Left]) -> bool:
         """An element's leaving is worth a query only if it was in trouble, or shards wait for its place."""
         waits = self.jobs.short or any(queue.halted and queue.waiting for queue in self.state.queues.values())
-        return (
-            waits
-            or any(left.troubled for left in departures)
-            or bool(self.state.open and not self.is_at_work)
-        )
+        deserted = bool(self.state.open and not self.is_at_work)
+        return waits or deserted or any(left.troubled for left in departures)
 
     def poll(self) -> None:
         """Ask the scheduler, and reconcile the state with its answer."""

@@ -1,40 +1,33 @@
 """Makes a ready shard into a ticket in the queue for its placement, unless it can be reused or cannot run."""
 
 import os
-import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from hpcwdl import log
 from hpcwdl.cache.repair import Repair
 from hpcwdl.cache.reruns import Reruns
+from hpcwdl.containers.run_images import RunImages
 from hpcwdl.engine import retry
 from hpcwdl.engine.context import Context
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import CustomError, Failure, Image, Request, Shard
+from hpcwdl.report.causes import find_custom_error
 from hpcwdl.report.error_json import error_entry
 from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import run_secrets
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import cluster_retries, override
-from hpcwdl.site.settings import Containers
 from hpcwdl.store import ledger
-from hpcwdl.store.files import mark, publish_record, read_tail
-from hpcwdl.store.folder import ShardFolder, shard_name
+from hpcwdl.store.files import mark, publish_record
+from hpcwdl.store.folder import shard_name
 from hpcwdl.store.queue import Ticket, Tries
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
 
 if TYPE_CHECKING:
     from hpcwdl.cache.reuse import Reuse
-    from hpcwdl.containers.images import ImageStore
-
-_SEARCHED_LOG_BYTES = 32 << 20
-_QUOTED_CHARACTERS = 500
 
 
 class Enqueuer:
@@ -44,8 +37,10 @@ class Enqueuer:
         self._context = context
         self._transaction, self._state = transaction, transaction.state
         self._told_of_clamping: set[str] = set()
+        facts = context.site, context.environment, context.notify
+        self.images = RunImages(*facts, uses=context.info.containers, rehearsal=context.rehearsal)
         self.reruns = Reruns(context.run, context.notify)
-        self.repair = Repair(transaction, context.info, self.reruns, self._images_at_hand)
+        self.repair = Repair(transaction, context.info, self.reruns, self.images.at_hand)
 
     def admit(self, shard: Shard, digest: str) -> bool:
         """False if an earlier run's result stands in for it, or if it lacks a file that is made again."""
@@ -56,7 +51,7 @@ class Enqueuer:
             if shard.problem:
                 raise ShardError(shard.problem.error_type, shard.problem.reason)
             placement = self.place(shard, tries)
-            ticket = make_ticket(shard, digest, tries, self.obtain_images(shard), asked)
+            ticket = make_ticket(shard, digest, tries, self.images.obtain(shard), asked)
         except ShardError as error:
             self._fail(ledger.Failed(shard, Failure(error.error_type, str(error)), tries))
             return True
@@ -106,7 +101,7 @@ class Enqueuer:
         failed = retry.failure_record(ticket, verdict) if verdict.failure else None
         if failed and custom_errors and failed.failure.error_type is not ErrorType.CANCELLED:
             errors = [*custom_errors(ticket.shard), *context.site.custom_errors]
-            if found := _find_custom_error(context.run.shard(ticket.folder), errors):
+            if found := find_custom_error(context.run.shard(ticket.folder), errors):
                 failed.label = found[0]
                 failed.failure = Failure(failed.failure.error_type, found[1] or failed.failure.reason)
         again = self._next_ticket(ticket, verdict)
@@ -160,35 +155,6 @@ class Enqueuer:
             mark(folder.stderr)
             publish_record(folder.error, error_entry(run, self._context.info, failed, whole_inputs=False))
 
-    def obtain_images(self, shard: Shard) -> tuple[Image, ...]:
-        if not shard.images or not self._context.info.containers:
-            return ()
-        if self._context.rehearsal:
-            # One that would have to be pulled is no earlier run's.
-            return self._images_at_hand(shard) or tuple(Image(names[0], "") for names in shard.images)
-        return tuple(map(self._images.obtain, shard.images))
-
-    def _images_at_hand(self, shard: Shard) -> tuple[Image, ...]:
-        """None if one would have to be pulled."""
-        shard = override(self._context.site, shard)
-        if shard.images and self._context.info.containers:
-            with suppress(ShardError):
-                return tuple(map(self._images_offline.obtain, shard.images))
-        return ()
-
-    @cached_property
-    def _images(self) -> "ImageStore":
-        return self._image_store(self._context.site.containers)
-
-    @cached_property
-    def _images_offline(self) -> "ImageStore":
-        return self._image_store(replace(self._context.site.containers, offline=True))
-
-    def _image_store(self, settings: Containers) -> "ImageStore":
-        from hpcwdl.containers.images import ImageStore
-
-        return ImageStore(settings, self._context.environment, self._context.notify)
-
     @cached_property
     def _reuse(self) -> "Reuse":
         from hpcwdl.cache.reuse import Reuse
@@ -204,14 +170,3 @@ def make_ticket(
 ) -> Ticket:
     folder = shard_name(shard.call, shard.index, tries.serial)
     return Ticket(shard, digest, folder, tries, images, None if asked == shard.request else asked)
-
-
-def _find_custom_error(folder: ShardFolder, errors: Iterable[CustomError]) -> tuple[str, str] | None:
-    """The type of the first one whose pattern is in the logs, and the text that matched."""
-    logs = None
-    for error in errors:
-        logs = logs or [read_tail(path, _SEARCHED_LOG_BYTES) for path in (folder.stderr, folder.stdout)]
-        for text in logs:
-            if found := re.search(error.pattern, text, re.MULTILINE if error.multiline else 0):
-                return error.error_type, " ".join(found[0][:_QUOTED_CHARACTERS].split())
-    return None

@@ -1,18 +1,18 @@
 """Ends a run: its result file, the notify command, and what it leaves in the queue and on disk."""
 
 import os
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
-from hpcwdl import log, timing
+from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.ready import ReadyShards
 from hpcwdl.errors import ErrorType
-from hpcwdl.report.error_json import error_document, run_reason
+from hpcwdl.report.error_json import error_document
+from hpcwdl.report.notify import run_notify_command
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark
 from hpcwdl.store.state import RunState
@@ -59,9 +59,10 @@ def tidy_up(
     context: Context, transaction: Transaction, own_job: int | None, commit: Callable[[], None]
 ) -> None:
     """Once the end is committed. Safe to repeat; the helper job stays until the end has been announced."""
-    state = transaction.state
-    if mark(context.run.announced(state.epoch)) and context.site.notify:
-        _run_notify_command(context, state)
+    state, command = transaction.state, context.site.notify
+    is_due = mark(context.run.announced(state.epoch)) and command
+    if is_due and (problem := run_notify_command(command, context.environment, context.info, state)):
+        context.notify(problem)
     for job in state.helper_jobs():
         if job.number != own_job:
             transaction.decide(ledger.Closed(job.number))
@@ -70,27 +71,3 @@ def tidy_up(
         # Last, since cron takes the tidying up for unfinished while the file is there.
         with suppress(FileNotFoundError):
             os.unlink(context.run.environment)
-
-
-def _run_notify_command(context: Context, state: RunState) -> None:
-    facts = {
-        "HPCWDL_RUN": context.run.path,
-        "HPCWDL_RUN_ID": context.info.id,
-        "HPCWDL_STATE": str(state.outcome),
-        "HPCWDL_REASON": "" if state.outcome == "succeeded" else run_reason(context.info, state),
-    }
-    log.note(f"running the notify command {context.site.notify[0]}")
-    try:
-        subprocess.run(
-            context.site.notify,
-            env=context.environment | facts,
-            cwd=context.run.path,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            timeout=timing.NOTIFY_TIMEOUT,
-            check=True,
-        )
-    except subprocess.SubprocessError:
-        context.notify(f"the notify command {context.site.notify[0]} failed or did not end in time")
-    except OSError as error:
-        context.notify(f"the notify command cannot be started: {error}")

@@ -85,7 +85,11 @@ class Helper(Policy):
     def stays(self, engine: Engine) -> bool:
         now = engine.now()
         if engine.poller.unreachable or engine.has_unconfirmed:
-            return self._has_time or not pending_helper(engine.state)
+            if not pending_helper(engine.state):
+                # A controller that is back may soon stop this job for its time, with no other to follow.
+                engine.poller.due = min(engine.poller.due, now + timing.RETRY_PAUSE)
+                return True
+            return self._has_time
         soon = engine.due < now + timing.HELPER_STAY and not (engine.blocked or engine.jobs.held_up)
         # With no element running, this job may be what keeps them from starting.
         busy = engine.results_matter and now - engine.heard < timing.HELPER_STAY and engine.is_at_work

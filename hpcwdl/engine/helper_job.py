@@ -34,16 +34,10 @@ def next_start(state: RunState, answer: Answer, now: float, *, due: float, is_he
         return Start(delay=math.ceil(max(0, due - now)))
     at_work = []
     for job in state.arrays():
-        running = {
-            row.index: row.running_for for row in answer.rows.get(job.number, ()) if row.phase == "running"
-        }
+        rows = answer.rows.get(job.number, ())
+        began = {row.index: answer.time - row.running_for for row in rows if row.phase == "running"}
         for job_id, index, _ in map(split_element_name, job.alive()):
-            seconds = (
-                running.get(index, 0)
-                + now
-                - (answer.time if index in running else max(answer.time, job.since))
-            )
-            at_work.append((seconds, f"{job_id}_{index}"))
+            at_work.append((now - began.get(index, max(answer.time, job.since)), f"{job_id}_{index}"))
     if at_work:
         # Slurm has no timer that can stand beside a dependency, but for one that counts from a job's start.
         ids = tuple(job.id for job in state.arrays() if job.id and answer.live(job))[:_MOST_DEPENDENCIES]

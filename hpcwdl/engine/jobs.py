@@ -53,22 +53,18 @@ class Jobs:
         self.rehearsed: list[Script] = []
 
     def submit_arrays(self, *, not_before: float, gather: bool) -> None:
-        state, deadline = (
-            self._state,
-            self._now() + (timing.DRY_RUN if self._context.rehearsal else timing.STEP),
-        )
+        state = self._state
+        deadline = self._now() + (timing.DRY_RUN if self._context.rehearsal else timing.STEP)
         self.due, self.short, self.held_up = math.inf, False, None
         gather &= any(queue.started for queue in state.queues.values())
         earlier, self._wanting_since = self._wanting_since, {}
         for queue, wanted in list(submission.wanting_queues(state, self._poller.answer)):
             since = self._wanting_since[queue.number] = earlier.get(queue.number, self._now())
-            gathered = (
-                submission.gathered_at(queue, since) if gather and wanted < self.limits.array_size else 0
-            )
-            if self._now() >= (due := max(not_before, gathered, self._full_until)):
-                wanted = self._fill(
-                    queue, min(wanted, len(queue.waiting) - len(self.passed_over(queue))), deadline
-                )
+            gathers = gather and wanted < self.limits.array_size
+            due = max(not_before, self._full_until, submission.gathered_at(queue, since) if gathers else 0)
+            if self._now() >= due:
+                unclaimed = len(queue.waiting) - len(self.passed_over(queue))
+                wanted = self._fill(queue, min(wanted, unclaimed), deadline)
             else:
                 self.due = min(self.due, due)
                 self.held_up = self._refusal if due == self._full_until else self.held_up
@@ -88,29 +84,20 @@ class Jobs:
 
     def _fill(self, queue: QueueState, wanted: int, deadline: float) -> int:
         """Returns how many are still wanted."""
-        while (
-            wanted > 0 and not (queue.halted or self._poller.unreachable) and self._now() >= self._full_until
-        ):
+        while wanted > 0 and not (queue.halted or self._poller.unreachable or self._now() < self._full_until):
             if self._now() > deadline:
                 self.due = self._now()
                 break
-            size, throttle = submission.array_size(
-                self._state, self._poller.answer, self.limits, queue, wanted
-            )
-            if size <= 0:
-                break
-            facts = self._state, self._poller.answer, self.limits, queue.placement.partition
-            if (
-                size := int(
-                    min(size, submission.room(*facts, as_helper=self._own_job is not None), self._fits)
-                )
-            ) <= 0:
-                self.held_up = self._refusal
+            facts = self._state, self._poller.answer, self.limits
+            size, throttle = submission.array_size(*facts, queue, wanted)
+            room = submission.room(*facts, queue.placement.partition, as_helper=self._own_job is not None)
+            if size <= 0 or room <= 0:
+                self.held_up = self._refusal if size > 0 else self.held_up
                 break
             if self.needs_fresh_count:
                 self.due = self._poller.due = self._now()
                 break
-            wanted -= self._submit_array(queue, size, throttle)
+            wanted -= self._submit_array(queue, int(min(size, room, self._fits)), throttle)
         return wanted
 
     @property
@@ -133,13 +120,9 @@ class Jobs:
         folder = context.run.job(state.job_count)
         job = Job(name, folder.script, folder.path, queue.placement, size, throttle, avoid_nodes=avoid)
         why = f"{size:,} elements for {len(queue.waiting):,} waiting shards of queue {queue.number}"
+        intent = ledger.Submitting(state.job_count, name, queue.number, size, throttle, home)
         try:
-            self._submit(
-                ledger.Submitting(state.job_count, name, queue.number, size, throttle, home),
-                job,
-                why,
-                manifest,
-            )
+            self._submit(intent, job, why, manifest)
         except Refused as error:
             halted = ledger.Halted(queue.number, Failure(ErrorType.SUBMIT, str(error)))
             self._transaction.decide(halted, f"queue {queue.number} gets no more arrays: {error}")
@@ -167,10 +150,8 @@ class Jobs:
     def _submit(self, intent: ledger.Submitting, job: Job, why: str, manifest: Manifest | None) -> None:
         context, transaction, folder = self._context, self._transaction, self._context.run.job(intent.job)
         script, intent.booted = self._render(intent, job), context.cluster.booted
-        last = max(
-            (each.since for each in self._state.jobs.values() if each.phase is Phase.QUEUED),
-            default=-math.inf,
-        )
+        queued = (each.since for each in self._state.jobs.values() if each.phase is Phase.QUEUED)
+        last = max(queued, default=-math.inf)
         time.sleep(max(0, last + context.site.limits.submit_interval - self._now()) * (not context.rehearsal))
         transaction.decide(intent, f"submitting {job.name}: {why}")
         transaction.commit()
@@ -217,11 +198,8 @@ class Jobs:
             if job.phase is Phase.QUEUED and not state.stopped:
                 continue
             folder, is_array = self._context.run.job(job.number), job.intent.queue is not None
-            phases = (
-                {row.phase for row in answer.rows.get(job.number, ())}
-                if job.number < answer.job_count
-                else {"pending"}
-            )
+            rows, is_newer = answer.rows.get(job.number, ()), job.number >= answer.job_count
+            phases = {"pending"} if is_newer else {row.phase for row in rows}
             if job.number != self._own_job and (job.phase is Phase.CLOSED or (state.stopped and is_array)):
                 if is_array and self._is_new("closed", job.number):
                     with suppress(FileNotFoundError):  # it was refused

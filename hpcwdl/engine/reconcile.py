@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from hpcwdl import timing
 from hpcwdl.engine.poller import Answer, Evidence, begun_indexes
-from hpcwdl.engine.retry import explain
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
+from hpcwdl.report.causes import explain
 from hpcwdl.scheduler.protocol import Ending, JobState
 from hpcwdl.site.placement import cluster_retries
 from hpcwdl.site.settings import Site

@@ -3,7 +3,6 @@
 Nothing here changes anything.
 """
 
-import math
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
@@ -11,11 +10,11 @@ from msgspec.structs import replace
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Shard
+from hpcwdl.report.causes import explain
 from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store import ledger
 from hpcwdl.store.queue import Ticket, Tries
 from hpcwdl.store.state import ElementState, Notice, OpenAttempt, QueueState, RunState, TrackedJob
-from hpcwdl.units import GIB, MIB, show_duration, show_size
 
 CLUSTER_FAULTS = (ErrorType.PREEMPTED, ErrorType.NODE_FAILURE, ErrorType.LOST)
 _NEVER_RETRIED = (ErrorType.CANCELLED, ErrorType.SUBMIT)
@@ -112,26 +111,3 @@ def failure_record(ticket: Ticket, verdict: Verdict) -> ledger.Failed:
 
 def _time_limit(placement: Placement, element: ElementState) -> int | None:
     return placement.time or (element.allocation.time_limit if element.allocation else None)
-
-
-def explain(ending: Ending, memory: int, time: int | None, node: str = "") -> Failure:
-    where = f" on {node}" if node else ""
-    match ending.cause:
-        case ErrorType.OUT_OF_MEMORY:
-            more = f"{math.ceil(2 * memory / GIB)}G" if 2 * memory >= GIB else f"{2 * memory // MIB}M"
-            reason = f"used more than its {show_size(memory)}; resubmit with --memory {more}"
-        case ErrorType.TIMEOUT if time:
-            more = show_duration(2 * time)
-            reason = f"ran past its time limit of {show_duration(time)}; resubmit with --time {more}"
-        case ErrorType.TIMEOUT:
-            reason = "ran past its time limit; resubmit with a longer --time"
-        case ErrorType.PREEMPTED:
-            reason = "was preempted by a job of higher priority; resubmit, perhaps with another --partition"
-        case ErrorType.NODE_FAILURE:
-            reason = f"its node{f' {node}' if node else ''} failed; resubmit to run it again"
-        case ErrorType.CANCELLED:
-            reason = "its job was cancelled; resubmit to run it again"
-        case _:
-            detail = f" ({ending.detail})" if ending.detail else ""
-            reason = f"its job{where} ended without a result{detail}; resubmit to run it again"
-    return Failure(ending.cause or ErrorType.LOST, reason)

@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
+from hpcwdl import log
 from hpcwdl.errors import ErrorType
 from hpcwdl.scheduler.machine import ProcessId, Share
 from hpcwdl.scheduler.protocol import Ending, JobRef, JobState
@@ -86,7 +87,7 @@ class LocalJob:
     def add(self, event: Started | Ended) -> None:
         self._apply(event)
         self.changed = time.time()
-        with suppress(OSError):  # on a full disk the driver still knows
+        with log.tolerating("record a local job", OSError):  # the driver still knows
             _append(self.path, event)
 
     def cancel(self, pending_only: bool) -> None:
@@ -110,8 +111,8 @@ class LocalJob:
     def note_stop(self, index: int, cause: str = "") -> None:
         """In Slurm's wording, so that one reader serves both."""
         words = f"JOB {self.job.id}_{index} ON local CANCELLED AT {time.strftime('%Y-%m-%dT%H:%M:%S')}"
-        with suppress(OSError), open(self.log(index), "a") as log:
-            print("***", *filter(None, [words, cause]), "***", file=log)
+        with suppress(OSError), open(self.log(index), "a") as stream:
+            print("***", *filter(None, [words, cause]), "***", file=stream)
 
     def states(self) -> Iterator[JobState]:
         node = os.uname().nodename

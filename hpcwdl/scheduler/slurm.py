@@ -3,11 +3,10 @@
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from hpcwdl import timing
+from hpcwdl import log, timing
 from hpcwdl.scheduler.commands import Commands
 from hpcwdl.scheduler.endings import read_ending
 from hpcwdl.scheduler.environment import scrub
@@ -90,7 +89,7 @@ class Slurm(Commands):
         associations: list[Record] = []
         grants: list[Record] = []
         qos: list[Record] = []
-        with suppress(Unreachable):  # what stays unknown, sbatch will tell
+        with log.tolerating("read your limits", Unreachable):  # sbatch will tell what stays unknown
             text = self.ask("scontrol", "show", "assoc_mgr", "flags=assoc", f"users={user}")
             associations = parse_records(text, "ClusterName")
             qos = self._table("qos", QOS_COLUMNS)

@@ -4,7 +4,6 @@ The bell only saves a reader from opening every journal. NFS may lose a ring, so
 """
 
 import os
-from contextlib import suppress
 
 import msgspec
 from msgspec import Struct, field
@@ -119,8 +118,10 @@ def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[An
     records = []
     for line in lines:
         # A write that a full disk cut short; the writer has said it again, or died.
-        with suppress(msgspec.DecodeError):
+        try:
             records.append(_decode(line))
+        except msgspec.DecodeError as error:
+            log.note(f"passing over a line of {job.journal(element)}: {error}")
     return records, offset
 
 

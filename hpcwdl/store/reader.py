@@ -112,7 +112,8 @@ class RunReader:
         publish(self.run.snapshot, b"".join([sizes, header, plan]))
 
     def _load_snapshot(self) -> None:
-        with suppress(OSError, msgspec.DecodeError):  # the ledger and the journals have it all
+        # The ledger and the journals have it all.
+        with log.tolerating("use the snapshot", OSError, msgspec.DecodeError), suppress(FileNotFoundError):
             content = memoryview(read_bytes(self.run.snapshot))
             split, plan_size = 16 + int.from_bytes(content[:8], "big"), int.from_bytes(content[8:16], "big")
             header = msgspec.msgpack.decode(content[16:split], type=_Header)

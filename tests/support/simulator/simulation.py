@@ -14,8 +14,9 @@ from support.simulator.workflow import Worker
 from support.simulator.world import Process
 
 from hpcwdl import boot, liveness, timing
+from hpcwdl.api import view
 from hpcwdl.containers import launcher
-from hpcwdl.engine import background, context, control, helper, policies, ready, view
+from hpcwdl.engine import background, context, control, helper, policies, ready
 from hpcwdl.engine.driver import drive
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation

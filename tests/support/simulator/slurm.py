@@ -278,7 +278,14 @@ class SimulatedSlurm:
             )
         )
         if limit := job.spec.placement.time:
-            world.after(limit + 30 * world.random.random(), self.stop, element, "TIMEOUT")
+            world.after(limit + 30 * world.random.random(), self._time_out, element)
+
+    def _time_out(self, element):
+        """The controller checks time limits every 30 seconds, and only while it is up."""
+        if (wait := self.down_until + 30 - self._world.now) > 0 and not element.ending:
+            self._world.after(wait, self._time_out, element)
+        else:
+            self.stop(element, "TIMEOUT")
 
     def _end(self, element, status):
         job, now = element.job, self._world.now
