@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hpcwdl.engine import reconcile, retry
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.finish import outcome_without_outputs
 from hpcwdl.engine.helper_job import MOST_DEATHS
 from hpcwdl.engine.poller import Answer, Evidence, ask
 from hpcwdl.errors import ErrorType, HpcwdlError
@@ -73,7 +74,10 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
                 state.queues[number], position, Failure(ErrorType.CANCELLED, state.stopped.reason)
             )
             unsaved.decide(retry.failure_record(unsaved.reader.ticket(number, position), verdict))
-        unsaved.decide(ledger.Ended("cancelled" if state.stopped.cancelled else "failed"))
+    # Only the plan could tell what a success has made ready.
+    more_may_follow = state.open or (state.successes and context.info.chained)
+    if state.stopped or (state.cancels and state.failed and not more_may_follow):
+        unsaved.decide(ledger.Ended(outcome_without_outputs(state)))
 
 
 def _why_deserted(state: RunState, stuck: list[JobState]) -> str:

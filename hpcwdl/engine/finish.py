@@ -30,7 +30,7 @@ def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -
     elif outputs is not None:
         transaction.decide(ledger.Ended("succeeded"), "the run has succeeded")
         return transaction.publish(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
-    outcome = _outcome_without_outputs(state)
+    outcome = outcome_without_outputs(state)
     transaction.decide(ledger.Ended(outcome), f"the run has ended, {outcome}: nothing more can run")
     ready.plan.stopped(lambda: msgspec.json.decode(b"".join(error_document(run, info, state))))
     return transaction.publish(run.error, error_document(run, info, state))
@@ -49,7 +49,7 @@ def _missing_outputs(context: Context, ready: ReadyShards, state: RunState) -> l
     return missing
 
 
-def _outcome_without_outputs(state: RunState) -> ledger.Outcome:
+def outcome_without_outputs(state: RunState) -> ledger.Outcome:
     causes = {failed.failure.error_type for failed in state.failed.values()}
     only_cancelled = causes == {ErrorType.CANCELLED} and not state.faults
     return "cancelled" if (state.stopped.cancelled if state.stopped else only_cancelled) else "failed"

@@ -11,7 +11,11 @@ task t {
   input { Int cpus  File? given }
   command <<<
     echo ~{wdl.runtime.cpu} $HPCWDL_CPU ${CUDA_VISIBLE_DEVICES:-none}
-    cat /dev/null ~{"'" + given + "'"}
+    given=$(cat <<'END'
+    ~{given}
+    END
+    )
+    [ -z "$given" ] || cat "$given"
   >>>
   runtime { cpu: cpus  memory: "100 MB" }
   output { String said = read_string(stdout()) }

@@ -38,11 +38,18 @@ def test_looking_at_a_deserted_run_changes_nothing(hpcwdl, slurm, trial, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["other", "lab"])
-def test_another_cluster_only_looks(hpcwdl, slurm, make_cluster, trial, name):
+def test_another_cluster_only_looks(hpcwdl, slurm, make_cluster, trial, tmp_path, name):
+    def log_in_to(cluster):
+        """Each cluster's login nodes have its slurm.conf at the same path."""
+        (conf := tmp_path / "slurm.conf").unlink(missing_ok=True)
+        conf.symlink_to(cluster.conf)
+        hpcwdl.env["SLURM_CONF"] = str(conf)
+
+    log_in_to(slurm)
     hpcwdl(*trial.write(2, WAITS, chained=True, site=NO_HELPER))
     trial.await_starts(2)
     other = make_cluster(f"ClusterName={name}")
-    hpcwdl.on(other)
+    log_in_to(other)
     status = json.loads(hpcwdl("status", trial.run, "--json").stdout)
     assert status["state"] == "running" and "belongs to the cluster" in status["notes"][0]
     before = contents(trial.run / "state/ledger")
@@ -50,9 +57,10 @@ def test_another_cluster_only_looks(hpcwdl, slurm, make_cluster, trial, name):
     for command in ("cancel", "resubmit"):
         assert "belongs to the cluster" in hpcwdl(command, trial.run, check=2).stderr
     watching = hpcwdl.popen("wait", trial.run)
+    assert "only watching" in watching.stderr.readline()
     assert contents(trial.run / "state/ledger") == before
     trial.release()
-    hpcwdl.on(slurm)
+    log_in_to(slurm)
     hpcwdl("wait", trial.run)
     assert (trial.said(), trial.starts().total(), watching.wait(30)) == (numbers(2, "!"), 2, 0)
     assert not other.jobs(states="all")
@@ -60,7 +68,7 @@ def test_another_cluster_only_looks(hpcwdl, slurm, make_cluster, trial, name):
 
 def test_the_log_tells_what_was_asked_and_decided_and_keeps_no_secret(hpcwdl, slurm, trial):
     hpcwdl.env["SERVICE_TOKEN"] = secret = os.urandom(16).hex()
-    command = "echo denied $SERVICE_TOKEN >&2; [ $HPCWDL_ATTEMPT = 1 ]"
+    command = "echo denied $SERVICE_TOKEN >&2; [ $HPCWDL_ATTEMPT = 1 ] || exit 1"
     site = '[[custom_errors]]\nerror_type = "Denied"\npattern = "denied .*"\n'
     shown = hpcwdl(*trial.write(1, command, "maxRetries: 1", site=site), "--wait", "--verbose").stderr
     log = (trial.run / "engine.log").read_text()
