@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
 from hpcwdl.errors import ShardError
+from hpcwdl.json_values import map_texts
 from hpcwdl.store.folder import ShardFolder
 
 if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
@@ -78,16 +79,12 @@ def mask(value: "Json", secrets: Iterable[str]) -> "Json":
     """A text, or every text in a JSON value, with the secrets replaced."""
     ordered = sorted(secrets, key=len, reverse=True)
 
-    def within(item: "Json") -> "Json":
-        if isinstance(item, str):
-            for secret in ordered:
-                item = item.replace(secret, MASK)
-            return item
-        if isinstance(item, list):
-            return [within(member) for member in item]
-        return {key: within(member) for key, member in item.items()} if isinstance(item, dict) else item
+    def masked(text: str) -> str:
+        for secret in ordered:
+            text = text.replace(secret, MASK)
+        return text
 
-    return within(value) if ordered else value
+    return map_texts(value, masked) if ordered else value
 
 
 def copy_masked(source: BinaryIO, target: BinaryIO, secrets: Iterable[str]) -> None:

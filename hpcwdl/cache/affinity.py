@@ -1,12 +1,12 @@
 """Estimating how many of an earlier run's results a new run can take, before its plan has unfolded."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from hpcwdl.cache.finished_run import FinishedRun
+from hpcwdl.json_values import leaves_of
 from hpcwdl.model import Json
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
@@ -19,7 +19,7 @@ def submitted_values(run: RunFolder) -> set[Json]:
     for name, path, _ in entries(run.documents, None):
         if name.endswith((".json", ".jsonl")) and os.path.basename(name) != "manifest.json":
             with suppress(OSError, msgspec.DecodeError):
-                found.update(_leaves(msgspec.json.Decoder().decode_lines(read_bytes(path))))
+                found.update(leaves_of(msgspec.json.Decoder().decode_lines(read_bytes(path))))
     return found
 
 
@@ -29,15 +29,7 @@ def likely_reusable(source: FinishedRun, wanted: set[Json]) -> int:
     others = {value for value in submitted_values(source.run) - wanted if not identities.is_own(str(value))}
     unwanted: set[str] = set()  # the folders of the remaining results
     for result in source.results.values() if others else ():
-        values = _leaves(result.ticket.shard.inputs)
+        values = leaves_of(result.ticket.shard.inputs)
         if any(value in others or identities.shard_of(str(value)) in unwanted for value in values):
             unwanted.add(result.ticket.folder)
     return len(source.results) - len(unwanted)
-
-
-def _leaves(value: Json) -> Iterator[Json]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value

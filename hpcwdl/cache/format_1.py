@@ -22,10 +22,11 @@ from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Description, Given
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
+from hpcwdl.paths import lineage
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.ledger import Result
-from hpcwdl.store.stamps import ANYWHERE, Stamp, entries, lineage
+from hpcwdl.store.stamps import ANYWHERE, Stamp, entries
 from hpcwdl.store.values import digest, reference, unstow
 from hpcwdl.transfer.downloads import version_of_copy
 from hpcwdl.transfer.fetch import adopt, copy_of

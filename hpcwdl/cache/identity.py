@@ -10,6 +10,7 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
+from hpcwdl.json_values import texts_in
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import SHARD_NAME, RunFolder
 from hpcwdl.store.info import RunInfo
@@ -85,16 +86,8 @@ class Identities:
             text = os.fsdecode(read_bytes(f"{self.run.written}/{name}"))
         except FileNotFoundError:
             return name, []
-        fields = _strings(json.loads(text)) if name.endswith(".json") else re.split(r"[\t\n]", text)
+        fields = texts_in(json.loads(text)) if name.endswith(".json") else re.split(r"[\t\n]", text)
         paths = [field for field in fields if field.startswith("/")]
         paths += [word for field in fields if "/" in field for word in _WORDS.findall(field)]
         paths = list(dict.fromkeys([*paths, *self.named_in_written(text)]))
         return digest(os.fsencode(self.neutral(text))), paths
-
-
-def _strings(value: object) -> list[str]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return [text for item in value for text in _strings(item)]
-    return [value] if isinstance(value, str) else []

@@ -12,11 +12,12 @@ from hpcwdl.cache.finished_run import FinishedRun
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
+from hpcwdl.paths import lineage
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.ledger import Result
-from hpcwdl.store.stamps import entries, lineage
+from hpcwdl.store.stamps import entries
 from hpcwdl.store.values import reference, unstow
 
 FOLLOWS = "an input comes from a shard that runs again"

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hpcwdl.cache import mentions
 from hpcwdl.cache.finished_run import Condition, FinishedRun
+from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.store import ledger
 from hpcwdl.store.files import publish, unique_name
@@ -156,12 +157,9 @@ class Takeover:
         return dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
 
     def _moved(self, value: Json) -> Json:
-        if isinstance(value, list):
-            return [self._moved(item) for item in value]
-        if isinstance(value, dict):
-            return {self._moved(key): self._moved(item) for key, item in value.items()}
-        if not isinstance(value, str):
-            return value
+        return map_texts(value, self._moved_text, keys=True)
+
+    def _moved_text(self, value: str) -> str:
         if (new := mentions.relocated(self._identities, value, self._run.path, self._relocate)) is None:
             raise Miss("an output's value is a path in the earlier run that this one has no counterpart of")
         return new

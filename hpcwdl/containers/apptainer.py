@@ -28,9 +28,10 @@ from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
 from hpcwdl.containers.shard_mount import CALL, ShardMount
 from hpcwdl.containers.sif import recorded_config
 from hpcwdl.containers.tracing import Listings
-from hpcwdl.containers.view import View, lineage
+from hpcwdl.containers.view import View
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image, NodeSettings
+from hpcwdl.paths import lineage
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder, ShardFolder
 

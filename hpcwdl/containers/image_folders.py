@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from hpcwdl.attempt import Mount
-from hpcwdl.containers.view import lineage
+from hpcwdl.paths import lineage
 
 # Prints a word for each argument, then the container's mounts. It needs no program but the shell.
 _SURVEY = """for path; do

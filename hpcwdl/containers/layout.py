@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from hpcwdl.attempt import Mount
 from hpcwdl.containers.scratch import empty, remove
-from hpcwdl.containers.view import HOST_TMP, View, lineage
+from hpcwdl.containers.view import HOST_TMP, View
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.paths import lineage
 from hpcwdl.store.files import mark, read_bytes
 
 HOME = "/hpcwdl/home"  # not the user's own path, where inputs or the image's files may be

@@ -9,6 +9,7 @@ from itertools import islice
 
 from hpcwdl.attempt import Command, Mount
 from hpcwdl.containers.tracing import Listings, Place, Tracer, entries_of
+from hpcwdl.paths import lineage
 
 FEW = 16  # past this many binds, neighbours are replaced by their common parent
 CROWD = 32  # past this many directly in the home or /tmp, those get special treatment
@@ -38,13 +39,6 @@ _IMAGE_FOLDERS = frozenset(
     + [f"{top}/lib/{os.uname().machine}-linux-gnu" for top in ("", "/usr")]
 )
 _real = lru_cache(maxsize=64)(os.path.realpath)  # for the few paths that every shard asks about
-
-
-def lineage(path: str) -> Iterator[str]:
-    """A path and its parents, nearest first, without the root."""
-    while len(path) > 1:
-        yield path
-        path = path.rpartition("/")[0]
 
 
 class View:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from hpcwdl.errors import ErrorType
+from hpcwdl.json_values import map_texts
 from hpcwdl.masking import mask
 from hpcwdl.model import Json
 from hpcwdl.report.secrets import masked_tail, run_secrets
@@ -57,11 +58,7 @@ def error_entry(
 
 
 def _redacted(value: Json) -> Json:
-    if isinstance(value, str):
-        return redact(value) if "://" in value else value
-    if isinstance(value, list):
-        return [_redacted(item) for item in value]
-    return {key: _redacted(item) for key, item in value.items()} if isinstance(value, dict) else value
+    return map_texts(value, lambda text: redact(text) if "://" in text else text)
 
 
 def _runtime(failed: Failed) -> dict[str, Json]:

@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hpcwdl.attempt import Attempt, Mount
-from hpcwdl.containers.view import lineage
 from hpcwdl.links import link_text, resolve
+from hpcwdl.paths import lineage
 
 
 class Found(NamedTuple):

@@ -4,6 +4,8 @@ import os
 from enum import IntFlag
 from fnmatch import fnmatchcase
 
+from hpcwdl.paths import has_wildcard
+
 
 class Effect(IntFlag):
     """Something that a link to an input, or a read-only input, may not allow."""
@@ -33,7 +35,7 @@ class Effects:
         self._below: dict[str, Effect] = {}
 
     def add(self, path: str, effect: Effect) -> None:
-        if path not in self.by_path and is_pattern(path):
+        if path not in self.by_path and has_wildcard(path):
             self._patterns.append(path)
         self.by_path[path] = self.by_path.get(path, Effect.NONE) | effect
         folder = os.path.dirname(path)
@@ -58,7 +60,3 @@ class Effects:
             if fnmatchcase(folder, "/".join(pattern.split("/")[:-1][: folder.count("/") + 1])):
                 effect |= self.by_path[pattern]
         return effect
-
-
-def is_pattern(path: str) -> bool:
-    return "*" in path or "?" in path or "[" in path

@@ -7,7 +7,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import dropwhile
 
-from hpcwdl.staging.effects import Effect, Effects, is_pattern
+from hpcwdl.paths import has_wildcard
+from hpcwdl.staging.effects import Effect, Effects
 from hpcwdl.staging.shell import UNKNOWN, Script
 
 Read = Callable[[str], str | None]  # the text of a list or a script at an absolute path, if it is to be had
@@ -122,7 +123,7 @@ class _Programs:
         yield path
         if not (self._names and depth):
             return
-        same = [name for name in self._names if fnmatchcase(name, path)] if is_pattern(path) else [path]
+        same = [name for name in self._names if fnmatchcase(name, path)] if has_wildcard(path) else [path]
         if Effect.INSPECT in effect:  # of a folder, and so of what was moved into it
             same += [name for name in self._names if name.startswith(f"{path}/")]
         for name in same:
@@ -224,7 +225,7 @@ class _Programs:
         is_link = not flags.isdisjoint(("s", "--symbolic", "--symbolic-link"))
         copies = program == "cp" and not is_link and "l" not in flags
         for source in sources:
-            name = "*" if is_pattern(source) else os.path.basename(source.rstrip("/"))
+            name = "*" if has_wildcard(source) else os.path.basename(source.rstrip("/"))
             new = f"{target}/{name}" if is_folder or name == "*" else target
             if name != "*":
                 self._note([new], Effect.EDIT if copies else Effect.MOVE)

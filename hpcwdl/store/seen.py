@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Struct
 
 from hpcwdl.model import Json
+from hpcwdl.paths import lineage
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.stamps import lineage
 from hpcwdl.store.values import stow, unstow
 
 _RECENT = 1024

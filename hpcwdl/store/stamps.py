@@ -8,6 +8,7 @@ from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from msgspec import Struct
 
+from hpcwdl.paths import lineage
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 
@@ -83,13 +84,6 @@ def entries(folder: str, follow: str | None = ANYWHERE) -> Iterator[tuple[str, s
                     continue
                 pending.append((f"{prefix}{entry.name}/", entry.path))
             yield prefix + entry.name, entry.path, status
-
-
-def lineage(path: str) -> Iterator[str]:
-    """The path and each folder above it."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
 
 
 def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> os.stat_result | None:

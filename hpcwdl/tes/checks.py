@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from hpcwdl.errors import did_you_mean
 from hpcwdl.model import Json
+from hpcwdl.paths import has_wildcard, is_within
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.tes import dsub
 from hpcwdl.tes.destinations import Destinations, normal_destination
-from hpcwdl.tes.places import climbs, declared_path, is_within, locate, require_reachable
+from hpcwdl.tes.places import climbs, declared_path, locate, require_reachable
 from hpcwdl.tes.resources import BACKEND_PARAMETERS, amount
 from hpcwdl.tes.schema import Complain
-from hpcwdl.tes.task import has_wildcard
 from hpcwdl.tes.template import INDEX, PLACEHOLDER, Batch
 from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url
 

@@ -12,9 +12,9 @@ from hpcwdl.model import Json, Shard
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import digest, unstow
+from hpcwdl.store.values import digest
 from hpcwdl.tes.task import Input, Task
-from hpcwdl.tes.template import Batch, read_batch, rows_file, task_of
+from hpcwdl.tes.template import read_batch, rows_file, shard_task, task_of
 from hpcwdl.transfer.urls import is_url, unsigned
 
 _SEEN_THROUGH = {"cpu": (b"HPCWDL_CPU", b"nproc", b"SLURM_CPUS"), "memory": (b"HPCWDL_MEMORY", b"SLURM_MEM")}
@@ -25,15 +25,12 @@ class Describer:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._batch: Batch | None = None
+        self._batch = cache(lambda: read_batch(run))
         self._listings = Companions()
         self._batch_writes = cache(self._read_batch_writes)
 
     def task(self, shard: Shard) -> Task:
-        if "task" in shard.details:
-            return msgspec.convert(unstow(self._run, shard.details["task"]), Task)
-        self._batch = self._batch or read_batch(self._run)
-        return task_of(self._batch, shard.index[-1] if shard.index else 0, shard.inputs)
+        return shard_task(self._run, shard, self._batch)
 
     def describe(self, shard: Shard) -> Description:
         task = self.task(shard)
@@ -83,13 +80,11 @@ class Describer:
         ]
 
     def _read_batch_writes(self) -> list[str]:
-        assert self._batch
-        rows = (
-            read_bytes(rows_file(self._run)).splitlines() if self._batch.form in ("vars", "partials") else []
-        )
+        batch = self._batch()
+        rows = read_bytes(rows_file(self._run)).splitlines() if batch.form in ("vars", "partials") else []
         tasks = (
-            task_of(self._batch, index, msgspec.json.decode(rows[index]) if rows else {})
-            for index in range(self._batch.count or 1)
+            task_of(batch, index, msgspec.json.decode(rows[index]) if rows else {})
+            for index in range(batch.count or 1)
         )
         return [output.url for task in tasks for output in task.outputs if output.url]
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.paths import ancestors
 from hpcwdl.store.files import unique_name
-from hpcwdl.tes.places import ancestors
 from hpcwdl.tes.staging import Stage
 
 CopyOut = Callable[[str, str], None]  # from a path in the task's container to one in its work folder

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from hpcwdl.transfer.urls import is_url, local_path, redact, scheme_of
 
@@ -23,16 +23,6 @@ def declared_path(text: str) -> str:
     if path == "/":
         raise ValueError("'/' cannot be declared; name a file or folder under it")
     return path
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """The folders above an absolute path, nearest first, without the root."""
-    while path := path.rpartition("/")[0]:
-        yield path
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def locate(url: str, buckets: Mapping[str, str]) -> str:

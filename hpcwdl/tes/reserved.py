@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from hpcwdl.json_values import texts_in
 from hpcwdl.model import Json
 
 # Not every LD_ name, since LD_BLOCK and LD_SCORE are ordinary columns in genetics.
@@ -17,7 +18,7 @@ RESERVED = frozenset(
 
 
 def is_placed(name: str, template: dict[str, Json]) -> bool:
-    return re.search(rf"\{{%\s*{name}\s*%\}}", "\n".join(_texts(template))) is not None
+    return re.search(rf"\{{%\s*{name}\s*%\}}", "\n".join(texts_in(template))) is not None
 
 
 def withheld(variables: Collection[str], row: Collection[str], template: dict[str, Json]) -> list[str]:
@@ -30,12 +31,4 @@ def withheld(variables: Collection[str], row: Collection[str], template: dict[st
 
 def is_read_by_command(name: str, template: dict[str, Json]) -> bool:
     """Whether the template has `$NAME`, other than to add to a search path."""
-    return re.search(rf"(?<!:)\$(?:{name}\b|\{{{name}\}})(?!:)", "\n".join(_texts(template))) is not None
-
-
-def _texts(value: Json) -> list[str]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        return [text for item in value for text in _texts(item)]
-    return [value] if isinstance(value, str) else []
+    return re.search(rf"(?<!:)\$(?:{name}\b|\{{{name}\}})(?!:)", "\n".join(texts_in(template))) is not None

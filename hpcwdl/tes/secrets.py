@@ -4,8 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 
-import msgspec
-
 from hpcwdl.masking import (
     MASK,
     SHORTEST_SECRET,
@@ -18,9 +16,8 @@ from hpcwdl.masking import (
 )
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import unstow
 from hpcwdl.tes.task import Task
-from hpcwdl.tes.template import PLACEHOLDER, Batch, read_batch, task_of
+from hpcwdl.tes.template import PLACEHOLDER, Batch, read_batch, shard_task
 from hpcwdl.transfer.urls import redact
 
 
@@ -82,9 +79,7 @@ class ShardSecrets:
         return self._read
 
     def secrets(self, shard: Shard) -> list[str]:
-        if "task" in shard.details:
-            return secrets_of(msgspec.convert(unstow(self._run, shard.details["task"]), Task))
-        return secrets_of(task_of(self._batch()[0], shard.index[-1] if shard.index else 0, shard.inputs))
+        return secrets_of(shard_task(self._run, shard, lambda: self._batch()[0]))
 
     def shown_inputs(self, shard: Shard) -> dict[str, Json]:
         """Its variables or its partial, with a mask for each value that could be a secret."""

@@ -12,12 +12,13 @@ from contextlib import suppress
 
 from hpcwdl.attempt import UNWRITTEN, Attempt, Mount
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.paths import ancestors, has_wildcard, is_within
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, copy_file, members, safe_name
 from hpcwdl.tes.copies import copy_input, is_small
-from hpcwdl.tes.places import ancestors, declared_path, is_within
-from hpcwdl.tes.task import Executor, Input, Output, Task, has_wildcard
+from hpcwdl.tes.places import declared_path
+from hpcwdl.tes.task import Executor, Input, Output, Task
 
 MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
 # A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.

@@ -77,7 +77,3 @@ class Task(Struct, omit_defaults=True):
         """In the order of `Shard.images`."""
         named = [executor.image for executor in self.executors if executor.image]
         return list(dict.fromkeys(named + self.nested_images))
-
-
-def has_wildcard(path: str) -> bool:
-    return "*" in path or "?" in path or "[" in path

@@ -1,15 +1,17 @@
 """Turning a batch's template into the task of one index."""
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from hpcwdl.masking import secrets_among
-from hpcwdl.model import Json
+from hpcwdl.model import Json, Shard
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.values import unstow
 from hpcwdl.tes import dsub
 from hpcwdl.tes.places import anchor, locate
 from hpcwdl.tes.reserved import withheld
@@ -85,6 +87,13 @@ def variables_of(batch: Batch, index: int, row: dict[str, Json]) -> dict[str, st
 
 def template_of(batch: Batch, row: dict[str, Json]) -> dict[str, Json]:
     return merge(batch.template, row) if batch.form == "partials" else batch.template
+
+
+def shard_task(run: RunFolder, shard: Shard, batch: Callable[[], Batch]) -> Task:
+    """A Tibanna job's shard has its task with it, and its run has no batch to read."""
+    if "task" in shard.details:
+        return msgspec.convert(unstow(run, shard.details["task"]), Task)
+    return task_of(batch(), shard.index[-1] if shard.index else 0, shard.inputs)
 
 
 def task_of(batch: Batch, index: int, row: dict[str, Json]) -> Task:

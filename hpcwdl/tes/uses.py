@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from hpcwdl.paths import ancestors, is_within
 from hpcwdl.staging.effects import Effect, Effects
 from hpcwdl.staging.forecast import forecast
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.refusals import EXISTS, READ_ONLY, REFUSED, Logs, words_in
 from hpcwdl.staging.stand_ins import members, small_text
-from hpcwdl.tes.places import ancestors, declared_path, is_within
+from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.staging import Stage
 from hpcwdl.tes.task import Task
 

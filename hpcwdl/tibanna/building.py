@@ -11,19 +11,21 @@ from msgspec.structs import replace
 
 from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.frontend import Prepared
+from hpcwdl.json_values import map_texts
 from hpcwdl.masking import secrets_among, url_secrets
 from hpcwdl.model import Json
+from hpcwdl.paths import is_within
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.destinations import Destinations, normal_destination
 from hpcwdl.tes.forms import run_name
-from hpcwdl.tes.places import is_within, join
+from hpcwdl.tes.places import join
 from hpcwdl.tes.task import Executor, Input, Logbook, Task
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycles
 from hpcwdl.tibanna.description import FieldError, as_list, public_record
-from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT, map_leaves
+from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT
 from hpcwdl.tibanna.job import DiskRule, Instance, Job, Jobs, group_folder, jobs_file, names_file
 from hpcwdl.tibanna.reading import Draft, reporting
 from hpcwdl.tibanna.sizing import disks, disks_for_inputs, read_disk
@@ -266,4 +268,4 @@ class Builder:
                 return text
             return root + text if layout.rearranged else in_place.get(text, text)
 
-        return map_leaves(layout.arguments | draft.description.args.input_parameters, on_host)  # type: ignore[no-any-return]
+        return map_texts(layout.arguments | draft.description.args.input_parameters, on_host)  # type: ignore[no-any-return]

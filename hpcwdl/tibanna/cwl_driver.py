@@ -23,10 +23,10 @@ from hpcwdl.containers.runtime import (
     find_runtime,
     missing_runtime,
 )
+from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.tes.runner import NESTED_IMAGES
 from hpcwdl.tibanna.cwl import Order, Settings
-from hpcwdl.tibanna.inputs import map_leaves
 from hpcwdl.tibanna.targets import Result, named_outputs
 
 _AS_TIBANNA = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
@@ -48,7 +48,7 @@ def main(order_file: str, settings_file: str, manifest: str) -> int:
     settings = msgspec.json.decode(Path(settings_file).read_bytes(), type=Settings)
     images = msgspec.json.decode(os.environ.pop(NESTED_IMAGES, "{}"))
     job = Path(order.root, "inputs.json")
-    job.write_bytes(msgspec.json.encode(map_leaves(order.files, _file_object) | order.parameters))
+    job.write_bytes(msgspec.json.encode(map_texts(order.files, _file_object) | order.parameters))
     arguments = [
         *_AS_TIBANNA,
         *(_container_arguments(settings, images) if images else ["--no-container"]),

@@ -1,12 +1,13 @@
 """Where a job's input files come from, and where under /data1 they land."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from hpcwdl.model import Json
-from hpcwdl.tes.places import climbs, declared_path, is_within, locate
+from hpcwdl.paths import is_within
+from hpcwdl.tes.places import climbs, declared_path, locate
 from hpcwdl.tes.task import Input
 from hpcwdl.tibanna.description import FieldError, Language, convert
 from hpcwdl.transfer.urls import is_url
@@ -49,14 +50,6 @@ def file_key_path(key: str, folders: tuple[str, ...], path: str) -> str:
     if not any(is_within(declared, folder) for folder in folders):
         raise FieldError(path, f"must be under {' or '.join(folders)}")
     return declared
-
-
-def map_leaves(value: Json, change: Callable[[str], Json]) -> Json:
-    if isinstance(value, dict):
-        return {key: map_leaves(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 class Layout:

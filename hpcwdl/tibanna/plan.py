@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcwdl.errors import ErrorType, HpcwdlError
+from hpcwdl.json_values import leaves_of
 from hpcwdl.model import CustomError, Failure, Json, Request, Shard
 from hpcwdl.store.folder import RunFolder, shard_name
 from hpcwdl.store.seen import SeenFiles
@@ -299,11 +300,7 @@ def _fate(run: RunFolder) -> str | None:
 
 
 def _paths(value: Json) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _paths(item)
-    elif isinstance(value, str) and value.startswith("/"):
-        yield value
+    return (leaf for leaf in leaves_of(value) if isinstance(leaf, str) and leaf.startswith("/"))
 
 
 def _results(instance: Instance, values: dict[str, Json]) -> dict[str, Result]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 
 from hpcwdl.attempt import Attempt
+from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.lessons import Lessons
@@ -149,13 +150,7 @@ class OwnInputs:
 
     def as_output(self, value: Json) -> Json:
         """An input that is passed on is the original, unless it or what is beside it has changed."""
-        if not self._planned:
-            return value
-        if isinstance(value, dict):
-            return {self.as_output(key): self.as_output(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.as_output, value))
-        return self._passed_on(value) if isinstance(value, str) else value
+        return map_texts(value, self._passed_on, keys=True) if self._planned else value
 
     def _passed_on(self, path: str) -> str:
         if self._root != self._attempt.folder.inputs and path.startswith(f"{self._attempt.folder.inputs}/"):

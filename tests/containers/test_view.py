@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from hpcwdl.attempt import Command
 from hpcwdl.containers.tracing import Listings
-from hpcwdl.containers.view import View, lineage
+from hpcwdl.containers.view import View
+from hpcwdl.paths import lineage
 
 FOLDERS = ["home", "home/a", "home/a/b", "home/.c", "disk", "disk/d", "disk/d/e", "far/f/g"]
 
