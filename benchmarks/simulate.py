@@ -18,7 +18,7 @@ from hpcwdl.site.settings import Site
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shards", type=int, default=50_000)
+    parser.add_argument("--shards", type=int, default=30_000)
     parser.add_argument("--seconds", type=int, default=600, help="each shard takes 0.8 to 1.2 times this")
     parser.add_argument("--nodes", type=int, default=2000)
     parser.add_argument("--slots", type=int, default=5, help="shards that a node runs at once")

@@ -1,7 +1,6 @@
 """Errors that reach users as a message, never as a traceback."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 from enum import Enum
 
 _KEYS_NAMED = 5
@@ -61,6 +60,8 @@ class Problems:
 
 def did_you_mean(word: str, known: Sequence[str]) -> str:
     """A suffix for a message that suggests the nearest known word, or nothing."""
+    from difflib import get_close_matches
+
     near = get_close_matches(word, known, n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
 

@@ -11,7 +11,6 @@ from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.staging.effects import Effects
-from hpcwdl.staging.forecast import forecast
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.store.companions import Companions
@@ -148,6 +147,8 @@ class Runner:
         script = self._evaluator.evaluate(task.command, values, "command")
         if not has_files:
             return values, script, Effects()
+        from hpcwdl.staging.forecast import forecast
+
         env = _environment(task, attempt, values)
         return values, script, forecast(["bash", "-c", script], env, attempt.folder.work, own.text_of)
 

@@ -261,7 +261,7 @@ def test_an_element_loads_a_task_without_the_parser(wdl):
     script = f"""
 import sys, hpcwdl.wdl.runner, hpcwdl.wdl.stored, hpcwdl.store.folder
 assert hpcwdl.wdl.stored.load_task(hpcwdl.store.folder.RunFolder({run.path!r}), "wdl:0:t").name == "t"
-print(sorted({{"lark", "asyncio", "WDL.Tree", "yaml", "fsspec"}} & sys.modules.keys()))
+print(sorted({{"lark", "asyncio", "WDL.Tree", "yaml", "fsspec", "regex"}} & sys.modules.keys()))
 import WDL
-print(WDL.load.__name__)"""
-    assert subprocess.check_output([sys.executable, "-I", "-c", script], text=True) == "[]\nload\n"
+print(WDL.load.__name__, WDL.StdLib.regex.compile("[[:digit:]]+").findall("a12:"))"""
+    assert subprocess.check_output([sys.executable, "-I", "-c", script], text=True) == "[]\nload ['12']\n"
