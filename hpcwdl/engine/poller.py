@@ -129,7 +129,7 @@ class Poller:
         pending: Counter[str] = Counter()
         for row in (row for rows in self.answer.rows.values() for row in rows if row.phase == "pending"):
             pending[f"job {row.job.id} ({row.job.name}) is pending: {row.waiting_for}"] += row.count
-        for line in pending.keys() - self._waiting_for:
+        for line in sorted(pending.keys() - self._waiting_for):
             log.note(line)
         self._waiting_for = set(pending)
 

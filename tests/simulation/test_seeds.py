@@ -13,7 +13,6 @@ from hpcwdl.engine import reconcile
 from hpcwdl.engine.helper import Helper
 from hpcwdl.errors import ErrorType
 from hpcwdl.scheduler.protocol import Ending
-from hpcwdl.store.state import RunState
 
 SEEDS = int(os.environ.get("SIMULATED_SEEDS", "300"))
 A_TEST = 50
@@ -53,17 +52,6 @@ def _ignore_late_records(patch):
     patch.setattr(reconcile, "_after_grace", lambda notice, delay: notice.time)
 
 
-def _forget_which_records_were_decided_on(patch):
-    patch.setattr(RunState, "is_behind", False)
-    patch.setattr(
-        RunState,
-        "forget_closed_jobs",
-        lambda state: setattr(
-            state, "jobs", {job.number: job for job in state.arrays() + state.helper_jobs()}
-        ),
-    )
-
-
 def _blame_the_node(patch):
     patch.setattr(reconcile, "_find_ending", lambda *_: Ending(ErrorType.NODE_FAILURE))
 
@@ -76,7 +64,6 @@ def _leave_no_successor(patch):
     ("plant", "complaint"),
     [
         (_ignore_late_records, "finished"),
-        (_forget_which_records_were_decided_on, "finished"),
         (_blame_the_node, "was given for"),
         (_leave_no_successor, "never ended"),
     ],

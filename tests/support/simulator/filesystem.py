@@ -70,6 +70,7 @@ class Filesystem:
         self._missing = {}  # by host and folder: until when each name is taken for missing
         self._unflushed = {}
         self.is_full = False
+        self.prompt_hosts = set()  # they see appended data at once, so others can be behind their decisions
         self.operations = Counter()
 
     @staticmethod
@@ -121,6 +122,8 @@ class Filesystem:
 
     def _shown(self, node):
         now, host = self._world.now, self._world.current.host
+        if host in self.prompt_hosts:
+            return len(node.data)
         if node.late:
             node.late = [append for append in node.late if append[2] > now]
         return next((offset for offset, writer, _ in node.late if writer != host), len(node.data))

@@ -52,6 +52,8 @@ class Scenario:
         self.faults = []
         for host in (*LOGIN_NODES, *self.slurm.free):
             world.skews[host] = random.choice([0, 0, 90, -90, HOUR, -DAY])
+            if random.random() < 0.4:
+                self.simulation.files.prompt_hosts.add(host)
 
     def _command(self):
         random = self._random
