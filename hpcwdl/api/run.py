@@ -106,13 +106,13 @@ class Run:
         """What each call asked for and used, and what to ask for next time."""
         from hpcwdl.report.forms import run_figures
 
-        return run_figures(self.folder)
+        return run_figures(self.folder, self.look().state)
 
     def report(self, file: PathLike, form: str | None = None) -> str:
         """Write html, json, tsv or toml, as `form` or else the file's name says. Returns the file's path."""
         from hpcwdl.report.forms import write_report
 
-        return write_report(self.folder, file, form)
+        return write_report(self.folder, file, form, self.look().state)
 
     def collect(self, to: PathLike, *, link: bool = False) -> "Collected":
         """Copy or hard-link the output files to a folder, overwriting nothing."""

@@ -133,7 +133,8 @@ def logs(
         raise BadInput("--follow takes the latest attempt, so it cannot go with --attempt")
     streams = STREAMS if stdout == stderr else STREAMS[:1] if stdout else STREAMS[1:]
     if follow:
-        pieces = follow_logs(open_run(run).folder, key, streams, tail)
+        opened = open_run(run)
+        pieces = follow_logs(opened.folder, key, streams, tail, lambda: bool(opened.look().state.outcome))
     else:
         pieces = read_logs(open_run(run).logs(key, attempt), streams, tail)
     if len(streams) == 1 and not sys.stdout.isatty():
@@ -174,6 +175,6 @@ def report(
     opened = open_run(run)
     chosen = "json" if as_json else form.value if form else None
     if str(file) == "-" or (file is None and chosen not in (None, "html")):
-        write_json([report_text(opened.folder, chosen or "html").encode()])
+        write_json([report_text(opened.folder, chosen or "html", opened.look().state).encode()])
     else:
         show_path(opened.report(file or f"{opened.id}.html", chosen))

@@ -42,6 +42,7 @@ class Context:
 
     def notify(self, message: str) -> None:
         log.note(message)
+        log.flush()  # long work may follow, such as pulling an image
         self._notify(message)
 
     def logging(self, author: str) -> AbstractContextManager[None]:

@@ -213,6 +213,10 @@ def _reopen(engine: Engine, keys: list[str], gone: dict[str, int], change: Chang
         save_environment(run, context.environment)
     else:
         context.notify(f"{len(keys) or 'no'} failed shard{' runs' if len(keys) == 1 else 's run'} again")
+    if state.open:
+        context.notify(
+            f"{len(state.open):,} queued or running keep what they asked for, unless you cancel first"
+        )
     publish_record(run.settings, context.site)
     unchecked = [] if change.keep_finished else list(state.open)
     reopened = ledger.Reopened(keys, change.memory, change.time, gone, unchecked, change.keep_finished)

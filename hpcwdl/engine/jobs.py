@@ -150,8 +150,8 @@ class Jobs:
     def _submit(self, intent: ledger.Submitting, job: Job, why: str, manifest: Manifest | None) -> None:
         context, transaction, folder = self._context, self._transaction, self._context.run.job(intent.job)
         script, intent.booted = self._render(intent, job), context.cluster.booted
-        queued = (each.since for each in self._state.jobs.values() if each.phase is Phase.QUEUED)
-        last = max(queued, default=-math.inf)
+        arrays = (moment for queue in self._state.queues.values() for moment in queue.submissions[-1:])
+        last = max([*arrays, *(each.since for each in self._state.helper_jobs())], default=-math.inf)
         time.sleep(max(0, last + context.site.limits.submit_interval - self._now()) * (not context.rehearsal))
         transaction.decide(intent, f"submitting {job.name}: {why}")
         transaction.commit()

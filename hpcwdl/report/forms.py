@@ -14,6 +14,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.state import RunState
 
 _WRITERS = {"json": figures.as_json, "tsv": figures.as_tsv, "toml": figures.as_site_file}
 
@@ -31,33 +32,35 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def run_figures(run: RunFolder) -> figures.Figures:
+def run_figures(run: RunFolder, state: RunState | None = None) -> figures.Figures:
     """What each call asked for and used, and what to ask for next time."""
-    status = summarise(run, read_info(run), RunReader(run).state)
+    status = summarise(run, read_info(run), state or RunReader(run).state)
     history = History(run, brief=True)
     return figures.work_out(status, [*history.reused_attempts(), *history.attempts()], time.time())
 
 
 @_collector_paused()
-def report_text(run: RunFolder, form: str = "html") -> str:
+def report_text(run: RunFolder, form: str = "html", state: RunState | None = None) -> str:
     """The page, or its figures as JSON or TSV, or (toml) its suggestions as a site file."""
     if form in _WRITERS:
-        return _WRITERS[form](run_figures(run))
+        return _WRITERS[form](run_figures(run, state))
     if form not in ("html", "htm"):
         raise BadInput(f"a report comes as html, json, tsv or toml, not as {form}; choose one with --format")
 
     from hpcwdl.report.page import render_page
 
-    return render_page(run)
+    return render_page(run, state)
 
 
-def write_report(run: RunFolder, file: str | os.PathLike[str], form: str | None = None) -> str:
+def write_report(
+    run: RunFolder, file: str | os.PathLike[str], form: str | None = None, state: RunState | None = None
+) -> str:
     """In the form that the file's name ends with, unless `form` says. Gives the file's absolute path."""
     path = Path(file).absolute()
     record = (run.info, run.outputs, run.error, run.state, run.jobs, run.calls, run.documents)
     if any(path.resolve().is_relative_to(part) for part in record):
         raise BadInput(f"{file} belongs to the run's record; choose another name")
-    content = report_text(run, form or path.suffix[1:].lower() or "html").encode()
+    content = report_text(run, form or path.suffix[1:].lower() or "html", state).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return str(path)

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hpcwdl import timing
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.report.keys import Selection, select, split_key
 from hpcwdl.store.folder import RunFolder, ShardFolder, shard_name
@@ -124,15 +125,26 @@ def read_logs(logs: Logs, streams: Sequence[Stream] = STREAMS, tail: int | None 
 
 
 def follow_logs(
-    run: RunFolder, key: str | None = None, streams: Sequence[Stream] = STREAMS, tail: int | None = None
+    run: RunFolder,
+    key: str | None = None,
+    streams: Sequence[Stream] = STREAMS,
+    tail: int | None = None,
+    was_cancelled: Callable[[], bool] = bool,
 ) -> Iterator[Piece]:
-    """As they are written, through any retries, until the shard has ended."""
+    """As they are written, through any retries, until the shard has ended.
+
+    `was_cancelled` may ask the scheduler, and is called ever less often.
+    """
     reader = RunReader(run)
     logs, pauses = _once_started(run, reader, key), _pauses()
     offsets = {stream: _tail_offset(logs.path(stream), tail) for stream in streams}
+    asked, interval = time.monotonic(), float(timing.POLL_AFTER_SUBMITTING)
     while True:
         # Asked before reading, so that the last words are not missed.
         over = reader.state.outcome is not None or logs.key not in reader.state.open
+        if not over and time.monotonic() > asked + interval:
+            over, asked = was_cancelled(), time.monotonic()
+            interval = min(interval * timing.POLL_GROWTH, timing.POLL_LONGEST)
         latest = _latest(run, logs.key) or logs
         for piece in read_new(logs, offsets):
             pauses = _pauses()

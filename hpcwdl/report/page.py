@@ -27,6 +27,7 @@ from hpcwdl.store.history import History, PastAttempt
 from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.ledger import Failed
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.state import RunState
 from hpcwdl.units import show_duration, show_size
 
 _GROUPS_SHOWN = 30
@@ -52,8 +53,8 @@ class Cause(Struct):
     examples: list[Example]
 
 
-def render_page(run: RunFolder) -> str:
-    state = RunReader(run).state
+def render_page(run: RunFolder, state: RunState | None = None) -> str:
+    state = state or RunReader(run).state
     history = History(run, brief=True)
     status, attempts = summarise(run, read_info(run), state), list(history.attempts())
     now = time.time()

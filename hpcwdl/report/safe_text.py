@@ -15,6 +15,7 @@ _SECRET_NAME = r"password|passwd|secret|token|(?:api|access|secret|private)[_-]?
 _LABELLED_SECRET = re.compile(
     rf"""(?ix)
     ( (?:{_SECRET_NAME}) (?: [ ]?= | ["']: ) [ ]? ["']?
+    | \bpass= ["']?
     | (?:password | [_-](?:{_SECRET_NAME})) : [ ] ["']?
     | authorization ["']? : [ ]? ["']? (?:bearer|basic|token) [ ]
     ) [^\s"']+"""

@@ -55,7 +55,7 @@ class LocalJob:
         self.running: dict[int, Started] = {}
         self.ended: dict[int, Ending] = {}
         self.next_index = 0
-        self.driven = True  # whether its driver is alive
+        self.driven = True  # whether its driver is at work
         self.changed = time.time()
 
     @classmethod
@@ -78,7 +78,7 @@ class LocalJob:
                     record.changed = os.path.getmtime(path)
                 elif record:
                     record._apply(event)
-        if record and not record.header.driver.find():
+        if record and not record.header.driver.is_at_work():
             # Nobody will start the rest, nor record how those ended that ran on.
             record.driven = False
             record.running = {index: each for index, each in record.running.items() if each.process.find()}

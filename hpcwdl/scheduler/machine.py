@@ -49,6 +49,12 @@ class ProcessId(Struct, frozen=True):
                 return process
         return None
 
+    def is_at_work(self) -> bool:
+        """Not if it was suspended, as by Ctrl-Z."""
+        with suppress(psutil.Error):
+            return bool((process := self.find()) and process.status() != psutil.STATUS_STOPPED)
+        return False
+
 
 def stop(leaders: Iterable[ProcessId]) -> None:
     """TERM for these processes and all that they started, then KILL for whichever stay."""

@@ -42,6 +42,11 @@ def words_in(line: str) -> list[str]:
     return [word.rstrip(".") for word in _WORD.findall(line)]
 
 
+def names_a_full_path(line: str) -> bool:
+    """Apart from that of the script or program, with which a message begins."""
+    return any(word.startswith("/") for word in words_in(re.sub(r"^/\S+: (?=.*: )", "", line)))
+
+
 def _ends(path: str, size: int) -> str:
     with suppress(OSError), open(path, "rb") as stream:
         head = stream.read(size)

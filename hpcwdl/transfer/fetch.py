@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
 
+from hpcwdl import log
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.stamps import content_digest
 from hpcwdl.transfer.downloads import Download, all_downloads, record_of_copy, version_of_copy
@@ -35,7 +36,8 @@ def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: st
             downloads_folder = aside or downloads_folder
             path = f"{downloads_folder}/{place}"
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            make_once(path, lambda draft: _download(remote, draft).save(downloads_folder))
+            with log.lasting(f"downloading {redact(url)}"):
+                make_once(path, lambda draft: _download(remote, draft).save(downloads_folder))
         return f"{downloads_folder}/{place}"
 
 

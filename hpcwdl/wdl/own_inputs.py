@@ -12,7 +12,7 @@ from hpcwdl.model import Json
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
-from hpcwdl.staging.refusals import MISSING, READ_ONLY, REFUSED, Logs, words_in
+from hpcwdl.staging.refusals import MISSING, READ_ONLY, REFUSED, Logs, names_a_full_path, words_in
 from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, can_hard_link, members, safe_name, small_text
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.folder import RunFolder
@@ -138,7 +138,7 @@ class OwnInputs:
         lessons = [lesson for path in wanted for lesson in self._lessons_of(path)]
         for line in logs.lines(REFUSED):
             named = [lesson for word in words_in(line) for lesson in self._lessons_of(word)]
-            unnamed = not (self._on_host or named) and READ_ONLY.search(line) and "/" not in line
+            unnamed = not (self._on_host or named) and READ_ONLY.search(line) and not names_a_full_path(line)
             lessons += self._more_of_all() if unnamed else named
         lessons += self._missed_neighbours(logs.lines(MISSING), failed=code != 0)
         for key, effect in lessons:
@@ -299,10 +299,25 @@ class OwnInputs:
             return
         if effect & CHANGES or (is_companion and os.path.isfile(original)):
             self._add(original, place, key)
+        elif self._on_host and not self._mode and os.path.isdir(original):
+            self._add_neighbouring_folder(original, place, key, is_asked=is_companion or bool(effect))
         else:
             self._keys[place] = key
             self._stand_ins.link(original, place)
             self._neighbours += [place] * (not is_companion)
+
+    def _add_neighbouring_folder(self, original: str, place: str, key: str, is_asked: bool) -> None:
+        """On the host, where a link to it would let the command empty it."""
+        is_around = (
+            self._is_around(os.path.dirname(place)) or self._lessons[key.split("/")[0]] & Effect.AROUND
+        )
+        if is_asked or is_around or place in self._script:
+            if _names(original, MOST_NEIGHBOURS) is None:
+                self._keys[place] = key
+                return self._stand_ins.link(original, place)
+        elif members(original, FEW_NEIGHBOURS) is None:
+            return None  # a command that misses it gets another try
+        return self._add(original, place, key)
 
     def _key_of(self, path: str) -> str:
         above = path
@@ -319,11 +334,11 @@ class OwnInputs:
         path = os.path.normpath(os.path.join(self._attempt.folder.work, word))
         real = os.path.realpath(path) if "\0" not in path and len(word) > 1 else ""
         for place, original in self._stand_ins.exposed.items() if real else ():
-            same = path in (place, original) or word == os.path.basename(place)
+            same = path in (place, original) or place.endswith(f"/{word}")
             if same or (os.path.lexists(path) and real == os.path.realpath(original)):
                 if os.access(original, os.R_OK):
                     yield self._key_of(place), Effect.EDIT if os.path.isfile(original) else Effect.MOVE
-            elif path.startswith(f"{place}/"):
+            elif path.startswith(f"{place}/") or word.startswith(f"{os.path.basename(place)}/"):
                 yield self._key_of(place), Effect.MOVE
             elif word.startswith(f"{os.path.realpath(original)}."):  # a program that looks through links
                 yield self._key_of(place), Effect.INSPECT
@@ -340,6 +355,7 @@ class OwnInputs:
     def _missed_neighbours(self, lines: list[str], failed: bool) -> Iterator[tuple[str, Effect]]:
         words = {word for line in lines for word in words_in(line)}
         names = {os.path.basename(word) + ending for word in words for ending in ("", ".py")}
+        names |= {word.partition("/")[0] for word in words}
         for place, name in islice(self._one_input_per_folder().items(), MOST_STAGED if words else 0):
             folder = os.path.dirname(place)
             inside = [word[len(folder) :] for word in words if word.startswith(f"{folder}/")]

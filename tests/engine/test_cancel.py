@@ -127,3 +127,12 @@ def test_a_deleted_runs_jobs_leave_a_new_run_in_its_folder_alone(hpcwdl, slurm, 
     trial.await_end()
     assert trial.starts() == {0: 1, 1: 1}
     assert not old_array & {trial.element(i)[0].partition("_")[0] for i in (0, 1)}
+
+
+def test_a_local_run_can_be_cancelled_while_its_command_is_suspended(hpcwdl, trial):
+    waiting = hpcwdl.popen(*trial.write(5, WAITS), "--max-parallel", "2", "--wait")
+    trial.await_starts(1)
+    waiting.send_signal(signal.SIGSTOP)
+    hpcwdl("cancel", trial.run, timeout=60)
+    waiting.send_signal(signal.SIGCONT)
+    assert (waiting.wait(30), trial.causes()) == (1, all_cancelled(5))

@@ -88,3 +88,12 @@ def test_the_log_tells_why_a_run_stands_still(hpcwdl, slurm, trial):
     slurm.stop_controller()
     until(lambda: "error: squeue failed" in log.read_text(), "the outage to be logged", 120)
     assert "Unable to contact slurm controller" in log.read_text()
+
+
+def test_every_view_knows_of_a_run_that_was_cancelled_with_scancel(hpcwdl, slurm, trial):
+    hpcwdl(*trial.write(2, WAITS))
+    trial.await_starts(2)
+    following = hpcwdl.popen("logs", trial.run, "0", "--follow")
+    slurm.clear()
+    assert '"state": "cancelled"' in hpcwdl("report", trial.run, "--json").stdout
+    assert following.wait(60) == 0

@@ -72,6 +72,21 @@ def test_a_change_that_the_text_hides_costs_the_call_one_more_try(tasks, change)
     ] * 3
 
 
+@pytest.mark.parametrize("others", [0, 30])
+def test_a_hidden_change_in_a_folder_beside_an_input_spares_the_original(tasks, others):
+    for name in ("part", "precious", *map(str, range(others))):
+        tasks.put(f"index/{name}", "old")
+    change = "cd $(dirname $F); rm index/precious; echo new > index/part; cat index/part"
+    assert tasks.submit(tasks.task("t", unseen(change)), f"f={tasks.put('a.fa')}") == {"said": "new"}
+
+
+def test_a_refused_write_to_a_relative_name_gets_another_try(contained):
+    contained.put("big.fa")
+    contained.put("n.txt", "old")
+    text = contained.task("t", unseen("cd $F; echo new > n.txt; cat n.txt"), "Directory f")
+    assert contained.submit(text, f"f={contained.data}") == {"said": "new"}
+
+
 def test_a_script_that_looks_through_links_stays_in_the_shards_folder(on_host):
     script = on_host.put(
         "index.py", "import os, sys\nopen(os.path.realpath(sys.argv[1]) + '.idx', 'w').write('i')"
