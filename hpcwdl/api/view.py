@@ -43,7 +43,7 @@ def look(folder: RunFolder) -> View:
     rows, notes = [row for own in answer.rows.values() for row in own], list(state.holdups)
     stuck = [row for row in rows if row.stuck]
     deserted = all(row.phase == "ended" or row.stuck for row in rows)
-    if not LeaseWatch(run).is_held() and not reader.read_ledger():
+    if not (LeaseWatch(run).is_held() or reader.read_ledger() or state.is_behind):
         _presume(context, unsaved, answer, deserted)
         if deserted and not state.outcome:
             notes.insert(0, f"{_why_deserted(state, stuck)}; `hpcwdl wait {context.info.id}` moves it on")

@@ -1,7 +1,7 @@
 """A run's own clock: seconds that have surely passed since it was submitted.
 
-Hosts' clocks differ, so a process only adds what its own host's clock shows to what the ledger says. Time in
-which no one host saw both ends goes uncounted, and so a wait on this clock is never too short.
+Hosts' clocks differ, so a process only adds what its own host's clock shows to what the ledger says. The time
+since the last entry goes uncounted if another host wrote that, and so a wait on this clock is never too short.
 """
 
 import os
@@ -15,8 +15,8 @@ class RunClock:
 
     def __init__(self, state: RunState) -> None:
         self.host = os.uname().nodename
-        reading, own_time = state.clock_by_host.get(self.host, (0, time.time()))
-        self.opened = max(state.clock, reading + time.time() - own_time)
+        host, then = state.last_writer
+        self.opened = state.clock + (max(0, time.time() - then) if host == self.host else 0)
         self._began = time.monotonic()
 
     def now(self) -> float:

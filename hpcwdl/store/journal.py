@@ -116,7 +116,7 @@ def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[An
     """The whole records from `offset` on, and the offset after them."""
     lines, offset = _read_lines(job.journal(element), offset)
     records = []
-    for line in lines:
+    for line in filter(None, lines):
         # A write that a full disk cut short; the writer has said it again, or died.
         try:
             records.append(_decode(line))

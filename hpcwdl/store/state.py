@@ -174,7 +174,7 @@ class RunState(Struct):
     last_moves: list[tuple[str, str]] = []
     bell_offset: int = 0
     clock: float = 0
-    clock_by_host: dict[str, tuple[float, float]] = {}  # the run's clock and the host's, at its last entry
+    last_writer: tuple[str, float] = ("", 0)  # the host of the last entry, and its own time then
     cluster: ledger.Settled | None = None
     epoch: int = 0  # how often it was resubmitted
     opened: float = 0  # when that last was
@@ -224,8 +224,7 @@ class RunState(Struct):
         self.entries += 1
         self.last_moves = entry.moves
         self.clock = max(self.clock, entry.clock)
-        if entry.host:
-            self.clock_by_host[entry.host] = entry.clock, entry.time
+        self.last_writer = entry.host, entry.time
         for number, size in entry.read.items():
             if number in self.jobs:
                 self.jobs[number].bytes_known = size
@@ -297,6 +296,7 @@ class RunState(Struct):
                 job.end = event
                 job._enter(Phase.ENDED, now)
             case ledger.Noticed():
+                job.elements.setdefault(event.element, ElementState())  # its journal may not show here yet
                 job.notices[event.element] = Notice(now, event.ending, event.node)
                 cause = event.ending and event.ending.cause
                 if event.node and cause in NODE_FAULTS:
