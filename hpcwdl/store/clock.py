@@ -1,7 +1,7 @@
 """A run's own clock: seconds that have surely passed since it was submitted.
 
 Hosts' clocks differ, so a process only adds what its own host's clock shows to what the ledger says. The time
-since the last entry goes uncounted if another host wrote that, and so a wait on this clock is never too short.
+since the last entry goes uncounted if another host wrote that, so a wait on this clock is never too short.
 """
 
 import os
