@@ -246,3 +246,15 @@ def test_errors_tells_of_a_death_that_nobody_has_seen(hpcwdl, slurm, trial):
     hpcwdl(*trial.write(2, command, site=f"{NO_RETRIES}[helper]\nenabled = false\n"))
     until(lambda: trial.starts().total() == 2 and len(slurm.jobs()) == 1, "the death")
     assert list(json.loads(hpcwdl("errors", trial.run, "--json").stdout)["tasks"]) == ["w.t[0]"]
+
+
+def test_a_helper_job_that_dies_before_it_has_a_successor_goes_back_into_the_queue(hpcwdl, slurm, trial):
+    hpcwdl(*trial.write(1, "until_released"))
+    [job] = [line.split()[0] for line in slurm.jobs("%i %j") if "helper" in line]
+    slurm.run("scontrol", "hold", job)
+    (trial.run / "state/settings.json").unlink()
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", "Dependency=")
+    slurm.run("scontrol", "release", job)
+    until((trial.run / "jobs/0/deaths").exists, "the helper job to die")
+    until(lambda: job in slurm.jobs(states="pending"), "it to be requeued")
+    assert "settings.json" in (trial.run / "jobs/0/0.log").read_text()

@@ -104,7 +104,7 @@ class Simulation:
             return 1
 
     def _run_helper_script(self, started, arguments):
-        """As templates/helper.sbatch.j2 does. Python is its child, and dies of TERM."""
+        """As templates/helper.sbatch.j2 does, short of its 100 deaths. Python is its child, and dies of TERM."""
         world, script, statuses = self.world, self.world.current, []
         relieved = f"{started.job.spec.log_folder}/relieved"
         with suppress(FileNotFoundError):
@@ -115,7 +115,7 @@ class Simulation:
         script.on_exit.append(lambda _: world.kill(child))
         while not (statuses or script.terminated):
             world.sleep(3600)
-        died = statuses and statuses[0] and started.restart < 100 and not os.path.exists(relieved)
+        died = statuses and statuses[0] and not os.path.exists(relieved)
         while died:
             with suppress(Unreachable):
                 if not script.terminated:
