@@ -11,6 +11,8 @@ from hpcwdl.store.files import read_bytes
 
 
 class OomCounter:
+    """Tells whether the kernel has killed more of the job's processes for using too much memory."""
+
     def __init__(self, membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> None:
         self._path = None
         with suppress(OSError):

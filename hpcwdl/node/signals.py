@@ -11,6 +11,8 @@ _SIGNALLED_CODES = (128 + signal.SIGTERM, 128 + signal.SIGCONT)
 
 
 class Termination:
+    """Handles the signals that stop a job, and tells whether they explain a command's exit."""
+
     def __init__(self) -> None:
         self.requested = False
         self.on_request: Callable[[], None] = lambda: None

@@ -20,6 +20,8 @@ _PARTICULAR = re.compile(r"""(?<!\S)[^\s/]*/\S*|'[^']*'|"[^"]*"|(?<![\w.-])[A-Za
 
 
 class FailureGroup(Struct):
+    """The shards of one call that failed in the same way."""
+
     call: str
     error_type: str
     members: list[Failed]

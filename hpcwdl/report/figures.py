@@ -22,6 +22,8 @@ _UNITS = {"cpu": "", "memory": "_bytes", "time": "_seconds"}
 
 
 class Figures(Struct, rename="camel"):
+    """A run's outcome, what its calls used, and the resources to ask for next time."""
+
     id: str
     name: str
     state: State

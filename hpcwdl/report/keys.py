@@ -20,6 +20,8 @@ def split_key(key: str) -> tuple[str, tuple[int, ...]]:
 
 
 class Selection(Struct, frozen=True):
+    """The shards that a key typed by the user stands for."""
+
     calls: frozenset[str] | None = None  # None is any
     index: tuple[int, ...] = ()  # the leading indexes
 

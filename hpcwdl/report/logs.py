@@ -26,7 +26,7 @@ _PAUSES = (0.2, 2.0)
 
 
 class Logs(Struct, frozen=True):
-    """Of one attempt. A file is missing if the attempt ended before its command started."""
+    """The paths of one attempt's stdout and stderr. Either is missing if its command never started."""
 
     key: str
     stdout: str
@@ -37,6 +37,8 @@ class Logs(Struct, frozen=True):
 
 
 class Piece(Struct):
+    """Some bytes read from one stream of an attempt's logs."""
+
     logs: Logs
     stream: Stream
     content: bytes

@@ -40,6 +40,8 @@ Hide = Callable[[str], str]
 
 
 class Example(Struct):
+    """One failed shard as the report shows it."""
+
     key: str
     reason: str
     facts: list[str]
@@ -47,6 +49,8 @@ class Example(Struct):
 
 
 class Cause(Struct):
+    """A group of failures as the report shows it, with some examples."""
+
     error_type: str
     shards: str
     count: int

@@ -19,7 +19,7 @@ _TELLING_SECONDS = 10  # a shorter command's CPU use is mostly its start-up
 
 
 class Suggestion(Struct, omit_defaults=True):
-    """None where the run does not tell."""
+    """The resources to ask for next time for one task. Each is None where the run does not tell."""
 
     measured: int  # how many shards it rests on
     cpu: int | None = None

@@ -18,6 +18,8 @@ State = Literal["running", "succeeded", "failed", "cancelled"]
 
 
 class CallStatus(Struct, rename="camel"):
+    """How many of one call's shards are in each state."""
+
     name: str
     total: int  # as far as it is known; a workflow may add more
     waiting: int
@@ -32,6 +34,8 @@ class CallStatus(Struct, rename="camel"):
 
 
 class Status(Struct, rename="camel"):
+    """How far a run has come, as a whole and for each call."""
+
     id: str
     name: str
     folder: str

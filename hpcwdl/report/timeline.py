@@ -19,6 +19,8 @@ _MOST_TICKS = 8
 
 
 class Bar(Struct):
+    """A stretch of time that one attempt spent queued or running, as a rectangle."""
+
     row: int
     x: float
     width: float
@@ -40,6 +42,8 @@ class Lane(Struct):
 
 
 class Timeline:
+    """Turns a run's attempts into shapes and ticks along a time axis."""
+
     def __init__(self, start: float, end: float) -> None:
         self._start, self._end = start, max(end, start + 1)
         self._scale = WIDTH / (self._end - start)

@@ -10,6 +10,8 @@ from hpcwdl.store.history import PastAttempt
 
 
 class Spread(Struct):
+    """The least, median, 95th percentile and greatest of some measurements."""
+
     least: float
     median: float
     p95: float
@@ -17,7 +19,7 @@ class Spread(Struct):
 
 
 class CallUsage(Struct, rename="camel"):
-    """Memory is in bytes and time in seconds.
+    """What one call asked for and used. Memory is in bytes and time in seconds.
 
     Use is of the attempts that succeeded, reused ones too. Hours are of all that ran in this run.
     """

@@ -28,12 +28,16 @@ _PLAIN_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[^/]+)+")
 
 
 class Probe(NamedTuple):
+    """A field that has variables, and the rule that its value must pass in each row."""
+
     field: str
     form: str  # for the % operator
     rule: Rule
 
 
 class TemplateChecks(NamedTuple):
+    """The checks of a template that have to be made for each row."""
+
     used: dict[str, str]  # each variable, and the first field that needs it
     probes: list[Probe]
     deliveries: list[Probe]  # their rules give the place
@@ -63,6 +67,8 @@ def _check_name(name: str) -> None:
 
 
 class Checker:
+    """Checks a batch's template and rows, and collects the places that they deliver to."""
+
     def __init__(self, batch: Batch, resolvers: list[PathResolver] | None) -> None:
         """Without resolvers, inputs need not exist."""
         self.batch = batch

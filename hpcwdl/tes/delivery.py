@@ -21,6 +21,8 @@ from hpcwdl.transfer.urls import is_url, redact
 
 
 class Parcel(NamedTuple):
+    """One file or folder of an output, and the place that it goes to, if any."""
+
     source: str
     place: str | None
     output: Output

@@ -13,6 +13,8 @@ _HELD = 200_000
 
 
 class Clash(NamedTuple):
+    """Two deliveries that would overwrite each other."""
+
     place: str
     first: int  # the owners, which are equal where one delivers twice to the place
     second: int
@@ -30,7 +32,10 @@ def normal_destination(place: str, folder: str) -> str:
 
 
 class Destinations:
-    """An external sort: once sorted, a place is followed at once by its repeats and by all that is in it."""
+    """The places that a batch delivers to, sorted on disk to find clashes.
+
+    Once sorted, a place is followed at once by its repeats and by all that is in it.
+    """
 
     def __init__(self) -> None:
         self._held: list[str] = []

@@ -14,7 +14,7 @@ _FLAGS = ("--env", "--label", *_FILE_FLAGS)
 
 
 class FileColumn(Struct, frozen=True):
-    """Its cell is a URL; its variable is the path at which the task sees that URL."""
+    """A column that names files. Its cell is a URL; its variable is the path where the task sees that URL."""
 
     name: str
     is_output: bool

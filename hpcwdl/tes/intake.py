@@ -18,6 +18,8 @@ Keep = Callable[[dict[str, Json]], object]
 
 
 class Intake:
+    """Checks a batch's rows one by one, and hands each on to be stored."""
+
     def __init__(self, source: Source, *, inputs_exist: bool) -> None:
         self.source = source
         self.batch = source.batch

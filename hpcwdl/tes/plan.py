@@ -18,6 +18,8 @@ _DELIVERED = "outputs"
 
 
 class _State(Struct):
+    """What a `BatchPlan` saves, to go on from later."""
+
     taken: int = 0
     offset: int = 0  # in the file of rows
     delivered: dict[int, list[str]] = {}
@@ -33,6 +35,8 @@ def image_choices(images: Iterable[str], folder: str | None = None) -> tuple[tup
 
 
 class BatchPlan:
+    """A `Plan` for a TES batch, with one shard for each index."""
+
     def __init__(self, run: RunFolder, saved: bytes | None) -> None:
         self._run = run
         self._batch = read_batch(run)

@@ -64,7 +64,7 @@ def _is_phrase(name: str, value: str) -> bool:
 
 
 class ShardSecrets:
-    """Answers for the TES and Tibanna shards of one run, from its private documents."""
+    """Finds the secrets of a run's TES and Tibanna shards, and the inputs that may be shown."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run

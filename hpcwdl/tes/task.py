@@ -10,6 +10,8 @@ Kind = Literal["FILE", "DIRECTORY"]
 
 
 class Executor(Struct, omit_defaults=True):
+    """One command of a TES task, with its image, streams and environment."""
+
     command: list[str]
     image: str | None = None
     workdir: str | None = None
@@ -21,6 +23,8 @@ class Executor(Struct, omit_defaults=True):
 
 
 class Input(Struct, omit_defaults=True):
+    """A file or folder that a TES task needs, from a URL or from text."""
+
     path: str
     url: str | None = None
     content: str | None = None
@@ -36,6 +40,8 @@ class Input(Struct, omit_defaults=True):
 
 
 class Output(Struct, omit_defaults=True):
+    """A file or folder that a TES task makes, and where it is to be delivered."""
+
     path: str
     url: str | None = None  # None leaves it in the shard's folder
     path_prefix: str | None = None
@@ -60,6 +66,8 @@ class Logbook(Struct, omit_defaults=True):
 
 
 class Task(Struct, omit_defaults=True):
+    """A TES task with its variables filled in: executors to run in order, with their inputs and outputs."""
+
     executors: list[Executor] = []
     inputs: list[Input] = []
     outputs: list[Output] = []

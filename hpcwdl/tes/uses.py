@@ -18,9 +18,10 @@ _HARD_LINKS = "hard links"
 
 
 class Uses:
-    """The paths differ from index to index, so a lesson's key has the position of an input or output.
+    """Works out what a task's executors do to each of its declared paths.
 
-    "input 2/a/b" is a file in the third input, and "output 0/.." the folder of the first output.
+    The paths differ from index to index, so a lesson's key has the position of an input or output: "input
+    2/a/b" is a file in the third input, and "output 0/.." the folder of the first output.
     """
 
     def __init__(self, task: Task, sources: Sequence[str | None], lessons: Lessons) -> None:
