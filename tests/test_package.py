@@ -1,5 +1,6 @@
 """The package as a user gets it, and the README's promises."""
 
+import ast
 import json
 import re
 import shlex
@@ -59,3 +60,14 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_class_has_a_docstring():
+    """Ruff's D101 passes over private and nested classes."""
+    bare = [
+        f"{file.relative_to(ROOT)}: {node.name}"
+        for file in sorted(ROOT.glob("hpcwdl/**/*.py"))
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert bare == []
