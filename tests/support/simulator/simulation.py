@@ -104,7 +104,10 @@ class Simulation:
             return 1
 
     def _run_helper_script(self, started, arguments):
-        """As templates/helper.sbatch.j2 does, short of its 100 deaths. Python is its child, and dies of TERM."""
+        """As templates/helper.sbatch.j2 does, short of its 100 deaths.
+
+        Python is its child, and dies of TERM.
+        """
         world, script, statuses = self.world, self.world.current, []
         relieved = f"{started.job.spec.log_folder}/relieved"
         with suppress(FileNotFoundError):
