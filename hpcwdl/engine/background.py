@@ -38,6 +38,10 @@ def _get_a_helper_in(run: RunFolder) -> None:
         time.sleep(min(3 + age / 4, timing.BACKGROUND_PAUSE_LONGEST))
         if has_result(run) or not os.path.exists(run.info):
             return
-        drive(Context(run, say), policy := Pass())
+        try:
+            drive(Context(run, say), policy := Pass())
+        except OSError as error:  # nothing else will carry the run on once the disk has room again
+            say(str(error))
+            continue
         if policy.is_carried_on:
             return
