@@ -96,7 +96,7 @@ class Engine:
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
         self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
         self.grace_end = math.inf  # when late records will have shown
-        self._due = self._signalled_at = -math.inf
+        self._due = self._signalled_at = self._read_at = -math.inf
         self._saving_took, self._unsaved = 0.0, False
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
@@ -147,7 +147,9 @@ class Engine:
 
     def _read_journals(self) -> None:
         # Before anything is concluded from silence, every journal is opened, and not just those that rang.
-        if self._reader.read_journals(everything=self.now() >= self.grace_end):
+        if everything := (now := self.now()) >= self.grace_end:
+            self._read_at = now
+        if self._reader.read_journals(everything=everything):
             self.heard = self.now()
             self._due = min(self._due, self._advanced + self._pace())
         departures, self._reader.departures = self._reader.departures, []
@@ -164,7 +166,8 @@ class Engine:
 
     def poll(self) -> None:
         """Ask the scheduler, and reconcile the state with its answer."""
-        if self.poller.poll(self.now()):
+        self._read_at = self.now()
+        if self.poller.poll(self._read_at):
             self.helpers.note_stuck()
             evidence = Evidence(self.context)
             for decisions_from in reconcile.STEPS:
@@ -175,14 +178,15 @@ class Engine:
         self._due = -math.inf
 
     def _retry(self) -> None:
-        state, now, delay = self.state, self.now(), self._delay
+        # Silence counts only up to the last reading, since this process may have been stalled after it.
+        state, now, delay = self.state, self._read_at, self._delay
         for verdict in list(
             retry.verdicts(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
         ):
             self.enqueuer.conclude(verdict, lambda shard: self.ready.plan.custom_errors(shard))
         self.transaction.decide_all(reconcile.after_grace(state, now, delay, self.context.site))
         self.grace_end = reconcile.next_grace_end(state, now, delay)
-        lately = max(now - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
+        lately = max(self.now() - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
         if reconcile.was_all_cancelled(state, self.poller.answer, lately):
             self.stop(reconcile.SCANCELLED, cancelled=True)
         served = submission.arrays_by_queue(state)

@@ -94,10 +94,10 @@ def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterato
         if job.phase is not Phase.ENDED and _is_over(job, answer) and not job.alive():
             rows, begun = answer.rows.get(job.number), begun_indexes(job)
             ran = {row.index for row in rows or () if row.node} | begun
-            silent = (row.ending for row in rows or () if row.index not in begun)
-            # One that exited with 0 has a journal, which is only late.
-            ending = next((each for each in silent if each and not each.cause), None)
-            if job.id and not (ending or state.stopped):
+            silent = [row.ending for row in rows or () if row.node and row.ending and row.index not in begun]
+            # One that exited with 0 has a journal, which is only late. So may one that a stop has killed.
+            ending = min(silent, key=lambda each: each.cause is not None, default=None)
+            if job.id and not state.stopped and (ending is None or ending.cause):
                 ending = _ending_of_silent(job, rows, evidence)
             noticed = ledger.Noticed(job.number, ending=ending, started=len(ran) if rows else -1)
             rest = f"; an element without a journal {_ended(ending)}" if ending else ""
