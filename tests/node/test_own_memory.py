@@ -1,18 +1,20 @@
 import json
-
-from hpcwdl.node.own_memory import OwnMemory
-
-MIB = 1 << 20
+import subprocess
+import sys
 
 
 def test_what_can_be_dropped_is_given_back_and_what_cannot_ends_the_element():
-    cache, kept = [], []
-    memory = OwnMemory(500 * MIB, cache.clear)
-    assert not memory.has_grown()
-    cache.append(b"x" * 60 * MIB)
-    assert (memory.has_grown(), cache) == (False, [])
-    kept.append(b"x" * 60 * MIB)
-    assert memory.has_grown()
+    # In a process of its own, since this one may give back what earlier tests left.
+    script = """
+from hpcwdl.node.own_memory import OwnMemory
+cache, kept, MIB = [], [], 1 << 20
+memory = OwnMemory(500 * MIB, cache.clear)
+print(memory.has_grown())
+cache.append(b"x" * 60 * MIB)
+print(memory.has_grown(), len(cache))
+kept.append(b"x" * 60 * MIB)
+print(memory.has_grown())"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\nFalse 0\nTrue\n"
 
 
 def test_earlier_shards_inputs_do_not_count_against_a_later_one(hpcwdl, slurm, tmp_path):
