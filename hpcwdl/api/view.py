@@ -40,7 +40,7 @@ def look(folder: RunFolder) -> View:
             return View(state, [], [f"its jobs cannot be seen from here: {elsewhere}"])
     except HpcwdlError as error:
         return View(state, [], [str(error)])
-    rows, notes = [row for own in answer.rows.values() for row in own], list(state.holdups)
+    rows, notes = answer.all_rows(), list(state.holdups)
     stuck = [row for row in rows if row.stuck]
     deserted = all(row.phase == "ended" or row.stuck for row in rows)
     if not (LeaseWatch(run).is_held() or reader.read_ledger() or state.is_behind):

@@ -307,5 +307,6 @@ class Engine:
 
     def status(self) -> Status:
         notes = [*filter(None, [self.poller.unreachable]), *self.state.holdups]
-        rows = [row for rows in self.poller.answer.rows.values() for row in rows]
-        return summarise(self.context.run, self.context.info, self.state, rows, notes)
+        return summarise(
+            self.context.run, self.context.info, self.state, self.poller.answer.all_rows(), notes
+        )

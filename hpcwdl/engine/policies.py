@@ -115,8 +115,8 @@ class Pass(Policy):
 
     author, gathers = "cron", False
 
-    def __init__(self, seconds: float = timing.PASS) -> None:
-        self._deadline = time.monotonic() + seconds
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + timing.PASS
         self.is_carried_on = True  # by a helper job or another process, once `drive` has returned
 
     def awaits_turn(self, context: Context) -> bool:
@@ -131,7 +131,7 @@ class Pass(Policy):
     def stays(self, engine: Engine) -> bool:
         left = self._deadline - time.monotonic()
         # The next pass may be on another host, where the time in between would not count.
-        if engine.waits_for_time and not engine.jobs.limits.uses_helper and self.author == Pass.author:
+        if engine.waits_for_time and not engine.jobs.limits.uses_helper:
             return left + engine.context.site.limits.filesystem_delay > 0
         return left > 0 and engine.due - engine.now() < min(left, timing.PASS_PAUSE)
 
@@ -153,8 +153,11 @@ class Launch(Pass):
     author = "submit"
 
     def __init__(self, context: Context) -> None:
-        super().__init__(0)
+        super().__init__()
         self.submits = context.on_slurm  # a local run's elements are the background process's to start
+
+    def stays(self, engine: Engine) -> bool:
+        return False
 
     def leave(self, engine: Engine) -> None:
         context = engine.context

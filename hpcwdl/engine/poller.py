@@ -37,6 +37,9 @@ class Answer(Struct):
     counted: InQueue = InQueue()
     job_count: int = 0  # later jobs are not in it
 
+    def all_rows(self) -> list[JobState]:
+        return [row for rows in self.rows.values() for row in rows]
+
     def in_queue(self, state: RunState) -> InQueue:
         later = (job for job in state.jobs.values() if job.number >= self.job_count)
         more = sum(job.intent.elements for job in later if job.phase is not Phase.CLOSED)
@@ -127,7 +130,7 @@ class Poller:
 
     def _log_waiting(self) -> None:
         pending: Counter[str] = Counter()
-        for row in (row for rows in self.answer.rows.values() for row in rows if row.phase == "pending"):
+        for row in (row for row in self.answer.all_rows() if row.phase == "pending"):
             pending[f"job {row.job.id} ({row.job.name}) is pending: {row.waiting_for}"] += row.count
         for line in sorted(pending.keys() - self._waiting_for):
             log.note(line)
