@@ -19,7 +19,7 @@ from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.lease import Lease
 from hpcwdl.store.reader import RunReader
-from hpcwdl.store.state import Phase
+from hpcwdl.store.tracked_jobs import Phase
 from hpcwdl.store.transaction import Transaction
 
 

@@ -22,7 +22,8 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish, publish_record
 from hpcwdl.store.folder import plain_name
 from hpcwdl.store.manifest import Manifest
-from hpcwdl.store.state import Phase, QueueState, TrackedJob
+from hpcwdl.store.state import QueueState
+from hpcwdl.store.tracked_jobs import Phase, TrackedJob
 from hpcwdl.store.transaction import Transaction
 
 

@@ -14,7 +14,8 @@ from hpcwdl.scheduler.protocol import Ending, JobState, Unreachable
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.reader import RunReader
-from hpcwdl.store.state import Phase, RunState, TrackedJob
+from hpcwdl.store.state import RunState
+from hpcwdl.store.tracked_jobs import Phase, TrackedJob
 
 _LOG_BYTES = 4096
 

@@ -17,7 +17,8 @@ from hpcwdl.site.placement import cluster_retries
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import split_element_name
-from hpcwdl.store.state import Notice, Phase, RunState, TrackedJob
+from hpcwdl.store.state import RunState
+from hpcwdl.store.tracked_jobs import Notice, Phase, TrackedJob
 from hpcwdl.store.transaction import Decision
 
 FORGOTTEN = Ending(ErrorType.LOST, "the scheduler no longer knows it")

@@ -14,7 +14,8 @@ from hpcwdl.report.causes import explain
 from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store import ledger
 from hpcwdl.store.queue import Ticket, Tries
-from hpcwdl.store.state import ElementState, Notice, OpenAttempt, QueueState, RunState, TrackedJob
+from hpcwdl.store.state import OpenAttempt, QueueState, RunState
+from hpcwdl.store.tracked_jobs import ElementState, Notice, TrackedJob
 
 CLUSTER_FAULTS = (ErrorType.PREEMPTED, ErrorType.NODE_FAILURE, ErrorType.LOST)
 _NEVER_RETRIED = (ErrorType.CANCELLED, ErrorType.SUBMIT)

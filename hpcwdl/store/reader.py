@@ -14,7 +14,8 @@ from hpcwdl.store.files import Damaged, publish, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.queue import Queue, Ticket
-from hpcwdl.store.state import Phase, RunState, TrackedJob
+from hpcwdl.store.state import RunState
+from hpcwdl.store.tracked_jobs import Phase, TrackedJob
 
 
 class _Header(Struct):

@@ -4,16 +4,16 @@ Only the methods here change it. Times are on the run's clock, unless they are s
 """
 
 from bisect import bisect_right
-from enum import Enum
 from typing import Literal
 
 from msgspec import Struct, field
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.model import Allocation, Failure, Json
-from hpcwdl.scheduler.protocol import Ending, JobRef, Placement
+from hpcwdl.model import Failure, Json
+from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.queue import Ticket, Tries
+from hpcwdl.store.tracked_jobs import ElementState, Notice, Phase, TrackedJob
 
 NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
 _ARRAYS_REMEMBERED = 8
@@ -68,71 +68,6 @@ class QueueState(Struct):
     def batch_of(self, position: int) -> range:
         after = bisect_right(self.bounds, position)
         return range(self.bounds[after - 1] if after else 0, self.bounds[after])
-
-
-class Notice(Struct):
-    """That the scheduler no longer has an element or a job, and since when that is known."""
-
-    time: float
-    ending: Ending | None
-    node: str
-
-
-class ElementState(Struct):
-    """What is known of an element that has a journal."""
-
-    offset: int = 0
-    allocation: Allocation | None = None
-    shards: int = 0
-    idle: bool = False
-    trimmed: bool = False  # it cancelled its array's pending elements
-    left: journal.Left | None = None
-
-
-class Phase(Enum):
-    """The stages of a job. It only ever moves down this list, but for a helper job that is requeued."""
-
-    SUBMITTING = "submitting"  # sbatch may or may not have taken it
-    QUEUED = "queued"  # the scheduler has it; for a helper job, pending
-    PARTLY_CANCELLED = "partly cancelled"  # someone cancelled an array's pending elements; maybe we did
-    TRIMMED = "trimmed"  # we did
-    RUNNING = "running"  # a helper job has started
-    REQUEUED = "requeued"  # and has put itself back in the queue
-    ENDED = "ended"  # the scheduler has no element of an array left, but records may still show
-    CLOSED = "closed"  # nothing that it does counts any more
-
-
-class TrackedJob(Struct):
-    """An array or a helper job of the run."""
-
-    intent: ledger.Submitting
-    since: float  # when it entered its phase
-    phase: Phase = Phase.SUBMITTING
-    id: str | None = None
-    elements: dict[str, ElementState] = {}
-    notices: dict[str, Notice] = {}  # of its elements
-    end: ledger.Noticed | None = None
-    bytes_read: int = 0  # of its journals
-    bytes_known: int = 0  # as many had been read when the last decision was taken
-
-    @property
-    def number(self) -> int:
-        return self.intent.job
-
-    @property
-    def ref(self) -> JobRef | None:
-        return None if self.id is None else JobRef(self.id, self.intent.name)
-
-    @property
-    def trimmed_itself(self) -> bool:
-        return any(element.trimmed for element in self.elements.values())
-
-    def alive(self) -> dict[str, ElementState]:
-        return {n: e for n, e in self.elements.items() if e.left is None and n not in self.notices}
-
-    def _enter(self, phase: Phase, now: float, *only_from: Phase) -> None:
-        if self.phase in only_from or not only_from:
-            self.phase, self.since = phase, now
 
 
 class CallCounts(Struct):
@@ -283,18 +218,18 @@ class RunState(Struct):
         match event:
             case ledger.Submitted():
                 job.id = event.id
-                job._enter(Phase.QUEUED, now, Phase.SUBMITTING)
+                job.enter(Phase.QUEUED, now, Phase.SUBMITTING)
                 if job.intent.queue is not None:
                     queue = self.queue_of(job)
                     queue.homes_end = max(queue.homes_end, job.intent.home + job.intent.elements)
                     queue.submissions = [*queue.submissions, now][-_ARRAYS_REMEMBERED:]
             case ledger.PartlyCancelled():
-                job._enter(Phase.PARTLY_CANCELLED, now, Phase.QUEUED)
+                job.enter(Phase.PARTLY_CANCELLED, now, Phase.QUEUED)
             case ledger.Trimmed():
                 self._trim(job, now)
             case ledger.Noticed(element=""):
                 job.end = event
-                job._enter(Phase.ENDED, now)
+                job.enter(Phase.ENDED, now)
             case ledger.Noticed():
                 job.elements.setdefault(event.element, ElementState())  # its journal may not show here yet
                 job.notices[event.element] = Notice(now, event.ending, event.node)
@@ -304,24 +239,24 @@ class RunState(Struct):
                 if cause is ErrorType.CANCELLED and event.at_work:
                     self.cancels["element"] = now
             case ledger.Closed():
-                job._enter(Phase.CLOSED, now)
+                job.enter(Phase.CLOSED, now)
                 if job.intent.queue is not None and job.id:
                     queue = self.queue_of(job)
                     queue.failed_arrays = queue.failed_arrays + 1 if event.started_nothing else 0
                 if event.cancelled:
                     self.cancels["helper"] = now
             case ledger.HelperStarted():
-                job._enter(Phase.RUNNING, now)
+                job.enter(Phase.RUNNING, now)
                 self.helpers.starts += 1
                 self.helpers.deaths += 1
             case ledger.HelperLeft():
-                job._enter(Phase.REQUEUED if event.requeued else Phase.CLOSED, now)
+                job.enter(Phase.REQUEUED if event.requeued else Phase.CLOSED, now)
                 helpers = self.helpers
                 helpers.quiet = helpers.quiet + 1 if event.progress == helpers.progress else 0
                 helpers.deaths, helpers.progress = 0, event.progress
 
     def _trim(self, job: TrackedJob, now: float) -> None:
-        job._enter(Phase.TRIMMED, now, Phase.SUBMITTING, Phase.QUEUED, Phase.PARTLY_CANCELLED)
+        job.enter(Phase.TRIMMED, now, Phase.SUBMITTING, Phase.QUEUED, Phase.PARTLY_CANCELLED)
 
     def _apply_repair(self, event: ledger.Reused | ledger.Withdrawn | ledger.Remade) -> None:
         repairs = self.repairs
@@ -392,7 +327,7 @@ class RunState(Struct):
             # An element that still lingers must find nothing new in its queue.
             self._halt_all(Failure(ErrorType.CANCELLED, "the run had ended"))
             for job in self.jobs.values():
-                job._enter(Phase.CLOSED, now)
+                job.enter(Phase.CLOSED, now)
         self.epoch, self.opened = self.epoch + 1, now
         self.outcome = self.ended = self.stopped = None
         self.faults, self.node_failures, self.cancels, self.helpers = [], {}, {}, HelperCounts()

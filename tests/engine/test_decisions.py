@@ -16,7 +16,8 @@ from hpcwdl.scheduler.protocol import Ending, JobRef, JobState, Placement, Start
 from hpcwdl.site.settings import Site
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.queue import Tries
-from hpcwdl.store.state import Phase, RunState
+from hpcwdl.store.state import RunState
+from hpcwdl.store.tracked_jobs import Phase
 from hpcwdl.units import GIB
 
 PLACEMENT = Placement("short", 1, GIB, 600)
