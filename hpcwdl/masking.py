@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO
 
 from hpcwdl.errors import ShardError
 from hpcwdl.json_values import map_texts
 from hpcwdl.store.folder import ShardFolder
+from hpcwdl.transfer.urls import redact
 
 if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
     from hpcwdl.model import Json
@@ -19,11 +21,12 @@ _SHORTEST_MASKED = 4  # masking "1" or "no" wherever it stands would garble a lo
 _CHUNK_BYTES = 1 << 20
 
 # These patterns stay text, since most elements never need them compiled.
-_SECRET_NAME = (
-    r"(?i)pass(word|wd|phrase)|secret(?![eio])|credential|authoriz|webhook|token(?!i[sz]|s)"
-    r"|(api|access|account|private|licen[sc]e|ssh)[_.-]?key"
-    r"|(^|[_.-])(pass|pw|key|auth|creds?|cookie|bearer|jwt|dsn)$|_(pat|pwd)$"
+SECRET_WORDS = (
+    r"pass(?:word|wd|phrase)|secret(?![eio])|credentials?|authoriz|webhook|token(?!i[sz]|s)"
+    r"|(?:api|access|account|private|secret|licen[sc]e|ssh)[_.-]?key"
 )
+# These further words tell only at the end of a name.
+_SECRET_NAME = rf"(?i){SECRET_WORDS}|(^|[_.-])(pass|pw|key|auth|creds?|cookie|bearer|jwt|dsn)$|_(pat|pwd)$"
 # QC_PASS=true and OBJECT_KEY=reads/a.fq are not what their names suggest.
 _ORDINARY_VALUE = r"(?i)true|false|pass|fail|none|null|[\w./-]*/[\w.-]+\.[a-z]\w{0,4}"
 _IDENTIFIER_NAME = r"(?i)sample|md5|sha\d|checksum|digest|commit|(^|_)(name|id|label)$"
@@ -31,8 +34,13 @@ _IDENTIFIER_NAME = r"(?i)sample|md5|sha\d|checksum|digest|commit|(^|_)(name|id|l
 _RANDOM = r"(?=[A-Za-z0-9+]*\d)(?=[A-Za-z0-9+]*[A-Za-z])[A-Za-z0-9+]{20}"
 _URL_USER = r"://([^/?#\s]+)@|://([^/?#:\s]*:(?!\d*(?:[/?#]|$))[^@\s]+)@"
 _QUERY = r"\?([\w.%-]+=[^\s'\"]+)"
+_URL = r"[a-zA-Z][a-zA-Z0-9+]{0,15}://[^\s'\"]+"
+# In a program's text. Neither takes in a placeholder or a brace, so WDL stays sound when they are masked.
+_QUERY_FIELD = r"[?&]([\w.-]+)=([\w%.+/=-]+)(?![\w%.+/=-]|[~$]\{)"
+_LITERAL = r"""(?<![\w-])([\w-]+)["']?[ ]*[=:][ ]*(["'])([^"'{}$\\\n]+)\2"""
 
 
+@lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     return re.search(_SECRET_NAME, name) is not None
 
@@ -73,6 +81,56 @@ def secrets_among(variables: Iterable[tuple[str, str]]) -> list[str]:
             # A key of several lines is seldom printed whole.
             found += [value, *(line for line in value.splitlines() if len(line) >= SHORTEST_SECRET)]
     return list(dict.fromkeys(found))
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    """A path names the file that has the secret."""
+    long_enough = len(value) >= _SHORTEST_MASKED and is_secret_name(name)
+    return long_enough and is_secret(name, value) and not (value.startswith("/") and os.path.exists(value))
+
+
+def secrets_in(environment: Mapping[str, str]) -> list[str]:
+    """A task may print them without their names."""
+    named = (value for name, value in environment.items() if _is_named_secret(name, value))
+    return [value for value in named if len(value) >= SHORTEST_SECRET]
+
+
+def secrets_by_name(value: "Json", name: str = "") -> list[str]:
+    """Among a workflow's inputs, at any depth. Looking random is not enough, since barcodes and ids do."""
+    if isinstance(value, str):
+        return (url_secrets(value) if "://" in value else []) + [value] * _is_named_secret(name, value)
+    if isinstance(value, dict):
+        return [each for key, item in value.items() for each in secrets_by_name(item, _nearer(name, key))]
+    return [each for item in value for each in secrets_by_name(item, name)] if isinstance(value, list) else []
+
+
+def mask_values(value: "Json", known: list[str], name: str = "") -> "Json":
+    """A copy without what `secrets_by_name` finds in it, and without the known secrets."""
+    if isinstance(value, str):
+        if _is_named_secret(name, value):
+            return MASK
+        return mask(redact_urls(value), known) if known else redact_urls(value)
+    if isinstance(value, dict):
+        return {redact_urls(key): mask_values(item, known, _nearer(name, key)) for key, item in value.items()}
+    return [mask_values(item, known, name) for item in value] if isinstance(value, list) else value
+
+
+def _nearer(name: str, member: str) -> str:
+    return name if is_secret_name(name) else member
+
+
+def redact_urls(text: str) -> str:
+    return re.sub(_URL, lambda url: redact(url[0]), text) if "://" in text else text
+
+
+def credentials_in(program: str) -> list[str]:
+    """The secrets that are written into a program: in its URLs, and in quotes after a telling name."""
+    found = [value for name, _, value in re.findall(_LITERAL, program) if _is_named_secret(name, value)]
+    for url in re.findall(_URL, program):
+        found += [each for each in url_secrets(url.partition("?")[0]) if not re.search(r"[{}$]", each)]
+        fields = re.findall(_QUERY_FIELD, url)
+        found += [value for name, value in fields if is_secret_name(name) or re.search(r"(?i)sig(nature)?$", name)]
+    return [secret for secret in dict.fromkeys(found) if len(secret) >= _SHORTEST_MASKED]
 
 
 def mask(value: "Json", secrets: Iterable[str]) -> "Json":

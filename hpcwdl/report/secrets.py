@@ -6,25 +6,26 @@ from functools import lru_cache
 import msgspec
 
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.masking import MASK, mask, secrets_among
+from hpcwdl.masking import MASK, mask, mask_values, secrets_among, secrets_by_name, secrets_in
 from hpcwdl.model import Json, Shard
-from hpcwdl.report.safe_text import secrets_in
+from hpcwdl.privacy import submitted_secrets
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo, read_environment
+from hpcwdl.store.values import reference
 from hpcwdl.tes.secrets import ShardSecrets
 
 _UNREADABLE = (OSError, HpcwdlError, ValueError, KeyError, msgspec.MsgspecError)
 
 
 class RunSecrets:
-    """The secrets of the environment that a run was submitted in, and of each shard's variables."""
+    """The secrets of a run's environment and documents, and of each shard's inputs and variables."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._tes = ShardSecrets(run)
-        self._common: list[str] = []
+        self._tes, self._is_shared = ShardSecrets(run), run.is_shared
+        self.common: list[str] = []
         with suppress(*_UNREADABLE):
-            self._common = secrets_in(read_environment(run))
+            self.common = secrets_in(read_environment(run)) + submitted_secrets(run)
 
     def of(self, shard: Shard) -> list[str]:
         own = secrets_among(shard.details.get("env", {}).items())
@@ -32,11 +33,18 @@ class RunSecrets:
             # A task that cannot be read here never ran, so it printed nothing.
             with suppress(*_UNREADABLE):
                 own += self._tes.secrets(shard)
-        return self._common + own
+        else:
+            own += secrets_by_name(shard.inputs)
+        return self.common + own
 
     def shown_inputs(self, shard: Shard) -> dict[str, Json]:
-        if shard.kind != "tes":
+        if self._is_shared:  # they were masked when they were shared
             return shard.inputs
+        if shard.kind != "tes":
+            return {
+                name: MASK if reference(shown) == MASK else shown
+                for name, shown in mask_values(shard.inputs, self.common).items()
+            }
         try:
             return self._tes.shown_inputs(shard)
         except _UNREADABLE:
@@ -50,7 +58,7 @@ def run_secrets(run: RunFolder, info: RunInfo) -> RunSecrets:
 @lru_cache(maxsize=4)
 def _remembered(path: str, token: str) -> RunSecrets:
     """The token tells a run from an earlier one in the same folder."""
-    return RunSecrets(RunFolder(path))
+    return RunSecrets(RunFolder(path, read_only=True))
 
 
 def masked_tail(path: str, size: int, secrets: list[str]) -> str:

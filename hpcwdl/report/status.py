@@ -1,23 +1,23 @@
 """How far a run has come."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal
-
-from msgspec import Struct
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
+from hpcwdl.report.records import Record
 from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.host_clocks import HostClocks
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.state import CallCounts, RunState
+from hpcwdl.store.state import CallCounts, OpenAttempt, RunState
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
 
-class CallStatus(Struct, rename="camel"):
+class CallStatus(Record, rename="camel"):
     """How many of one call's shards are in each state."""
 
     name: str
@@ -33,7 +33,7 @@ class CallStatus(Struct, rename="camel"):
     waiting_for: list[str]  # why its jobs pend, in plain words
 
 
-class Status(Struct, rename="camel"):
+class Status(Record, rename="camel"):
     """How far a run has come, as a whole and for each call."""
 
     id: str
@@ -43,6 +43,7 @@ class Status(Struct, rename="camel"):
     executor: str
     submitted: float
     ended: float | None
+    seconds: float  # since it was submitted, up to its end
     calls: list[CallStatus]
     reason: str | None  # what has failed so far
     notes: list[str]  # what else holds the run up
@@ -57,14 +58,15 @@ def summarise(
     spent: dict[str, list[float]] = {}  # by each running shard
     reasons = _pending_reasons(state, jobs)
     waiting_for: dict[str, set[str]] = {}
-    now = time.time()
+    clocks = _clocks(run.path, info.token, info.host)
+    now, ended = clocks.now(), state.ended and state.ended + clocks.shift(state.last_writer[0])
     for queue in state.queues.values():
         calls = Counter(attempt.call for attempt in queue.waiting.values())
         waiting += calls
         for name in calls:
             waiting_for.setdefault(name, set()).update(reasons.get(queue.number, ()))
         for attempt in queue.started.values():
-            spent.setdefault(attempt.call, []).append(max(0, now - attempt.started))
+            spent.setdefault(attempt.call, []).append(max(0, now - _started(attempt, state, clocks)))
     failed = Counter(failure.shard.call for failure in state.failed.values())
     cancelled = Counter(
         f.shard.call for f in state.failed.values() if f.failure.error_type is ErrorType.CANCELLED
@@ -97,13 +99,26 @@ def summarise(
         state=state.outcome or "running",
         executor=info.executor,
         submitted=info.created,
-        ended=state.ended,
+        ended=ended,
+        seconds=round(max(0, (ended or now) - info.created), 3),
         calls=rows,
         reason=run_reason(info, state) if troubled else None,
         notes=list(notes),
         seconds_left=None if state.outcome else _seconds_left(rows, spent),
         more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
     )
+
+
+@lru_cache(maxsize=4)
+def _clocks(path: str, token: str, home: str) -> HostClocks:
+    """A command that waits asks several times a second. The token tells runs in one folder apart."""
+    return HostClocks(RunFolder(path), home)
+
+
+def _started(attempt: OpenAttempt, state: RunState, clocks: HostClocks) -> float:
+    job = state.jobs.get(attempt.job)
+    allocation = job.elements[attempt.element].allocation if job else None
+    return attempt.started + clocks.shift(allocation.node if allocation else "")
 
 
 def _pending_reasons(state: RunState, jobs: Iterable[JobState]) -> dict[int | None, set[str]]:

@@ -12,7 +12,7 @@ _LEAST_ESTIMATE = 3  # seconds; starting a job takes as long
 
 
 def elapsed(status: Status) -> str:
-    return show_duration(max(0, (status.ended or time.time()) - status.submitted))
+    return show_duration(status.seconds)
 
 
 def headline(status: Status) -> str:

@@ -1,5 +1,6 @@
 """The names in a run folder. Paths are plain strings, which are quicker than pathlib's on the hot path."""
 
+import os
 import re
 from zlib import crc32
 
@@ -61,11 +62,25 @@ class RunFolder:
         self.reuse_log = f"{path}/reuse.log"
         self.reused = f"{path}/reused"  # in format 1, what reused shards point to outside their own folders
         # The front ends fill these, making each when they first need it.
-        self.documents = f"{path}/documents"  # copies of what was submitted
         self.downloads = f"{path}/downloads"
         self.written = f"{path}/written"  # files that workflow expressions write, named by content
+        self.provenance = f"{path}/provenance"  # see store.notes
+        self.submitted_as = f"{self.provenance}/run.json"
+        self.shared = f"{path}/shared"  # has a state/ and a documents/ without secrets, for other users
+        self.is_shared = read_only and _is_closed(f"{path}/state")  # then those stand for the private ones
+        self._name_records(self.shared if self.is_shared else path)
 
-        self.state = f"{path}/state"
+    def as_shared(self) -> "RunFolder":
+        """The run as other users find it."""
+        run = RunFolder(self.path)
+        run.read_only = run.is_shared = True
+        run._name_records(self.shared)
+        return run
+
+    def _name_records(self, parent: str) -> None:
+        self.documents = f"{parent}/documents"  # copies of what was submitted
+        self.state = f"{parent}/state"
+        self.secrets = f"{self.state}/secrets.json"
         self.settings = f"{self.state}/settings.json"
         self.environment = f"{self.state}/environment.json"
         self.ledger = f"{self.state}/ledger"
@@ -98,6 +113,14 @@ class RunFolder:
 
     def announced(self, epoch: int) -> str:
         return f"{self.state}/announced-{epoch}"
+
+
+def _is_closed(folder: str) -> bool:
+    try:
+        os.stat(f"{folder}/ledger")
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def plain_name(text: str) -> str:

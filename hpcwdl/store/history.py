@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
 from sys import intern
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.model import Allocation, Failure, Shard
+from hpcwdl.model import Allocation, Failure, Image, Request, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.files import Damaged, read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.host_clocks import HostClocks
+from hpcwdl.store.info import read_info
 from hpcwdl.store.queue import Queue, Ticket
 from hpcwdl.store.reader import read_batch
 
@@ -38,6 +41,15 @@ class PastAttempt(Struct, gc=False):
     verdict: ledger.Judged | None  # set if it does not count
     judged: float | None
     reused: bool = False  # it ran in another run
+    origin: str = ""  # its execution there
+
+    @property
+    def granted(self) -> Allocation:
+        """The resources that were its own; until its element has told, those that were asked for."""
+        if self.visit and self.visit.allocation:
+            return self.visit.allocation
+        asked = self.placement
+        return Allocation(asked.cpu, asked.memory, "request", tuple(map(str, range(asked.gpus))))
 
     @property
     def result(self) -> ledger.Result | None:
@@ -71,11 +83,12 @@ class Listed(Struct):
 
 
 class History:
-    """All of a run's records, read at once."""
+    """All of a run's records, read at once. Their times are put on the clock of the host that submitted it."""
 
     def __init__(self, run: RunFolder, *, brief: bool = False, up_to_damage: bool = False) -> None:
-        """`brief` drops inputs, output values and fingerprints, which are most of a large run's records."""
+        """`brief` drops inputs, output values and most of fingerprints, which are most of the records."""
         self._run = run
+        self.clocks = HostClocks(run, read_info(run).host)
         self._brief = brief
         self._up_to_damage = up_to_damage
         self.reused: list[ledger.Result] = []
@@ -91,13 +104,13 @@ class History:
         return suppress(*[Damaged] * self._up_to_damage)
 
     def _read_entry(self, entry: ledger.Entry) -> None:
-        bare = ledger.Entry(entry.time, moves=entry.moves)
+        bare = ledger.Entry(entry.time + self.clocks.shift(entry.host), moves=entry.moves)
         for event in entry.events:
             match event:
                 case ledger.QueueOpened():
                     self._placements[event.queue] = event.placement
                 case ledger.Judged():
-                    self._verdicts[event.queue, event.position] = (event, entry.time)
+                    self._verdicts[event.queue, event.position] = (event, bare.time)
                 case ledger.Submitting(queue=int(queue)):
                     for element in journal.list_elements(self._run.job(event.job)):
                         self._read_visits(queue, event.job, element)
@@ -115,7 +128,11 @@ class History:
 
     def _read_visits(self, queue: int, job: int, element: str) -> None:
         allocation = visit = None
-        for record in journal.read_records(self._run.job(job), element)[0]:
+        records = journal.read_records(self._run.job(job), element)[0]
+        node = next((each.allocation.node for each in records if isinstance(each, journal.Allocated)), "")
+        shift = self.clocks.shift(node)
+        for record in records:
+            record.time += shift
             match record:
                 case journal.Started():
                     visit = Visit(job, element, record.time, allocation)
@@ -144,7 +161,7 @@ class History:
                     -1, "", result.started, result.allocation, result.finished, result.finished.time
                 )
                 yield PastAttempt(
-                    result.ticket, result.placement, result.started, visit, None, None, reused=True
+                    result.ticket, result.placement, result.started, visit, None, None, True, result.origin
                 )
 
     def results(self) -> dict[str, ledger.Result]:
@@ -189,17 +206,37 @@ _BLANK_TICKET = Ticket(Shard("", "", "", "wdl", ""), "", "")
 def _brief_result(result: journal.Finished) -> journal.Finished:
     blank = _BLANK_RESULT
     result.outputs, result.output_stamps, result.tied = blank.outputs, blank.output_stamps, blank.tied
-    result.fingerprint, result.format_1_fingerprint = None, blank.format_1_fingerprint
+    images = result.fingerprint.files.get("image") if result.fingerprint else None
+    result.fingerprint = _fingerprint_of_images(images) if isinstance(images, str) else None
+    result.format_1_fingerprint = blank.format_1_fingerprint
     result.output_paths = list(map(intern, result.output_paths))
     return result
 
 
+@lru_cache(maxsize=256)
+def _fingerprint_of_images(marks: str) -> journal.Fingerprint:
+    return journal.Fingerprint({}, {"image": marks})
+
+
+@lru_cache(maxsize=256)
+def _shared(request: Request, images: tuple[Image, ...]) -> tuple[Request, tuple[Image, ...]]:
+    return request, images
+
+
 def _brief_ticket(ticket: Ticket) -> Ticket:
     shard, blank = ticket.shard, _BLANK_TICKET
+    request, images = _shared(shard.request, ticket.images)
     names = replace(
-        blank.shard, key=shard.key, call=intern(shard.call), name=intern(shard.name), index=shard.index
+        shard,
+        call=intern(shard.call),
+        name=intern(shard.name),
+        task=intern(shard.task),
+        request=request,
+        images=(),
+        **dict.fromkeys(("inputs", "hints", "details"), blank.shard.inputs),
     )
-    return Ticket(names, "", ticket.folder, blank.tries if ticket.tries == blank.tries else ticket.tries)
+    tries = blank.tries if ticket.tries == blank.tries else ticket.tries
+    return Ticket(names, "", ticket.folder, tries, images)
 
 
 def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:

@@ -1,0 +1,57 @@
+"""Noting which image a shard ran in, and which run a reused result was made in."""
+
+import hashlib
+import os
+from contextlib import suppress
+
+from hpcwdl import log
+from hpcwdl.model import Image
+from hpcwdl.store.files import mark, publish, read_bytes
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.notes import note_path, read_note, write_note
+from hpcwdl.store.registry import state_folder
+
+IMAGE_NOTE = "image"  # by its mark in fingerprints
+RUN_NOTE = "run"  # by its token
+
+
+def sha256_of(path: str) -> str:
+    total = hashlib.sha256()
+    with open(path, "rb") as stream:
+        while piece := stream.read(1 << 20):
+            total.update(piece)
+    return total.hexdigest()
+
+
+def note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> None:
+    """Only one shard reads the image. If that one dies meanwhile, its next attempt does."""
+    place = note_path(run, IMAGE_NOTE, image_mark)
+    if os.path.exists(place):
+        return
+    with log.tolerating(f"take the digest of {image.reference}", OSError):
+        os.makedirs(run.cache, exist_ok=True)
+        if mark(f"{run.cache}/digesting-{image_mark}-{serial}"):
+            write_note(run, IMAGE_NOTE, image_mark, _digest(image, image_mark))
+
+
+def _digest(image: Image, image_mark: str) -> str:
+    """The registry's, if the image is named by that; else its file's. A sandbox folder has none."""
+    if "@sha" in image.reference:
+        return image.reference.rpartition("@")[2]
+    if os.path.isdir(image.path):
+        return ""
+    remembered = f"{state_folder()}/image-digests/{image_mark}"
+    with suppress(FileNotFoundError):
+        return read_bytes(remembered).decode()
+    digest = f"sha256:{sha256_of(image.path)}"
+    with log.tolerating("keep an image's digest for later runs", OSError):
+        os.makedirs(os.path.dirname(remembered), exist_ok=True)
+        publish(remembered, digest.encode())
+    return digest
+
+
+def pass_on(source: RunFolder, run: RunFolder, kind: str, subject: str, otherwise: str | None = None) -> None:
+    """Give a run the note of the run that it takes a result from, which may be deleted later."""
+    text = read_note(source, kind, subject) or otherwise
+    if text is not None:
+        write_note(run, kind, subject, text)

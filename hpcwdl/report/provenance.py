@@ -1,0 +1,51 @@
+"""How a run came about: the program, the command line, the documents, the inputs and the images."""
+
+from contextlib import suppress
+
+from hpcwdl.model import Json
+from hpcwdl.report.records import Record
+from hpcwdl.store.files import read_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import RunInfo
+
+
+class Invocation(Record, rename="camel"):
+    """One call of `submit` or `resubmit`."""
+
+    version: str  # of hpcwdl
+    command: list[str]  # of the calling program, without secrets
+    folder: str  # the current one
+    user: str
+    host: str
+    time: float
+
+
+class Document(Record):
+    """A file that `submit` read: a workflow, an import, an inputs file, a sheet or a site file."""
+
+    path: str
+    sha256: str
+
+
+class UsedImage(Record, frozen=True):
+    """An image that shards ran in."""
+
+    name: str
+    digest: str | None
+
+
+class Provenance(Record):
+    """All that is recorded of how a run came about. Its file lacks the images, which shards note."""
+
+    id: str
+    submitted: Invocation | None = None  # None for a run of hpcwdl 0.1
+    resubmitted: list[Invocation] = []
+    documents: list[Document] = []
+    inputs: dict[str, Json] = {}  # those of the whole run, without secrets
+    images: list[UsedImage] = []
+
+
+def read_provenance(run: RunFolder, info: RunInfo) -> Provenance:
+    with suppress(FileNotFoundError):
+        return read_record(run.submitted_as, Provenance)
+    return Provenance(info.id)

@@ -1,0 +1,143 @@
+"""Keeps shared/, a copy of the run's private records without their secrets, for other users to read.
+
+A file that holds no secret is linked rather than copied.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from hpcwdl import log
+from hpcwdl.masking import MASK, mask_values
+from hpcwdl.model import Failure, Json, Shard
+from hpcwdl.report.safe_text import without_secrets
+from hpcwdl.report.secrets import run_secrets
+from hpcwdl.site.settings import Site
+from hpcwdl.store import ledger
+from hpcwdl.store.files import Damaged, mark, publish, publish_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.host_clocks import note_clock
+from hpcwdl.store.info import RunInfo
+from hpcwdl.store.queue import Queue, Ticket, encode_batch
+from hpcwdl.store.reader import read_batch
+from hpcwdl.store.values import reference, unstow
+
+
+def begin_sharing(run: RunFolder) -> None:
+    """The site's settings are left out: they may hold secrets, and name programs and templates to run."""
+    shared = run.as_shared()
+    os.makedirs(shared.ledger)
+    publish_record(shared.settings, Site())
+    mark(run.bell)
+    os.link(run.bell, shared.bell)
+
+
+def share_file(source: str, target: str, masked: bytes | None) -> None:
+    """`masked` is None if the source may be read as it is."""
+    if masked is not None:
+        publish(target, masked)
+    else:
+        with suppress(FileExistsError):
+            os.link(source, target)
+
+
+class SharedRecords:
+    """Brings the shared ledger, with the tickets and values that it names, up to the real one."""
+
+    def __init__(self, run: RunFolder, info: RunInfo) -> None:
+        self._run, self._info, self._shared = run, info, run.as_shared()
+        self._is_kept = os.path.isdir(self._shared.ledger)  # hpcwdl 0.1 made none
+        self._next: int | None = None
+        self._made: set[str] = set()
+
+    def update(self, entries: int) -> None:
+        """Given the number of entries that have been committed."""
+        if not self._is_kept or self._next == entries:
+            return
+        with log.tolerating("share the run's records", OSError, Damaged):
+            if self._next is None:
+                note_clock(self._run, os.uname().nodename)
+                present = (n for n in range(entries, 0, -1) if os.path.exists(self._place(n - 1)))
+                self._next = next(present, 0)
+            numbers = range(self._next, entries)
+            for number, entry in zip(numbers, ledger.read_entries(self._run, self._next), strict=False):
+                self._share_entry(number, entry)
+                self._next = number + 1
+
+    def _place(self, number: int) -> str:
+        return f"{self._shared.ledger}/{number}.json"
+
+    def _share_entry(self, number: int, entry: ledger.Entry) -> None:
+        for event in entry.events:
+            if isinstance(event, ledger.Queued):
+                self._share_batch(event, entry)
+        events = list(map(self._event, entry.events))
+        masked = None if events == entry.events else msgspec.json.encode(replace(entry, events=events))
+        share_file(f"{self._run.ledger}/{number}.json", self._place(number), masked)
+
+    def _share_batch(self, event: ledger.Queued, entry: ledger.Entry) -> None:
+        tickets, positions = read_batch(self._run, event, entry), range(event.first, event.end)
+        shown = list(map(self._ticket, tickets))
+        source, target = (Queue(run, event.queue) for run in (self._run, self._shared))
+        self._once(target.path, lambda: os.makedirs(target.path, exist_ok=True))
+        masked = None if shown == tickets else encode_batch(shown)
+        share_file(source.batch_path(positions), target.batch_path(positions), masked)
+
+    def _event(self, event: ledger.AnyEvent) -> ledger.AnyEvent:
+        secrets = run_secrets(self._run, self._info)
+        match event:
+            case ledger.Failed():
+                shard = self._shard(event.shard)
+                if shard.kind == "tes":
+                    shard = replace(shard, inputs=secrets.shown_inputs(event.shard))
+                return replace(event, shard=shard, failure=_failure(event.failure, secrets.of(event.shard)))
+            case ledger.Reused() | ledger.Withdrawn() | ledger.Remade() if event.result:
+                return replace(event, result=replace(event.result, ticket=self._ticket(event.result.ticket)))
+            case ledger.Judged() | ledger.Halted() if event.failure:
+                return replace(event, failure=_failure(event.failure, secrets.common))
+            case ledger.Faulted():
+                return replace(event, reason=without_secrets(event.reason, secrets.common))
+            case ledger.HeldUp():
+                return replace(event, reasons=[without_secrets(each, secrets.common) for each in event.reasons])
+        return event
+
+    def _ticket(self, ticket: Ticket) -> Ticket:
+        return replace(ticket, shard=self._shard(ticket.shard))
+
+    def _shard(self, shard: Shard) -> Shard:
+        """Any variable of a TES task may be a password. Details are only for a runner."""
+        secrets = run_secrets(self._run, self._info)
+        known = secrets.common
+        inputs = dict.fromkeys(shard.inputs, MASK) if shard.kind == "tes" else secrets.shown_inputs(shard)
+        for value in inputs.values():
+            if stored := reference(value):
+                self._once(stored, partial(self._share_value, value, known))
+        return replace(
+            shard,
+            inputs=inputs,
+            hints=mask_values(shard.hints, known),
+            images=tuple(tuple(mask_values(list(names), known)) for names in shard.images),
+            details={},
+            problem=shard.problem and _failure(shard.problem, secrets.of(shard)),
+        )
+
+    def _share_value(self, stowed: Json, known: list[str]) -> None:
+        source, target = (f"{run.values}/{reference(stowed)}.json" for run in (self._run, self._shared))
+        if not os.path.exists(target):
+            os.makedirs(self._shared.values, exist_ok=True)
+            value = unstow(self._run, stowed)
+            shown = mask_values(value, known)
+            share_file(source, target, None if shown == value else msgspec.json.encode(shown))
+
+    def _once(self, subject: str, work: Callable[[], None]) -> None:
+        if subject not in self._made:
+            work()
+            self._made.add(subject)
+
+
+def _failure(failure: Failure, known: list[str]) -> Failure:
+    return replace(failure, reason=without_secrets(failure.reason, known))

@@ -1,0 +1,24 @@
+"""Small facts about a run that any host may learn, each a file in provenance/ that anyone may read."""
+
+import os
+from contextlib import suppress
+
+from hpcwdl import log
+from hpcwdl.store.files import publish, read_bytes
+from hpcwdl.store.folder import RunFolder, plain_name
+
+
+def note_path(run: RunFolder, kind: str, subject: str) -> str:
+    return f"{run.provenance}/{kind}-{plain_name(subject)}"
+
+
+def read_note(run: RunFolder, kind: str, subject: str) -> str | None:
+    with suppress(FileNotFoundError):
+        return os.fsdecode(read_bytes(note_path(run, kind, subject))).removesuffix("\n")
+    return None
+
+
+def write_note(run: RunFolder, kind: str, subject: str, text: str) -> None:
+    with log.tolerating(f"note the {kind} of {subject}", OSError):
+        os.makedirs(run.provenance, exist_ok=True)
+        publish(note_path(run, kind, subject), os.fsencode(text) + b"\n")
