@@ -3,7 +3,7 @@
 Each of the packages wdl, tes and tibanna has a module `frontend` that is a `FrontEnd`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -27,6 +27,7 @@ class Submission:
     rows: Path | None = None
     repeat: int | None = None
     partials: Path | None = None
+    label: str | None = None  # the column or member that labels rows or scatter items
     containers: bool = True
     parsed: dict[Path, Json] = field(default_factory=dict)  # JSON and YAML files that were read already
 
@@ -68,6 +69,27 @@ class Plan(Protocol):
 
     def outputs(self) -> dict[str, Json] | None:
         """The content of outputs.json. Asked once nothing is ready or running; None after a fault."""
+
+    def finished_outputs(self) -> Iterator[tuple[str, str, Json]]:
+        """A label, a name as in outputs.json and a value, for each output that the results so far tell.
+
+        An output that is gathered from labelled rows or items comes once for each label that has its part.
+        Any other has the label "", and if it is gathered, it has nulls for the items that are missing.
+        Like the three methods below, it sees a result once `take` has been called until it gives no more.
+        """
+
+    def partial_outputs(self) -> dict[str, Json]:
+        """The content of outputs.json, with nulls for what is missing."""
+
+    def labels(self) -> dict[str, bool]:
+        """The labels known so far, in order, each with whether all its work so far known has succeeded."""
+
+    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+        """The labelled rows and items that have finished since the last call, each with its outputs.
+
+        The work done is in proportion to the news. `save` remembers what has been told. A label comes once
+        for each outermost scatter that has it, with the outputs that are gathered from that one.
+        """
 
     def output_paths(self) -> Iterable[str]:
         """The files and folders in `outputs` that the run has made or delivered."""
