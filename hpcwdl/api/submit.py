@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     assignments: dict[str, str] | None  # NAME=VALUE
     task: str | None
     rows: PathLike | None
+    label: str | None
     repeat: int | None
     partials: PathLike | None
     dir: PathLike | None
@@ -166,6 +167,7 @@ def _prepare(
             inputs=inputs if isinstance(inputs, dict) else optional_path(inputs),
             task=options.get("task"),
             rows=optional_path(options.get("rows")),
+            label=options.get("label"),
             repeat=options.get("repeat"),
             partials=optional_path(options.get("partials")),
             containers=options.get("containers", True),

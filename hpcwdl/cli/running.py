@@ -39,6 +39,13 @@ def submit(
         Path | None,
         typer.Option(metavar="TABLE", help="Run once for each row of CSV, TSV, xlsx, JSON or JSON Lines."),
     ] = None,
+    label: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The column or member that names each sample. Default: sample, name, id or the like.",
+        ),
+    ] = None,
     repeat: Annotated[int | None, typer.Option(metavar="N", help="Run a TES template N times.")] = None,
     partials: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run a TES template once for each partial task.")
@@ -89,6 +96,7 @@ def submit(
         "assignments": assignments,
         "task": task,
         "rows": rows,
+        "label": label,
         "repeat": repeat,
         "partials": partials,
         "dir": folder,
