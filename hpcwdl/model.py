@@ -50,6 +50,7 @@ class Shard(Struct, omit_defaults=True):
     details: dict[str, Json] = {}  # private to the plan and its runner
     problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
     staging: Staging | None = None  # None leaves the choice to the node
+    label: str = ""  # the name of the sample that it works on; no part of its identity
 
 
 class Image(Struct, frozen=True):

@@ -37,12 +37,12 @@ def match_columns(columns: Sequence[str], known: Sequence[str]) -> ColumnMatch:
     """Case, spaces, hyphens and underscores do not matter, unless two known names differ only so."""
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(known):
-        spellings.setdefault(_bare(name), []).append(name)
+        spellings.setdefault(bare(name), []).append(name)
     match = ColumnMatch()
     column_of: dict[str, str] = {}
     strangers = []
     for column in columns:
-        names = spellings.get(_bare(column), [])
+        names = spellings.get(bare(column), [])
         names = [column] if column in names else names
         if not names:
             strangers.append(column)
@@ -57,9 +57,9 @@ def match_columns(columns: Sequence[str], known: Sequence[str]) -> ColumnMatch:
         else:
             column_of[names[0]] = column
             match.matched[column] = names[0]
-    unfilled = {bare: name for bare, names in spellings.items() for name in names if name not in column_of}
+    unfilled = {word: name for word, names in spellings.items() for name in names if name not in column_of}
     for column in strangers:
-        if near := _nearest(_bare(column), list(unfilled)):
+        if near := _nearest(bare(column), list(unfilled)):
             match.problems.append(
                 f"column {column!r} looks like a misspelling of {unfilled[near]!r}; correct it or remove it"
             )
@@ -70,11 +70,11 @@ def match_columns(columns: Sequence[str], known: Sequence[str]) -> ColumnMatch:
 
 def guess_header(rows: Sequence[Sequence[str]], known: Sequence[str]) -> HeaderGuess | None:
     """Which of a table's first rows names its columns, below any title or comments. None if all are empty."""
-    wanted = {_bare(name) for name in known} - {""}
+    wanted = {bare(name) for name in known} - {""}
     guesses = []
     for position, row in enumerate(rows):
         if names := [name for name in column_names(row) if name]:
-            hits = sum(_bare(name) in wanted or bool(_DSUB_HEADER.match(name)) for name in set(names))
+            hits = sum(bare(name) in wanted or bool(_DSUB_HEADER.match(name)) for name in set(names))
             comment = re.match(r"\s*#[# ]" if len(names) > 1 else r"\s*#", row[0])
             guesses.append(HeaderGuess(hits, not comment, len(names) > 1, -position))
     return max(guesses, default=None)
@@ -90,19 +90,20 @@ def column_names(row: Sequence[str]) -> list[str]:
 
 def distinct(names: Sequence[str], known: Sequence[str]) -> list[str]:
     """Trailing spaces tell apart the names that may repeat: unwanted ones, and dsub's bare flags."""
-    wanted = set(map(_bare, known))
+    wanted = set(map(bare, known))
     repeats: Counter[str] = Counter()
     result = []
     for name in names:
         result.append(name + " " * repeats[name])
         if name.startswith("--"):
             repeats[name] += bool(_DSUB_HEADER.fullmatch(name))
-        elif name and known and _bare(name) not in wanted:
+        elif name and known and bare(name) not in wanted:
             repeats[name] += 1
     return result
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
+    """A name without what does not matter in it."""
     return _NOISE.sub("", name).casefold()
 
 

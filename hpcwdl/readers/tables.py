@@ -30,6 +30,9 @@ class Table:
     unit: str  # what a row's number counts, for messages: "line" or "row"
     rows: Callable[[], Iterable[Row]]
 
+    def place(self, number: int) -> str:
+        return f"{self.path}, {self.unit} {number}"
+
     def __iter__(self) -> Iterator[Row]:
         for count, row in enumerate(self.rows()):
             if count == MAX_ROWS:

@@ -10,6 +10,7 @@ from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.frontend import Notify, Submission
 from hpcwdl.model import Json
 from hpcwdl.readers.documents import LazyList, read_document
+from hpcwdl.readers.labels import RowLabels
 from hpcwdl.readers.tables import match_columns, read_table
 from hpcwdl.tes import dsub
 from hpcwdl.tes.checks import variables_used
@@ -28,8 +29,9 @@ class Source:
     batch: Batch
     file: Path
     rows: Iterable[tuple[int, Json]]  # each with its number in its file
-    label: Callable[[int], str]  # names the row with that number
+    place: Callable[[int], str]  # names the row with that number
     row_file: Path
+    labels: RowLabels
     awaits_rows: bool = False  # a template with no repeat, vars or partials
 
 
@@ -57,18 +59,19 @@ def read_source(submission: Submission, buckets: dict[str, str], notify: Notify)
     batch = Batch(name, form or "task", template, list(dict.fromkeys(folders)), buckets=buckets)
     batch.variables = _common_variables(submission)
     batch.count = 0 if form else 1
-    source = Source(batch, file, [(0, {})], lambda _: str(file), row_file)
+    source = Source(batch, file, [(0, {})], lambda _: str(file), row_file, RowLabels(submission.label))
+    if submission.label and form in (None, "repeat"):
+        raise BadInput(f"--label: {file} has no rows to label; give it --rows, or leave --label out")
     if form == "repeat" or (form is None and (batch.variables or wrapped)):
         batch.form = "repeat"
         source.rows = ((index, {}) for index in range(_read_repeat(file, given if form else 1, batch)))
-        source.label = lambda index: f"{file}: index {index}"
+        source.place = lambda index: f"{file}: index {index}"
         source.awaits_rows = form is None and not batch.variables
     elif form == "vars" and isinstance(given, Path):
-        source.rows, unit = _table_rows(given, batch, notify)
-        source.label = lambda number: f"{given}, {unit} {number}"
+        source.rows, source.place = _table_rows(given, batch, source.labels, notify)
     elif form:
-        source.rows = enumerate(_listed(row_file, form, given))
-        source.label = lambda position: f"{row_file}: {form}[{position}]"
+        source.place = lambda position: f"{row_file}: {form}[{position}]"
+        source.rows = source.labels.watch(enumerate(_listed(row_file, form, given)), source.place)
     return source
 
 
@@ -140,8 +143,10 @@ def _listed(file: Path, form: Form, given: Json) -> Iterable[Json]:
     return given
 
 
-def _table_rows(file: Path, batch: Batch, notify: Notify) -> tuple[Iterator[tuple[int, Json]], str]:
-    """The rows by variable, and what their numbers count."""
+def _table_rows(
+    file: Path, batch: Batch, labels: RowLabels, notify: Notify
+) -> tuple[Iterator[tuple[int, Json]], Callable[[int], str]]:
+    """The rows by variable, and a way to name each by its number."""
     known = list(dict(variables_used(batch.template)).keys() - {INDEX})
     table = read_table(file, known)
     if dsub.is_task_table(table.columns):
@@ -154,8 +159,9 @@ def _table_rows(file: Path, batch: Batch, notify: Notify) -> tuple[Iterator[tupl
     absent = [name for name in known if name not in names.values() and name not in batch.variables]
     if absent:
         raise BadInput(f"{file}: no column gives {', '.join(sorted(absent))}, which the template uses")
-    rows = ((n, {names[key]: cell for key, cell in row.items() if key in names}) for n, row in table)
-    return rows, table.unit
+    watched = labels.watch(table, table.place, table.columns)
+    rows = ((n, {names[key]: cell for key, cell in row.items() if key in names}) for n, row in watched)
+    return rows, table.place
 
 
 def _column_variables(file: Path, columns: list[str], known: list[str], notify: Notify) -> dict[str, str]:

@@ -16,7 +16,7 @@ from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.forms import Source, read_source
 from hpcwdl.tes.intake import Intake
 from hpcwdl.tes.plan import BatchPlan, image_choices
-from hpcwdl.tes.template import INDEX, batch_file, rows_file
+from hpcwdl.tes.template import INDEX, batch_file, labels_file, rows_file
 
 
 def recognises(document: Json) -> bool:
@@ -71,6 +71,9 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     os.makedirs(run.documents, exist_ok=True)
     with publishing(rows_file(run)) as stream:
         intake.run(lambda row: stream.write(encode(row) + b"\n"), notify)
+    if labels := source.labels.labels():
+        batch.labelled = True
+        publish(labels_file(run), encode(labels))
     publish(batch_file(run), encode(batch))
     return Prepared(batch.name, bool(intake.images), chained=False, totals={batch.name: batch.count})
 

@@ -49,7 +49,7 @@ class Intake:
             notify(f"{self.source.file}: {note}")
 
     def _complain(self, field: str, problem: str) -> None:
-        row = self.source.file if self._number is None else self.source.label(self._number)
+        row = self.source.file if self._number is None else self.source.place(self._number)
         self.problems.add(f"{row}: {field}: {problem}" if field else f"{row}: {problem}")
 
     def _repeat(self, checks: TemplateChecks) -> None:

@@ -1,6 +1,7 @@
 """A batch, unfolding into shards a window at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 
 import msgspec
@@ -8,10 +9,11 @@ from msgspec import Struct
 
 from hpcwdl.containers.references import anchor
 from hpcwdl.model import CustomError, Json, Request, Shard
+from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.resources import read_resources
-from hpcwdl.tes.template import read_batch, rows_file, substitute, template_of, variables_of
+from hpcwdl.tes.template import labels_file, read_batch, rows_file, substitute, template_of, variables_of
 
 Needs = tuple[Request, int, tuple[tuple[str, ...], ...]]  # the request, the retries and the images
 _DELIVERED = "outputs"
@@ -23,6 +25,8 @@ class _State(Struct):
     taken: int = 0
     offset: int = 0  # in the file of rows
     delivered: dict[int, list[str]] = {}
+    unfinished: set[int] = set()  # the indexes that were taken and have not succeeded
+    news: list[int] = []  # the labelled indexes that have succeeded and not been told
 
 
 def _needed_fields(template: dict[str, Json]) -> list[Json]:
@@ -44,12 +48,14 @@ class BatchPlan:
         self._fields_vary = self._batch.form == "partials" or (
             self._batch.form != "task" and any(variables_used(_needed_fields(self._batch.template)))
         )
+        self._output_name = f"{self._batch.name}.{_DELIVERED}"
         self._latest: tuple[Json, Needs] | None = None
 
     def take(self, limit: int) -> list[Shard]:
         first = self._state.taken
         rows = self._next_rows(min(limit, self._batch.count - first))
         self._state.taken += len(rows)
+        self._state.unfinished.update(range(first, self._state.taken))
         return [self._shard(index, row) for index, row in enumerate(rows, first)]
 
     def _next_rows(self, count: int) -> list[dict[str, Json]]:
@@ -75,7 +81,12 @@ class BatchPlan:
             request=request,
             images=images,
             max_retries=retries,
+            label=self._labels[index] if self._labels else "",
         )
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        return read_record(labels_file(self._run), list[str]) if self._batch.labelled else []
 
     def _needs(self, index: int, row: dict[str, Json]) -> Needs:
         if self._latest and not self._fields_vary:
@@ -95,8 +106,12 @@ class BatchPlan:
         return self._latest[1]
 
     def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
+        index = int(key[len(self._batch.name) + 1 : -1] or 0)
+        self._state.unfinished.discard(index)
+        if self._batch.labelled:
+            self._state.news.append(index)
         if places := outputs.get(_DELIVERED):
-            self._state.delivered[int(key[len(self._batch.name) + 1 : -1] or 0)] = places
+            self._state.delivered[index] = places
 
     def faults(self) -> list[str]:
         return []
@@ -105,8 +120,33 @@ class BatchPlan:
         return None
 
     def outputs(self) -> dict[str, Json]:
-        lists = [self._state.delivered.get(index, ()) for index in range(self._batch.count)]
-        return {f"{self._batch.name}.{_DELIVERED}": lists[0] if self._batch.form == "task" else lists}
+        return self._gathered([self._state.delivered.get(index, ()) for index in range(self._batch.count)])
+
+    def partial_outputs(self) -> dict[str, Json]:
+        return self._gathered([self._places(index) for index in range(self._batch.count)])
+
+    def finished_outputs(self) -> Iterator[tuple[str, str, Json]]:
+        for index, label in enumerate(self._labels):
+            if (places := self._places(index)) is not None:
+                yield label, self._output_name, places
+        if not self._labels and self._state.taken > len(self._state.unfinished):
+            yield "", self._output_name, self.partial_outputs()[self._output_name]
+
+    def labels(self) -> dict[str, bool]:
+        return {label: self._places(index) is not None for index, label in enumerate(self._labels)}
+
+    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+        news, self._state.news = self._state.news, []
+        return [(self._labels[index], {self._output_name: self._places(index)}) for index in news]
+
+    def _places(self, index: int) -> list[str] | None:
+        state = self._state
+        return (
+            state.delivered.get(index, []) if index < state.taken and index not in state.unfinished else None
+        )
+
+    def _gathered(self, by_index: list[Json]) -> dict[str, Json]:
+        return {self._output_name: by_index[0] if self._batch.form == "task" else by_index}
 
     def output_paths(self) -> Iterable[str]:
         return (

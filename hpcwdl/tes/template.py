@@ -36,6 +36,7 @@ class Batch(Struct, omit_defaults=True):
     variables: dict[str, str] = {}  # NAME=VALUE, for rows that do not set them
     file_columns: list[dsub.FileColumn] = []
     buckets: dict[str, str] = {}
+    labelled: bool = False  # the rows have labels
 
 
 def batch_file(run: RunFolder) -> str:
@@ -44,6 +45,10 @@ def batch_file(run: RunFolder) -> str:
 
 def rows_file(run: RunFolder) -> str:
     return f"{run.documents}/rows.jsonl"
+
+
+def labels_file(run: RunFolder) -> str:
+    return f"{run.documents}/labels.json"
 
 
 def read_batch(run: RunFolder) -> Batch:

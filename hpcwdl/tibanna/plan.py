@@ -109,12 +109,23 @@ class JobsPlan:
         return f"waiting for the run {awaited[0]}" if awaited else None
 
     def outputs(self) -> dict[str, Json] | None:
+        return self.partial_outputs() if len(self._state.delivered) == len(self._jobs) else None
+
+    def finished_outputs(self) -> Iterator[tuple[str, str, Json]]:
+        if self._state.delivered or self._state.results:
+            yield from (("", name, value) for name, value in self.partial_outputs().items())
+
+    def labels(self) -> dict[str, bool]:
+        return {}
+
+    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+        return []
+
+    def partial_outputs(self) -> dict[str, Json]:
         state, numbers = self._state, range(len(self._jobs))
-        if len(state.delivered) < len(self._jobs):
-            return None
         columns: dict[str, list[Json]] = {
             "jobid": [job.jobid for job in self._jobs],
-            "outputs": [state.delivered[number] for number in numbers],
+            "outputs": [state.delivered.get(number) for number in numbers],
         }
         if state.results:
             columns["results"] = [state.results.get(number) for number in numbers]

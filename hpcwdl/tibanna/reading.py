@@ -77,13 +77,14 @@ def _documents(submission: Submission) -> Iterator[tuple[Path, str, Json]]:
         submission.inputs,
         submission.task,
         submission.rows,
+        submission.label,
         submission.partials,
         submission.assignments,
     )
     if any(options) or submission.repeat is not None:
         raise BadInput(
             f"{submission.files[0]}: a Tibanna job takes all its inputs from its description, so -i, --task, "
-            "--rows, --repeat, --partials and NAME=VALUE do not apply"
+            "--rows, --label, --repeat, --partials and NAME=VALUE do not apply"
         )
     for file in submission.files:
         document = parsed(submission, file)

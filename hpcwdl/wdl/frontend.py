@@ -10,6 +10,7 @@ import msgspec
 from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.model import Json
+from hpcwdl.readers.labels import RowLabels
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publishing
 from hpcwdl.store.folder import RunFolder
@@ -67,11 +68,15 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     copy, loader = Copy(run, _FOLDER), _loader(_FOLDER)
     program = loader.load(submission.files[0])
     reader = InputReader(Parameters(program.target(submission.task)))
-    manifest = Manifest(loader.sources, submission.task, os.getcwd())
+    manifest = Manifest(loader.sources, submission.task, os.getcwd(), label=submission.label)
     common = reader.common(submission)
     if submission.rows:
-        manifest.columns, rows = reader.rows(submission.rows, notify)
+        row_labels = RowLabels(submission.label)
+        manifest.columns, rows = reader.rows(submission.rows, row_labels, notify)
         manifest.rows = _store_rows(copy, rows)
+        if labels := row_labels.labels():
+            manifest.labelled = True
+            copy.write_labels(labels)
         if not (manifest.rows or reader.problems.count):
             reader.problems.add(f"{submission.rows} has no rows")
     else:
@@ -159,6 +164,8 @@ def _store(
     for task in {step.task for step in calls}:
         copy.remember(task.id, task)
     preview = Preview(graph, common, manifest.base, manifest.rows)
+    if manifest.label and manifest.rows is None:
+        preview.require_labels(manifest.label)
     named_as_usual = manifest.prefixes is None
     return Prepared(
         name=graph.name,

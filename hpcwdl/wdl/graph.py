@@ -82,6 +82,7 @@ class Scatter(Step):
     body: Block = field(default_factory=Block)
     bound: Bound | None = None  # None goes over the run's rows
     variable: Slot = -1
+    name: str = ""  # of that variable
     gathers: dict[Slot, Slot] = field(default_factory=dict)  # the body's -> its own
     gate: list[Slot] = field(default_factory=list)  # outer slots without which no item can do anything
 
@@ -221,7 +222,7 @@ class Graph:
         if section.variable is None:
             return replace(scope, guard=self._compute("condition", section.formula, scope).fills[0])
         step = self._scatter(scope)
-        step.bound = self._bind(section.formula, scope, step)
+        step.name, step.bound = section.variable, self._bind(section.formula, scope, step)
         variables = scope.variables | {section.variable: step.variable}
         return replace(scope, variables=variables, block=step.body, guard=None, scatters=scope.scatters + 1)
 

@@ -10,8 +10,9 @@ from hpcwdl.model import Json
 from hpcwdl.readers import cells
 from hpcwdl.readers.compound_cells import as_list, as_mapping
 from hpcwdl.readers.documents import read_document
+from hpcwdl.readers.labels import RowLabels
 from hpcwdl.readers.paths import PathResolver
-from hpcwdl.readers.tables import Table, match_columns, read_table
+from hpcwdl.readers.tables import match_columns, read_table
 from hpcwdl.transfer.urls import scheme_of
 from hpcwdl.wdl.attributes import interpret, meant_attribute
 from hpcwdl.wdl.coercion import Convert, converter, mismatch, utf8
@@ -84,7 +85,9 @@ class InputReader:
                     f"{where}the input {qualified} ({self.parameters.inputs[name].type}) is missing"
                 )
 
-    def rows(self, file: Path, notify: Notify) -> tuple[list[str], Iterator[dict[str, Json]]]:
+    def rows(
+        self, file: Path, labels: RowLabels, notify: Notify
+    ) -> tuple[list[str], Iterator[dict[str, Json]]]:
         """The inputs that a table's columns give, and its rows."""
         names = list(self.parameters.inputs)
         table = read_table(file, names + [f"{self.parameters.target.name}.{name}" for name in names])
@@ -96,7 +99,7 @@ class InputReader:
         needed = [column for column, name in columns.items() if name in required]
 
         def read() -> Iterator[dict[str, Json]]:
-            for number, row in self._whole_rows(table):
+            for number, row in self._whole_rows(labels.watch(table, table.place, table.columns)):
                 values = {}
                 for column, cell in row.items():
                     if column in converters:
@@ -104,20 +107,18 @@ class InputReader:
                         try:
                             values[name] = convert(cell)
                         except ValueError as error:
-                            self.problems.add(f"{file}, {table.unit} {number}, column {column}: {error}")
+                            self.problems.add(f"{table.place(number)}, column {column}: {error}")
                 for column in needed:
                     if column not in row:
-                        self.problems.add(
-                            f"{file}, {table.unit} {number}, column {column}: a value is required"
-                        )
+                        self.problems.add(f"{table.place(number)}, column {column}: a value is required")
                 yield values
 
         return list(columns.values()), read()
 
-    def _whole_rows(self, table: Table) -> Iterator[tuple[int, dict[str, Json]]]:
+    def _whole_rows(self, rows: Iterable[tuple[int, Json]]) -> Iterator[tuple[int, dict[str, Json]]]:
         """Broken rows are named together with the wrong values of the others."""
         try:
-            yield from table
+            yield from rows
         except BadInput as error:
             self.problems.add(str(error))
 

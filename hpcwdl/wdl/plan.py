@@ -3,60 +3,25 @@
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 import msgspec
-from msgspec import Struct, field
 
 from hpcwdl.errors import PROBLEMS_SHOWN, ShardError
 from hpcwdl.model import CustomError, Failure, Json, Shard
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.frames import Expansion, Frame, Index, State
+from hpcwdl.wdl.gathered import origin_of, parallel_arrays, scatter_labels
 from hpcwdl.wdl.graph import Block, Bound, Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language.types import paths_in
 from hpcwdl.wdl.places import PlanPlace, fetch_within
 from hpcwdl.wdl.shards import ShardMaker
+from hpcwdl.wdl.so_far import OutputsSoFar
 from hpcwdl.wdl.stored import Copy
 
-Index = tuple[int, ...]
 ABSENT = ...  # in the slot of a column that a row leaves empty
-
-
-class Frame(Struct, gc=False, eq=False):
-    """One instance of a block. It is dropped when all its steps have ended."""
-
-    parent: "Frame | None"
-    index: Index
-    values: dict[Slot, Json]
-    started: bytearray  # by the position of a step
-    unfinished: int
-
-
-class Expansion(Struct, eq=False):
-    """A scatter under way in one frame."""
-
-    frame: Frame
-    step: int
-    items: list[Json]
-    count: int
-    gathered: dict[Slot, list[Json]]
-    missing: dict[Slot, int]
-    live: dict[int, Frame] = {}
-    made: int = 0
-    is_open: bool = False
-
-
-class State(Struct):
-    """What a `WorkflowPlan` saves, to go on from later."""
-
-    root: Frame
-    ready: deque[tuple[Frame, int]] = field(default_factory=deque)
-    running: dict[str, tuple[Frame, int]] = {}
-    expansions: dict[tuple[int, Index], Expansion] = {}
-    opened: list[Expansion] = []  # those with items left to make, the newest last
-    rows_offset: int = 0
-    finished: list[tuple[int, dict[str, Json]]] = []
-    faults: list[str] = []
 
 
 class WorkflowPlan:
@@ -72,6 +37,7 @@ class WorkflowPlan:
         self._maker = ShardMaker(copy.run, self._evaluator, manifest.base, seen)
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
+        self._row_labels = cache(lambda: copy.labels() if manifest.labelled else [])
         self._state: State
         if saved:
             self._state = pickle.loads(saved)
@@ -79,6 +45,7 @@ class WorkflowPlan:
             values = {slot: self._common[name] for name, slot in self._graph.common.items()}
             self._state = State(_frame(self._graph.root, None, (), values))
             self._begin(self._state.root, self._graph.root)
+        self._so_far = OutputsSoFar(self._graph, self._state, self._evaluator, self._row_labels)
 
     def take(self, limit: int) -> list[Shard]:
         state, steps = self._state, self._graph.steps
@@ -112,6 +79,18 @@ class WorkflowPlan:
             return None
         outputs = self._graph.outputs.items()
         return {f"{self._graph.name}.{name}": state.root.values[slot] for name, slot in outputs}
+
+    def finished_outputs(self) -> Iterator[tuple[str, str, Json]]:
+        return self._so_far.by_label()
+
+    def partial_outputs(self) -> dict[str, Json]:
+        return self._so_far.with_nulls()
+
+    def labels(self) -> dict[str, bool]:
+        return self._so_far.finished_labels()
+
+    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+        return self._so_far.take_news()
 
     def output_paths(self) -> Iterable[str]:
         types = {output.label: output.type for output in self._target.outputs}
@@ -199,6 +178,8 @@ class WorkflowPlan:
         if scatter is self._graph.rows and self._manifest.reports_instances:
             outputs = {name: frame.values[slot] for name, slot in self._graph.instance_outputs.items()}
             self._state.finished.append((frame.index[0], outputs))
+        if frame.label and len(frame.index) == 1:
+            self._state.news.setdefault(scatter.number, []).append(frame.index[0])
         key = scatter.number, frame.index[:-1]
         expansion = self._state.expansions[key]
         del expansion.live[frame.index[-1]]
@@ -257,7 +238,24 @@ class WorkflowPlan:
         gathered: dict[Slot, list[Json]] = {slot: [None] * count for slot in step.gathers}
         expansion = Expansion(frame, step.number, items, count, gathered, dict.fromkeys(gathered, count))
         self._state.expansions[step.number, frame.index] = expansion
+        if not (frame.label or self._graph.rows):
+            expansion.labels = self._item_labels(frame, step, items)
+        if not frame.index:
+            self._state.labels[step.number] = expansion.labels
         self._open(expansion, step)
+
+    def _item_labels(self, frame: Frame, step: Scatter, items: list[Json]) -> list[str]:
+        """Items keep the labels of an earlier scatter that they come from; else they may be or have names."""
+        slots = parallel_arrays(step)
+        for origin in filter(None, (origin_of(self._graph, slot) for slot in slots)):
+            labels = self._state.labels.get(origin.scatter.number, [])
+            if origin.keeps_positions and len(labels) == len(items):
+                return labels
+        chosen = self._manifest.label
+        for array in (items, *(self._holder(frame, slot)[slot] for slot in slots)):
+            if isinstance(array, list) and (labels := scatter_labels(array, step, chosen)):
+                return labels
+        return []
 
     def _open(self, expansion: Expansion, step: Scatter) -> None:
         if not expansion.is_open and self._filled(expansion.frame, step.gate):
@@ -272,6 +270,8 @@ class WorkflowPlan:
             self._state.opened.pop()
         values = {step.variable: expansion.items[number]} if step.bound else self._next_row()
         frame = _frame(step.body, expansion.frame, (*expansion.frame.index, number), values)
+        labels = expansion.labels if step.bound else self._row_labels()
+        frame.label = labels[number] if labels else expansion.frame.label
         expansion.live[number] = frame
         self._begin(frame, step.body)
 
@@ -302,6 +302,7 @@ class WorkflowPlan:
         shard = Shard(
             instance + step.key.format(*index), name + step.call, task.name, "wdl", task.id, frame.index
         )
+        shard.label = frame.label
         self._state.running[shard.key] = frame, step.number
         inputs = self._given(frame, step.given)
         errors = []

@@ -7,12 +7,16 @@ from contextlib import suppress
 from hpcwdl.containers.references import anchored
 from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.model import Json, Shard
+from hpcwdl.readers.labels import label_columns
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.attributes import IMAGES, BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.graph import Compute, Graph, Invoke, Slot, Step
+from hpcwdl.wdl.gathered import parallel_arrays, scatter_labels
+from hpcwdl.wdl.graph import Compute, Graph, Invoke, Scatter, Slot, Step
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import members_of
 from hpcwdl.wdl.places import PlanPlace
 from hpcwdl.wdl.program import Formula
 
@@ -80,6 +84,23 @@ class Preview:
                 if unknown.isdisjoint(IMAGES):
                     shard.images = anchored(needs.images, self._base)
                 yield shard
+
+    def require_labels(self, chosen: str) -> None:
+        """Raises BadInput unless some scatter has, or may turn out to have, labels by this name."""
+        for step in self.graph.steps:
+            if not (isinstance(step, Scatter) and step.bound):
+                continue
+            known = self._evaluate(step.bound.formula, self._values(step.bound.slots))
+            arrays = known + [self._known[slot] for slot in parallel_arrays(step) if self._learn(slot)]
+            if any(isinstance(array, list) and scatter_labels(array, step, chosen) for array in arrays):
+                return
+            types = [step.bound.formula.type, *step.bound.formula.needs.values()]
+            if not any(known) and (chosen == step.name or any(_may_have(each, chosen) for each in types)):
+                return
+        raise BadInput(
+            f"--label: no scatter of {self.graph.name} has a variable or a member {chosen} with a name of "
+            "its own for each item; name another, or leave --label out"
+        )
 
     def _count(self, step: Step) -> int | None:
         """How many times a step will be performed, if that can be told."""
@@ -151,3 +172,9 @@ class Preview:
             if self._count(step):
                 raise BadInput(f"{task.where_set(error.name)}: {error}") from None
             return None, unknown | (runtime.keys() & IMAGES)
+
+
+def _may_have(wdl_type: Type.Base, member: str) -> bool:
+    if isinstance(wdl_type, (Type.Map, Type.Any)) or label_columns(members_of(wdl_type), member):
+        return True
+    return any(_may_have(part, member) for part in wdl_type.parameters)

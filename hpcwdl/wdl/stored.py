@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from hpcwdl.model import Json
-from hpcwdl.store.files import publish, read_bytes
+from hpcwdl.store.files import publish, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest
@@ -28,6 +28,8 @@ class Manifest(Struct):
     rows: int | None = None
     prefixes: list[str] | None = None  # what each row's keys start with, if not NAME[ROW]
     reports_instances: bool = False  # see WorkflowPlan.finished
+    label: str | None = None  # what --label names
+    labelled: bool = False  # the rows have labels
 
 
 class Copy:
@@ -39,6 +41,7 @@ class Copy:
         self.folder = f"{run.documents}/{name}"
         self.rows = f"{self.folder}/rows.jsonl"
         self._manifest = f"{self.folder}/manifest.json"
+        self._labels = f"{self.folder}/labels.json"
         self._inputs = f"{self.folder}/inputs.json"
 
     def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
@@ -53,6 +56,12 @@ class Copy:
 
     def inputs(self) -> dict[str, Json]:
         return msgspec.json.decode(read_bytes(self._inputs), type=dict)
+
+    def write_labels(self, labels: list[str]) -> None:
+        publish(self._labels, msgspec.json.encode(labels))
+
+    def labels(self) -> list[str]:
+        return read_record(self._labels, list[str])
 
     def program(self) -> Program:
         return self._recall(self.name) or self.remember(self.name, self._parse())  # type: ignore[no-any-return]

@@ -211,6 +211,24 @@ def test_a_saved_plan_goes_on_where_it_was(prepare):
     assert json.loads(json.dumps(plan.outputs())) == {"a_b.outputs": [[], ["/x"], [], [], []]}
 
 
+def test_rows_have_labels_and_their_outputs_are_told_as_they_finish(prepare):
+    run = prepare(TRUE, "--label sample\t--env N\nS1\t1\nS2\t2\nS3\t3\n")
+    plan = frontend.open_plan(run, Site(), None)
+    assert [shard.label for shard in plan.take(2)] == ["S1", "S2"]
+    plan.succeeded("task[1]", {"outputs": ["/x"]})
+    plan = frontend.open_plan(run, Site(), plan.save())
+    assert list(plan.finished_outputs()) == [("S2", "task.outputs", ["/x"])]
+    assert plan.partial_outputs() == {"task.outputs": [None, ["/x"], None]}
+    assert plan.labels() == {"S1": False, "S2": True, "S3": False}
+    assert plan.newly_finished() == [("S2", {"task.outputs": ["/x"]})]
+    assert plan.newly_finished() == []
+
+
+def test_a_chosen_label_must_be_unique(prepare):
+    with pytest.raises(BadInput, match=r"vars\[1\], column N: '7' is also the label of batch: vars\[0\]"):
+        prepare({"template": TRUE, "vars": [{"N": 7}, {"N": 7}]}, label="N")
+
+
 def test_a_repeat_of_millions_is_not_expanded(prepare):
     tracemalloc.start()
     try:

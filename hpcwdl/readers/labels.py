@@ -1,0 +1,113 @@
+"""Choosing labels: the sample names by which a table's rows or a scatter's items are shown and delivered."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from hpcwdl.errors import BadInput, did_you_mean
+from hpcwdl.model import Json
+from hpcwdl.readers.headers import bare
+
+DEFAULT_COLUMNS = ("sample", "sample_id", "sample_name", "name", "id")
+MAX_LENGTH = 200
+_QUALIFIER = re.compile(r"^--[\w-]+\s+|^.*\.")  # as in dsub's `--env SAMPLE`, or `workflow.sample`
+_FILE = re.compile(r"/|\w+://|.*/[^/]+\.[A-Za-z]\w*$")
+_URL_EXTRAS = re.compile(r"(?<=://)[^/]*@|[?#].*")  # they may hold a password or a signature
+_EXTENSIONS = re.compile(r"(?<=.)(\.[A-Za-z]\w*)+$")
+
+
+def label_of(value: Json) -> str | None:
+    """The name that a value is, if it is one. A file's name comes without its folder and extensions."""
+    if isinstance(value, bool) or not isinstance(value, (str, int)):
+        return None
+    text = str(value).strip()
+    if "/" in text and _FILE.match(text):
+        path = _URL_EXTRAS.sub("", text) if "://" in text else text
+        text = _EXTENSIONS.sub("", path.rstrip("/").rpartition("/")[2])
+    if not text.isprintable():
+        text = " ".join(text.split())
+    return text if 0 < len(text) <= MAX_LENGTH and text.isprintable() else None
+
+
+def label_columns(columns: Iterable[str], chosen: str | None) -> list[str]:
+    """The columns or members that could give labels, the best first."""
+    columns = list(columns)
+    if chosen in columns:
+        return [chosen]
+    return [
+        column
+        for name in ([chosen] if chosen else DEFAULT_COLUMNS)
+        for column in columns
+        if bare(name) in (bare(column), bare(_QUALIFIER.sub("", column)))
+    ]
+
+
+class RowLabels:
+    """Collects labels while a table is read, from each column that is still complete and unique."""
+
+    def __init__(self, chosen: str | None) -> None:
+        self._chosen = chosen
+        self._numbers: dict[str, dict[str, int]] = {}  # by column: each label, and the number of its row
+
+    def watch(
+        self, rows: Iterable[tuple[int, Json]], place: Callable[[int], str], columns: Sequence[str] = ()
+    ) -> Iterator[tuple[int, Json]]:
+        """Passes the rows on. Raises BadInput if a chosen column cannot label them."""
+        for count, (number, row) in enumerate(rows):
+            cells = row if isinstance(row, dict) else {}
+            if not count:
+                self._begin(columns or [str(name) for name in cells], place(number))
+            for column, numbers in list(self._numbers.items()):
+                label = label_of(cells.get(column))
+                if label is not None and label not in numbers:
+                    numbers[label] = number
+                    continue
+                del self._numbers[column]
+                if self._chosen:
+                    fault = (
+                        f"a label must be one line of 1 to {MAX_LENGTH} characters"
+                        if label is None
+                        else f"{label!r} is also the label of {place(numbers[label])}"
+                    )
+                    raise BadInput(
+                        f"{place(number)}, column {column}: {fault}; correct it, or choose another --label"
+                    )
+            yield number, row
+
+    def _begin(self, columns: Sequence[str], place: str) -> None:
+        self._numbers = {column: {} for column in label_columns(columns, self._chosen)}
+        if self._chosen and not self._numbers:
+            near = did_you_mean(self._chosen, columns) or f"; there are {', '.join(columns[:20]) or 'none'}"
+            raise BadInput(f"--label: {place} has no column {self._chosen}{near}")
+
+    def labels(self) -> list[str]:
+        """One for each row, or none at all."""
+        return list(next(iter(self._numbers.values()), ()))
+
+
+def item_labels(items: Sequence[Json], chosen: str | None = None) -> list[str]:
+    """One for each item, or none at all. With `chosen`, only a member of that name counts."""
+    for values in _candidates(items, chosen):
+        labels = dict.fromkeys(map(label_of, values))
+        if len(labels) == len(items) and None not in labels:
+            return list(labels)  # type: ignore[arg-type]
+    return []
+
+
+def _candidates(items: Sequence[Json], chosen: str | None) -> Iterator[Sequence[Json]]:
+    """The lists of values, with one for each item, that may be the items' names."""
+    first = items[0] if items else None
+    if isinstance(first, dict):
+        for member in label_columns(first, chosen):
+            yield _members(items, member)
+        for side in ("left", "right") if first.keys() == {"left", "right"} else ():
+            yield from _candidates(_members(items, side), chosen)
+    elif isinstance(first, list) and first:  # such as a row from read_tsv
+        yield from _candidates(
+            [item[0] if isinstance(item, list) and item else None for item in items], chosen
+        )
+    elif isinstance(first, str) and not chosen:
+        yield items
+
+
+def _members(items: Sequence[Json], name: str) -> list[Json]:
+    return [item.get(name) if isinstance(item, dict) else None for item in items]

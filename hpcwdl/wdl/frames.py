@@ -1,0 +1,54 @@
+"""The state of a workflow under way: the values that each instance of each block has so far."""
+
+from collections import deque
+
+from msgspec import Struct, field
+
+from hpcwdl.model import Json
+from hpcwdl.wdl.graph import Slot
+
+Index = tuple[int, ...]
+
+
+class Frame(Struct, gc=False, eq=False):
+    """One instance of a block. It is dropped when all its steps have ended."""
+
+    parent: "Frame | None"
+    index: Index
+    values: dict[Slot, Json]
+    started: bytearray  # by the position of a step
+    unfinished: int
+    label: str = ""
+
+
+class Expansion(Struct, eq=False):
+    """A scatter under way in one frame."""
+
+    frame: Frame
+    step: int
+    items: list[Json]
+    count: int
+    gathered: dict[Slot, list[Json]]
+    missing: dict[Slot, int]
+    live: dict[int, Frame] = {}
+    made: int = 0
+    is_open: bool = False
+    labels: list[str] = []  # of its items; those of rows are in the run's documents
+
+    def is_finished(self, item: int) -> bool:
+        return item < self.made and item not in self.live
+
+
+class State(Struct):
+    """What a `WorkflowPlan` saves, to go on from later."""
+
+    root: Frame
+    ready: deque[tuple[Frame, int]] = field(default_factory=deque)
+    running: dict[str, tuple[Frame, int]] = {}
+    expansions: dict[tuple[int, Index], Expansion] = {}
+    opened: list[Expansion] = []  # those with items left to make, the newest last
+    rows_offset: int = 0
+    finished: list[tuple[int, dict[str, Json]]] = []
+    faults: list[str] = []
+    labels: dict[int, list[str]] = {}  # by the number of each outermost scatter that has begun
+    news: dict[int, list[int]] = {}  # by the same: the labelled items that have finished and not been told
