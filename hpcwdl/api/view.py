@@ -11,7 +11,6 @@ from hpcwdl.engine.poller import Answer, Evidence, ask
 from hpcwdl.errors import ErrorType, HpcwdlError
 from hpcwdl.model import Failure
 from hpcwdl.scheduler.protocol import JobState
-from hpcwdl.site.placement import cluster_retries
 from hpcwdl.store import ledger
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
@@ -59,9 +58,7 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
         retry.verdicts(state, lambda job, name: job.notices[name].ending != reconcile.FORGOTTEN)
     ):
         ticket = unsaved.reader.ticket(verdict.queue.number, verdict.position)
-        if not retry.next_attempt(
-            ticket, verdict, cluster_retries(context.site, verdict.queue.placement.partition)
-        ):
+        if not retry.next_attempt(ticket, verdict, context.site):
             unsaved.decide(retry.failure_record(ticket, verdict))
     if not deserted:
         return

@@ -1,6 +1,7 @@
 """The one loop that moves a run on. `submit`, `wait`, cron and the helper job differ only in a policy."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -13,7 +14,7 @@ from hpcwdl.engine.helper_job import HelperJobs
 from hpcwdl.engine.jobs import Jobs
 from hpcwdl.engine.poller import Evidence, Poller
 from hpcwdl.engine.ready import ReadyShards
-from hpcwdl.errors import BadInput
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.store import journal, ledger
@@ -75,6 +76,8 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
                 log.note(f"interrupted: {error}")
                 if first and not isinstance(error, ledger.Superseded):
                     raise
+                if not os.path.exists(context.run.info):
+                    raise HpcwdlError(f"the run's folder is gone: {context.run.path}") from None
                 if not (first or policy.tries_again(context, error)):
                     break
     return None

@@ -18,7 +18,7 @@ from hpcwdl.report.error_json import error_entry
 from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import run_secrets
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.site.placement import cluster_retries, override
+from hpcwdl.site.placement import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish_record
 from hpcwdl.store.folder import shard_name
@@ -119,9 +119,7 @@ class Enqueuer:
 
     def _next_ticket(self, ticket: Ticket, verdict: retry.Verdict) -> tuple[Ticket, Placement] | None:
         placement = verdict.queue.placement
-        following = retry.next_attempt(
-            ticket, verdict, cluster_retries(self._context.site, placement.partition)
-        )
+        following = retry.next_attempt(ticket, verdict, self._context.site)
         if following is None or self._state.stopped or (verdict.failure and verdict.element is None):
             return None  # the last is one that never started, in a queue that was halted
         shard, tries = following

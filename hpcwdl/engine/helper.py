@@ -38,9 +38,7 @@ def main(run_path: str, token: str, number: str) -> int:
         with context.logging("helper"):
             log.allow()
             context.notify(f"giving up: {error}")
-        mark(run.job(int(number)).relieved)  # another try would end the same way
-        return 1
-    return 0
+    return 0  # after such an error another try would end the same way, so the job is not requeued
 
 
 class Helper(Policy):
@@ -113,8 +111,6 @@ class Helper(Policy):
             engine.context.scheduler.requeue(self._me)
 
     def tries_again(self, context: Context, error: Exception) -> bool:
-        if not os.path.exists(context.run.info):
-            return False
         context.read_settings()
         if isinstance(error, ledger.Superseded):
             # Whoever took over may be counting on this job, unless it has another in the queue.

@@ -10,7 +10,7 @@ from hpcwdl import boot, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy
 from hpcwdl.engine.helper_job import MOST_DEATHS, next_start, pending_helper, wake_helper
-from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.errors import BadInput
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Start
 from hpcwdl.store import ledger
@@ -92,8 +92,6 @@ class Wait(Policy):
         self.status = engine.status()
 
     def tries_again(self, context: Context, error: Exception) -> bool:
-        if not os.path.exists(context.run.info):
-            raise HpcwdlError(f"the run's folder is gone: {context.run.path}") from None
         context.read_settings()  # `resubmit` may have changed them
         if not isinstance(error, ledger.Superseded):
             if str(error) != self._complaint:

@@ -12,6 +12,8 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Shard
 from hpcwdl.report.causes import explain
 from hpcwdl.scheduler.protocol import Ending, Placement
+from hpcwdl.site.placement import cluster_retries
+from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.queue import Ticket, Tries
 from hpcwdl.store.state import OpenAttempt, QueueState, RunState
@@ -73,7 +75,7 @@ def _on_death(state: RunState, verdict: Verdict, attempt: OpenAttempt, notice: N
     return verdict
 
 
-def next_attempt(ticket: Ticket, verdict: Verdict, cluster_budget: int) -> tuple[Shard, Tries] | None:
+def next_attempt(ticket: Ticket, verdict: Verdict, site: Site) -> tuple[Shard, Tries] | None:
     """None once the budget that the cause draws on is spent."""
     shard, tries, placement = ticket.shard, ticket.tries, verdict.queue.placement
     if verdict.failure is None:
@@ -83,7 +85,8 @@ def next_attempt(ticket: Ticket, verdict: Verdict, cluster_budget: int) -> tuple
     if cause is ErrorType.PREEMPTED and placement.preemptible and tries.preempted < shard.request.preemptible:
         return shard, replace(after, preempted=tries.preempted + 1)
     if cause in CLUSTER_FAULTS:
-        return (shard, replace(after, cluster=tries.cluster + 1)) if tries.cluster < cluster_budget else None
+        spent = tries.cluster >= cluster_retries(site, placement.partition)
+        return None if spent else (shard, replace(after, cluster=tries.cluster + 1))
     if cause in _NEVER_RETRIED or tries.own >= shard.max_retries:
         return None
     request = shard.request

@@ -124,7 +124,7 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
     case.poll(ended(0, ErrorType.TIMEOUT))
     [verdict] = case.verdicts(0)
     assert (verdict.position, verdict.failure, verdict.alone) == (1, None, True)
-    assert retry.next_attempt(ticket(1), verdict, 0)[1] == Tries(serial=1)
+    assert retry.next_attempt(ticket(1), verdict, Site())[1] == Tries(serial=1)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
 )
 def test_each_cause_draws_on_its_own_budget(cause, tries, expected):
     verdict = retry.Verdict(Case().queue, 0, Failure(cause, ""))
-    following = retry.next_attempt(ticket(0, tries, max_retries=1), verdict, 3)
+    following = retry.next_attempt(ticket(0, tries, max_retries=1), verdict, Site())
     assert (following and following[0].request) == expected
 
 
