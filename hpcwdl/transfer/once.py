@@ -20,10 +20,15 @@ def digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 
 
-def make_once(path: str, produce: Callable[[str], None], waiting: Callable[[], None] = lambda: None) -> None:
-    """See that `path` exists. `produce` makes it at the draft path it is given, in a folder of its own."""
+def make_once(
+    path: str, produce: Callable[[str], None], waiting: Callable[[], None] = lambda: None, lock: str = ""
+) -> None:
+    """See that `path` exists. `produce` makes it at the draft path it is given, in a folder of its own.
+
+    Calls that name the same `lock` take turns, whatever they make.
+    """
     folder, name = os.path.split(path)
-    lock = f"{folder}/.lock-{digest(name)}"
+    lock = lock or f"{folder}/.lock-{digest(name)}"
     while not os.path.exists(path):
         try:
             os.mkdir(lock)
