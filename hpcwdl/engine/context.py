@@ -6,7 +6,8 @@ from functools import cached_property
 
 from hpcwdl import log
 from hpcwdl.frontend import Notify
-from hpcwdl.report.safe_text import printable, secrets_in, without_secrets
+from hpcwdl.masking import secrets_in
+from hpcwdl.report.safe_text import printable, without_secrets
 from hpcwdl.scheduler.connect import connect
 from hpcwdl.scheduler.protocol import Cluster, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer

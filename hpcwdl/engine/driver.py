@@ -15,6 +15,7 @@ from hpcwdl.engine.jobs import Jobs
 from hpcwdl.engine.poller import Evidence, Poller
 from hpcwdl.engine.ready import ReadyShards
 from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.report.sharing import SharedRecords
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.store import journal, ledger
@@ -101,6 +102,7 @@ class Engine:
         self.grace_end = math.inf  # when late records will have shown
         self._due = self._signalled_at = self._read_at = -math.inf
         self._saving_took, self._unsaved = 0.0, False
+        self._shared = SharedRecords(context.run, context.info)
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
         context.keep_cluster()
@@ -120,6 +122,7 @@ class Engine:
         for job in self.state.arrays() if not self.context.on_slurm else ():
             if job.ref:
                 self.context.scheduler.cancel(job.ref, pending_only=True)
+        self._shared.update(self.state.entries)
         self._lease.release()
 
     @property
@@ -145,6 +148,7 @@ class Engine:
                     self.submit(gather=self.policy.gathers)
         if self._unsaved and (self.state.outcome or self._is_worth_saving()):
             self.save()
+        self._shared.update(self.state.entries)
         if self.state.outcome:
             finish.tidy_up(self.context, self.transaction, self.policy.own_job, self.commit)
 
