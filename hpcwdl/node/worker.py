@@ -11,10 +11,10 @@ from hpcwdl.attempt import Attempt, Command, Runner
 from hpcwdl.cache.recording import Recorder
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
-from hpcwdl.masking import keeping_private, secrets_among
 from hpcwdl.model import Allocation, Failure
 from hpcwdl.node.oom import OomCounter
 from hpcwdl.node.own_memory import OwnMemory
+from hpcwdl.privacy import guarding
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
@@ -116,7 +116,7 @@ class Worker:
                 self._launcher.mounts,
             )
             try:
-                with keeping_private(folder, secrets_among(shard.details.get("env", {}).items())):
+                with guarding(self._run, folder, shard):
                     self._runners[shard.kind].run(attempt)
             finally:
                 result.outputs = attempt.outputs
