@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import cycle
 
 from msgspec import Struct
 
@@ -50,7 +51,7 @@ def telling_lines(identities: Identities, path: str, start: Sample) -> list[str]
     """Those in which a later command could find a path of the run."""
     if not start.is_plain and data_names(os.path.basename(path)):
         return []  # an index records where its data was, but is found beside it
-    if not any(spelling in start.text for spelling in spellings(identities.run.path)):
+    if not any(spelling in start.text for spelling in identities.spelt):
         return []
     return [line for line in start.text.split("\n") if _is_telling(identities, line)]
 
@@ -93,7 +94,7 @@ def paths_in_value(identities: Identities, value: Json) -> Iterator[str]:
 
 def relocated(identities: Identities, text: str, new_run: str, relocate: Relocate) -> str | None:
     """The text with the new run's paths; None if one has no counterpart there."""
-    spelt = dict(reversed(list(zip(spellings(identities.run.path), spellings(new_run), strict=True))))
+    spelt = dict(reversed(list(zip(identities.spelt, cycle(spellings(new_run))))))
     pieces, end = [], 0
     for found in identities.mention.finditer(text):
         if (part := relocate(found)) is None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hpcwdl.cache.fingerprints import Fingerprinter, count_staged
+from hpcwdl.cache.origins import NodeNotes
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -34,6 +35,7 @@ class Recorder:
         self._fingerprinter = Fingerprinter(run, info)
         self._description: Description | None = None
         self._began = 0.0
+        self._notes = NodeNotes(run)
 
     def begin(self, ticket: Ticket, result: Finished) -> None:
         shard, self._description = ticket.shard, None
@@ -42,6 +44,7 @@ class Recorder:
             self._description = self._fingerprinter.describe(shard)
         if self._description is None or shard.details.get("deliver") is False:  # `debug` records nothing
             return
+        self._notes.add(ticket, self._fingerprinter.image_marks(ticket.images))
         if self._reuses and not ticket.images:
             self._reused_files.protect(self._description)
         result.fingerprint = self._fingerprinter.take(
