@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hpcwdl.errors import BadInput
-from hpcwdl.units import MIB, parse_duration, parse_ranges, parse_size
+from hpcwdl.units import MIB, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -27,7 +27,3 @@ def read_time(text: str | None) -> int | None:
 def read_memory(text: str | None) -> int | None:
     """A bare number is MiB, as for sbatch."""
     return _read("--memory", text, lambda size: parse_size(size, bare_unit=MIB))
-
-
-def read_only(text: str | None) -> list[range] | None:
-    return _read("--only", text, parse_ranges)

@@ -18,7 +18,6 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import publish_record, read_tail
 from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
-from hpcwdl.units import show_ranges
 
 
 class NothingSubmitted(BadInput):
@@ -30,7 +29,7 @@ class Change(NamedTuple):
 
     memory: int | None
     time: int | None
-    only: list[range] | None
+    only: Callable[[list[Shard]], list[Shard]] | None  # chooses among the failed shards
     keep_finished: bool
 
 
@@ -149,8 +148,10 @@ def cancel(context: Context) -> Status:
     return policy.status
 
 
-def resubmit(context: Context, change: Change, *, wait: bool, watch: Watch | None) -> int:
-    """Returns how many shards were taken back."""
+def resubmit(
+    context: Context, change: Change, accept: Callable[[], None], *, wait: bool, watch: Watch | None
+) -> int:
+    """Returns how many shards were taken back. `accept` is called once it is known that some will run."""
     from hpcwdl.cache.recheck import refresh_downloads
 
     counts = []
@@ -167,6 +168,7 @@ def resubmit(context: Context, change: Change, *, wait: bool, watch: Watch | Non
         _reopen(engine, keys, findings.gone, change)
         repair.withdraw(findings.stale)
         engine.start_again()
+        accept()
         counts.append(len(keys) + len(findings.stale))
         engine.enqueuer.reruns.report()
         if findings.stale:
@@ -196,12 +198,8 @@ def _settle(engine: Engine) -> None:
 
 def _chosen(engine: Engine, change: Change) -> list[str]:
     failed = [failure.shard for failure in engine.state.failed.values()]
-    if only := change.only:
-        indexes = show_ranges(index for shard in failed for index in shard.index[:1])
-        if not (
-            failed := [each for each in failed if any(i in span for i in each.index[:1] for span in only)]
-        ):
-            raise BadInput(f"--only: none of these has failed; the failed indexes are: {indexes or 'none'}")
+    if change.only:
+        failed = change.only(failed)
     if change.memory or change.time:
         _require_places(engine, failed, Tries(memory=change.memory, time=change.time))
     return [shard.key for shard in failed]

@@ -39,6 +39,7 @@ def error_entry(
     }
     return {
         "name": shard.name,
+        **({"label": shard.label} if shard.label else {}),
         "reason": mask(failed.failure.reason, secrets),
         "returnCode": finished.return_code if finished else -1,
         "duration": round(failed.duration),

@@ -31,6 +31,7 @@ class OpenAttempt(Struct, array_like=True, gc=False):
     element: str = ""
     started: float = 0  # on its node's clock
     finished: journal.Finished | None = None
+    label: str = ""
 
 
 class Success(Struct, array_like=True, gc=False):
@@ -171,7 +172,7 @@ class RunState(Struct):
             key, call = ticket.shard.key, ticket.shard.call
             self._supersede(key, call)
             queue.waiting[position] = OpenAttempt(
-                key, call, ticket.digest, ticket.tries.serial, ticket.folder
+                key, call, ticket.digest, ticket.tries.serial, ticket.folder, label=ticket.shard.label
             )
             self.open[key] = (event.queue, position)
             self.calls[call].retries += ticket.tries.attempt > 0
