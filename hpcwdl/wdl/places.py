@@ -65,7 +65,7 @@ class BasePlace:
     def write(self, content: bytes, suffix: str) -> str:
         """Named by content, so that evaluating again gives the same value."""
         path = f"{self.written}/{digest(content)}{suffix}"
-        if not os.path.exists(path):
+        if not (self.run.read_only or os.path.exists(path)):
             os.makedirs(self.written, exist_ok=True)
             publish(path, content)
         return path

@@ -47,7 +47,7 @@ class Copy:
     def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
         os.makedirs(self.folder, exist_ok=True)
         for number, text in enumerate(texts):
-            publish(self._source(manifest, number), text.encode())
+            publish(self.source(manifest, number), text.encode())
         publish(self._inputs, msgspec.json.encode(inputs))
         publish(self._manifest, msgspec.json.encode(manifest))
 
@@ -89,14 +89,14 @@ class Copy:
         releases = f"{release_tag()} {os.path.getsize(Expr.__file__)} {sys.implementation.cache_tag}"
         return f"{self.run.cache}/wdl-{digest(f'{key} {releases}'.encode())}"
 
-    def _source(self, manifest: Manifest, number: int) -> str:
+    def source(self, manifest: Manifest, number: int) -> str:
         return f"{self.folder}/{number}-{os.path.basename(manifest.sources[number].name)[-100:]}"
 
     def _parse(self) -> Program:
         from hpcwdl.wdl.loading import Loader  # the parser is slow to import, and the cache usually spares it
 
         manifest = self.manifest()
-        texts = [read_bytes(self._source(manifest, n)).decode() for n in range(len(manifest.sources))]
+        texts = [read_bytes(self.source(manifest, n)).decode() for n in range(len(manifest.sources))]
         return Loader(self.name).reload(manifest.sources, texts)
 
 
