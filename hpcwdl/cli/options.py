@@ -32,9 +32,14 @@ def _complete_run(incomplete: str) -> list[str]:
     return sorted(name for name, run in runs if name.startswith(incomplete) and os.path.exists(run.info))
 
 
-_RUN = typer.Argument(metavar="RUN", help="A run's folder or its id.", autocompletion=_complete_run)
-RunName = Annotated[str, _RUN]
-OptionalRunName = Annotated[str | None, _RUN]
+RunName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[RUN]",
+        help="A run's folder, its id, or the id's start or last part. Default: your newest run.",
+        autocompletion=_complete_run,
+    ),
+]
 Reuse = Annotated[
     list[str] | None,
     typer.Option(
