@@ -129,7 +129,9 @@ def credentials_in(program: str) -> list[str]:
     for url in re.findall(_URL, program):
         found += [each for each in url_secrets(url.partition("?")[0]) if not re.search(r"[{}$]", each)]
         fields = re.findall(_QUERY_FIELD, url)
-        found += [value for name, value in fields if is_secret_name(name) or re.search(r"(?i)sig(nature)?$", name)]
+        found += [
+            value for name, value in fields if is_secret_name(name) or re.search(r"(?i)sig(nature)?$", name)
+        ]
     return [secret for secret in dict.fromkeys(found) if len(secret) >= _SHORTEST_MASKED]
 
 

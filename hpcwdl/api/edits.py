@@ -29,7 +29,8 @@ class Submitted(Struct):
 
 def record_submission(
     run: RunFolder, files: list[str], inputs: Json, options: Mapping[str, Json], imported: Iterable[str]
-) -> None:
+) -> list[str]:
+    """Gives the paths of the files that the run has a copy of."""
     arguments = [
         *files,
         *(f"{name}={_shown(value)}" for name, value in (options.get("assignments") or {}).items()),
@@ -45,11 +46,12 @@ def record_submission(
             arguments += [_FLAGS[name][1]] * (value is _FLAGS[name][0])
         elif name not in _NOT_REPEATED and value is not None:
             arguments += [f"--{name.replace('_', '-')}", str(value)]
-    paths = (os.path.abspath(path) for path in read if path and os.path.isfile(path))
+    paths = [os.path.abspath(path) for path in read if path and os.path.isfile(path)]
     with suppress(UnicodeError):  # a name that JSON cannot hold; the notice is then given as for format 1
         publish_record(
             run.submission, Submitted(os.getcwd(), arguments, {path: _digest(path) for path in paths})
         )
+    return list(dict.fromkeys(paths))
 
 
 def notice_of_edits(run: RunFolder, info: RunInfo) -> str | None:

@@ -4,16 +4,23 @@ import os
 import pwd
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 
 import msgspec
 
 from hpcwdl import __version__
 from hpcwdl.cache.origins import sha256_of
-from hpcwdl.masking import MASK, credentials_in, is_secret_name, mask, mask_values, secrets_by_name, secrets_in
+from hpcwdl.masking import (
+    MASK,
+    credentials_in,
+    is_secret_name,
+    mask,
+    mask_values,
+    secrets_by_name,
+    secrets_in,
+)
 from hpcwdl.model import Json
 from hpcwdl.privacy import submitted_secrets
 from hpcwdl.report.provenance import Document, Invocation, Provenance, read_provenance
@@ -24,16 +31,18 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo
 
-# Each is sought in every input and log. Further ones, as in a column of tokens, are still told by their names.
+# Each is sought in every input and log. Further ones, as in a column, are still told by their names.
 _SECRETS_LISTED = 200
 _ROWS_AT_ONCE = 1000
 
 
-def record_provenance(run: RunFolder, info: RunInfo, files: Iterable[str], assignments: Mapping[str, str]) -> None:
+def record_provenance(
+    run: RunFolder, info: RunInfo, files: Iterable[str], assignments: Mapping[str, str]
+) -> None:
     begin_sharing(run)
     os.mkdir(run.provenance)
     note_clock(run, info.host)
-    documents = [Document(printable(path), sha256_of(path)) for path in files]
+    documents = [Document(printable(path), sha256_of(path)) for path in files if os.path.isfile(path)]
     if info.kind == "wdl":
         inputs, fetched = _share_wdl(run)
         documents += fetched
@@ -58,7 +67,10 @@ def _invocation(hidden: list[str]) -> Invocation:
     with suppress(KeyError):
         user = pwd.getpwuid(os.getuid()).pw_name
     words = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv else []
-    command = [printable(_shown_word(word, before, hidden)) for before, word in zip(["", *words], words, strict=False)]
+    command = [
+        printable(_shown_word(word, before, hidden))
+        for before, word in zip(["", *words], words, strict=False)
+    ]
     return Invocation(__version__, command, printable(os.getcwd()), user, os.uname().nodename, time.time())
 
 
@@ -72,13 +84,15 @@ def _shown_word(word: str, before: str, hidden: list[str]) -> str:
 
 def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
     """Gives the inputs, and the documents that came from URLs."""
-    from hpcwdl.wdl.frontend import main_copy
+    from hpcwdl.wdl.stored import Copy
 
-    copy, shared = main_copy(run), main_copy(run.as_shared())
+    copy, shared = Copy(run, "wdl"), Copy(run.as_shared(), "wdl")
     manifest, inputs = copy.manifest(), copy.inputs()
     sources = [copy.source(manifest, number) for number in range(len(manifest.sources))]
     texts = [read_bytes(path).decode() for path in sources]
-    secrets = dict.fromkeys([*secrets_by_name(inputs), *(each for text in texts for each in credentials_in(text))])
+    secrets = dict.fromkeys(
+        [*secrets_by_name(inputs), *(each for text in texts for each in credentials_in(text))]
+    )
     known = list(islice(secrets, _SECRETS_LISTED))
     os.makedirs(shared.folder)
     for name in os.listdir(copy.folder):
@@ -88,11 +102,11 @@ def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
             shown = mask(text, credentials_in(text))
             share_file(path, target, None if shown == text else shown.encode())
         elif path == copy.rows:
-            _share_lines(path, target, partial(_shown_rows, known, secrets))
-        elif name == "inputs.json":
-            _share_lines(path, target, partial(mask_values, known=known))
-        else:
-            _share_lines(path, target, partial(mask_values, known=[]))
+            secrets |= dict.fromkeys(_share_rows(path, target, known))
+        elif name.endswith(".json"):  # a secret that is a common word must not garble names and labels
+            content = msgspec.json.decode(read_bytes(path))
+            masked = mask_values(content, known if content == inputs else [])
+            share_file(path, target, None if masked == content else msgspec.json.encode(masked))
     if secrets:
         publish_record(run.secrets, list(islice(secrets, _SECRETS_LISTED)), 0o600)
     named = zip(manifest.sources, sources, strict=True)
@@ -100,16 +114,13 @@ def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
     return mask_values(inputs, known), fetched
 
 
-def _shown_rows(known: list[str], secrets: dict[str, None], rows: list[Json]) -> list[Json]:
-    """Adds their own to `secrets`."""
-    shown = mask_values(rows, known)
-    if len(secrets) < _SECRETS_LISTED and shown != rows:
-        secrets.update(dict.fromkeys(secrets_by_name(rows)))
-    return list(shown)
-
-
-def _share_lines(path: str, target: str, change: Callable[[list[Json]], list[Json]]) -> None:
+def _share_rows(path: str, target: str, known: list[str]) -> list[str]:
+    """Gives the first of their secrets."""
     decode, encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode_lines
+    secrets: list[str] = []
     with open(path, "rb") as stream, publishing(target) as copy:
-        while lines := list(islice(stream, _ROWS_AT_ONCE)):
-            copy.write(encode(change(list(map(decode, lines)))))
+        while rows := list(map(decode, islice(stream, _ROWS_AT_ONCE))):
+            copy.write(encode(shown := mask_values(rows, known)))
+            if len(secrets) < _SECRETS_LISTED and shown != rows:
+                secrets += secrets_by_name(rows)
+    return secrets

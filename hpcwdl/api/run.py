@@ -1,8 +1,10 @@
 """A submitted run: looking at it, waiting for it, stopping it and running its failures again."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,17 +13,17 @@ import msgspec
 from hpcwdl.api import view
 from hpcwdl.api.documents import PathLike, ignore
 from hpcwdl.api.edits import notice_of_edits
-from hpcwdl.api.options import read_memory, read_only, read_time
+from hpcwdl.api.options import read_memory, read_time
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
 from hpcwdl.engine.helper_job import wake_helper
 from hpcwdl.engine.policies import Wait, Watch
-from hpcwdl.errors import HpcwdlError
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
 from hpcwdl.report.error_json import error_document
-from hpcwdl.report.status import Status, summarise
+from hpcwdl.report.status import State, Status, summarise
 from hpcwdl.site.loading import load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
@@ -34,16 +36,22 @@ if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
     from hpcwdl.debug.trial import Trial
     from hpcwdl.report.figures import Figures
     from hpcwdl.report.logs import Logs, Piece
+    from hpcwdl.report.provenance import Provenance
+    from hpcwdl.report.trace import TraceRow
     from hpcwdl.results.clean import Cleaned
     from hpcwdl.results.collect import Collected
+    from hpcwdl.results.so_far import SoFar
 
 
 class Run:
     """A submitted run, from `submit` or `open_run`. It keeps no state: each method reads the run's folder."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
         self.info = read_info(folder)
+        self.folder = folder if self.info.user == os.getuid() else RunFolder(folder.path, read_only=True)
+        if self.folder.is_shared and not os.access(self.folder.ledger, os.R_OK | os.X_OK):
+            why = "hpcwdl 0.1 made it" if self.info.format == 1 else f"you may not read {self.folder.shared}"
+            raise HpcwdlError(f"only its owner can open the run {folder.path}, since {why}")
         self.path = folder.path
         self.id = self.info.id
 
@@ -67,16 +75,27 @@ class Run:
             drive(Context(self.folder, notify or ignore), policy := Wait(watch))
         return policy.status
 
-    def outputs(self) -> dict[str, Json]:
-        """The content of outputs.json. Raises HpcwdlError unless the run has succeeded."""
+    def outputs(self, *, partial: bool = False) -> dict[str, Json]:
+        """The content of outputs.json. Raises HpcwdlError unless the run has succeeded.
+
+        With `partial`, whatever its state: what is finished so far, with None for the rest.
+        """
         try:
             return dict(msgspec.json.decode(read_bytes(self.folder.outputs)))
         except FileNotFoundError:
+            if partial:
+                return self._so_far(None).outputs
             state = self.look().state.outcome
             advice = f"{state}; see `hpcwdl errors`" if state else "is still going; see `hpcwdl wait`"
+            advice += ", or add --partial for what has finished"
             raise HpcwdlError(
                 f"run {self.id} has no outputs: it {'was ' * (state == 'cancelled')}{advice}"
             ) from None
+
+    def _so_far(self, final: dict[str, Json] | None) -> "SoFar":
+        from hpcwdl.results.so_far import outputs_so_far
+
+        return outputs_so_far(self.folder, self.info, RunReader(self.folder).state, final)
 
     def errors(self) -> dict[str, Json]:
         """The error JSON; for a run that is still going, of what has failed so far."""
@@ -100,6 +119,7 @@ class Run:
         """Run a shard again on this machine, outside the run's record; `watch` is given its logs."""
         from hpcwdl.debug.trial import debug_shard
 
+        self._require_own()
         return debug_shard(self.folder, key, shell, dir, notify or ignore, watch)
 
     def figures(self) -> "Figures":
@@ -112,18 +132,49 @@ class Run:
         """Write html, json, tsv or toml, as `form` or else the file's name says. Returns the file's path."""
         from hpcwdl.report.forms import write_report
 
-        return write_report(self.folder, file, form, self.look().state)
+        return write_report(self.folder, self.look().state, file, form)
 
-    def collect(self, to: PathLike, *, link: bool = False) -> "Collected":
-        """Copy or hard-link the output files to a folder, overwriting nothing."""
+    def trace(self) -> "list[TraceRow]":
+        """A row for each attempt, and for each result that was reused."""
+        from hpcwdl.report.forms import run_trace
+
+        return run_trace(self.folder, self.look().state)[0]
+
+    def provenance(self) -> "Provenance":
+        """The version, the command line, the documents' checksums, the inputs and the images' digests."""
+        from hpcwdl.report.forms import run_trace
+
+        return run_trace(self.folder, RunReader(self.folder).state)[1]
+
+    def collect(
+        self,
+        to: PathLike,
+        *,
+        link: bool = False,
+        partial: bool = False,
+        by_label: bool = False,
+        overwrite: bool = False,
+    ) -> "Collected":
+        """Copy or hard-link the output files to a folder, by output or by label."""
         from hpcwdl.results.collect import collect_outputs
+        from hpcwdl.results.delivery import deliver_by_label
 
-        return collect_outputs(self.folder, self.outputs(), to, link=link)
+        if overwrite and not by_label:
+            raise BadInput("--overwrite goes with --by-label")
+        final = self.outputs() if not partial or os.path.exists(self.folder.outputs) else None
+        if final is not None and not by_label:
+            return collect_outputs(self.folder, final, to, link=link)
+        so_far = self._so_far(final)
+        if by_label:
+            return deliver_by_label(self.folder, so_far, to, link=link, overwrite=overwrite)
+        collected = collect_outputs(self.folder, so_far.outputs, to, link=link)
+        return msgspec.structs.replace(collected, unfinished=so_far.unfinished)
 
     def clean(self, *, dry_run: bool = False) -> "Cleaned":
         """Remove the intermediate files of a run that has ended."""
         from hpcwdl.results.clean import clean_run
 
+        self._require_own()
         return clean_run(self.folder, dry_run=dry_run)
 
     def cancel(self, notify: Notify | None = None) -> Status:
@@ -135,7 +186,7 @@ class Run:
         *,
         memory: str | None = None,
         time: str | None = None,
-        only: str | None = None,
+        only: str | Sequence[str] | None = None,
         site: PathLike | None = None,
         partition: str | None = None,
         account: str | None = None,
@@ -146,15 +197,26 @@ class Run:
         notify: Notify | None = None,
     ) -> int:
         """Run again what failed, was cancelled or is out of date, then the rest. Returns how many shards."""
-        notify = notify or ignore
-        change = control.Change(read_memory(memory), read_time(time), read_only(only), keep_finished)
+        from hpcwdl.api.provenance import record_resubmission
+        from hpcwdl.report.keys import choose_failed
+
+        self._require_own()
+        notify, chosen = notify or ignore, None if only is None else partial(choose_failed, only)
+        change = control.Change(read_memory(memory), read_time(time), chosen, keep_finished)
         context = Context(self.folder, notify)
         choices = {"partition": partition, "account": account, "qos": qos}
         context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
         with self.interruptible(notify):
-            return control.resubmit(context, change, wait=wait, watch=watch)
+            accept = partial(record_resubmission, self.folder, self.info)
+            return control.resubmit(context, change, accept, wait=wait, watch=watch)
+
+    def _require_own(self) -> None:
+        if self.info.user != os.getuid():
+            raise BadInput(
+                f"run {self.id} is another user's; you can look at it, or submit anew with --reuse"
+            )
 
     def _current_site(self, file: PathLike | None, choices: dict[str, str]) -> Site:
         """The site files as they are now, since mending one is a common repair."""
@@ -185,16 +247,30 @@ class Run:
             raise
 
 
-def open_run(folder_or_id: PathLike) -> Run:
-    return Run(registry.find_run(os.fspath(folder_or_id)))
+def open_run(folder_or_id: PathLike | None = None) -> Run:
+    """By default, the user's newest."""
+    return Run(registry.newest() if folder_or_id is None else registry.find_run(os.fspath(folder_or_id)))
 
 
-def list_runs() -> list[Status]:
-    """The user's runs, newest first, as their folders have them: the scheduler is not asked."""
-    found = []
+def list_runs(
+    *, state: State | Sequence[State] = (), name: str = "", since: float = 0, limit: int | None = None
+) -> list[Status]:
+    """The user's runs, newest first, as their folders have them: the scheduler is not asked.
+
+    `name` is a part of the id or of the workflow's name, and may have wildcards. `since` is in epoch seconds.
+    """
+    states, candidates, found = [state] if isinstance(state, str) else state, [], list[Status]()
     for run_id, folder in registry.registered().items():
         with suppress(HpcwdlError, OSError):
             info = read_info(folder)
-            if info.id == run_id:
-                found.append(summarise(folder, info, RunReader(folder).state))
-    return sorted(found, key=lambda status: -status.submitted)
+            named = any(fnmatchcase(each.casefold(), f"*{name.casefold()}*") for each in (info.id, info.name))
+            if info.id == run_id and info.created >= since and named:
+                candidates.append((folder, info))
+    for folder, info in sorted(candidates, key=lambda run: -run[1].created):
+        if len(found) == limit:
+            break
+        with suppress(HpcwdlError, OSError):
+            status = summarise(folder, info, RunReader(folder).state)
+            if not states or status.state in states:
+                found.append(status)
+    return found

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
+from hpcwdl.api.provenance import record_provenance
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.cache import index
 from hpcwdl.containers.runtime import find_runtime, missing_runtime
@@ -20,7 +21,7 @@ from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Watch
-from hpcwdl.errors import BadInput
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
@@ -109,13 +110,14 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
+    _require_text([os.getcwd(), str(path), *(str(each.absolute()) for each in _paths(file))])
     made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
     run = RunFolder(str(path))
     try:
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise FileExistsError
-        # Private, as inputs may be signed URLs. Of two that are given the same folder, one fails here.
+        # Private, as inputs may be secrets: others read shared/. Of two given one folder, one fails here.
         os.mkdir(run.state, 0o700)
         os.mkdir(run.documents, 0o700)
     except FileExistsError:
@@ -132,6 +134,18 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     finally:
         if discard:
             _remove(run, made)
+
+
+def _require_text(paths: list[str]) -> None:
+    """A run's records are JSON, which cannot hold other bytes."""
+    for path in paths:
+        try:
+            path.encode()
+        except UnicodeEncodeError:
+            shown = os.fsencode(path).decode(errors="backslashreplace")
+            raise BadInput(
+                f"the path {shown} is not valid UTF-8; rename it, or work in another folder"
+            ) from None
 
 
 def _remove(run: RunFolder, made: list[Path]) -> None:
@@ -200,7 +214,9 @@ def _prepare(
     os.mkdir(run.ledger)
     if reuse:
         mark(run.reuse_log)
-    record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
+    read = record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
+    if not rehearsal:
+        record_provenance(run, info, [*read, *filter(None, [info.site_file])], submission.assignments)
     save_environment(run, os.environ)
     publish_record(run.settings, site)
     publish_record(run.info, info)
@@ -214,10 +230,10 @@ def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> l
             index.catch_up()
             folders.append(ALL_RUNS)
         elif each:
-            earlier = each if isinstance(each, Run) else open_run(each)
-            if moved := earlier.info.displacement(earlier.folder):
-                raise BadInput(f"--reuse: {each} cannot be reused: {moved}")
-            folders.append(earlier.info.folder)
+            try:
+                folders.append((each if isinstance(each, Run) else open_run(each)).path)
+            except HpcwdlError as error:
+                raise BadInput(f"--reuse: {error}") from None
     return list(dict.fromkeys(folders)) or None
 
 

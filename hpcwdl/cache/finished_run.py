@@ -11,7 +11,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import read_info
 from hpcwdl.store.ledger import Result
-from hpcwdl.store.stamps import Stamp
+from hpcwdl.store.stamps import Stamp, content_digest, stamp
 
 
 class Condition(Struct):
@@ -56,7 +56,11 @@ class FinishedRun:
                 condition.unstaged.append(place)
             if self.fingerprinter.identities.is_own(place):
                 continue  # an input that it passed on, which is the concern of whatever made that
-            now, is_own = self.fingerprinter.stamp_output(folder, place), not _is_elsewhere(place)
+            is_own = not _is_elsewhere(place)
+            if is_own and self.fingerprinter.identities.is_moved:
+                now = self._stamp_after_move(f"{folder.path}/{place}", before)
+            else:
+                now = self.fingerprinter.stamp_output(folder, place)
             if now is None or (is_own and _has_shrunk(f"{folder.path}/{place}", before, now)):
                 (condition.gone if is_own else condition.gone_elsewhere).append(place)
             elif not (
@@ -70,9 +74,20 @@ class FinishedRun:
             ]
         return condition
 
+    def _stamp_after_move(self, path: str, before: Stamp) -> Stamp | None:
+        """Archives round times, and a copy has new ones. The content then has to show that it is the same."""
+        real, own = self.fingerprinter.identities.real(path), f"{self.run.path}/"
+        now = stamp(real, own)
+        if now is None or now.looks_like(before) or not now.has_content_of(before):
+            return now
+        rounded = now.time.isdecimal() and before.time[:-9].ljust(len(before.time), "0") == now.time
+        if rounded or now.is_proven_equal_to(before):
+            return before
+        return before if before.whole and content_digest(real, own) == before.whole else now
+
     def _is_link_to_remade(self, path: str, before: Stamp, now: Stamp) -> bool:
         identities = self.fingerprinter.identities
-        maker = identities.shard_of(os.path.realpath(path))
+        maker = identities.shard_of(identities.real(path))
         return maker not in (None, identities.shard_of(path)) and now.has_content_of(before)
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from hpcwdl.json_values import texts_in
+from hpcwdl.links import link_text, resolve
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import SHARD_NAME, RunFolder
 from hpcwdl.store.info import RunInfo
@@ -36,9 +37,11 @@ class Identities:
     def __init__(self, run: RunFolder, info: RunInfo) -> None:
         self.run = run
         self._info = info
-        self.mention = re.compile(
-            f"(?P<run>{'|'.join(map(re.escape, spellings(run.path)))}){_PARTS}", re.ASCII
-        )
+        # A run that was moved has its files here, and its former path in its records, links and lists.
+        self.roots = sorted({run.path, info.folder}, key=len, reverse=True)
+        self._own = tuple(f"{root}/" for root in self.roots)
+        self.spelt = [spelling for root in self.roots for spelling in spellings(root)]
+        self.mention = re.compile(f"(?P<run>{'|'.join(map(re.escape, self.spelt))}){_PARTS}", re.ASCII)
         self.execution = lru_cache(4096)(self._execution)
         self.written = lru_cache(16)(self._written)
 
@@ -53,7 +56,22 @@ class Identities:
         return found[0] if found and _STAGED.fullmatch(found["download"] or "") else None
 
     def is_own(self, path: str) -> bool:
-        return path.startswith(f"{self.run.path}/")
+        return path.startswith(self._own)
+
+    @property
+    def is_moved(self) -> bool:
+        return len(self.roots) > 1
+
+    def here(self, path: str) -> str:
+        """Where a path of the run is now."""
+        root = next((root for root in self._own if path.startswith(root)), None)
+        return f"{self.run.path}/{path.removeprefix(root)}" if root else path
+
+    def real(self, path: str) -> str:
+        """As `realpath`, but a link to the run's former place leads to its present one."""
+        if not self.is_moved:
+            return os.path.realpath(path)
+        return resolve(path, lambda entry: (text := link_text(entry)) and self.here(text))
 
     def neutral(self, text: str) -> str:
         """The text with each path of this run replaced by its name."""

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 
 from hpcwdl import log
 from hpcwdl.model import Image
 from hpcwdl.store.files import mark, publish, read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.notes import note_path, read_note, write_note
+from hpcwdl.store.queue import Ticket
 from hpcwdl.store.registry import state_folder
 
 IMAGE_NOTE = "image"  # by its mark in fingerprints
@@ -23,7 +26,28 @@ def sha256_of(path: str) -> str:
     return total.hexdigest()
 
 
-def note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> None:
+class NodeNotes:
+    """Notes what only a node can tell: its clock, and the digests of the images that it is given."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._noted: set[str] = set()
+
+    def add(self, ticket: Ticket, marks: Iterable[tuple[str, str]]) -> None:
+        """`marks` has a mark and a name for each image."""
+        if not self._noted:
+            host = os.uname().nodename
+            self._noted = {host, os.environ.get("SLURMD_NODENAME") or host}
+            for name in self._noted:
+                note_clock(self._run, name)
+        images = {image.reference: image for image in ticket.images}
+        for image_mark, name in marks:
+            if image_mark not in self._noted:
+                self._noted.add(image_mark)
+                _note_image(self._run, images[name], image_mark, ticket.tries.serial)
+
+
+def _note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> None:
     """Only one shard reads the image. If that one dies meanwhile, its next attempt does."""
     place = note_path(run, IMAGE_NOTE, image_mark)
     if os.path.exists(place):

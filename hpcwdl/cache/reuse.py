@@ -10,9 +10,10 @@ from itertools import islice
 from msgspec.structs import replace
 
 from hpcwdl.cache.affinity import likely_reusable, submitted_values
-from hpcwdl.cache.fingerprints import Fingerprinter
+from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter
 from hpcwdl.cache.finished_run import Condition, FinishedRun
 from hpcwdl.cache.index import Pointers
+from hpcwdl.cache.origins import IMAGE_NOTE, RUN_NOTE, pass_on
 from hpcwdl.cache.takeover import Miss, Takeover
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
@@ -90,7 +91,7 @@ class Source(FinishedRun):
         described = (
             (shard, self.fingerprinter.describe(shard))
             for key, shard in shards.items()
-            if key not in self.results
+            if key not in self.results and (self.info.kind == "wdl" or not self.run.is_shared)
         )
         return {_key_of(shard.call, self.fingerprinter.value_digests(each)) for shard, each in described}
 
@@ -116,6 +117,7 @@ class Reuse:
         self._sources: dict[str, Source | str] = {}  # or why it cannot be read
         self._folders: dict[str, str | None] = {}
         self._sizes: dict[str, int] = {}
+        self._pass_notes_on = cache(self._note_origin)
         self._promise = cache(self._estimate_promise)
         self._submitted_values = cache(lambda: submitted_values(self._run))
 
@@ -130,9 +132,20 @@ class Reuse:
             source, old, condition = self._find(ticket.shard, description, wanted)
             old = replace(old, finished=replace(old.finished, fingerprint=wanted))
             takeover = Takeover(source, old, self._run, ticket, self._repairs.taken)
-            return takeover.carry_out(condition, self._repairs.outdated_checksums, rehearsal=self._rehearsal)
+            taken = takeover.carry_out(condition, self._repairs.outdated_checksums, rehearsal=self._rehearsal)
+            self._pass_notes_on(
+                source, source.execution(old).partition("/")[0], str(wanted.files.get(IMAGE, ""))
+            )
+            return taken
         except (HpcwdlError, OSError, ValueError) as error:
             raise Miss(str(error)) from None
+
+    def _note_origin(self, source: Source, token: str, image_marks: str) -> None:
+        pass_on(
+            source.run, self._run, RUN_NOTE, token, source.run.path if token == source.info.token else None
+        )
+        for mark in image_marks.split():
+            pass_on(source.run, self._run, IMAGE_NOTE, mark)
 
     def _assume_staged(self, ticket: Ticket, description: Description) -> tuple[ledger.Reused, str]:
         """A dry run stages nothing, so it judges a job's calls by what an earlier run staged. Raises Miss."""
@@ -200,8 +213,7 @@ class Reuse:
     def _source(self, folder: str) -> Source | str:
         if folder not in self._sources:
             try:
-                source = Source(folder)
-                self._sources[folder] = source.info.displacement(source.run) or source
+                self._sources[folder] = Source(folder)
             except (HpcwdlError, OSError) as error:
                 self._sources[folder] = str(error)
         return self._sources[folder]

@@ -45,7 +45,7 @@ class Takeover:
         self._lists: set[str] = (
             set()
         )  # likewise, those that are left out: they list files and cannot be rewritten
-        self._copied = False
+        self._copied = self._identities.is_moved  # so that its times may not be the recorded ones
         self._as_symlinks = False
         self._paired: dict[str, str] | None = None
 
@@ -120,12 +120,16 @@ class Takeover:
 
     def _files_of(self, place: str) -> Iterator[str]:
         """Their real paths, as far as they are the earlier run's."""
-        path = f"{self._from}/{place}"
+        path = (
+            self._identities.real(f"{self._from}/{place}")
+            if self._identities.is_moved
+            else f"{self._from}/{place}"
+        )
         paths = (each for _, each, _ in entries(path, f"{self._from}/")) if os.path.isdir(path) else [path]
         return (
             real
-            for real in map(os.path.realpath, paths)
-            if self._identities.is_own(real) and os.path.isfile(real)
+            for real in map(self._identities.real, paths)
+            if self._identities.is_own(real) and os.path.isfile(real) and os.access(real, os.R_OK)
         )
 
     def _rewritten(self, path: str) -> bytes | None:
@@ -176,29 +180,37 @@ class Takeover:
             os.chmod(target, stat.S_IMODE(own) & (mode | ~0o777))
 
     def _copy(self, source: str, target: str, within: tuple[str, ...]) -> None:
-        mode = os.lstat(source).st_mode
+        mode, owner = (status := os.lstat(source)).st_mode, status.st_uid
         if stat.S_ISLNK(mode):
             self._copy_link(source, target, within)
         elif stat.S_ISDIR(mode):
             self._copy_folder(source, target, (*within, source))
         elif source in self._contents:
             publish(target, self._contents[source], stat.S_IMODE(mode))
-        elif stat.S_ISREG(mode) and source not in self._lists:
-            try:
-                (os.symlink if self._as_symlinks else os.link)(source, target)
-            except OSError:
-                shutil.copy2(source, target)
-                self._copied = True
+        elif stat.S_ISREG(mode) and source not in self._lists and not self._is_private_log(source):
+            # Another user could change a file under a link, and we could not protect it from our commands.
+            if self._as_symlinks or owner == os.geteuid():
+                with suppress(OSError):
+                    return (os.symlink if self._as_symlinks else os.link)(source, target)
+            shutil.copy2(source, target)
+            self._copied = True
+        return None
+
+    def _is_private_log(self, path: str) -> bool:
+        """A command or a log that holds another user's secret is left out."""
+        place = path.removeprefix(f"{self._from}/")
+        is_record = "/" not in place or place.startswith("written/")
+        return is_record and place not in self._old.finished.output_stamps and not os.access(path, os.R_OK)
 
     def _copy_link(self, source: str, target: str, within: tuple[str, ...]) -> None:
         """One into the earlier run leads to this run's counterpart, or else becomes what it leads to."""
-        written = os.readlink(source)
+        written = self._identities.here(os.readlink(source))
         leads_to = os.path.normpath(os.path.join(os.path.dirname(source), written))
         if source.startswith(f"{self._from}/") and f"{leads_to}/".startswith(f"{self._from}/"):
             stays = not written.startswith("/") and os.path.basename(self._from) not in written.split("/")
             os.symlink(written if stays else os.path.relpath(leads_to, os.path.dirname(source)), target)
             return
-        real = os.path.realpath(source)
+        real = self._identities.real(source)
         if not self._identities.is_own(leads_to):
             new = None if self._identities.is_own(real) else leads_to if written.startswith("/") else real
         else:

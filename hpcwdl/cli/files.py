@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from hpcwdl.cli import options
+from hpcwdl.cli.naming import ShardName, open_named, open_with_key
 from hpcwdl.cli.terminal import say, show, show_json, write_json_file
 from hpcwdl.errors import PROBLEMS_SHOWN, BadInput
 
 
 def outputs(
-    run: options.RunName,
+    run: options.RunName = None,
     to: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Copy the output files to DIR/OUTPUT/, and print their new paths."),
@@ -21,36 +22,50 @@ def outputs(
     link: Annotated[
         bool, typer.Option("--link", help="With --to, make hard links where the disk allows.")
     ] = False,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="What has finished so far, also of a running or failed run.")
+    ] = False,
+    by_label: Annotated[
+        bool, typer.Option("--by-label", help="With --to, make a folder for each sample, and manifest.tsv.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="With --by-label, replace the files there that differ.")
+    ] = False,
 ) -> None:
     """Print a run's outputs JSON, or gather its output files.
 
-    The exit status is 1 unless the run has succeeded. --to never overwrites a file.
+    Without --partial, the exit status is 1 unless the run has succeeded. No file is overwritten unasked.
 
     \b
     Examples:
       hpcwdl outputs RUN
       hpcwdl outputs RUN --to results
+      hpcwdl outputs RUN --partial --to results --by-label
     """
-    from hpcwdl.api.run import open_run
+    from hpcwdl.report.safe_text import show_labels
     from hpcwdl.units import show_size
 
-    opened = open_run(run)
+    if to is None and (link or by_label or overwrite):
+        raise BadInput(
+            f"{'--link' if link else '--by-label' if by_label else '--overwrite'} goes with --to DIR"
+        )
+    opened = open_named(run)
     if to is not None:
-        collected = opened.collect(to, link=link)
+        collected = opened.collect(to, link=link, partial=partial, by_label=by_label, overwrite=overwrite)
         show_json(collected.outputs)
         present = f"; {collected.present:,} had been gathered before" * bool(collected.present)
         say(f"Gathered {_files(collected.files)} ({show_size(collected.size)}) in {to}{present}")
-    elif link:
-        raise BadInput("--link goes with --to DIR")
+        if collected.unfinished:
+            say(f"Not finished, so their files are not all there: {show_labels(collected.unfinished)}")
     else:
         try:
             write_json_file(opened.folder.outputs)
         except FileNotFoundError:
-            show_json(opened.outputs())
+            show_json(opened.outputs(partial=partial))
 
 
 def clean(
-    run: options.RunName,
+    run: options.RunName = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say how much; remove nothing.")] = False,
 ) -> None:
     """Free the intermediate files of a run that has ended.
@@ -61,10 +76,9 @@ def clean(
     Example:
       hpcwdl clean RUN --dry-run
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.units import show_size
 
-    cleaned = open_run(run).clean(dry_run=dry_run)
+    cleaned = open_named(run).clean(dry_run=dry_run)
     show(f"{'Would free' if dry_run else 'Freed'} {show_size(cleaned.size)} in {_files(cleaned.files)}")
     if cleaned.problems:
         say("\n".join(["error: some files could not be removed:", *cleaned.problems[:PROBLEMS_SHOWN]]))
@@ -76,13 +90,8 @@ def _files(count: int) -> str:
 
 
 def debug(
-    run: options.RunName,
-    key: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[KEY]", help="A shard: wf.align[17], align[17] or 17. Default: a failed one."
-        ),
-    ] = None,
+    run: options.RunName = None,
+    key: ShardName = None,
     shell: Annotated[
         bool, typer.Option("--shell", help="Open a shell where the command would run, in its container.")
     ] = False,
@@ -103,11 +112,11 @@ def debug(
       hpcwdl debug RUN 'wf.align[17]'
       srun -c 8 --mem 16G --pty hpcwdl debug RUN 17 --shell
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.cli.log_printer import LogPrinter
 
+    opened, key = open_with_key(run, key)
     with closing(LogPrinter(sys.stderr)) as printer:
-        trial = open_run(run).debug(key, shell=shell, dir=folder, notify=say, watch=printer.print)
+        trial = opened.debug(key, shell=shell, dir=folder, notify=say, watch=printer.print)
     if trial.failure:
         say(f"\n{trial.key} failed with {trial.failure.error_type.value}: {trial.failure.reason}")
     elif not shell:

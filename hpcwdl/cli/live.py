@@ -10,7 +10,7 @@ from rich.text import Text
 
 from hpcwdl.report.safe_text import one_line, printable
 from hpcwdl.report.status import CallStatus, Status
-from hpcwdl.report.status_text import call_counts, headline, remarks
+from hpcwdl.report.status_text import call_phrases, headline, remarks
 
 _STATE_STYLES = {"running": "bold", "succeeded": "bold green", "failed": "bold red", "cancelled": "bold"}
 _COUNT_STYLES = {"running": "cyan", "failed": "red", "retried": "yellow"}
@@ -95,5 +95,5 @@ def _bar(call: CallStatus, width: int) -> ProgressBar:
 
 
 def _counts(call: CallStatus) -> Text:
-    counts = call_counts(call).items()
-    return Text(", ").join(Text(f"{count:,} {word}", _COUNT_STYLES.get(word, "")) for word, count in counts)
+    phrases = call_phrases(call).items()
+    return Text(", ").join(Text(phrase, _COUNT_STYLES.get(word, "")) for word, phrase in phrases)

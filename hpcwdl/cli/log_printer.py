@@ -3,7 +3,7 @@
 from typing import TextIO
 
 from hpcwdl.report.logs import Logs, Piece, Stream
-from hpcwdl.report.safe_text import printable
+from hpcwdl.report.safe_text import printable, with_label
 
 _LONGEST_HELD = 1 << 20
 
@@ -22,7 +22,9 @@ class LogPrinter:
             gap = "\n" * (self._heading is not None)
             gap += "It runs again.\n" * (self._heading is not None and self._heading[0] != piece.logs)
             self._heading = (piece.logs, piece.stream)
-            self._write(f"{gap}==> {piece.logs.key} {piece.stream} <==\n".encode())
+            self._write(
+                f"{gap}==> {with_label(piece.logs.key, piece.logs.label)} {piece.stream} <==\n".encode()
+            )
         content = self._held + piece.content
         # A final \r may be half of \r\n.
         end = max(content.rfind(b"\n"), content.rfind(b"\r", 0, -1)) + 1

@@ -26,7 +26,7 @@ app = typer.Typer(
 for _command in (
     *(running.submit, running.check, running.pull, running.wait, viewing.status, viewing.list_runs),
     *(viewing.errors, viewing.logs, files.debug, running.resubmit, running.cancel),
-    *(files.outputs, viewing.report, files.clean),
+    *(files.outputs, viewing.trace, viewing.report, files.clean),
 ):
     app.command(_command.__name__.removesuffix("_runs"), cls=options.Command)(_command)
 app.add_typer(site.app, name="site")
@@ -53,8 +53,8 @@ def _hpcwdl(
       hpcwdl errors RUN
       hpcwdl resubmit RUN --memory 16G
 
-    RUN is a run's folder or its id. The exit status is 0 when done, 1 when the run failed or was cancelled,
-    and 2 for bad input or settings, with nothing submitted.
+    RUN is a run's folder or its id; by default, your newest run. The exit status is 0 when done, 1 when the
+    run failed or was cancelled, and 2 for bad input or settings, with nothing submitted.
     """
 
 

@@ -1,6 +1,8 @@
 """The commands that start, follow and stop runs."""
 
+import os
 import shlex
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hpcwdl.cli import options
+from hpcwdl.cli.naming import open_named
 from hpcwdl.cli.terminal import say, show, show_json, show_path, write_json_file
 from hpcwdl.errors import BadInput
 
@@ -122,10 +125,10 @@ def submit(
             progress.watch(status := run.status())
         _conclude(run, status)
     else:
-        show_path(str(api.submit(files, inputs, **choices, notify=say).path))
+        _hand_over(api.submit(files, inputs, **choices, notify=say))
 
 
-def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
+def wait(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     """Follow a run to its end.
 
     Prints the outputs JSON or the error JSON, as `submit --wait` does.
@@ -134,33 +137,46 @@ def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
     Example:
       hpcwdl wait RUN > outputs.json
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.cli.progress import following
 
-    opened = open_run(run)
+    opened = open_named(run)
     with following() as progress:
         progress.watch(status := opened.wait(watch=progress.watch, notify=progress.notify))
     _conclude(opened, status)
 
 
-def _conclude(run: "Run", status: "Status") -> None:
-    """The explanation comes after the JSON, so that it is what stays on the screen."""
-    from hpcwdl.report.explanations import explain_failures
-    from hpcwdl.report.status_text import headline
+def _hand_over(run: "Run") -> None:
+    """Print the folder of a run that goes on by itself, unless it has failed already."""
+    show_path(str(run.path))
+    if os.path.exists(run.folder.error):
+        _sum_up(run, run.status())
+        raise typer.Exit(1)
 
+
+def _conclude(run: "Run", status: "Status") -> None:
+    """The error JSON is for programs. A terminal gets only the explanation."""
     succeeded = status.state == "succeeded"
     try:
-        write_json_file(run.folder.outputs if succeeded else run.folder.error)
+        if succeeded or not sys.stdout.isatty():
+            write_json_file(run.folder.outputs if succeeded else run.folder.error)
     finally:
-        why = (
-            "" if succeeded else explain_failures(run.folder, run.info, run.look().state, _GROUPS_AT_THE_END)
-        )
-        say(f"{headline(status)}: {why}" if why else headline(status))
+        _sum_up(run, status)
     raise typer.Exit(0 if succeeded else 1)
 
 
+def _sum_up(run: "Run", status: "Status") -> None:
+    from hpcwdl.report.explanations import explain_failures
+    from hpcwdl.report.status_text import headline
+
+    if status.state == "succeeded":
+        say(headline(status))
+    else:
+        why = explain_failures(run.folder, run.info, run.look().state, _GROUPS_AT_THE_END)
+        say(f"{headline(status)}: {why}")
+
+
 def resubmit(
-    run: options.OptionalRunName = None,
+    run: options.RunName = None,
     every: Annotated[
         bool,
         typer.Option(
@@ -172,7 +188,8 @@ def resubmit(
     ] = None,
     time: Annotated[str | None, typer.Option(metavar="SPAN", help="Their time limit, like 4h.")] = None,
     only: Annotated[
-        str | None, typer.Option(metavar="INDEXES", help="Only the shards with these indexes, like 3,7-9.")
+        str | None,
+        typer.Option(metavar="SHARDS", help="Only these indexes, labels or keys, like 3,7-9 or S07,S12."),
     ] = None,
     keep_finished: Annotated[
         bool,
@@ -201,20 +218,17 @@ def resubmit(
         raise BadInput("--all takes no run and no other option")
     if every:
         return _sweep()
-    if run is None:
-        raise BadInput("name a run, or give --all; `hpcwdl list` shows your runs")
 
-    from hpcwdl.api.run import open_run
     from hpcwdl.cli.progress import following
 
-    opened, choices["keep_finished"] = open_run(run), keep_finished
+    opened, choices["keep_finished"] = open_named(run), keep_finished
     if wait:
         with following() as progress:
             opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)
             progress.watch(status := opened.status())
         return _conclude(opened, status)
     opened.resubmit(**choices, notify=say)
-    return show_path(str(opened.path))
+    return _hand_over(opened)
 
 
 def _sweep() -> None:
@@ -225,7 +239,7 @@ def _sweep() -> None:
         raise typer.Exit(1)
 
 
-def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
+def cancel(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     """Stop every job of a run.
 
     What has finished is kept, and `hpcwdl resubmit` carries the run on.
@@ -234,10 +248,9 @@ def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
     Example:
       hpcwdl cancel RUN
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.report.status_text import headline
 
-    say(headline(open_run(run).cancel(notify=say)))
+    say(headline(open_named(run).cancel(notify=say)))
 
 
 def check(

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from hpcwdl.cli import options
+from hpcwdl.cli.naming import ShardName, open_named, open_with_key
 from hpcwdl.cli.terminal import is_fancy, say, show, show_json, show_path, write, write_json
 from hpcwdl.errors import BadInput
 
@@ -24,7 +25,18 @@ class Form(str, Enum):
     TOML = "toml"
 
 
-def status(run: options.RunName, as_json: options.AsJson = False, verbose: options.Verbose = False) -> None:
+class ListedState(str, Enum):
+    """The states that `list` can choose by."""
+
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+def status(
+    run: options.RunName = None, as_json: options.AsJson = False, verbose: options.Verbose = False
+) -> None:
     """Show a run's progress, and why its jobs wait.
 
     \b
@@ -32,10 +44,9 @@ def status(run: options.RunName, as_json: options.AsJson = False, verbose: optio
       hpcwdl status RUN
       hpcwdl status RUN --json | jq -r .state
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.report.status_text import status_lines
 
-    found = open_run(run).status()
+    found = open_named(run).status()
     if as_json:
         show_json(found)
     elif is_fancy(sys.stdout):
@@ -46,27 +57,65 @@ def status(run: options.RunName, as_json: options.AsJson = False, verbose: optio
         show("\n".join(status_lines(found)))
 
 
-def list_runs(as_json: options.AsJson = False) -> None:
+def list_runs(
+    state: Annotated[
+        list[ListedState] | None, typer.Option(help="Only runs in this state. May be repeated.")
+    ] = None,
+    name: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only runs with this in their id or workflow's name.")
+    ] = "",
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Only runs submitted since then: 3d, 12h or 2026-05-01."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", metavar="N", min=1, help="Only the newest N.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
     """List your runs, newest first.
 
     \b
-    Example:
-      hpcwdl list --json | jq -r '.[] | select(.state == "failed") | .id'
+    Examples:
+      hpcwdl list --state failed --since 7d
+      hpcwdl list --json | jq -r '.[].folder'
     """
     from hpcwdl.api import run as api
     from hpcwdl.report.status_text import run_table
 
-    runs = api.list_runs()
+    runs = api.list_runs(
+        state=[each.value for each in state or ()], name=name, since=_read_since(since), limit=limit
+    )
     if as_json:
         show_json(runs)
     elif runs:
         show("\n".join(run_table(runs)))
+    elif state or name or since:
+        say("None of your runs fits.")
     else:
         say("You have no runs yet; `hpcwdl submit --help` shows how to start one.")
 
 
+def _read_since(text: str | None) -> float:
+    import time
+    from datetime import datetime
+
+    from hpcwdl.units import parse_duration
+
+    if text is None:
+        return 0
+    try:
+        return (
+            datetime.fromisoformat(text).timestamp()
+            if text[4:5] == "-"
+            else time.time() - parse_duration(text)
+        )
+    except ValueError:
+        raise BadInput(f"--since: {text!r} is neither a span like 3d nor a date like 2026-05-01") from None
+
+
 def errors(
-    run: options.RunName,
+    run: options.RunName = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the error JSON.")] = False,
     every: Annotated[
         bool, typer.Option("--all", help=f"Show every cause, not only the {_GROUPS_SHOWN} most common.")
@@ -81,11 +130,10 @@ def errors(
       hpcwdl errors RUN
       hpcwdl errors RUN --json | jq -r '.tasks | keys[]'
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.report.error_json import error_document
     from hpcwdl.report.explanations import explain_failures
 
-    opened = open_run(run)
+    opened = open_named(run)
     if as_json:
         write_json(error_document(opened.folder, opened.info, opened.look().state))
     else:
@@ -97,14 +145,8 @@ def errors(
 
 
 def logs(
-    run: options.RunName,
-    key: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[KEY]",
-            help="A shard: wf.align[17], align[17] or 17. Default: a failed one, else a running one.",
-        ),
-    ] = None,
+    run: options.RunName = None,
+    key: ShardName = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until the shard has ended.")
     ] = False,
@@ -122,21 +164,20 @@ def logs(
     \b
     Examples:
       hpcwdl logs RUN 'wf.align[17]'
-      hpcwdl logs RUN 17 --attempt 0 --stderr
+      hpcwdl logs RUN S07 --attempt 0 --stderr
       hpcwdl logs RUN --follow
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.cli.log_printer import LogPrinter
     from hpcwdl.report.logs import STREAMS, follow_logs, read_logs
 
     if follow and attempt is not None:
         raise BadInput("--follow takes the latest attempt, so it cannot go with --attempt")
     streams = STREAMS if stdout == stderr else STREAMS[:1] if stdout else STREAMS[1:]
+    opened, key = open_with_key(run, key)
     if follow:
-        opened = open_run(run)
         pieces = follow_logs(opened.folder, key, streams, tail, lambda: bool(opened.look().state.outcome))
     else:
-        pieces = read_logs(open_run(run).logs(key, attempt), streams, tail)
+        pieces = read_logs(opened.logs(key, attempt), streams, tail)
     if len(streams) == 1 and not sys.stdout.isatty():
         for piece in pieces:
             write([piece.content])
@@ -146,8 +187,33 @@ def logs(
                 printer.print(piece)
 
 
+def trace(
+    run: options.RunName = None,
+    as_json: options.AsJson = False,
+    provenance: Annotated[
+        bool,
+        typer.Option("--provenance", help="Print the version, command line, checksums and images instead."),
+    ] = False,
+) -> None:
+    """Print a table with a row for each attempt: its sample, job, image, resources, times and outcome.
+
+    \b
+    Examples:
+      hpcwdl trace RUN > trace.tsv
+      hpcwdl trace RUN --json | jq 'map(.core_hours) | add'
+      hpcwdl trace RUN --provenance
+    """
+    from hpcwdl.report.trace import as_tsv
+
+    opened = open_named(run)
+    if provenance or as_json:
+        show_json(opened.provenance() if provenance else opened.trace())
+    else:
+        write(line.encode() for line in as_tsv(opened.trace()))
+
+
 def report(
-    run: options.RunName,
+    run: options.RunName = None,
     file: Annotated[
         Path | None,
         typer.Option(
@@ -159,7 +225,7 @@ def report(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
 ) -> None:
-    """Write a page on a run's timeline, resources and failures.
+    """Write a page on a run's graph, timeline, resources, shards and provenance.
 
     The same figures come as json and tsv. toml gives the resources to ask for next time, as a site file.
 
@@ -169,12 +235,11 @@ def report(
       hpcwdl report RUN --format tsv
       hpcwdl report RUN -o sizes.toml && hpcwdl submit ... --site sizes.toml
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.report.forms import report_text
 
-    opened = open_run(run)
+    opened = open_named(run)
     chosen = "json" if as_json else form.value if form else None
     if str(file) == "-" or (file is None and chosen not in (None, "html")):
-        write_json([report_text(opened.folder, chosen or "html", opened.look().state).encode()])
+        write_json([report_text(opened.folder, opened.look().state, chosen or "html").encode()])
     else:
         show_path(opened.report(file or f"{opened.id}.html", chosen))

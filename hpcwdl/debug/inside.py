@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hpcwdl.attempt import Command
 from hpcwdl.containers.launcher import Launcher
+from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Allocation, NodeSettings
 from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
@@ -28,7 +29,7 @@ class Order(Struct):
     ticket: Ticket
     allocation: Allocation
     settings: NodeSettings
-    shell: bool
+    shell_at: int | None  # the position of the command that a shell takes the place of
 
 
 def order_file(folder: ShardFolder) -> str:
@@ -40,12 +41,14 @@ def result_file(folder: ShardFolder) -> str:
 
 
 class _ShellWorker(Worker):
-    """A worker that prepares the shard as usual, then opens a shell in the place of each command."""
+    """A worker that prepares the shard as usual, then opens a shell in the place of one command."""
 
     opened = False
+    commands_before = 0
 
     def execute(self, command: Command, result: Finished) -> int:
-        if command.follows_up:
+        if command.follows_up or self.commands_before:
+            self.commands_before -= not command.follows_up
             return super().execute(command, result)
         place = f"in {command.image.reference}" if command.image else "on this host"
         advice = (
@@ -55,7 +58,7 @@ class _ShellWorker(Worker):
         prompt = {"PS1": r"(debug) \W \$ ", "TERM": os.environ.get("TERM", "dumb")}
         self._launcher.execute(replace(command, argv=_SHELL, env=command.env | prompt), interactive=True)
         self.opened = True
-        return 0
+        raise ShardError(ErrorType.CANCELLED, "the shell was left")
 
 
 def main(run_path: str, folder_path: str) -> int:
@@ -65,7 +68,11 @@ def main(run_path: str, folder_path: str) -> int:
     launcher = Launcher(run, order.settings, bool(order.allocation.gpu_ids))
     termination = Termination()
     termination.on_request = launcher.interrupt
-    worker = (_ShellWorker if order.shell else Worker)(run, launcher, order.allocation, termination.explains)
+    worker = (Worker if order.shell_at is None else _ShellWorker)(
+        run, launcher, order.allocation, termination.explains
+    )
+    if isinstance(worker, _ShellWorker):
+        worker.commands_before = order.shell_at or 0
     try:
         result = worker.carry_out(0, order.ticket, folder)
     finally:

@@ -1,6 +1,7 @@
 """Sets a trial up, and passes its logs on while it runs."""
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -14,8 +15,10 @@ from hpcwdl.debug.inside import Order, order_file, result_file
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.model import Allocation, Failure, Json
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.keys import select
 from hpcwdl.report.logs import STREAMS, Logs, Piece, read_new
+from hpcwdl.report.safe_text import with_label
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import node_settings
@@ -32,7 +35,7 @@ from hpcwdl.units import show_size
 _LOOK_SECONDS = 0.1
 
 
-class Trial(Struct):
+class Trial(Struct, AsDict):
     """The result of running one shard with `debug`."""
 
     key: str
@@ -50,14 +53,19 @@ def debug_shard(
     watch: Callable[[Piece], None] | None,
 ) -> Trial:
     """Run a shard as its last attempt ran, or open a shell in the place of its command."""
-    ticket, placement, granted = _last_attempt(run, key)
+    ticket, placement, granted, reason = _last_attempt(run, key)
     folder = ShardFolder(_scratch_folder(run, dir))
     allocation = _allocation_here(placement, granted)
     shard = replace(ticket.shard, details={**ticket.shard.details, "deliver": False})
     settings = node_settings(read_record(run.settings, Site), placement.partition)
-    publish_record(order_file(folder), Order(replace(ticket, shard=shard), allocation, settings, shell))
+    # Of a TES task's executors, those before the one that failed run as usual.
+    executor = re.match(r"executors\[(\d+)\] ", reason)
+    shell_at = None if not shell else int(executor[1]) if executor else 0
+    publish_record(
+        order_file(folder), Order(replace(ticket, shard=shard), allocation, settings, shell_at), 0o600
+    )
     share = f"{allocation.cpu} CPU{'s' * (allocation.cpu != 1)} and {show_size(allocation.memory)}"
-    notify(f"Trying {shard.key} on this machine, telling it that it has {share}")
+    notify(f"Trying {with_label(shard.key, shard.label)} on this machine, telling it that it has {share}")
     process = subprocess.Popen(
         boot.command("hpcwdl.debug.inside", run.path, folder.path), env=_environment(run)
     )
@@ -69,20 +77,22 @@ def debug_shard(
     return Trial(shard.key, folder.path, result.failure, result.outputs)
 
 
-def _last_attempt(run: RunFolder, typed: str | None) -> tuple[Ticket, Placement, Allocation | None]:
+def _last_attempt(run: RunFolder, typed: str | None) -> tuple[Ticket, Placement, Allocation | None, str]:
+    """With the reason that it failed, if it did."""
     info, state = read_info(run), RunReader(run).state
-    wanted = select(typed, info, state)
+    wanted = select(typed, run, state)
     if failed := next(iter(wanted.failures(state)), None):
         if failed.placement is None or (info.containers and failed.shard.images and not failed.images):
             raise HpcwdlError(f"{failed.shard.key} never became ready to run: {failed.failure.reason}")
-        return Ticket(failed.shard, "", "", failed.tries, failed.images), failed.placement, failed.allocation
+        ticket = Ticket(failed.shard, "", "", failed.tries, failed.images)
+        return ticket, failed.placement, failed.allocation, failed.failure.reason
     if not typed:
         raise BadInput("no shard has failed; name the one to try")
     matches = [past for past in History(run).attempts() if wanted.holds(past.ticket.shard.key)]
     if not matches:
         raise BadInput(f"this run has not queued a shard {typed}; `hpcwdl status` shows what it has")
     last = next(past for past in reversed(matches) if past.ticket.shard.key == matches[0].ticket.shard.key)
-    return last.ticket, last.placement, last.visit.allocation if last.visit else None
+    return last.ticket, last.placement, last.granted, ""
 
 
 def _scratch_folder(run: RunFolder, wanted: str | os.PathLike[str] | None) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, log_tail, show_members
-from hpcwdl.report.safe_text import one_line, without_secrets
-from hpcwdl.report.secrets import RunSecrets
+from hpcwdl.report.safe_text import one_line, with_label, without_secrets
+from hpcwdl.report.secrets import RunSecrets, run_secrets
 from hpcwdl.report.status_text import aligned, near_path
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
@@ -26,7 +26,7 @@ def explain_failures(run: RunFolder, info: RunInfo, state: RunState, most_groups
     groups = group_failures(state)
     shown = groups[:most_groups]
     lines = [run_reason(info, state) + (" so far" if state.outcome is None and not state.faults else "")]
-    secrets = RunSecrets(run)
+    secrets = run_secrets(run, info)
     for group in shown:
         lines += ["", *_describe(run, group, secrets)]
     name = shlex.quote(near_path(run.path))
@@ -41,16 +41,18 @@ def explain_failures(run: RunFolder, info: RunInfo, state: RunState, most_groups
 def _describe(run: RunFolder, group: FailureGroup, secrets: RunSecrets) -> Iterator[str]:
     (example, *_), *others = by_last_words(run, group)
     count = len(group.members)
-    yield one_line(show_members(group.members)) + (f" ({count:,} shards)" if count > 1 else "")
+    named = with_label(example.shard.key, example.shard.label)
+    number = f", {count:,} shards" if example.shard.label else f" ({count:,} shards)"
+    yield one_line(show_members(group.members), 1000) + number * (count > 1)
     same = all(failed.failure.reason == example.failure.reason for failed in group.members)
-    whose = "" if same else f" (for example, in {example.shard.key})"
+    whose = "" if same else f" (for example, in {named})"
     known = secrets.of(example.shard)
     reason = without_secrets(example.failure.reason, known)
     yield f"  {one_line(f'{group.error_type}{whose}: {reason}', 2000)}"
     # Some programs complain on stdout.
     for stream in ("stderr", "stdout"):
         if tail := log_tail(run, example, stream, _LOG_LINES):
-            yield f"  {stream}{f' of {one_line(example.shard.key)}' if count > 1 else ''} ends:"
+            yield f"  {stream}{f' of {one_line(named)}' if count > 1 else ''} ends:"
             yield from (f"    | {_shortened(line, known)}" for line in tail)
             break
     for members in others[:_OTHER_ENDINGS]:
@@ -77,6 +79,8 @@ def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[s
         steps.append(("Read its logs:", f"hpcwdl logs {name} {key}"))
         if example.failure.error_type in (ErrorType.COMMAND_FAILED, ErrorType.OUTPUT):
             steps.append(("Open a shell:", f"hpcwdl debug {name} {key} --shell"))
+    if (failures or state.faults) and any(call.succeeded for call in state.calls.values()):
+        steps.append(("Get what finished:", f"hpcwdl outputs {name} --partial"))
     if state.faults:
         steps.append(("Once mended:", f"hpcwdl submit FILE ... --reuse {name}"))
     if failures or state.outcome == "cancelled":

@@ -1,12 +1,13 @@
 """Failures grouped by cause, at a cost that does not grow with the number of logs."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from hpcwdl.report.error_json import LOG_TAIL_BYTES, failures_in_order
-from hpcwdl.report.safe_text import last_lines
+from hpcwdl.report.keys import INDEX, split_key
+from hpcwdl.report.safe_text import last_lines, show_labels
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.ledger import Failed
@@ -60,24 +61,25 @@ def by_last_words(run: RunFolder, group: FailureGroup) -> list[list[Failed]]:
 
 
 def show_members(members: Sequence[Failed]) -> str:
-    """Like wf.align[3,7-9] or wf.align[0][1-4], [2][0], cut short if that gets long."""
-    if len(members) == 1:
-        return members[0].shard.key
-    text = members[0].shard.call + _show_indexes(failed.shard.index for failed in members)
+    """Spelt as their keys are, like wf.align[3,7-9] or wf[0].align[1-4], and then their labels."""
+    text = members[0].shard.key if len(members) == 1 else _show_keys([failed.shard.key for failed in members])
     if len(text) > _INDEXES_WIDTH and (kept := text[:_INDEXES_WIDTH].rpartition(",")[0]):
-        return kept + (",...]" if kept.count("[") > kept.count("]") else ", ...")
-    return text
+        text = kept + (",...]" if kept.count("[") > kept.count("]") else ", ...")
+    labels = show_labels(failed.shard.label for failed in members)
+    return f"{text} ({labels})" if labels else text
 
 
-def _show_indexes(indexes: Iterable[tuple[int, ...]]) -> str:
+def _show_keys(keys: list[str]) -> str:
+    names = INDEX.split(keys[0])[::2]  # before, between and after the indexes
     inner: dict[tuple[int, ...], list[int]] = {}
-    for index in indexes:
+    for _, index in map(split_key, keys):
         inner.setdefault(index[:-1], []).extend(index[-1:])
     # Neighbouring outer indexes with the same inner ones are named together.
     outer: dict[tuple[tuple[int, ...], str], list[int]] = {}
     for prefix, last in inner.items():
         outer.setdefault((prefix[:-1], show_ranges(last)), []).extend(prefix[-1:])
-    return ", ".join(
-        "".join(f"[{part}]" for part in (*start, show_ranges(middle), last) if part != "")
-        for (start, last), middle in outer.items()
-    )
+    spelt = []
+    for (start, lasts), middle in outer.items():
+        indexes = [f"[{part}]" for part in (*start, show_ranges(middle), lasts) if part != ""]
+        spelt.append("".join(index + name for index, name in zip(indexes, names[1:], strict=False)))
+    return names[0] + (f", {names[0]}" if any(names[1:]) else ", ").join(spelt)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import Struct
 
-from hpcwdl.report.safe_text import one_line, spreadsheet_cell, without_secrets
+from hpcwdl.report.as_dict import AsDict
+from hpcwdl.report.safe_text import one_line, tsv_line, without_secrets
 from hpcwdl.report.sizing import Suggestion, suggest
 from hpcwdl.report.status import State, Status
 from hpcwdl.report.usage import CallUsage, call_usage
@@ -21,7 +22,7 @@ _RANKS = ("median", "p95", "most")
 _UNITS = {"cpu": "", "memory": "_bytes", "time": "_seconds"}
 
 
-class Figures(Struct, rename="camel"):
+class Figures(Struct, AsDict, rename="camel"):
     """A run's outcome, what its calls used, and the resources to ask for next time."""
 
     id: str
@@ -31,15 +32,13 @@ class Figures(Struct, rename="camel"):
     submitted: float
     ended: float | None
     calls: list[CallUsage]
-    suggested: dict[str, Suggestion]  # by task
+    suggested: dict[str, Suggestion]  # by task, or by call where two tasks have one name
 
 
 def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Figures:
     by_call: dict[str, list[PastAttempt]] = {}
-    by_task: dict[str, list[PastAttempt]] = {}
     for past in attempts:
         by_call.setdefault(past.ticket.shard.call, []).append(past)
-        by_task.setdefault(past.ticket.shard.name, []).append(past)
     return Figures(
         id=status.id,
         name=status.name,
@@ -48,8 +47,21 @@ def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Fig
         submitted=status.submitted,
         ended=status.ended,
         calls=[call_usage(call, by_call.get(call.name, []), status.ended or now) for call in status.calls],
-        suggested={task: found for task, own in by_task.items() if (found := suggest(own))},
+        suggested={task: found for task, own in _by_table(by_call).items() if (found := suggest(own))},
     )
+
+
+def _by_table(by_call: dict[str, list[PastAttempt]]) -> dict[str, list[PastAttempt]]:
+    """By the name of a [tasks.NAME] table: the task's, unless that would also match another task's call."""
+    shards = {call: own[-1].ticket.shard for call, own in by_call.items()}
+    matched: dict[str, set[str]] = {}
+    for call, shard in shards.items():
+        for name in (shard.name, call.rpartition(".")[2]):
+            matched.setdefault(name, set()).add(f"{shard.task} {shard.name}")
+    tables: dict[str, list[PastAttempt]] = {}
+    for call, shard in shards.items():
+        tables.setdefault(shard.name if len(matched[shard.name]) == 1 else call, []).extend(by_call[call])
+    return tables
 
 
 def as_json(figures: Figures) -> str:
@@ -58,11 +70,11 @@ def as_json(figures: Figures) -> str:
 
 def as_tsv(figures: Figures) -> str:
     """A row for each call."""
-    rows = [[name for name, _ in _cells(None, None)]]
+    rows = [tsv_line(name for name, _ in _cells(None, None))]
     for call in figures.calls:
-        cells = _cells(call, figures.suggested.get(call.task or ""))
-        rows.append([_tsv_cell(value) for _, value in cells])
-    return "".join("\t".join(row) + "\n" for row in rows)
+        cells = _cells(call, figures.suggested.get(call.call) or figures.suggested.get(call.task or ""))
+        rows.append(tsv_line(value for _, value in cells))
+    return "".join(rows)
 
 
 def _cells(call: CallUsage | None, suggestion: Suggestion | None) -> Iterator[tuple[str, str | float | None]]:
@@ -77,12 +89,6 @@ def _cells(call: CallUsage | None, suggestion: Suggestion | None) -> Iterator[tu
         yield from ((f"{resource}_used_{rank}{unit}", figure(f"{resource}_used", rank)) for rank in _RANKS)
         yield f"{resource}_suggested{unit}", getattr(suggestion, resource, None)
     yield from ((f"queued_{rank}_seconds", figure("time_queued", rank)) for rank in _RANKS)
-
-
-def _tsv_cell(value: str | float | None) -> str:
-    if isinstance(value, str):
-        return spreadsheet_cell(value)
-    return "" if value is None else f"{value:f}".rstrip("0").removesuffix(".")
 
 
 def as_site_file(figures: Figures) -> str:

@@ -2,18 +2,20 @@
 
 import gc
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hpcwdl.errors import BadInput
 from hpcwdl.report import figures
+from hpcwdl.report.provenance import Provenance, read_provenance
 from hpcwdl.report.status import summarise
+from hpcwdl.report.trace import Trace, TraceRow
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import read_info
-from hpcwdl.store.reader import RunReader
 from hpcwdl.store.state import RunState
 
 _WRITERS = {"json": figures.as_json, "tsv": figures.as_tsv, "toml": figures.as_site_file}
@@ -32,15 +34,24 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def run_figures(run: RunFolder, state: RunState | None = None) -> figures.Figures:
+def run_figures(run: RunFolder, state: RunState) -> figures.Figures:
     """What each call asked for and used, and what to ask for next time."""
-    status = summarise(run, read_info(run), state or RunReader(run).state)
+    status = summarise(run, read_info(run), state)
     history = History(run, brief=True)
-    return figures.work_out(status, [*history.reused_attempts(), *history.attempts()], time.time())
+    return figures.work_out(status, [*history.reused_attempts(), *history.attempts()], history.clocks.now())
 
 
 @_collector_paused()
-def report_text(run: RunFolder, form: str = "html", state: RunState | None = None) -> str:
+def run_trace(run: RunFolder, state: RunState) -> tuple[list[TraceRow], Provenance]:
+    """A row for each attempt, and the provenance with the images that they ran in."""
+    history, info = History(run, brief=True), read_info(run)
+    trace = Trace(run, info, state, history)
+    rows = trace.rows([*history.reused_attempts(), *history.attempts()])
+    return rows, replace(read_provenance(run, info), images=list(trace.images))
+
+
+@_collector_paused()
+def report_text(run: RunFolder, state: RunState, form: str = "html") -> str:
     """The page, or its figures as JSON or TSV, or (toml) its suggestions as a site file."""
     if form in _WRITERS:
         return _WRITERS[form](run_figures(run, state))
@@ -53,14 +64,24 @@ def report_text(run: RunFolder, form: str = "html", state: RunState | None = Non
 
 
 def write_report(
-    run: RunFolder, file: str | os.PathLike[str], form: str | None = None, state: RunState | None = None
+    run: RunFolder, state: RunState, file: str | os.PathLike[str], form: str | None = None
 ) -> str:
     """In the form that the file's name ends with, unless `form` says. Gives the file's absolute path."""
     path = Path(file).absolute()
-    record = (run.info, run.outputs, run.error, run.state, run.jobs, run.calls, run.documents)
+    record = (
+        run.info,
+        run.outputs,
+        run.error,
+        run.state,
+        run.jobs,
+        run.calls,
+        run.documents,
+        run.shared,
+        run.provenance,
+    )
     if any(path.resolve().is_relative_to(part) for part in record):
         raise BadInput(f"{file} belongs to the run's record; choose another name")
-    content = report_text(run, form or path.suffix[1:].lower() or "html", state).encode()
+    content = report_text(run, state, form or path.suffix[1:].lower() or "html").encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return str(path)

@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from hpcwdl import timing
 from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.keys import Selection, select, split_key
 from hpcwdl.store.folder import RunFolder, ShardFolder, shard_name
 from hpcwdl.store.history import Listed, newest_first
-from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.state import RunState
 
@@ -25,12 +25,13 @@ _CHUNK_BYTES = 1 << 20
 _PAUSES = (0.2, 2.0)
 
 
-class Logs(Struct, frozen=True):
+class Logs(Struct, AsDict, frozen=True):
     """The paths of one attempt's stdout and stderr. Either is missing if its command never started."""
 
     key: str
     stdout: str
     stderr: str
+    label: str = ""  # known unless the shard was named by its whole key
 
     def path(self, stream: Stream) -> str:
         return self.stdout if stream == "stdout" else self.stderr
@@ -58,11 +59,11 @@ def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None
     return _find(run, RunReader(run).state, key, attempt, running_first=False)
 
 
-def _logs(key: str, folder: ShardFolder) -> Logs:
-    return Logs(key, folder.stdout, folder.stderr)
+def _logs(key: str, folder: ShardFolder, label: str) -> Logs:
+    return Logs(key, folder.stdout, folder.stderr, label)
 
 
-def _latest(run: RunFolder, key: str) -> Logs | None:
+def _latest(run: RunFolder, key: str, label: str = "") -> Logs | None:
     """From one listing, however large the run."""
     call, index = split_key(key)
     parent, first = os.path.split(run.shard(shard_name(call, index, 0)).path)
@@ -70,9 +71,16 @@ def _latest(run: RunFolder, key: str) -> Logs | None:
         tries = [name for name in os.listdir(parent) if name.partition(".")[0] == first]
         for name in sorted(tries, key=lambda name: (len(name), name), reverse=True):
             folder = ShardFolder(f"{parent}/{name}")
-            if os.path.exists(folder.work):
-                return _logs(key, folder)
+            if _has_started(folder):
+                return _logs(key, folder, label)
     return None
+
+
+def _has_started(folder: ShardFolder) -> bool:
+    """Only an attempt that has started closes its folder to others."""
+    return os.path.exists(folder.work) or (
+        os.path.exists(folder.path) and not os.access(folder.path, os.X_OK)
+    )
 
 
 def _running(state: RunState, wanted: Selection) -> list[str]:
@@ -80,14 +88,21 @@ def _running(state: RunState, wanted: Selection) -> list[str]:
     return [each.key for each in sorted(started, key=lambda each: each.started) if wanted.holds(each.key)]
 
 
+def _label(state: RunState, key: str) -> str:
+    if key in state.failed:
+        return state.failed[key].shard.label
+    queue, position = state.open[key]
+    return state.queues[queue].started[position].label
+
+
 def _find(
     run: RunFolder, state: RunState, typed: str | None, attempt: int | None, *, running_first: bool
 ) -> Logs:
-    wanted = select(typed, read_info(run), state)
+    wanted = select(typed, run, state)
     failures = wanted.failures(state)
     failed, running = [failed.shard.key for failed in failures if failed.element], _running(state, wanted)
     key = next(iter(running + failed if running_first else failed + running), None)
-    if key and attempt is None and (logs := _latest(run, key)):
+    if key and attempt is None and (logs := _latest(run, key, _label(state, key))):
         return logs
     if failures and not key and typed and attempt is None:
         raise HpcwdlError(f"{failures[0].shard.key} never ran: {failures[0].failure.reason}")
@@ -103,7 +118,7 @@ def _find(
 def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: int | None) -> Logs | None:
     def started(containing: str, holds: Callable[[str], bool]) -> Iterator[Listed]:
         listed = (each for each in newest_first(run, containing) if holds(each.key))
-        return (each for each in listed if os.path.exists(run.shard(each.folder).work))
+        return (each for each in listed if _has_started(run.shard(each.folder)))
 
     if key is None:
         matches = started(wanted.telling_text(), wanted.holds)
@@ -111,19 +126,32 @@ def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: i
             return None
         # Whoever asks for an attempt means a shard that had so many.
         key = next((each for each in chain([newest], matches) if each.attempt >= (attempt or 0)), newest).key
-    folders = {each.attempt: each.folder for each in reversed(list(started(key, key.__eq__)))}
+    folders = {each.attempt: each for each in reversed(list(started(key, key.__eq__)))}
     if not folders:
         return None
     if attempt is not None and attempt not in folders:
         raise BadInput(f"{key} has no attempt {attempt}, only {', '.join(map(str, folders))}")
-    return _logs(key, run.shard(folders[max(folders) if attempt is None else attempt]))
+    chosen = folders[max(folders) if attempt is None else attempt]
+    return _logs(key, run.shard(chosen.folder), chosen.label)
 
 
 def read_logs(logs: Logs, streams: Sequence[Stream] = STREAMS, tail: int | None = None) -> Iterator[Piece]:
     """Each log in turn, or its last `tail` lines. An empty log gives one empty piece."""
+    _require_readable(logs, streams)
     for stream in streams:
         yield Piece(logs, stream, b"")
         yield from read_new(logs, {stream: _tail_offset(logs.path(stream), tail)})
+
+
+def _require_readable(logs: Logs, streams: Sequence[Stream]) -> None:
+    try:
+        for stream in streams:
+            with suppress(FileNotFoundError):
+                os.close(os.open(logs.path(stream), os.O_RDONLY))
+    except PermissionError:
+        raise HpcwdlError(
+            f"only the run's owner can read the logs of {logs.key}, since they may hold a secret"
+        ) from None
 
 
 def follow_logs(
@@ -139,6 +167,7 @@ def follow_logs(
     """
     reader = RunReader(run)
     logs, pauses = _once_started(run, reader, key), _pauses()
+    _require_readable(logs, streams)
     offsets = {stream: _tail_offset(logs.path(stream), tail) for stream in streams}
     asked, interval = time.monotonic(), float(timing.POLL_AFTER_SUBMITTING)
     while True:
@@ -147,7 +176,7 @@ def follow_logs(
         if not over and time.monotonic() > asked + interval:
             over, asked = was_cancelled(), time.monotonic()
             interval = min(interval * timing.POLL_GROWTH, timing.POLL_LONGEST)
-        latest = _latest(run, logs.key) or logs
+        latest = _latest(run, logs.key, logs.label) or logs
         for piece in read_new(logs, offsets):
             pauses = _pauses()
             yield piece
@@ -162,16 +191,18 @@ def follow_logs(
 
 def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> Logs:
     """While it waits it reads only what is new, since a search of the history reads all."""
-    info, state, pauses = read_info(run), reader.state, _pauses()
+    state, pauses = reader.state, _pauses()
     while True:
         with suppress(NotStarted):
             return _find(run, state, typed, None, running_first=True)
         news: list[str] = []
+        wanted, entries = select(typed, run, state), state.entries
         while not (news or state.outcome):
             state.forget_successes()
             time.sleep(next(pauses))
             ended = [*state.successes, *state.failed] if _catch_up(reader) else []
-            wanted = select(typed, info, state)
+            if state.entries > entries:  # it may have new calls, or a label new shards
+                wanted, entries = select(typed, run, state), state.entries
             # Also without news: a shard is reported as started a moment before it has logs.
             news = _running(state, wanted) + list(filter(wanted.holds, ended))
 

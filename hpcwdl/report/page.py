@@ -1,32 +1,41 @@
-"""The HTML report: one page, with no script and nothing to fetch."""
+"""The HTML report: one page with nothing to fetch. Its only script sorts and searches the table of shards."""
 
+import json
+import os
 import shlex
 import time
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
+from hashlib import sha256
+from itertools import islice
 
 from msgspec import Struct
 
-from hpcwdl import __version__
+from hpcwdl import __version__, log
+from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Shard
+from hpcwdl.report import diagram
 from hpcwdl.report.error_json import LOG_TAIL_BYTES
 from hpcwdl.report.explanations import next_steps
 from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members
 from hpcwdl.report.figures import as_site_file, work_out
 from hpcwdl.report.keys import split_key
-from hpcwdl.report.safe_text import last_lines, one_line, printable, secrets_in, without_secrets
+from hpcwdl.report.provenance import read_provenance
+from hpcwdl.report.safe_text import last_lines, one_line, printable, with_label, without_secrets
 from hpcwdl.report.secrets import RunSecrets
-from hpcwdl.report.status import summarise
+from hpcwdl.report.shard_table import table_rows
+from hpcwdl.report.status import Status, summarise
 from hpcwdl.report.status_text import elapsed
 from hpcwdl.report.timeline import HEIGHT, WIDTH, Timeline
+from hpcwdl.report.trace import Trace
 from hpcwdl.site.settings import Site
-from hpcwdl.site.templates import render
+from hpcwdl.site.templates import SHIPPED, render
 from hpcwdl.store.files import read_record, read_tail
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.history import History, PastAttempt
-from hpcwdl.store.info import read_environment, read_info
+from hpcwdl.store.history import History, PastAttempt, shards_in
+from hpcwdl.store.info import RunInfo, read_info
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.reader import RunReader
 from hpcwdl.store.state import RunState
 from hpcwdl.units import show_duration, show_size
 
@@ -35,6 +44,8 @@ _EXAMPLES_IN_A_GROUP = 3
 _RETRIED_SHOWN = 50
 _ATTEMPTS_SHOWN = 6
 _LOG_LINES = 30
+_CALLS_DRAWN = 300
+_INPUTS_SHOWN = 200
 
 Hide = Callable[[str], str]
 
@@ -57,12 +68,14 @@ class Cause(Struct):
     examples: list[Example]
 
 
-def render_page(run: RunFolder, state: RunState | None = None) -> str:
-    state = state or RunReader(run).state
-    history = History(run, brief=True)
-    status, attempts = summarise(run, read_info(run), state), list(history.attempts())
-    now = time.time()
-    figures = work_out(status, [*history.reused_attempts(), *attempts], now)
+def render_page(run: RunFolder, state: RunState) -> str:
+    history, info = History(run, brief=True), read_info(run)
+    status, attempts = summarise(run, info, state), list(history.attempts())
+    now, with_reused = history.clocks.now(), [*history.reused_attempts(), *attempts]
+    figures = work_out(status, with_reused, now)
+    trace = Trace(run, info, state, history)
+    rows, provenance = trace.rows(with_reused), read_provenance(run, info)
+    script = (SHIPPED / "report.js").read_text()
     timeline = Timeline(status.submitted, status.ended or now)
     groups = group_failures(state)
     retried = _retried(attempts)
@@ -72,21 +85,34 @@ def render_page(run: RunFolder, state: RunState | None = None) -> str:
         return partial(without_secrets, known=secrets.of(shard))
 
     retried_shown = {key: tries[-_ATTEMPTS_SHOWN:] for key, tries in list(retried.items())[:_RETRIED_SHOWN]}
-    known = [
-        secret
-        for tries in retried_shown.values()
-        for past in tries
-        for secret in secrets.of(past.ticket.shard)
-    ]
+    whole = shards_in(run, retried_shown) if retried else {}
+    known = {*secrets.common, *(secret for shard in whole.values() for secret in secrets.of(shard))}
     page = render(
         "report.html.j2",
-        read_record(run.settings, Site).templates,
+        # A template can run any code, so another user's is not used.
+        read_record(run.settings, Site).templates if info.user == os.getuid() else None,
         status=status,
         figures=figures,
         elapsed=elapsed(status),
         canvas={"width": WIDTH, "height": HEIGHT},
         ticks=timeline.ticks(),
         lanes=timeline.lanes(attempts),
+        graph=_graph(run, info, status),
+        box={"width": diagram.BOX_WIDTH, "height": diagram.BOX_HEIGHT},
+        samples=timeline.samples(rows, [call.name for call in status.calls]),
+        sample_count=len({row.label for row in rows} - {""}),
+        table=table_rows(run, rows, secrets),
+        attempt_count=len(rows),
+        provenance=provenance,
+        images=list(trace.images),
+        inputs=[
+            (name, one_line(json.dumps(value, ensure_ascii=False), 400))
+            for name, value in islice(provenance.inputs.items(), _INPUTS_SHOWN)
+        ],
+        script=script,
+        script_digest=b64encode(sha256(script.encode()).digest()).decode(),
+        named=with_label,
+        shell_line=shlex.join,
         causes=[_cause(run, group, hide_for) for group in groups[:_GROUPS_SHOWN]],
         failures_left_out=sum(len(group.members) for group in groups[_GROUPS_SHOWN:]),
         steps=next_steps(shlex.quote(status.id), groups, state),
@@ -99,9 +125,19 @@ def render_page(run: RunFolder, state: RunState | None = None) -> str:
         span=_show_span,
         cores=lambda count: f"{count:.2f}".rstrip("0").removesuffix("."),
         moment=lambda at: time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(at)),
-        safe=partial(without_secrets, known={*known, *secrets_in(read_environment(run))}),
+        safe=partial(without_secrets, known=known),
     )
     return printable(page)
+
+
+def _graph(run: RunFolder, info: RunInfo, status: Status) -> diagram.Diagram | None:
+    if info.kind == "wdl":
+        from hpcwdl.wdl.outline import call_graph
+
+        with log.tolerating("work out the workflow's graph", OSError, HpcwdlError):
+            if len(awaited := call_graph(run, _CALLS_DRAWN)) > 1:
+                return diagram.draw(awaited, status)
+    return None
 
 
 def _show_span(seconds: float) -> str:
@@ -128,7 +164,12 @@ def _example(run: RunFolder, failed: Failed, hide: Hide) -> Example:
         folder = run.shard(failed.folder)
         logs = {"stderr": _log_end(folder.stderr, hide), "stdout": _log_end(folder.stdout, hide)}
     reason = one_line(hide(failed.failure.reason), 2000)
-    return Example(failed.shard.key, reason, facts, {name: text for name, text in logs.items() if text})
+    return Example(
+        with_label(failed.shard.key, failed.shard.label),
+        reason,
+        facts,
+        {name: text for name, text in logs.items() if text},
+    )
 
 
 def _log_end(path: str, hide: Hide) -> str:

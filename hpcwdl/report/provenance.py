@@ -2,14 +2,16 @@
 
 from contextlib import suppress
 
+from msgspec import Struct
+
 from hpcwdl.model import Json
-from hpcwdl.report.records import Record
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 
 
-class Invocation(Record, rename="camel"):
+class Invocation(Struct, AsDict, rename="camel"):
     """One call of `submit` or `resubmit`."""
 
     version: str  # of hpcwdl
@@ -20,21 +22,21 @@ class Invocation(Record, rename="camel"):
     time: float
 
 
-class Document(Record):
+class Document(Struct, AsDict):
     """A file that `submit` read: a workflow, an import, an inputs file, a sheet or a site file."""
 
     path: str
     sha256: str
 
 
-class UsedImage(Record, frozen=True):
+class UsedImage(Struct, AsDict, frozen=True):
     """An image that shards ran in."""
 
     name: str
     digest: str | None
 
 
-class Provenance(Record):
+class Provenance(Struct, AsDict):
     """All that is recorded of how a run came about. Its file lacks the images, which shards note."""
 
     id: str

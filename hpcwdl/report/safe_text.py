@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from hpcwdl.masking import SECRET_WORDS, mask, redact_urls
 
+FORMULA_STARTS = ("=", "+", "-", "@", '"')  # for a spreadsheet
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 # C0 and C1 but for tab and newline; direction overrides; bytes that were not UTF-8.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -42,7 +43,7 @@ def without_secrets(text: str, known: Iterable[str] = ()) -> str:
 
 def spreadsheet_cell(text: str) -> str:
     line = one_line(text, 1000)
-    return f"'{line}" if line.startswith(("=", "+", "-", "@", '"')) else line
+    return f"'{line}" if line.startswith(FORMULA_STARTS) else line
 
 
 def tsv_line(values: Iterable[str | float | None]) -> str:
@@ -53,3 +54,14 @@ def _tsv_cell(value: str | float | None) -> str:
     if isinstance(value, str):
         return spreadsheet_cell(value)
     return "" if value is None else f"{value:f}".rstrip("0").removesuffix(".")
+
+
+def show_labels(labels: Iterable[str], most: int = 12) -> str:
+    names = list(dict.fromkeys(filter(None, labels)))
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(one_line(name, 60) for name in names[:most]) + more
+
+
+def with_label(key: str, label: str) -> str:
+    """A shard as messages name it."""
+    return f"{key} ({one_line(label, 60)})" if label else key

@@ -1,5 +1,6 @@
 """What the reports of a run must hide of each shard."""
 
+import shlex
 from contextlib import suppress
 from functools import lru_cache
 
@@ -10,11 +11,13 @@ from hpcwdl.masking import MASK, mask, mask_values, secrets_among, secrets_by_na
 from hpcwdl.model import Json, Shard
 from hpcwdl.privacy import submitted_secrets
 from hpcwdl.store.files import read_tail
-from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo, read_environment
 from hpcwdl.store.values import reference
-from hpcwdl.tes.secrets import ShardSecrets
+from hpcwdl.tes.description import Describer
+from hpcwdl.tes.secrets import ShardSecrets, is_harmless
 
+_COMMAND_BYTES = 64 << 10
 _UNREADABLE = (OSError, HpcwdlError, ValueError, KeyError, msgspec.MsgspecError)
 
 
@@ -23,6 +26,7 @@ class RunSecrets:
 
     def __init__(self, run: RunFolder) -> None:
         self._tes, self._is_shared = ShardSecrets(run), run.is_shared
+        self._describer = Describer(run)
         self.common: list[str] = []
         with suppress(*_UNREADABLE):
             self.common = secrets_in(read_environment(run)) + submitted_secrets(run)
@@ -36,6 +40,19 @@ class RunSecrets:
         else:
             own += secrets_by_name(shard.inputs)
         return self.common + own
+
+    def command(self, shard: Shard, folder: str) -> str:
+        """What an attempt ran, if that can be read. Of a TES task's variables, only harmless ones show."""
+        with suppress(*_UNREADABLE):
+            if shard.kind == "wdl":
+                with open(ShardFolder(folder).command, "rb") as stream:
+                    return stream.read(_COMMAND_BYTES).decode(errors="replace")
+            if shard.kind == "tes":
+                executors = self._describer.task(shard).executors
+                variables = (item for executor in executors for item in executor.env.items())
+                doubtful = [value for name, value in variables if not is_harmless(name, value)]
+                return "\n".join(shlex.join(mask(executor.command, doubtful)) for executor in executors)
+        return ""
 
     def shown_inputs(self, shard: Shard) -> dict[str, Json]:
         if self._is_shared:  # they were masked when they were shared

@@ -102,7 +102,9 @@ class SharedRecords:
             case ledger.Faulted():
                 return replace(event, reason=without_secrets(event.reason, secrets.common))
             case ledger.HeldUp():
-                return replace(event, reasons=[without_secrets(each, secrets.common) for each in event.reasons])
+                return replace(
+                    event, reasons=[without_secrets(each, secrets.common) for each in event.reasons]
+                )
         return event
 
     def _ticket(self, ticket: Ticket) -> Ticket:

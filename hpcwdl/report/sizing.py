@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from hpcwdl.errors import ErrorType
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.usage import cores_used, time_limit
 from hpcwdl.store.history import PastAttempt
 from hpcwdl.units import GIB, MIB
@@ -18,7 +19,7 @@ _CPU_MARGIN = 1.15
 _TELLING_SECONDS = 10  # a shorter command's CPU use is mostly its start-up
 
 
-class Suggestion(Struct, omit_defaults=True):
+class Suggestion(Struct, AsDict, omit_defaults=True):
     """The resources to ask for next time for one task. Each is None where the run does not tell."""
 
     measured: int  # how many shards it rests on

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal
 
+from msgspec import Struct
+
 from hpcwdl.errors import ErrorType
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.error_json import run_reason
-from hpcwdl.report.records import Record
 from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import HostClocks
@@ -17,7 +19,7 @@ from hpcwdl.store.state import CallCounts, OpenAttempt, RunState
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
 
-class CallStatus(Record, rename="camel"):
+class CallStatus(Struct, AsDict, rename="camel"):
     """How many of one call's shards are in each state."""
 
     name: str
@@ -31,9 +33,11 @@ class CallStatus(Record, rename="camel"):
     retries: int
     mean_seconds: float | None  # of the shards that succeeded
     waiting_for: list[str]  # why its jobs pend, in plain words
+    running_labels: list[str] = []
+    failed_labels: list[str] = []  # without those that were cancelled
 
 
-class Status(Record, rename="camel"):
+class Status(Struct, AsDict, rename="camel"):
     """How far a run has come, as a whole and for each call."""
 
     id: str
@@ -56,6 +60,8 @@ def summarise(
 ) -> Status:
     waiting: Counter[str] = Counter()
     spent: dict[str, list[float]] = {}  # by each running shard
+    running_labels: dict[str, list[str]] = {}
+    failed_labels: dict[str, list[str]] = {}
     reasons = _pending_reasons(state, jobs)
     waiting_for: dict[str, set[str]] = {}
     clocks = _clocks(run.path, info.token, info.host)
@@ -67,6 +73,10 @@ def summarise(
             waiting_for.setdefault(name, set()).update(reasons.get(queue.number, ()))
         for attempt in queue.started.values():
             spent.setdefault(attempt.call, []).append(max(0, now - _started(attempt, state, clocks)))
+            running_labels.setdefault(attempt.call, []).append(attempt.label)
+    for each in state.failed.values():
+        if each.shard.label and each.failure.error_type is not ErrorType.CANCELLED:
+            failed_labels.setdefault(each.shard.call, []).append(each.shard.label)
     failed = Counter(failure.shard.call for failure in state.failed.values())
     cancelled = Counter(
         f.shard.call for f in state.failed.values() if f.failure.error_type is ErrorType.CANCELLED
@@ -89,6 +99,8 @@ def summarise(
                 retries=call.retries,
                 mean_seconds=call.seconds / call.succeeded if call.succeeded > 0 else None,
                 waiting_for=sorted(waiting_for.get(name, ())),
+                running_labels=sorted(set(running_labels.get(name, ())) - {""}),
+                failed_labels=sorted(set(failed_labels.get(name, ()))),
             )
         )
     troubled = state.failed or state.faults or state.stopped

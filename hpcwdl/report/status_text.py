@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 
-from hpcwdl.report.safe_text import one_line
+from hpcwdl.report.safe_text import one_line, show_labels
 from hpcwdl.report.status import CallStatus, Status
 from hpcwdl.units import show_duration
 
+_LABELS_NAMED = 4
 _LEAST_ESTIMATE = 3  # seconds; starting a job takes as long
 
 
@@ -44,8 +45,18 @@ def call_counts(call: CallStatus) -> dict[str, int]:
     return {word: count for word, count in counts.items() if count}
 
 
+def call_phrases(call: CallStatus) -> dict[str, str]:
+    """The counts in words, with the first few labels of those that run or have failed."""
+    labels = {"running": call.running_labels, "failed": call.failed_labels}
+    return {
+        word: f"{count:,} {word}"
+        + (f" ({show_labels(labels[word], _LABELS_NAMED)})" if labels.get(word) else "")
+        for word, count in call_counts(call).items()
+    }
+
+
 def call_line(call: CallStatus) -> str:
-    counts = "".join(f", {count:,} {word}" for word, count in call_counts(call).items())
+    counts = "".join(f", {phrase}" for phrase in call_phrases(call).values())
     why = f" ({'; '.join(call.waiting_for)})" if call.waiting_for else ""
     return one_line(f"{call.name}: {call.succeeded:,}/{call.total:,} done{counts}{why}", 1000)
 

@@ -5,6 +5,9 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from hpcwdl.report.keys import split_key
+from hpcwdl.report.safe_text import with_label
+from hpcwdl.report.trace import TraceRow
 from hpcwdl.report.usage import running_span
 from hpcwdl.store.history import PastAttempt
 from hpcwdl.units import show_duration
@@ -16,6 +19,10 @@ _BARS_IN_A_LANE = 24
 _BARS_IN_ALL = 400
 _TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 _MOST_TICKS = 8
+MOST_SAMPLES = 400
+_BARS_IN_A_SAMPLE = 16
+_DRAWN = ("succeeded", "running", "failed")
+_BY_URGENCY = ("failed", "running", "cancelled", "queued", "succeeded", "reused")
 
 
 class Bar(Struct):
@@ -39,6 +46,14 @@ class Lane(Struct):
     most_queued: int = 0
     most_running: int = 0
     failures: list[float] = []
+
+
+class SampleRow(Struct):
+    """One label, with a bar for each stretch of time in which a call ran for it."""
+
+    label: str
+    outcome: str  # that of its most pressing shard
+    bars: list[Bar]  # `row` is the number of the call
 
 
 class Timeline:
@@ -66,8 +81,37 @@ class Timeline:
             lanes.append(self._bars(call, own, sorted(indexes)) if few else self._outlines(call, own))
         return lanes
 
+    def samples(self, rows: Sequence[TraceRow], calls: Sequence[str]) -> list[SampleRow]:
+        """Of more than MOST_SAMPLES, those that are not done."""
+        by_label: dict[str, list[TraceRow]] = {}
+        for row in sorted((row for row in rows if row.label), key=lambda row: split_key(row.key)[1][:1]):
+            by_label.setdefault(row.label, []).append(row)
+        outcomes = {label: _most_pressing(own) for label, own in by_label.items()}
+        few = len(outcomes) <= MOST_SAMPLES
+        shown = [label for label, outcome in outcomes.items() if few or outcome in ("failed", "running")]
+        numbers = {call: number for number, call in enumerate(calls)}
+        return [
+            SampleRow(label, outcomes[label], self._stretches(by_label[label], numbers))
+            for label in shown[:MOST_SAMPLES]
+        ]
+
+    def _stretches(self, rows: list[TraceRow], numbers: dict[str, int]) -> list[Bar]:
+        """A sample with many shards gets one bar for each call and outcome."""
+        ran = [row for row in rows if row.started and row.outcome != "reused"]
+        spans: dict[tuple[str, str, int], tuple[float, float]] = {}
+        for number, row in enumerate(ran):
+            place = row.call, row.outcome, number if len(ran) <= _BARS_IN_A_SAMPLE else 0
+            start, end = row.started or 0, (row.started or 0) + (row.seconds or 0)
+            first, last = spans.get(place, (start, end))
+            spans[place] = min(first, start), max(last, end)
+        bars = []
+        for (call, outcome, _), (start, end) in spans.items():
+            x, kind = min(self._x(start), WIDTH - 2), outcome if outcome in _DRAWN else "stopped"
+            title = f"{call}: {outcome}, {show_duration(end - start)}"
+            bars.append(Bar(numbers.get(call, 0), x, max(round(self._x(end) - x, 1), 2), kind, title))
+        return sorted(bars, key=lambda bar: bar.kind == "failed")
+
     def _x(self, time: float) -> float:
-        # A node's clock may differ from the login node's.
         return round(min(max((time - self._start) * self._scale, 0), WIDTH), 1)
 
     def _left_queue(self, past: PastAttempt) -> float:
@@ -77,7 +121,7 @@ class Timeline:
         lane = Lane(call, rows=len(indexes))
         for past in attempts:
             shard, attempt = past.ticket.shard, past.ticket.tries.attempt
-            name = shard.key + f", attempt {attempt}" * bool(attempt)
+            name = with_label(shard.key, shard.label) + f", attempt {attempt}" * bool(attempt)
             spans = [("queued", "queued for", past.queued, self._left_queue(past))]
             if span := running_span(past, self._end):
                 spans.append((*_outcome(past), *span))
@@ -113,6 +157,11 @@ class Timeline:
                 changes[int(step)] += sign * (1 - part)
                 changes[int(step) + 1] += sign * part
         return list(accumulate(changes[:_STEPS]))
+
+
+def _most_pressing(rows: list[TraceRow]) -> str:
+    latest = set({row.key: row.outcome for row in rows}.values())
+    return next((outcome for outcome in _BY_URGENCY if outcome in latest), "queued")
 
 
 def _outcome(past: PastAttempt) -> tuple[str, str]:

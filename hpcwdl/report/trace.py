@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Literal
 
+from msgspec import Struct
+
 from hpcwdl.cache.fingerprints import IMAGE
 from hpcwdl.cache.origins import IMAGE_NOTE, RUN_NOTE
 from hpcwdl.errors import ErrorType
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.keys import split_key
 from hpcwdl.report.provenance import UsedImage
-from hpcwdl.report.records import Record
 from hpcwdl.report.safe_text import tsv_line
 from hpcwdl.report.usage import running_span, time_limit
 from hpcwdl.store.folder import RunFolder
@@ -21,11 +23,11 @@ from hpcwdl.store.ledger import Failed
 from hpcwdl.store.notes import read_note
 from hpcwdl.store.state import RunState
 
-Outcome = Literal["queued", "running", "succeeded", "reused", "failed", "cancelled", "interrupted"]
+AttemptOutcome = Literal["queued", "running", "succeeded", "reused", "failed", "cancelled", "interrupted"]
 _MOMENTS = ("queued", "started", "ended")
 
 
-class TraceRow(Record, kw_only=True, gc=False):
+class TraceRow(Struct, AsDict, kw_only=True, gc=False):
     """One attempt, or one result that was reused. Sizes are in bytes, and moments in epoch seconds."""
 
     key: str
@@ -33,7 +35,7 @@ class TraceRow(Record, kw_only=True, gc=False):
     call: str
     task: str
     attempt: int
-    outcome: Outcome
+    outcome: AttemptOutcome
     error_type: str | None = None
     exit_code: int | None = None
     job: str | None = None
@@ -85,7 +87,12 @@ class Trace:
             if key not in told:  # it was never queued
                 shard, attempt = failed.shard, failed.tries.attempt
                 row = TraceRow(
-                    key=key, label=shard.label, call=shard.call, task=shard.name, attempt=attempt, outcome="failed"
+                    key=key,
+                    label=shard.label,
+                    call=shard.call,
+                    task=shard.name,
+                    attempt=attempt,
+                    outcome="failed",
                 )
                 rows.append(_add_verdict(row, failed))
         places = {call: place for place, call in enumerate(self._state.calls)}
@@ -112,7 +119,11 @@ class Trace:
         )
         if past.visit and (span := running_span(past, now)):
             granted = past.granted
-            row.cpu_granted, row.memory_granted, row.gpus_granted = granted.cpu, granted.memory, len(granted.gpu_ids)
+            row.cpu_granted, row.memory_granted, row.gpus_granted = (
+                granted.cpu,
+                granted.memory,
+                len(granted.gpu_ids),
+            )
             row.node, row.partition = granted.node or None, granted.partition or row.partition
             row.started, row.seconds = round(span[0], 3), round(span[1] - span[0], 3)
             row.ended = None if row.outcome == "running" else round(span[1], 3)
@@ -140,7 +151,7 @@ class Trace:
         return joined
 
 
-def outcome_of(past: PastAttempt) -> Outcome:
+def outcome_of(past: PastAttempt) -> AttemptOutcome:
     if past.reused or past.succeeded:
         return "reused" if past.reused else "succeeded"
     if failure := past.failure:

@@ -1,1 +1,1 @@
-"""A run's files once it has ended: gathering the outputs and freeing the rest."""
+"""A run's files: gathering and delivering the outputs and freeing the rest."""

@@ -14,6 +14,7 @@ from hpcwdl.cache.side_files import is_working_folder, undeclared_companions
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.links import link_text, resolve
 from hpcwdl.model import Json
+from hpcwdl.report.as_dict import AsDict
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import mark, read_record
@@ -24,7 +25,7 @@ from hpcwdl.store.seen import read_seen
 from hpcwdl.store.stamps import entries
 
 
-class Cleaned(Struct):
+class Cleaned(Struct, AsDict):
     """What `clean` removed, or would remove in a dry run."""
 
     files: int = 0

@@ -3,44 +3,27 @@
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
 
 from msgspec import Struct
 
-from hpcwdl.cache.finished_run import FinishedRun
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
-from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
-from hpcwdl.store.companions import data_names
+from hpcwdl.report.as_dict import AsDict
+from hpcwdl.results.finding import Found, OutputFinder, map_paths, pair_indexes, short_name
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
-from hpcwdl.store.stamps import Stamp, stamp
 from hpcwdl.transfer.trees import walk
 
-Trail = tuple[str, ...]  # the way to a value inside an output: indexes, keys and member names
 
-
-class Collected(Struct):
+class Collected(Struct, AsDict):
     """The result of gathering a run's output files in a folder."""
 
     outputs: dict[str, Json]  # the outputs JSON, with the new paths
     files: int
     size: int  # bytes
     present: int  # of those files, how many an earlier call had put there
-
-
-class _Found(Struct):
-    """One file or folder to gather, and its place in the run's outputs."""
-
-    source: str
-    output: str
-    trail: Trail
-
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.source)
+    unfinished: list[str] = []  # the labels that have more to come, or have failed
 
 
 def collect_outputs(
@@ -51,8 +34,9 @@ def collect_outputs(
     Nothing is overwritten: if another file is in the way, BadInput is raised before anything is copied.
     """
     root = os.path.abspath(to)
-    outputs = _map_paths(outputs, (), lambda path, _: None if os.path.exists(path) else _moved(run, path))
-    places = _lay_out(_find(outputs, run))
+    finder = OutputFinder(run)
+    outputs = finder.relocated(outputs)
+    places = _lay_out(finder.find(outputs))
     targets = {source: os.path.join(root, place) for source, place in places.items()}
     folders, files = _expand(targets)
     missing = _not_there_yet([root, *folders], files)
@@ -60,87 +44,21 @@ def collect_outputs(
         os.makedirs(folder, exist_ok=True)
     for target in missing:
         _place(files[target], target, link)
-    moved = _map_paths(outputs, (), lambda path, _: targets.get(path))
+    moved = map_paths(outputs, (), lambda path, _: targets.get(path))
     return Collected(moved, len(files), sum(map(os.path.getsize, files)), len(files) - len(missing))
 
 
-def _moved(run: RunFolder, path: str) -> str | None:
-    return next(iter(counterparts(run, path)), None)
-
-
-def _map_paths(value: Json, trail: Trail, change: Callable[[str, Trail], str | None]) -> Json:
-    if isinstance(value, dict):
-        # A map's keys may be files, which are told apart by their position.
-        steps = ((*trail, str(index) if as_path(key) else key) for index, key in enumerate(value))
-        return {
-            _map_paths(key, step, change): _map_paths(item, step, change)
-            for step, (key, item) in zip(steps, value.items(), strict=True)
-        }
-    if isinstance(value, list):
-        return [_map_paths(item, (*trail, str(index)), change) for index, item in enumerate(value)]
-    if path := as_path(value):
-        return change(os.path.normpath(path), trail) or value
-    return value
-
-
-def _find(outputs: dict[str, Json], run: RunFolder) -> list[_Found]:
-    """A folder counts only if a shard gave it as an output."""
-    found: dict[str, _Found] = {}
-    prefixed = len({name.partition(".")[0] for name in outputs}) == 1
-
-    @cache
-    def recorded() -> set[str]:
-        attempts = ended_attempts(run, brief=True)
-        return {os.path.normpath(path) for attempt in attempts for path in output_paths(*attempt)}
-
-    def note(path: str, trail: Trail) -> None:
-        if os.path.isfile(path) or (path in recorded() and os.path.isdir(path)):
-            found.setdefault(path, _Found(path, trail[0], trail[1:]))
-        elif path in recorded() or (os.path.islink(path) and not os.path.exists(path)):
-            raise HpcwdlError(f"a file of the output {trail[0]} is gone: {path}")
-
-    for name, value in outputs.items():
-        _map_paths(value, ((prefixed and name.partition(".")[2]) or name,), note)
-    _refuse_replaced(found, run)
-    return [*found.values(), *_undeclared_indexes(found, run)]
-
-
-def _refuse_replaced(found: dict[str, _Found], run: RunFolder) -> None:
-    """Another run may have delivered to the same place since."""
-    outside = {path for path in found if not path.startswith(f"{run.path}/")}
-    recorded: dict[str, list[Stamp]] = {}
-    for result in FinishedRun(RunFolder(run.path, read_only=True)).results.values() if outside else ():
-        for place in outside.intersection(result.finished.output_stamps):
-            recorded.setdefault(place, []).append(result.finished.output_stamps[place])
-    for path, stamps in recorded.items():
-        now = stamp(path, f"{run.path}/")
-        if now and not any(now.looks_like(made) or now.is_proven_equal_to(made) for made in stamps):
-            raise HpcwdlError(
-                f"a file of the output {found[path].output} has changed since this run made it: {path}; "
-                f"`hpcwdl resubmit {run.path}` makes it again"
-            )
-
-
-def _undeclared_indexes(found: dict[str, _Found], run: RunFolder) -> Iterator[_Found]:
-    """Those that a task left beside an output."""
-    for folder in sorted({os.path.dirname(source) for source in found if source.startswith(f"{run.path}/")}):
-        for name in sorted(os.listdir(folder)):
-            path, beside = f"{folder}/{name}", (found.get(f"{folder}/{data}") for data in data_names(name))
-            if path not in found and (data := next(filter(None, beside), None)) and os.path.isfile(path):
-                yield _Found(path, data.output, data.trail)
-
-
-def _lay_out(found: list[_Found]) -> dict[str, str]:
+def _lay_out(found: list[Found]) -> dict[str, str]:
     """Each source's place. Names are compared without case, for disks that do so."""
-    follows = _pair_indexes(found)
-    by_output: dict[str, list[_Found]] = {}
+    follows = pair_indexes(found)
+    by_output: dict[str, list[Found]] = {}
     for item in found:
         if item.source not in follows:
-            by_output.setdefault(item.output, []).append(item)
+            by_output.setdefault(short_name(item.output), []).append(item)
     places: dict[str, str] = {}
     taken: set[str] = set()
 
-    def settle(item: _Found, folder: str) -> None:
+    def settle(item: Found, folder: str) -> None:
         place, copy = f"{folder}/{item.name}", 1
         while place.casefold() in taken:
             copy += 1
@@ -158,35 +76,13 @@ def _lay_out(found: list[_Found]) -> dict[str, str]:
     return places
 
 
-def _telling_depth(items: list[_Found]) -> int:
+def _telling_depth(items: list[Found]) -> int:
     """How much of their trails it takes to tell an output's files apart."""
     deepest = max(len(item.trail) for item in items)
     for depth in range(deepest):
         if len({(item.trail[:depth], item.name.casefold()) for item in items}) == len(items):
             return depth
     return deepest
-
-
-def _pair_indexes(found: list[_Found]) -> dict[str, str]:
-    """The data of each index: the file beside it, else the only one so named in its position or at all."""
-    sources = {item.source for item in found}
-    named: dict[tuple[str, Trail | None], list[str]] = {}
-    for item in found:
-        named.setdefault((item.name, _position(item)), []).append(item.source)
-        named.setdefault((item.name, None), []).append(item.source)
-
-    def candidates(index: _Found) -> Iterator[str]:
-        names = data_names(index.name)
-        yield from (path for name in names if (path := f"{os.path.dirname(index.source)}/{name}") in sources)
-        for position in (_position(index), None):
-            if len(named[index.name, position]) == 1:
-                yield from (same[0] for name in names if len(same := named.get((name, position), [])) == 1)
-
-    return {item.source: data for item in found if (data := next(candidates(item), None))}
-
-
-def _position(item: _Found) -> Trail:
-    return tuple(step for step in item.trail if step.isdecimal())
 
 
 def _expand(targets: dict[str, str]) -> tuple[list[str], dict[str, str]]:

@@ -1,6 +1,6 @@
 """Every attempt that a run has made, for reports, logs and reuse."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from sys import intern
@@ -78,12 +78,13 @@ class Listed(Struct):
     """An attempt that was queued or reused."""
 
     key: str
+    label: str
     attempt: int
     folder: str
 
 
 class History:
-    """All of a run's records, read at once. Their times are put on the clock of the host that submitted it."""
+    """All of a run's records, read at once, with their times on the clock of the host that submitted it."""
 
     def __init__(self, run: RunFolder, *, brief: bool = False, up_to_damage: bool = False) -> None:
         """`brief` drops inputs, output values and most of fingerprints, which are most of the records."""
@@ -240,16 +241,18 @@ def _brief_ticket(ticket: Ticket) -> Ticket:
 
 
 def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
-    """The attempts whose keys contain a text. It reads no journal, and decodes no batch without that text."""
+    """The attempts whose key or label contains a text.
+
+    It reads no journal, and decodes no batch without that text.
+    """
     needle = msgspec.json.encode(containing)[1:-1]
     for entry in reversed(list(ledger.read_entries(run))):
         for event in reversed(entry.events):
-            if isinstance(event, ledger.Reused) and containing in event.result.ticket.shard.key:
-                yield Listed(event.result.ticket.shard.key, 0, event.result.ticket.folder)
-            elif isinstance(event, ledger.Queued) and _may_hold(run, event, needle):
-                for ticket in reversed(read_batch(run, event, entry)):
-                    if containing in ticket.shard.key:
-                        yield Listed(ticket.shard.key, ticket.tries.attempt, ticket.folder)
+            if isinstance(event, ledger.Queued) and not _may_hold(run, event, needle):
+                continue
+            for ticket in reversed(_tickets(run, event, entry)):
+                if containing in ticket.shard.key or containing in ticket.shard.label:
+                    yield Listed(ticket.shard.key, ticket.shard.label, ticket.tries.attempt, ticket.folder)
 
 
 def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:
@@ -257,3 +260,20 @@ def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:
         return needle in read_bytes(Queue(run, event.queue).batch_path(range(event.first, event.end)))
     except FileNotFoundError:
         return True  # it is still a draft
+
+
+def shards_in(run: RunFolder, keys: Container[str]) -> dict[str, Shard]:
+    """Whole, as each was last queued or reused."""
+    tickets = (
+        ticket
+        for entry in ledger.read_entries(run)
+        for event in entry.events
+        for ticket in _tickets(run, event, entry)
+    )
+    return {ticket.shard.key: ticket.shard for ticket in tickets if ticket.shard.key in keys}
+
+
+def _tickets(run: RunFolder, event: ledger.AnyEvent, entry: ledger.Entry) -> list[Ticket]:
+    if isinstance(event, ledger.Queued):
+        return read_batch(run, event, entry)
+    return [event.result.ticket] if isinstance(event, ledger.Reused) else []

@@ -38,7 +38,9 @@ class HostClocks:
 
     def shift(self, host: str) -> float:
         """What to add to that host's times."""
-        return 0 if host in ("", self._home) else self._ahead_of_server(self._home) - self._ahead_of_server(host)
+        return (
+            0 if host in ("", self._home) else self._ahead_of_server(self._home) - self._ahead_of_server(host)
+        )
 
     def now(self) -> float:
         return time.time() + self.shift(os.uname().nodename)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from hpcwdl.errors import BadInput, did_you_mean
 from hpcwdl.store.folder import RunFolder
 
+_IDS_NAMED = 3
+
 
 def state_folder() -> str:
     # Not $XDG_STATE_HOME: cron would not have it, and would look elsewhere.
@@ -45,15 +47,40 @@ def registered() -> dict[str, RunFolder]:
     return runs
 
 
-def find_run(text: str) -> RunFolder:
-    """The run with this folder or id."""
-    run = RunFolder(os.path.realpath(os.path.expanduser(text)))
-    if os.path.exists(run.info):
-        return run
+class NoSuchRun(BadInput):
+    """A text is no run's folder or id, and no short form of one."""
+
+
+def newest() -> RunFolder:
     known = registered()
-    if text not in known:
-        hint = did_you_mean(text, list(known)) or "; `hpcwdl list` shows your runs"
-        raise BadInput(f"{text} is neither a run's folder nor its id{hint}")
-    if not os.path.exists(known[text].info):
-        raise BadInput(f"the folder of run {text} is gone: {known[text].path}")
-    return known[text]
+    for run_id in sorted(known, key=lambda name: -os.lstat(f"{_registry()}/{name}").st_mtime_ns):
+        if os.path.exists(known[run_id].info):
+            return known[run_id]
+    raise BadInput("name a run's folder: you have no run of your own to take by default")
+
+
+def find_run(text: str) -> RunFolder:
+    """The run with this folder or id, or the only one whose id starts so or ends with this part."""
+    run = RunFolder(os.path.realpath(os.path.expanduser(text)))
+    if text and os.path.exists(run.info):
+        return run
+    if os.path.isdir(run.path) and not os.access(run.path, os.X_OK):
+        raise BadInput(f"you may not read {text}; its owner can allow that with chmod or setfacl")
+    known = registered()
+    if text in known:
+        if not os.path.exists(known[text].info):
+            raise BadInput(f"the folder of run {text} is gone: {known[text].path}")
+        return known[text]
+    # A folder that holds no run is a slip, even if some id starts with its name.
+    short = () if not text or os.path.lexists(run.path) else known
+    fitting = sorted(name for name in short if name.startswith(text) or name.endswith(f"-{text}"))
+    fitting = [name for name in fitting if os.path.exists(known[name].info)]
+    if len(fitting) == 1:
+        return known[fitting[0]]
+    if fitting:
+        some = ", ".join(fitting[-_IDS_NAMED:])
+        raise NoSuchRun(
+            f"{text} fits {len(fitting):,} runs, such as {some}; give more of the id, or its last part"
+        )
+    hint = did_you_mean(text, list(known)) or "; `hpcwdl list` shows your runs"
+    raise NoSuchRun(f"{text or repr(text)} is neither a run's folder nor its id{hint}")

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.report.safe_text import last_lines, printable, secrets_in, spreadsheet_cell, without_secrets
+from hpcwdl.masking import secrets_in
+from hpcwdl.report.safe_text import last_lines, printable, spreadsheet_cell, without_secrets
 
 
 @given(st.text(st.characters() | st.sampled_from("\x1b[]m0;\x9b\r\a\udc80")))

@@ -1,0 +1,197 @@
+"""Delivering outputs to a folder for each label. Several runs, on any hosts, may do so at once."""
+
+import hashlib
+import os
+import shutil
+from contextlib import suppress
+from glob import escape, glob
+
+from hpcwdl.cache.origins import sha256_of
+from hpcwdl.errors import BadInput, HpcwdlError, Problems
+from hpcwdl.model import Json
+from hpcwdl.paths import lineage
+from hpcwdl.results import manifest
+from hpcwdl.results.collect import Collected
+from hpcwdl.results.finding import OutputFinder, map_paths, short_name
+from hpcwdl.results.layout import Placed, label_folder, lay_out
+from hpcwdl.results.manifest import Line, ManifestFile, path_cell, text_cell
+from hpcwdl.results.so_far import SoFar
+from hpcwdl.store.files import mark, unique_name
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.transfer.once import make_once
+
+_CONFLICTS_NAMED = 3
+
+
+class InTheWay(HpcwdlError):
+    """Other files lie where a label's would go. None of that label's was delivered."""
+
+
+def deliver_by_label(
+    run: RunFolder, so_far: SoFar, to: str | os.PathLike[str], *, link: bool, overwrite: bool
+) -> Collected:
+    """Raises HpcwdlError for the labels that could not be delivered, once all the others have been."""
+    finder, problems = OutputFinder(run), Problems()
+    delivery = Delivery(finder, os.path.abspath(to), link=link, overwrite=overwrite)
+    for label in sorted(so_far.by_label, key=lambda label: not label):
+        try:
+            delivery.deliver(label, so_far.by_label[label])
+        except BadInput:
+            raise
+        except HpcwdlError as error:
+            problems.add(f"{label or 'the whole run'}: {error}")
+    try:
+        problems.raise_any()
+    except BadInput as error:
+        raise HpcwdlError(f"{error}\nAll else was delivered to {to}") from None
+    delivery.begin()
+    outputs = map_paths(finder.relocated(so_far.outputs), (), lambda path, _: delivery.targets.get(path))
+    return Collected(outputs, delivery.files, delivery.size, delivery.present, so_far.unfinished)
+
+
+class Delivery:
+    """Puts labels' files into one folder: copied under hidden names, then put in place under a lock."""
+
+    def __init__(
+        self, finder: OutputFinder, root: str, *, link: bool, overwrite: bool, author: str = ""
+    ) -> None:
+        """What an earlier delivery of the same `author` left unfinished is removed."""
+        self._finder, self._root, self._link, self._overwrite = finder, root, link, overwrite
+        self._manifest = ManifestFile(root)
+        self._drafts = f"{root}/.draft-{author}-{unique_name()}"
+        self.targets: dict[str, str] = {}  # by source
+        self.files = self.size = self.present = 0
+        for earlier in glob(f"{escape(root)}/.draft-{author}-*") if author else ():
+            shutil.rmtree(earlier, ignore_errors=True)
+
+    def begin(self) -> None:
+        """Make the folder and its manifest, even with nothing to put there."""
+        self.deliver("", {})
+
+    def deliver(self, label: str, outputs: dict[str, Json]) -> None:
+        """All of the label's files, or none. "" is the whole run. Raises InTheWay."""
+        found = self._finder.find(self._finder.relocated(outputs))
+        folder = f"{label_folder(label)}/" if label else ""
+        while True:
+            known = self._manifest.lines_of(label)
+            listed = {
+                path.removeprefix("./").removeprefix(folder): short_name(line.output)
+                for path, line in known.items()
+            }
+            reserved = (
+                () if label else [manifest.NAME, *map(label_folder, filter(None, self._manifest.labels))]
+            )
+            entries = {folder + entry.place: entry for entry in lay_out(found, listed, reserved)}
+            os.makedirs(self._drafts)
+            try:
+                if self._try(label, entries, known):
+                    return
+            finally:
+                shutil.rmtree(self._drafts)
+
+    def _try(self, label: str, entries: dict[str, Placed], known: dict[str, Line]) -> bool:
+        """False if another process has delivered some of them meanwhile."""
+        files = {path: entry for path, entry in entries.items() if not entry.is_folder}
+        folders = {above for path, entry in entries.items() for above in lineage(path) if above not in files}
+        before = {path: self._state(path) for path in files}
+        checksums = self._compare(files, folders, before)
+        drafts = {
+            path: f"{self._drafts}/{number}" for number, path in enumerate(files) if path not in checksums
+        }
+        checksums |= {path: self._copy(files[path].source, draft) for path, draft in drafts.items()}
+        sizes = {path: os.path.getsize(drafts.get(path) or f"{self._root}/{path}") for path in files}
+        placed = False
+
+        def put_in_place(done: str) -> None:
+            nonlocal placed
+            mark(done)
+            # Listing a folder makes an NFS client forget that a name was not there.
+            for folder in ("", *folders):
+                with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as listing:
+                    next(listing, None)
+            if self._manifest.lines_of(label) != known or any(self._state(p) != before[p] for p in files):
+                return
+            for folder in folders:
+                os.makedirs(f"{self._root}/{folder}", exist_ok=True)
+            for path, draft in drafts.items():
+                os.replace(draft, f"{self._root}/{path}")
+            self._manifest.add(
+                [
+                    Line(
+                        text_cell(label),
+                        text_cell(entry.output),
+                        path_cell(path),
+                        str(sizes[path]),
+                        checksums[path],
+                    )
+                    for path, entry in files.items()
+                ]
+            )
+            placed = True
+
+        make_once(f"{self._drafts}/done", put_in_place, lock=f"{self._root}/.lock")
+        if not placed:
+            return False
+        for path, entry in entries.items():
+            self.targets.setdefault(entry.source, f"{self._root}/{path}")
+        self.files, self.size = self.files + len(files), self.size + sum(sizes.values())
+        self.present += len(files) - len(drafts)
+        return True
+
+    def _state(self, path: str) -> tuple[int, ...] | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = os.lstat(f"{self._root}/{path}")
+            return status.st_ino, status.st_size, status.st_mtime_ns
+        return None
+
+    def _compare(
+        self, files: dict[str, Placed], folders: set[str], states: dict[str, tuple[int, ...] | None]
+    ) -> dict[str, str]:
+        """The checksums of the files that are there already. Raises InTheWay."""
+        same, differing = {}, []
+        blocking = [
+            path for path in folders if self._state(path) and not os.path.isdir(f"{self._root}/{path}")
+        ]
+        for path in filter(states.get, files):
+            source, target = files[path].source, f"{self._root}/{path}"
+            if not os.path.isfile(target):
+                blocking.append(path)
+            elif checksum := _common_checksum(source, target):
+                same[path] = checksum
+            elif not self._overwrite:
+                differing.append(path)
+        if blocking:
+            raise InTheWay(f"{self._root}/{min(blocking)} is in the way; move it, or choose another folder")
+        if differing:
+            named = ", ".join(f"{self._root}/{path}" for path in differing[:_CONFLICTS_NAMED])
+            more = f" and {len(differing) - _CONFLICTS_NAMED:,} more" * (len(differing) > _CONFLICTS_NAMED)
+            verb = (
+                "exists and differs from this run's file"
+                if len(differing) == 1
+                else "exist and differ from this run's"
+            )
+            raise InTheWay(f"{named}{more} {verb}; move what is there away, or replace it with --overwrite")
+        return same
+
+    def _copy(self, source: str, draft: str) -> str:
+        """Gives the checksum."""
+        if self._link:
+            with suppress(OSError):  # another disk, or another user's file
+                os.link(os.path.realpath(source), draft)
+                return sha256_of(draft)
+        total = hashlib.sha256()
+        with open(source, "rb") as original, open(draft, "xb") as copy:
+            while piece := original.read(1 << 20):
+                total.update(piece)
+                copy.write(piece)
+            copy.flush()
+            os.fsync(copy.fileno())
+        shutil.copystat(source, draft)
+        return total.hexdigest()
+
+
+def _common_checksum(source: str, target: str) -> str | None:
+    if os.path.getsize(source) != os.path.getsize(target):
+        return None
+    checksum = sha256_of(target)
+    return checksum if os.path.samefile(source, target) or sha256_of(source) == checksum else None

@@ -1,0 +1,149 @@
+"""Finding the files and folders in a run's outputs."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from msgspec import Struct
+
+from hpcwdl.cache.finished_run import FinishedRun
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.model import Json
+from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
+from hpcwdl.store.companions import data_names
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import read_info
+from hpcwdl.store.stamps import Stamp, stamp
+
+Trail = tuple[str, ...]  # the way to a value inside an output: indexes, keys and member names
+
+
+class Found(Struct):
+    """One file or folder to gather, and its place in the run's outputs."""
+
+    source: str
+    output: str  # as in the outputs JSON
+    trail: Trail
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.source)
+
+
+def short_name(output: str) -> str:
+    return output.partition(".")[2] or output
+
+
+class OutputFinder:
+    """Reads the run's records at most once, and only if a path is no plain file of the run."""
+
+    def __init__(self, run: RunFolder, *, just_made: bool = False) -> None:
+        """With `just_made`, files outside the run are not compared with their stamps."""
+        self._run, self._just_made = RunFolder(run.path, read_only=True), just_made
+
+    def relocated(self, outputs: dict[str, Json]) -> dict[str, Json]:
+        """With the paths that its files have now, if the run was moved."""
+
+        def moved(path: str, _: Trail) -> str | None:
+            return None if os.path.exists(path) else next(iter(counterparts(self._run, path)), None)
+
+        return dict(map_paths(outputs, (), moved))
+
+    def find(self, outputs: dict[str, Json]) -> list[Found]:
+        """A folder counts only if a shard gave it as an output."""
+        found: dict[str, Found] = {}
+
+        def note(path: str, trail: Trail) -> None:
+            if os.path.isfile(path) or (path in self._recorded and os.path.isdir(path)):
+                found.setdefault(path, Found(path, trail[0], trail[1:]))
+            elif path in self._recorded or (os.path.islink(path) and not os.path.exists(path)):
+                raise HpcwdlError(f"a file of the output {short_name(trail[0])} {_whereabouts(path)}")
+
+        for name, value in outputs.items():
+            map_paths(value, (name,), note)
+        for item in () if self._just_made else found.values():
+            self._refuse_replaced(item)
+        return [*found.values(), *_undeclared_indexes(found, self._run)]
+
+    @cached_property
+    def _recorded(self) -> set[str]:
+        attempts = ended_attempts(self._run, brief=True)
+        paths = {os.path.normpath(path) for attempt in attempts for path in output_paths(*attempt)}
+        home, here = f"{read_info(self._run).folder}/", f"{self._run.path}/"
+        return paths if home == here else paths | {path.replace(here, home, 1) for path in paths}
+
+    @cached_property
+    def _stamps_outside(self) -> dict[str, list[Stamp]]:
+        stamps: dict[str, list[Stamp]] = {}
+        for result in FinishedRun(self._run).results.values():
+            for place, made in result.finished.output_stamps.items():
+                if place.startswith("/"):
+                    stamps.setdefault(place, []).append(made)
+        return stamps
+
+    def _refuse_replaced(self, item: Found) -> None:
+        """Another run may have delivered to the same place since."""
+        own = f"{self._run.path}/"
+        stamps = () if item.source.startswith(own) else self._stamps_outside.get(item.source, ())
+        now = stamps and stamp(item.source, own)
+        if now and not any(now.looks_like(made) or now.is_proven_equal_to(made) for made in stamps):
+            raise HpcwdlError(
+                f"a file of the output {short_name(item.output)} has changed since this run made it: "
+                f"{item.source}; `hpcwdl resubmit {self._run.path}` makes it again"
+            )
+
+
+def _whereabouts(path: str) -> str:
+    try:
+        os.stat(path)
+    except PermissionError:
+        return f"lies in a folder that only the run's owner can read: {path}"
+    except OSError:
+        pass
+    return f"is gone: {path}"
+
+
+def map_paths(value: Json, trail: Trail, change: Callable[[str, Trail], str | None]) -> Json:
+    if isinstance(value, dict):
+        # A map's keys may be files, which are told apart by their position.
+        steps = ((*trail, str(index) if as_path(key) else key) for index, key in enumerate(value))
+        return {
+            map_paths(key, step, change): map_paths(item, step, change)
+            for step, (key, item) in zip(steps, value.items(), strict=True)
+        }
+    if isinstance(value, list):
+        return [map_paths(item, (*trail, str(index)), change) for index, item in enumerate(value)]
+    if path := as_path(value):
+        return change(os.path.normpath(path), trail) or value
+    return value
+
+
+def _undeclared_indexes(found: dict[str, Found], run: RunFolder) -> Iterator[Found]:
+    """Those that a task left beside an output."""
+    for folder in sorted({os.path.dirname(source) for source in found if source.startswith(f"{run.path}/")}):
+        for name in sorted(os.listdir(folder)):
+            path, beside = f"{folder}/{name}", (found.get(f"{folder}/{data}") for data in data_names(name))
+            if path not in found and (data := next(filter(None, beside), None)) and os.path.isfile(path):
+                yield Found(path, data.output, data.trail)
+
+
+def pair_indexes(found: list[Found]) -> dict[str, str]:
+    """The data of each index: the file beside it, else the only one so named in its position or at all."""
+    sources = {item.source for item in found}
+    named: dict[tuple[str, Trail | None], list[str]] = {}
+    for item in found:
+        named.setdefault((item.name, _position(item)), []).append(item.source)
+        named.setdefault((item.name, None), []).append(item.source)
+
+    def candidates(index: Found) -> Iterator[str]:
+        names = data_names(index.name)
+        yield from (path for name in names if (path := f"{os.path.dirname(index.source)}/{name}") in sources)
+        for position in (_position(index), None):
+            if len(named[index.name, position]) == 1:
+                yield from (same[0] for name in names if len(same := named.get((name, position), [])) == 1)
+
+    return {item.source: data for item in found if (data := next(candidates(item), None))}
+
+
+def _position(item: Found) -> Trail:
+    return tuple(step for step in item.trail if step.isdecimal())

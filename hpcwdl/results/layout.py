@@ -1,0 +1,127 @@
+"""Where a sample's files go: in a folder of its name, in the tree that its shards made."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from itertools import count
+from typing import NamedTuple
+from zlib import crc32
+
+from hpcwdl.paths import lineage
+from hpcwdl.results import manifest
+from hpcwdl.results.finding import Found, Trail, pair_indexes, short_name
+from hpcwdl.store.folder import SHARD_NAME, plain_name
+from hpcwdl.transfer.trees import walk
+
+_IN_WORKING_FOLDER = re.compile(rf"/calls/{SHARD_NAME}/work(?:/(.*)|$)", re.DOTALL)
+_LONGEST_FOLDER = 200  # bytes
+
+
+class Placed(NamedTuple):
+    """A file or folder to deliver."""
+
+    source: str
+    output: str
+    trail: Trail
+    place: str  # from the label's folder
+    is_folder: bool
+
+
+def label_folder(label: str) -> str:
+    """The label itself, unless that is no plain name. Different labels give different names."""
+    name = re.sub(r"""[/\\\x00-\x1f]|^[.=+@~"' -]""", "_", label)
+    name = name.encode()[:_LONGEST_FOLDER].decode(errors="ignore")
+    return (
+        name if name == label and name.casefold() != manifest.NAME else f"{name}-{crc32(label.encode()):08x}"
+    )
+
+
+def lay_out(found: list[Found], listed: Mapping[str, str], reserved: Collection[str] = ()) -> list[Placed]:
+    """`listed` has the output of each place in the manifest, and `reserved` the names that are others'.
+
+    An output whose files would meet others goes into a folder of its name, and if need be of its indexes.
+    """
+    taken = _Places({name.casefold() for name in reserved})
+    entries: list[Placed] = []
+    for output, members in _by_output(found).items():
+        own = {short_name(entry.output) for entry in members}
+        others = {place.casefold() for place, name in listed.items() if name not in own}
+        others -= taken.files.keys()
+        options = list(_options(output, members))
+        # Where it was put before, so that delivering again changes nothing.
+        options.sort(key=lambda option: not any(listed.get(each.place) in own for each in option))
+        numbered = (
+            [
+                each._replace(place=f"{plain_name(output)}-{n}/{i}/{each.place}")
+                for i, each in enumerate(members)
+            ]
+            for n in count(2)
+        )
+        for option in (option for some in (options, numbered) for option in some):
+            if others.isdisjoint(each.place.casefold() for each in option) and taken.take(option):
+                entries += option
+                break
+    return entries
+
+
+def _options(output: str, members: list[Placed]) -> Iterator[list[Placed]]:
+    yield members
+    for depth in range(max(len(entry.trail) for entry in members) + 1):
+        yield [
+            entry._replace(place="/".join([*map(plain_name, (output, *entry.trail[:depth])), entry.place]))
+            for entry in members
+        ]
+
+
+def _by_output(found: list[Found]) -> dict[str, list[Placed]]:
+    """An index goes with its data, and beside it."""
+    follows, items = pair_indexes(found), {item.source: item for item in found}
+    groups: dict[str, list[Placed]] = {}
+    for item in found:
+        data = item
+        while data.source in follows:
+            data = items[follows[data.source]]
+        place = os.path.join(os.path.dirname(_place(data)), item.name) if data is not item else _place(item)
+        is_folder = os.path.isdir(item.source)
+        group = groups.setdefault(short_name(data.output), [])
+        group.append(Placed(item.source, item.output, data.trail, place, is_folder))
+        for name, member in walk(item.source) if is_folder else ():
+            if member.is_dir() or member.is_file():
+                group.append(Placed(member.path, item.output, data.trail, f"{place}/{name}", member.is_dir()))
+    return groups
+
+
+def _place(item: Found) -> str:
+    inside = _IN_WORKING_FOLDER.search(item.source)
+    return (inside[1] if inside else item.name) or plain_name(short_name(item.output))
+
+
+class _Places:
+    """The places that are taken. Names are compared without case, for disks that do so."""
+
+    def __init__(self, reserved: set[str]) -> None:
+        self._reserved = reserved
+        self.files: dict[str, str] = {}  # each with its source
+        self._folders: set[str] = set()
+
+    def take(self, entries: list[Placed]) -> bool:
+        """All of them, or none."""
+        files: dict[str, str] = {}
+        folders: set[str] = set()
+        for entry in entries:
+            place = entry.place.casefold()
+            folders.update(lineage(place if entry.is_folder else os.path.dirname(place)))
+            holder = (
+                entry.source
+                if entry.is_folder
+                else self.files.get(place) or files.setdefault(place, entry.source)
+            )
+            if holder != entry.source or place.partition("/")[0] in self._reserved:
+                return False
+        if not (
+            folders.isdisjoint(files) and folders.isdisjoint(self.files) and self._folders.isdisjoint(files)
+        ):
+            return False
+        self.files |= files
+        self._folders |= folders
+        return True
