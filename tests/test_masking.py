@@ -59,3 +59,33 @@ def test_a_logs_end_never_starts_with_half_a_secret(tmp_path, size):
     (tmp_path / "log").write_text("..SESAME..SESAME....")
     tail = masked_tail(str(tmp_path / "log"), size, ["SESAME"])
     assert tail and "..***..***....".endswith(tail)
+
+
+def test_a_workflows_inputs_are_masked_by_name_at_any_depth():
+    inputs = {
+        "w.login": {"user": "ann", "password": "hunter2"},
+        "tokens_file": "a.txt",
+        "credentials": [{"id": "opensesame"}],
+        "license_key": __file__,
+        "barcode": "HG00096NA12878L001S17R1",
+        "note": "see https://me:hunter2@example.org/a?sig=1 with Bearer abcd1234",
+    }
+    assert masking.mask_values(inputs, ["abcd1234"]) == inputs | {
+        "w.login": {"user": "ann", "password": "***"},
+        "credentials": [{"id": "***"}],
+        "note": "see https://example.org/a with Bearer ***",
+    }
+
+
+@pytest.mark.parametrize(
+    ("program", "found"),
+    [
+        ('String api_token = "opensesame"', ["opensesame"]),
+        ("curl 'https://example.org/a?id=12345&token=opensesame'", ["opensesame"]),
+        ("curl https://me:hunter2@example.org/", ["me:hunter2", "hunter2"]),
+        ('String token = "~{other}"  String name = "opensesame"', []),
+        ("command {curl https://~{me}:~{pw}@example.org/?token=abcd~{rest}&key=${key}}", []),
+    ],
+)
+def test_the_secrets_written_into_a_program(program, found):
+    assert masking.credentials_in(program) == found

@@ -46,7 +46,7 @@ def draw(awaited: Mapping[str, Sequence[str]], status: Status) -> Diagram:
     _untangle(ranks, chains)
     across = len(ranks) <= _RANKS_SIDE_BY_SIDE
     # Along the ranks, and within one.
-    length, breadth, gap = (BOX_WIDTH, BOX_HEIGHT, 56) if across else (BOX_HEIGHT, BOX_WIDTH, 34)
+    length, breadth, gap = (BOX_WIDTH, BOX_HEIGHT, 44) if across else (BOX_HEIGHT, BOX_WIDTH, 34)
     sizes = [[14 + breadth * (not node[1]) for node in rank] for rank in ranks]
     widest = max(map(sum, sizes))
     middles: dict[Node, float] = {}

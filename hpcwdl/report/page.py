@@ -75,6 +75,9 @@ def render_page(run: RunFolder, state: RunState) -> str:
     figures = work_out(status, with_reused, now)
     trace = Trace(run, info, state, history)
     rows, provenance = trace.rows(with_reused), read_provenance(run, info)
+    is_own = info.user == os.getuid()
+    name = status.id if is_own else run.path
+    labelled = list(dict.fromkeys(row.call for row in rows if row.label))
     script = (SHIPPED / "report.js").read_text()
     timeline = Timeline(status.submitted, status.ended or now)
     groups = group_failures(state)
@@ -90,7 +93,7 @@ def render_page(run: RunFolder, state: RunState) -> str:
     page = render(
         "report.html.j2",
         # A template can run any code, so another user's is not used.
-        read_record(run.settings, Site).templates if info.user == os.getuid() else None,
+        read_record(run.settings, Site).templates if is_own else None,
         status=status,
         figures=figures,
         elapsed=elapsed(status),
@@ -99,7 +102,8 @@ def render_page(run: RunFolder, state: RunState) -> str:
         lanes=timeline.lanes(attempts),
         graph=_graph(run, info, status),
         box={"width": diagram.BOX_WIDTH, "height": diagram.BOX_HEIGHT},
-        samples=timeline.samples(rows, [call.name for call in status.calls]),
+        samples=timeline.samples(rows, labelled),
+        sample_calls=labelled,
         sample_count=len({row.label for row in rows} - {""}),
         table=table_rows(run, rows, secrets),
         attempt_count=len(rows),
@@ -115,7 +119,8 @@ def render_page(run: RunFolder, state: RunState) -> str:
         shell_line=shlex.join,
         causes=[_cause(run, group, hide_for) for group in groups[:_GROUPS_SHOWN]],
         failures_left_out=sum(len(group.members) for group in groups[_GROUPS_SHOWN:]),
-        steps=next_steps(shlex.quote(status.id), groups, state),
+        steps=next_steps(shlex.quote(name), groups, state),
+        run_name=name,
         retried=retried_shown,
         retried_count=len(retried),
         site_file=as_site_file(figures),

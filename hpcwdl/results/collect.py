@@ -10,7 +10,7 @@ from msgspec import Struct
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
 from hpcwdl.report.as_dict import AsDict
-from hpcwdl.results.finding import Found, OutputFinder, map_paths, pair_indexes, short_name
+from hpcwdl.results.finding import OutputFile, OutputFinder, map_paths, pair_indexes, short_name
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.transfer.trees import walk
@@ -48,17 +48,17 @@ def collect_outputs(
     return Collected(moved, len(files), sum(map(os.path.getsize, files)), len(files) - len(missing))
 
 
-def _lay_out(found: list[Found]) -> dict[str, str]:
+def _lay_out(found: list[OutputFile]) -> dict[str, str]:
     """Each source's place. Names are compared without case, for disks that do so."""
     follows = pair_indexes(found)
-    by_output: dict[str, list[Found]] = {}
+    by_output: dict[str, list[OutputFile]] = {}
     for item in found:
         if item.source not in follows:
             by_output.setdefault(short_name(item.output), []).append(item)
     places: dict[str, str] = {}
     taken: set[str] = set()
 
-    def settle(item: Found, folder: str) -> None:
+    def settle(item: OutputFile, folder: str) -> None:
         place, copy = f"{folder}/{item.name}", 1
         while place.casefold() in taken:
             copy += 1
@@ -76,7 +76,7 @@ def _lay_out(found: list[Found]) -> dict[str, str]:
     return places
 
 
-def _telling_depth(items: list[Found]) -> int:
+def _telling_depth(items: list[OutputFile]) -> int:
     """How much of their trails it takes to tell an output's files apart."""
     deepest = max(len(item.trail) for item in items)
     for depth in range(deepest):

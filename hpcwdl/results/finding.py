@@ -18,7 +18,7 @@ from hpcwdl.store.stamps import Stamp, stamp
 Trail = tuple[str, ...]  # the way to a value inside an output: indexes, keys and member names
 
 
-class Found(Struct):
+class OutputFile(Struct):
     """One file or folder to gather, and its place in the run's outputs."""
 
     source: str
@@ -49,13 +49,13 @@ class OutputFinder:
 
         return dict(map_paths(outputs, (), moved))
 
-    def find(self, outputs: dict[str, Json]) -> list[Found]:
+    def find(self, outputs: dict[str, Json]) -> list[OutputFile]:
         """A folder counts only if a shard gave it as an output."""
-        found: dict[str, Found] = {}
+        found: dict[str, OutputFile] = {}
 
         def note(path: str, trail: Trail) -> None:
             if os.path.isfile(path) or (path in self._recorded and os.path.isdir(path)):
-                found.setdefault(path, Found(path, trail[0], trail[1:]))
+                found.setdefault(path, OutputFile(path, trail[0], trail[1:]))
             elif path in self._recorded or (os.path.islink(path) and not os.path.exists(path)):
                 raise HpcwdlError(f"a file of the output {short_name(trail[0])} {_whereabouts(path)}")
 
@@ -81,7 +81,7 @@ class OutputFinder:
                     stamps.setdefault(place, []).append(made)
         return stamps
 
-    def _refuse_replaced(self, item: Found) -> None:
+    def _refuse_replaced(self, item: OutputFile) -> None:
         """Another run may have delivered to the same place since."""
         own = f"{self._run.path}/"
         stamps = () if item.source.startswith(own) else self._stamps_outside.get(item.source, ())
@@ -118,16 +118,16 @@ def map_paths(value: Json, trail: Trail, change: Callable[[str, Trail], str | No
     return value
 
 
-def _undeclared_indexes(found: dict[str, Found], run: RunFolder) -> Iterator[Found]:
+def _undeclared_indexes(found: dict[str, OutputFile], run: RunFolder) -> Iterator[OutputFile]:
     """Those that a task left beside an output."""
     for folder in sorted({os.path.dirname(source) for source in found if source.startswith(f"{run.path}/")}):
         for name in sorted(os.listdir(folder)):
             path, beside = f"{folder}/{name}", (found.get(f"{folder}/{data}") for data in data_names(name))
             if path not in found and (data := next(filter(None, beside), None)) and os.path.isfile(path):
-                yield Found(path, data.output, data.trail)
+                yield OutputFile(path, data.output, data.trail)
 
 
-def pair_indexes(found: list[Found]) -> dict[str, str]:
+def pair_indexes(found: list[OutputFile]) -> dict[str, str]:
     """The data of each index: the file beside it, else the only one so named in its position or at all."""
     sources = {item.source for item in found}
     named: dict[tuple[str, Trail | None], list[str]] = {}
@@ -135,7 +135,7 @@ def pair_indexes(found: list[Found]) -> dict[str, str]:
         named.setdefault((item.name, _position(item)), []).append(item.source)
         named.setdefault((item.name, None), []).append(item.source)
 
-    def candidates(index: Found) -> Iterator[str]:
+    def candidates(index: OutputFile) -> Iterator[str]:
         names = data_names(index.name)
         yield from (path for name in names if (path := f"{os.path.dirname(index.source)}/{name}") in sources)
         for position in (_position(index), None):
@@ -145,5 +145,5 @@ def pair_indexes(found: list[Found]) -> dict[str, str]:
     return {item.source: data for item in found if (data := next(candidates(item), None))}
 
 
-def _position(item: Found) -> Trail:
+def _position(item: OutputFile) -> Trail:
     return tuple(step for step in item.trail if step.isdecimal())

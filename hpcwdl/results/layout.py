@@ -9,7 +9,7 @@ from zlib import crc32
 
 from hpcwdl.paths import lineage
 from hpcwdl.results import manifest
-from hpcwdl.results.finding import Found, Trail, pair_indexes, short_name
+from hpcwdl.results.finding import OutputFile, Trail, pair_indexes, short_name
 from hpcwdl.store.folder import SHARD_NAME, plain_name
 from hpcwdl.transfer.trees import walk
 
@@ -36,7 +36,9 @@ def label_folder(label: str) -> str:
     )
 
 
-def lay_out(found: list[Found], listed: Mapping[str, str], reserved: Collection[str] = ()) -> list[Placed]:
+def lay_out(
+    found: list[OutputFile], listed: Mapping[str, str], reserved: Collection[str] = ()
+) -> list[Placed]:
     """`listed` has the output of each place in the manifest, and `reserved` the names that are others'.
 
     An output whose files would meet others goes into a folder of its name, and if need be of its indexes.
@@ -73,7 +75,7 @@ def _options(output: str, members: list[Placed]) -> Iterator[list[Placed]]:
         ]
 
 
-def _by_output(found: list[Found]) -> dict[str, list[Placed]]:
+def _by_output(found: list[OutputFile]) -> dict[str, list[Placed]]:
     """An index goes with its data, and beside it."""
     follows, items = pair_indexes(found), {item.source: item for item in found}
     groups: dict[str, list[Placed]] = {}
@@ -91,7 +93,7 @@ def _by_output(found: list[Found]) -> dict[str, list[Placed]]:
     return groups
 
 
-def _place(item: Found) -> str:
+def _place(item: OutputFile) -> str:
     inside = _IN_WORKING_FOLDER.search(item.source)
     return (inside[1] if inside else item.name) or plain_name(short_name(item.output))
 

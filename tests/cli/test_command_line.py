@@ -82,7 +82,9 @@ def test_files_and_assignments_are_told_apart(tmp_path, monkeypatch):
         ("submit missing.wdl", "missing.wdl"),
         ("submit a.wdl --executor cloud", "--executor"),
         ("status nowhere", "neither a run's folder nor its id"),
-        ("resubmit", "name a run, or give --all"),
+        ("resubmit", "you have no run of your own"),
+        ("list --since yesterday", "neither a span"),
+        ("outputs run --by-label", "goes with --to"),
         ("resubmit --all --memory 8G", "--all takes no run"),
         ("logs run --follow --attempt 0", "cannot go with --attempt"),
         ("check a.wdl b.wdl --template", "takes one file"),
@@ -103,7 +105,7 @@ def test_check_goes_through_every_file(hpcwdl, one_task, tmp_path):
 
 
 def test_a_bug_gives_one_line_and_a_file(monkeypatch, capsys, tmp_path):
-    def explode():
+    def explode(**_):
         raise ValueError("at https://me:pw@example.org/a?sig=1\nmore")
 
     monkeypatch.setattr("hpcwdl.api.run.list_runs", explode)

@@ -55,3 +55,13 @@ def test_the_shell_is_in_the_container_and_outlives_ctrl_c(hpcwdl, one_task, tmp
     status, screen = terminal.finish()
     assert status == 0
     assert "the input\r\ncode 3\r\nimage" in screen
+
+
+def test_one_shell_opens_where_the_executor_failed(hpcwdl, tmp_path):
+    executors = [{"command": ["touch", f"{tmp_path}/first"]}, {"command": ["false"]}, {"command": ["true"]}]
+    (tmp_path / "task.json").write_text(json.dumps({"executors": executors}))
+    hpcwdl("submit", "task.json", "--dir", "run", "--wait", check=1)
+    (tmp_path / "first").unlink()
+    said = hpcwdl("debug", "run", "--shell", "--dir", "trial").stderr
+    assert said.count("This shell is") == 1 and "would be:\n  false" in said
+    assert (tmp_path / "first").exists()

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcwdl.results.collect import _lay_out
-from hpcwdl.results.finding import Found
+from hpcwdl.results.finding import OutputFile
 
 SHAPES = r"""
 version 1.2
@@ -98,7 +98,7 @@ TRAILS = st.lists(st.sampled_from(["0", "1", "..", "x/y", "K", "k"]), max_size=2
 
 @given(st.lists(st.tuples(st.integers(0, 2), NAMES, st.sampled_from(["o", "O", "p"]), TRAILS), max_size=12))
 def test_places_never_collide_or_escape(entries):
-    found = {f"/{n}/{name}": Found(f"/{n}/{name}", output, trail) for n, name, output, trail in entries}
+    found = {f"/{n}/{name}": OutputFile(f"/{n}/{name}", output, trail) for n, name, output, trail in entries}
     places = _lay_out(list(found.values()))
     assert len({place.casefold() for place in places.values()}) == len(found)
     for source, place in places.items():

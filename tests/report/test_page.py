@@ -10,18 +10,30 @@ from support.recorded_run import EXIT_1, RecordedRun
 from hpcwdl.errors import BadInput
 from hpcwdl.report.forms import report_text
 
-# The report allows no script, so it is measured from a page around it.
+# The report allows no script but its own, so it is measured from a page around it.
 FRAME = """<pre id="facts"></pre><script>
 function look(frame) {
   const page = frame.contentDocument, all = query => [...page.querySelectorAll(query)];
   const share = (part, whole) => part.getBoundingClientRect().width / whole.getBoundingClientRect().width;
+  const keys = () => all("#shards tbody:not([hidden]) tr:first-child th").map(cell => cell.textContent);
+  const ran = all("#shards thead th").find(cell => cell.textContent == "Ran");
+  ran.click();
+  const quickest = keys()[0];
+  ran.click();
+  const slowest = keys()[0];
+  all("[data-find]").find(link => link.textContent == "S04").click();
+  const found = keys();
+  all("#shards tbody:not([hidden]) th")[0].click();
   document.getElementById("facts").textContent += JSON.stringify({
     text: page.body.innerText,
+    table: {quickest, slowest, found, opened: all("#shards td[colspan]").filter(cell => cell.offsetHeight).length},
+    samples: all(".sample").map(row => row.firstElementChild.innerText),
+    scripts: all("script").length,
     tags: [...new Set(all("*").map(element => element.localName))],
     fetched: frame.contentWindow.performance.getEntriesByType("resource").length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    failedBars: all("rect.failed").map(bar => [bar.textContent, share(bar, bar.ownerSVGElement)]),
-    colours: all("rect").map(bar => getComputedStyle(bar).fill),
+    failedBars: all("#timeline rect.failed").map(bar => [bar.textContent, share(bar, bar.ownerSVGElement)]),
+    colours: all("#timeline rect").map(bar => getComputedStyle(bar).fill),
     outlines: all("path.succeeded").map(path => path.getBoundingClientRect().height),
     gauges: all("#resources tbody tr:first-child .most").map(bar => share(bar, bar.parentElement)),
   }) + "\\n";
@@ -30,6 +42,10 @@ function look(frame) {
 <iframe src="report.html" width="1200" onload="look(this)"></iframe>
 <iframe src="report.html" width="380" onload="look(this)"></iframe>"""
 ATTACK = "</pre><script>document.write('x')</script><img src=x.png>{{ 6 * 7 }}"
+
+
+def text_of(run):
+    return report_text(run.folder, run.look().state)
 
 
 def look_in_chromium(folder):
@@ -48,9 +64,9 @@ def look_in_chromium(folder):
 def test_the_page_in_a_browser(tmp_path, monkeypatch):
     monkeypatch.setenv("LAB_TOKEN", "hunter2hunter2")
     log = f"{ATTACK}\nhttps://me:hunter2@example.org/a?sig=hunter2 hunter2hunter2\n{'x' * 900}\n"
-    recorded = RecordedRun(tmp_path / "run").add("wf.<b>align", range(3), seconds=900, cores=2)
-    recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, final=False)
-    recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, attempt=1, stderr=log)
+    recorded = RecordedRun(tmp_path / "run").add("wf.<b>align", range(3), seconds=900, cores=2, labels=True)
+    recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, final=False, labels=True)
+    recorded.add("wf.<b>align", [3], seconds=900, failure=EXIT_1, attempt=1, stderr=log, labels=True)
     recorded.add("wf.many", range(150), seconds=300).end("failed").report(tmp_path / "report.html")
     assert "hunter2" not in (tmp_path / "report.html").read_text()
 
@@ -66,11 +82,18 @@ def test_the_page_in_a_browser(tmp_path, monkeypatch):
         ):
             assert words in seen["text"]
         assert "and 50 running" in seen["text"]
-        assert not {"script", "img", "iframe"} & set(seen["tags"])
+        assert not {"img", "iframe"} & set(seen["tags"]) and seen["scripts"] == 1
+        assert seen["samples"] == ["S01", "S02", "S03", "S04 failed"]
+        assert seen["table"] == {
+            "quickest": "wf.many[0]",
+            "slowest": "wf.<b>align[0]",
+            "found": ["wf.<b>align[3]"] * 2,
+            "opened": 1,
+        }
         assert (seen["fetched"], seen["overflow"]) == (0, 0)
         assert [(title, round(share, 2)) for title, share in seen["failedBars"]] == [
-            ("wf.<b>align[3]: CommandFailed after 15m", 0.25),
-            ("wf.<b>align[3], attempt 1: CommandFailed after 15m", 0.25),
+            ("wf.<b>align[3] (S04): CommandFailed after 15m", 0.25),
+            ("wf.<b>align[3] (S04), attempt 1: CommandFailed after 15m", 0.25),
         ]
         assert len(set(seen["colours"])) == 3
         assert [height > 20 for height in seen["outlines"]] == [True]
@@ -79,16 +102,16 @@ def test_the_page_in_a_browser(tmp_path, monkeypatch):
 
 def test_the_page_does_not_grow_with_the_run(tmp_path):
     def size(shards):
-        recorded = RecordedRun(tmp_path / str(shards)).add("wf.a", range(shards))
+        recorded = RecordedRun(tmp_path / str(shards)).add("wf.a", range(shards), labels=True)
         recorded.add("wf.b", range(shards // 10), failure=EXIT_1, final=False)
         recorded.add("wf.b", range(shards // 10), failure=EXIT_1, attempt=1)
-        return len(report_text(recorded.end("failed").folder))
+        return len(text_of(recorded.end("failed")))
 
-    assert size(20_000) < 1.2 * size(1000) < 60_000
+    assert size(10_000) < 1.1 * size(2500) < 1_500_000
 
 
 def test_a_run_with_no_shard_has_a_page(tmp_path):
-    assert "No shard has been queued" in report_text(RecordedRun(tmp_path / "run").end("succeeded").folder)
+    assert "No shard has been queued" in text_of(RecordedRun(tmp_path / "run").end("succeeded"))
 
 
 @pytest.mark.parametrize(

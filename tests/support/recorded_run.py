@@ -66,10 +66,12 @@ class RecordedRun:
         attempt=0,
         final=True,
         width=50,
+        labels=False,
+        task="0",
     ):
         """Attempts, `width` at a time. `failure` and `stderr` may hold {i}, for the last index."""
         tries = Tries(attempt, attempt)
-        tickets = [make_ticket(_shard(call, index), "", tries, ()) for index in indexes]
+        tickets = [make_ticket(_shard(call, index, task, labels), "", tries, ()) for index in indexes]
         for ticket in tickets:
             self._transaction.enqueue(ticket, placement)
         self._transaction.commit()
@@ -117,7 +119,16 @@ class RecordedRun:
         return Run(self.folder)
 
 
-def _shard(call, index):
+def _shard(call, index, task, labels):
     index = index if isinstance(index, tuple) else (index,)
     key = call + "".join(f"[{i}]" for i in index)
-    return Shard(key, call, call.rpartition(".")[2], "wdl", "0", index, {"sample": f"s{index}"})
+    return Shard(
+        key,
+        call,
+        call.rpartition(".")[2],
+        "wdl",
+        task,
+        index,
+        {"sample": f"s{index}"},
+        label=f"S{index[0] + 1:02}" if labels else "",
+    )

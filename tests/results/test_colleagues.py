@@ -1,0 +1,154 @@
+"""Another user's view of a run, and the reuse of one that was moved."""
+
+import csv
+import json
+import os
+import pickle
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.command import SCRIPTS
+from support.needs import require
+
+WORKFLOW = """version 1.1
+workflow w {
+  input { String sample  String api_token  File links  String password = "SECRET-in-text" }
+  call make { input: sample }
+  call ask { input: header = "Bearer " + api_token, link = read_lines(links)[0], made = make.out }
+  call tell { input: sample, made = ask.out, list = write_lines([make.out]) }
+  output { File first = make.out  File last = tell.out }
+}
+task make { input { String sample } command <<< echo ~{sample} > made.txt >>> output { File out = "made.txt" } }
+task ask {
+  input { String header  String link  File made }
+  command <<< echo '~{header} ~{link}' >&2; ln -s ~{made} asked.txt >>>
+  output { File out = "asked.txt" }
+}
+task tell {
+  input { String sample  File made  File list }
+  command <<<
+    [ ~{sample} != LOUD ] || { echo "denied $LAB_TOKEN" >&2; exit 1; }
+    [ ~{sample} != BAD ] || { echo "plain words" >&2; exit 1; }
+    cat ~{made} $(cat ~{list}) > told.txt
+  >>>
+  output { File out = "told.txt" }
+}"""
+SITE = """notify = ["true", "https://example.org/hook/SECRET-of-site"]
+[[custom_errors]]\nerror_type = "Denied"\npattern = "denied .*"\n"""
+OWNER = 65534
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.fixture
+def submission(tmp_path):
+    (tmp_path / "w.wdl").write_text(WORKFLOW)
+    (tmp_path / "links.txt").write_text("https://example.org/a?Signature=SECRET-in-link\n")
+    (tmp_path / "site.toml").write_text(SITE)
+
+    def words(*samples):
+        (tmp_path / "rows.csv").write_text("\n".join(["sample", *samples]))
+        given = ("api_token=SECRET-as-input", "links=links.txt", "--site", "site.toml")
+        return ("submit", "w.wdl", "--rows", "rows.csv", *given, "--wait")
+
+    return words
+
+
+def hand_to_another_user(run):
+    """We stay root, who can start this Python, but `colleague` has no more rights than any user."""
+    if os.getuid():
+        pytest.skip("only root can give a run to another user")
+    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"user": OWNER}))
+    subprocess.run(["chown", "-hR", f"{OWNER}:{OWNER}", run], check=True)
+
+
+@pytest.fixture
+def colleague(hpcwdl):
+    def call(*words, check=0, program=SCRIPTS / "hpcwdl"):
+        rights = "-dac_override,-dac_read_search,-fowner"
+        argv = [
+            require("setpriv", "to play another user"),
+            f"--bounding-set={rights}",
+            f"--inh-caps={rights}",
+        ]
+        done = subprocess.run(
+            [*argv, program, *words], cwd=hpcwdl.cwd, env=hpcwdl.env, capture_output=True, text=True
+        )
+        assert done.returncode == check, done.stderr
+        return done.stdout + done.stderr
+
+    return call
+
+
+def test_a_colleague_sees_and_reuses_all_but_the_secrets(hpcwdl, colleague, submission, tmp_path):
+    hpcwdl(*submission("S1", "BAD", "LOUD"), "--dir", "run", env={"LAB_TOKEN": "SECRET-of-env"}, check=1)
+    run = tmp_path / "run"
+    for cached in (run / "state/cache").glob("wdl-*"):
+        cached.write_bytes(pickle.dumps(Trap(tmp_path / "unpickled")))
+    hand_to_another_user(run)
+    before = {path: path.lstat().st_mtime_ns for path in run.rglob("*")}
+
+    assert colleague("-rls", "SECRET", "run", program="grep", check=2) == ""
+    seen = [colleague("status", "run"), colleague("errors", "run", "--json"), colleague("logs", "run", "BAD")]
+    assert "2 failed (BAD, LOUD)" in seen[0] and '"label": "BAD"' in seen[1] and "plain words" in seen[2]
+    assert "only the run's owner" in colleague("logs", "run", "ask[S1]", check=1)
+    assert "another user's" in colleague("debug", "run", check=2)
+    seen += [colleague("report", "run", "-o", "-"), hpcwdl("report", "run", "-o", "-").stdout]
+    assert all('<section id="workflow">' in page and "echo S1 &gt; made.txt" in page for page in seen[-2:])
+    assert "api_token=***" in seen[-1]
+    assert "BAD, LOUD" in colleague("outputs", "run", "--partial", "--to", "out", "--by-label")
+    assert (tmp_path / "out/S1/told.txt").read_text() == "S1\nS1\n"
+    assert sorted(os.listdir(tmp_path / "out/BAD")) == ["made.txt"]
+    assert not any("SECRET" in text for text in seen)
+
+    colleague(*submission("S1"), "--reuse", "run", "--dir", "mine")
+    rows = list(csv.DictReader(hpcwdl("trace", "mine").stdout.splitlines(), delimiter="\t"))
+    assert [row["reused_from"] for row in rows] == [
+        f"{run}/calls/w.{call}/0" for call in ("make", "ask", "tell")
+    ]
+    assert (tmp_path / "mine/calls/w.make/0/work/made.txt").stat().st_uid == os.getuid()
+    assert {path: path.lstat().st_mtime_ns for path in run.rglob("*")} == before
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_batchs_variables_stay_with_their_owner(hpcwdl, colleague, tmp_path):
+    executor = {
+        "command": ["sh", "-c", "test $SAMPLE = S1 && echo made # {% WORD %}"],
+        "stdout": "/out/a.txt",
+    }
+    template = {
+        "executors": [executor],
+        "outputs": [{"path": "/out/a.txt", "url": f"{tmp_path}/{{% SAMPLE %}}.txt"}],
+    }
+    rows = [{"SAMPLE": name, "WORD": f"SECRET-of-{name}"} for name in ("S1", "S2")]
+    (tmp_path / "b.json").write_text(json.dumps({"template": template, "vars": rows}))
+    hpcwdl("submit", "b.json", "MORE=SECRET-of-all", "--dir", "run", "--wait", check=1)
+    page = hpcwdl("report", "run", "-o", "-").stdout
+    assert "test $SAMPLE = S1" in page and "SECRET" not in page
+    hand_to_another_user(tmp_path / "run")
+    assert colleague("-rls", "SECRET", "run", program="grep", check=2) == ""
+    (entry,) = json.loads(colleague("errors", "run", "--json"))["tasks"].values()
+    assert entry["inputs"] == {"SAMPLE": "S2", "WORD": "***"}
+    colleague("outputs", "run", "--partial", "--to", "out", "--by-label")
+    assert (tmp_path / "out/S1/S1.txt").read_text() == "made\n"
+
+
+def test_an_archived_run_is_reused_even_in_its_former_place(hpcwdl, submission, tmp_path):
+    hpcwdl(*submission("S1", "S2"), "--dir", "run")
+    shutil.copytree(tmp_path / "run", tmp_path / "archive", symlinks=True, copy_function=shutil.copy)
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "archive/calls/w.make/1/work/made.txt").write_text("XX\n")
+    outputs = json.loads(hpcwdl(*submission("S2", "S1"), "--dir", "run", "--reuse", "archive").stdout)
+    outcomes = {(row["label"], row["outcome"]) for row in json.loads(hpcwdl("trace", "run", "--json").stdout)}
+    assert outcomes == {("S1", "reused"), ("S2", "succeeded")}
+    shutil.rmtree(tmp_path / "archive")
+    assert [Path(path).read_text() for path in outputs["w.last"]] == ["S2\nS2\n", "S1\nS1\n"]
+    assert (tmp_path / "run/calls/w.ask/1/work/asked.txt").read_text() == "S1\n"
