@@ -14,6 +14,7 @@ from hpcwdl.cache.side_files import is_working_folder, undeclared_companions
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.links import link_text, resolve
 from hpcwdl.model import Json
+from hpcwdl.paths import is_within
 from hpcwdl.report.as_dict import AsDict
 from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
 from hpcwdl.store.companions import Companions, data_names
@@ -99,11 +100,11 @@ class _Needed:
             known.add(path)
             real = resolve(path, self._pass)
             for each in {path, real} if side_files and path in self._declared else ():
-                if self._identities.is_own(each):
+                if is_within(each, self._run.path):
                     pending += undeclared_companions(self._companions, each, self._declared)
             if real not in self.whole:
                 self.whole.add(real)
-                own = self._identities.is_own(real)
+                own = real.startswith(f"{self._run.path}/")
                 pending += _links_below(real) if own else counterparts(self._run, real)
                 pending += self._listed_by(real) if own and side_files else ()
 

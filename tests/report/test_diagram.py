@@ -40,7 +40,7 @@ def test_calls_follow_through_scatters_conditions_subworkflows_and_after(tmp_pat
         "w.each": ["w.list"],
         "w.steps.one": ["w.flag", "w.each"],
         "w.steps.two": ["w.flag", "w.steps.one"],
-        "w.last": ["w.steps.one", "w.steps.two"],
+        "w.last": ["w.flag", "w.steps.one", "w.steps.two"],
     }
     assert call_graph(run, 5) == {}
 

@@ -26,7 +26,7 @@ function look(frame) {
   all("#shards tbody:not([hidden]) th")[0].click();
   document.getElementById("facts").textContent += JSON.stringify({
     text: page.body.innerText,
-    table: {quickest, slowest, found, opened: all("#shards td[colspan]").filter(cell => cell.offsetHeight).length},
+    table: {quickest, slowest, found, opened: all("td[colspan]").filter(td => td.offsetHeight).length},
     samples: all(".sample").map(row => row.firstElementChild.innerText),
     scripts: all("script").length,
     tags: [...new Set(all("*").map(element => element.localName))],

@@ -20,7 +20,11 @@ workflow w {
   call tell { input: sample, made = ask.out, list = write_lines([make.out]) }
   output { File first = make.out  File last = tell.out }
 }
-task make { input { String sample } command <<< echo ~{sample} > made.txt >>> output { File out = "made.txt" } }
+task make {
+  input { String sample }
+  command <<< echo ~{sample} > made.txt >>>
+  output { File out = "made.txt" }
+}
 task ask {
   input { String header  String link  File made }
   command <<< echo '~{header} ~{link}' >&2; ln -s ~{made} asked.txt >>>
