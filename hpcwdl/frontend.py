@@ -84,9 +84,10 @@ class Plan(Protocol):
     def labels(self) -> dict[str, bool]:
         """The labels known so far, in order, each with whether all its work so far known has succeeded."""
 
-    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+    def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         """The labelled rows and items that have finished since the last call, each with its outputs.
 
+        Between the two is an index that tells it from all others, and is the same in every plan of the run.
         The work done is in proportion to the news. `save` remembers what has been told. A label comes once
         for each outermost scatter that has it, with the outputs that are gathered from that one.
         """

@@ -135,9 +135,9 @@ class BatchPlan:
     def labels(self) -> dict[str, bool]:
         return {label: self._places(index) is not None for index, label in enumerate(self._labels)}
 
-    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+    def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         news, self._state.news = self._state.news, []
-        return [(self._labels[index], {self._output_name: self._places(index)}) for index in news]
+        return [(self._labels[index], (index,), {self._output_name: self._places(index)}) for index in news]
 
     def _places(self, index: int) -> list[str] | None:
         state = self._state

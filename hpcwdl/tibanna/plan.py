@@ -118,7 +118,7 @@ class JobsPlan:
     def labels(self) -> dict[str, bool]:
         return {}
 
-    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+    def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         return []
 
     def partial_outputs(self) -> dict[str, Json]:

@@ -89,7 +89,7 @@ class WorkflowPlan:
     def labels(self) -> dict[str, bool]:
         return self._so_far.finished_labels()
 
-    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+    def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         return self._so_far.take_news()
 
     def output_paths(self) -> Iterable[str]:

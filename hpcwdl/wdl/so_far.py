@@ -49,14 +49,15 @@ class OutputsSoFar:
                 finished[label] = finished.get(label, True) and ended
         return finished
 
-    def take_news(self) -> list[tuple[str, dict[str, Json]]]:
+    def take_news(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         news, self._state.news = self._state.news, {}
         found = []
-        for scatter in self._scatters:
+        for number, scatter in enumerate(self._scatters):
             own = [(name, slot, at) for name, slot, at in self._outputs if at and at.scatter is scatter]
             for item in news.get(scatter.number, ()):
                 outputs = {name: v for name, slot, at in own for v in self._item_value(slot, at, item)}
-                found.append((self._labels(scatter)[item], outputs))
+                index = (item, number) if len(self._scatters) > 1 else (item,)
+                found.append((self._labels(scatter)[item], index, outputs))
         return found
 
     def _labels(self, scatter: Scatter) -> list[str]:

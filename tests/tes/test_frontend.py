@@ -220,7 +220,7 @@ def test_rows_have_labels_and_their_outputs_are_told_as_they_finish(prepare):
     assert list(plan.finished_outputs()) == [("S2", "task.outputs", ["/x"])]
     assert plan.partial_outputs() == {"task.outputs": [None, ["/x"], None]}
     assert plan.labels() == {"S1": False, "S2": True, "S3": False}
-    assert plan.newly_finished() == [("S2", {"task.outputs": ["/x"]})]
+    assert plan.newly_finished() == [("S2", (1,), {"task.outputs": ["/x"]})]
     assert plan.newly_finished() == []
 
 

@@ -115,7 +115,7 @@ def test_gathered_outputs_are_told_item_by_item(wdl):
     partial = plan.partial_outputs()
     assert (partial["w.direct"], partial["w.last"]) == (["w.t[0]", None, "w.t[2]"], None)
     assert plan.labels() == {"a": True, "b": False, "c": True}
-    assert {label: outputs["w.direct"] for label, outputs in plan.newly_finished()} == {
+    assert {label: outputs["w.direct"] for label, _, outputs in plan.newly_finished()} == {
         "a": "w.t[0]",
         "c": "w.t[2]",
     }
@@ -124,7 +124,7 @@ def test_gathered_outputs_are_told_item_by_item(wdl):
         plan.succeeded(key, {"out": key})
     plan.succeeded(plan.take(9)[0].key, {"out": "joint"})
     assert plan.take(9) == []
-    assert [(label, len(outputs)) for label, outputs in plan.newly_finished()] == [("b", 4)]
+    assert [(label, len(outputs)) for label, _, outputs in plan.newly_finished()] == [("b", 4)]
     assert plan.partial_outputs() == plan.outputs()
     assert ("b", "w.direct", "w.t[1]") in plan.finished_outputs()
 
