@@ -38,6 +38,8 @@ class RunInfo(Struct):
     max_parallel: int | None
     reuse: list[str] | str | None  # the folders of earlier runs, and maybe ALL_RUNS; format 1 has one folder
     site_file: str | None
+    publish: str | None = None  # the folder
+    overwrite: bool = False  # the files there that differ
 
     @property
     def reused_runs(self) -> list[str]:
