@@ -15,7 +15,11 @@ from hpcwdl.store.stamps import content_digest, stamp
 from hpcwdl.transfer.urls import redact
 
 _READ_WHOLE_BYTES = 16 << 20
-_FLAGS = {"containers": (False, "--no-container"), "fail_fast": (True, "--fail-fast")}
+_FLAGS = {
+    "containers": (False, "--no-container"),
+    "fail_fast": (True, "--fail-fast"),
+    "overwrite": (True, "--overwrite"),
+}
 _NOT_REPEATED = ("assignments", "dir", "notify", "reuse")
 
 

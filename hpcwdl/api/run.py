@@ -14,6 +14,7 @@ from hpcwdl.api import view
 from hpcwdl.api.documents import PathLike, ignore
 from hpcwdl.api.edits import notice_of_edits
 from hpcwdl.api.options import read_memory, read_time
+from hpcwdl.api.publishing import begin_publishing
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
@@ -206,6 +207,7 @@ class Run:
         context = Context(self.folder, notify)
         choices = {"partition": partition, "account": account, "qos": qos}
         context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
+        begin_publishing(self.folder, self.info.publish)
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
         with self.interruptible(notify):

@@ -14,6 +14,7 @@ from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
 from hpcwdl.api.provenance import record_provenance
+from hpcwdl.api.publishing import begin_publishing, publishing_folder
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.cache import index
 from hpcwdl.containers.runtime import find_runtime, missing_runtime
@@ -57,6 +58,8 @@ class Options(TypedDict, total=False):
     time: str | None
     max_parallel: int | None
     reuse: PathLike | Run | Sequence[PathLike | Run] | None  # or "all"
+    publish: PathLike | None
+    overwrite: bool
     fail_fast: bool
     notify: Notify | None  # is given each message meant for the user
 
@@ -75,6 +78,7 @@ def submit(
         run = Run(folder)
 
         def accept() -> None:
+            begin_publishing(folder, run.info.publish)
             discard.clear()
             _register(context)
 
@@ -174,6 +178,9 @@ def _prepare(
     if max_parallel is not None and max_parallel < 1:
         raise BadInput("--max-parallel: must be at least 1")
     reuse = _runs_to_reuse(options.get("reuse"))
+    overwrite = options.get("overwrite", False)
+    publish = publishing_folder(options.get("publish"), run, overwrite=overwrite)
+    _require_text([publish or ""])
     kind, submission = identify(
         Submission(
             files=_paths(file),
@@ -203,13 +210,15 @@ def _prepare(
         host=os.uname().nodename,
         user=os.getuid(),
         executor=_choose_executor(site, notify),
-        chained=prepared.chained,
+        chained=prepared.chained or publish is not None,
         totals=prepared.totals,
         containers=submission.containers,
         fail_fast=options.get("fail_fast", False),
         max_parallel=max_parallel,
         reuse=reuse,
         site_file=str(site_file.absolute()) if site_file else None,
+        publish=publish,
+        overwrite=overwrite,
     )
     os.mkdir(run.ledger)
     if reuse:

@@ -75,6 +75,15 @@ def submit(
         int | None, typer.Option(metavar="N", help="Run at most N shards at a time.")
     ] = None,
     reuse: options.Reuse = None,
+    publish: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Copy each sample's outputs to DIR/LABEL/ as soon as it has finished."
+        ),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="With --publish, replace the files there that differ.")
+    ] = False,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the sbatch commands and scripts; submit nothing.")
@@ -112,6 +121,8 @@ def submit(
         "time": time,
         "max_parallel": max_parallel,
         "reuse": reuse,
+        "publish": publish,
+        "overwrite": overwrite,
         "fail_fast": fail_fast,
     }
     if dry_run:

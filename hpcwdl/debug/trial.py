@@ -54,6 +54,8 @@ def debug_shard(
 ) -> Trial:
     """Run a shard as its last attempt ran, or open a shell in the place of its command."""
     ticket, placement, granted, reason = _last_attempt(run, key)
+    if not ticket.shard.is_task:
+        raise BadInput(f"{ticket.shard.key} only moves files, and has no command to try; see `hpcwdl errors`")
     folder = ShardFolder(_scratch_folder(run, dir))
     allocation = _allocation_here(placement, granted)
     shard = replace(ticket.shard, details={**ticket.shard.details, "deliver": False})
@@ -88,7 +90,11 @@ def _last_attempt(run: RunFolder, typed: str | None) -> tuple[Ticket, Placement,
         return ticket, failed.placement, failed.allocation, failed.failure.reason
     if not typed:
         raise BadInput("no shard has failed; name the one to try")
-    matches = [past for past in History(run).attempts() if wanted.holds(past.ticket.shard.key)]
+    matches = [
+        past
+        for past in History(run).attempts()
+        if past.ticket.shard.is_task and wanted.holds(past.ticket.shard.key)
+    ]
     if not matches:
         raise BadInput(f"this run has not queued a shard {typed}; `hpcwdl status` shows what it has")
     last = next(past for past in reversed(matches) if past.ticket.shard.key == matches[0].ticket.shard.key)

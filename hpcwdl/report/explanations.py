@@ -73,7 +73,11 @@ def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[s
     """Commands, each after its purpose. `name` is the run as a shell takes it."""
     steps = []
     failures = [failed for group in groups for failed in group.members]
-    ran = (f for f in failures if f.element and f.failure.error_type is not ErrorType.CANCELLED)
+    ran = (
+        f
+        for f in failures
+        if f.element and f.shard.is_task and f.failure.error_type is not ErrorType.CANCELLED
+    )
     if example := next(ran, None):
         key = shlex.quote(example.shard.key)
         steps.append(("Read its logs:", f"hpcwdl logs {name} {key}"))

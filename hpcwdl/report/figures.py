@@ -53,7 +53,7 @@ def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Fig
 
 def _by_table(by_call: dict[str, list[PastAttempt]]) -> dict[str, list[PastAttempt]]:
     """By the name of a [tasks.NAME] table: the task's, unless that would also match another task's call."""
-    shards = {call: own[-1].ticket.shard for call, own in by_call.items()}
+    shards = {call: own[-1].ticket.shard for call, own in by_call.items() if own[-1].ticket.shard.is_task}
     matched: dict[str, set[str]] = {}
     for call, shard in shards.items():
         for name in (shard.name, call.rpartition(".")[2]):

@@ -121,7 +121,9 @@ def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: i
         return (each for each in listed if _has_started(run.shard(each.folder)))
 
     if key is None:
-        matches = started(wanted.telling_text(), wanted.holds)
+        matches = (
+            each for each in started(wanted.telling_text(), wanted.holds) if each.is_task or wanted.calls
+        )
         if (newest := next(matches, None)) is None:
             return None
         # Whoever asks for an attempt means a shard that had so many.

@@ -24,7 +24,7 @@ _CONFLICTS_NAMED = 3
 
 
 class InTheWay(HpcwdlError):
-    """Other files lie where a label's would go. None of that label's was delivered."""
+    """Files that differ lie where a label's would go. None of that label's was delivered."""
 
 
 def deliver_by_label(
@@ -39,7 +39,8 @@ def deliver_by_label(
         except BadInput:
             raise
         except HpcwdlError as error:
-            problems.add(f"{label or 'the whole run'}: {error}")
+            advice = "; move what is there away, or replace it with --overwrite" * isinstance(error, InTheWay)
+            problems.add(f"{label or 'the whole run'}: {error}{advice}")
     try:
         problems.raise_any()
     except BadInput as error:
@@ -161,7 +162,9 @@ class Delivery:
             elif not self._overwrite:
                 differing.append(path)
         if blocking:
-            raise InTheWay(f"{self._root}/{min(blocking)} is in the way; move it, or choose another folder")
+            raise HpcwdlError(
+                f"{self._root}/{min(blocking)} is in the way; move it, or choose another folder"
+            )
         if differing:
             named = ", ".join(f"{self._root}/{path}" for path in differing[:_CONFLICTS_NAMED])
             more = f" and {len(differing) - _CONFLICTS_NAMED:,} more" * (len(differing) > _CONFLICTS_NAMED)
@@ -170,7 +173,7 @@ class Delivery:
                 if len(differing) == 1
                 else "exist and differ from this run's"
             )
-            raise InTheWay(f"{named}{more} {verb}; move what is there away, or replace it with --overwrite")
+            raise InTheWay(f"{named}{more} {verb}")
         return same
 
     def _copy(self, source: str, draft: str) -> str:

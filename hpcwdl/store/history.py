@@ -81,6 +81,7 @@ class Listed(Struct):
     label: str
     attempt: int
     folder: str
+    is_task: bool
 
 
 class History:
@@ -252,7 +253,13 @@ def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
                 continue
             for ticket in reversed(_tickets(run, event, entry)):
                 if containing in ticket.shard.key or containing in ticket.shard.label:
-                    yield Listed(ticket.shard.key, ticket.shard.label, ticket.tries.attempt, ticket.folder)
+                    yield Listed(
+                        ticket.shard.key,
+                        ticket.shard.label,
+                        ticket.tries.attempt,
+                        ticket.folder,
+                        ticket.shard.is_task,
+                    )
 
 
 def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:

@@ -1,0 +1,54 @@
+"""Carries out the shards of `submit --publish`, on a node."""
+
+import os
+
+from hpcwdl.attempt import Attempt
+from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
+from hpcwdl.results import manifest
+from hpcwdl.results.delivery import Delivery, InTheWay
+from hpcwdl.results.finding import OutputFinder
+from hpcwdl.store.folder import RunFolder, plain_name
+from hpcwdl.store.info import read_info
+from hpcwdl.store.values import unstow
+
+
+class Runner:
+    """Delivers a label's outputs as `outputs --by-label` does."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run, self._info = run, read_info(run)
+
+    def run(self, attempt: Attempt) -> None:
+        try:
+            self._publish(attempt)
+        except InTheWay as error:
+            advice = f"`hpcwdl outputs {self._run.path} --partial --to {self._info.publish} --by-label --overwrite`"
+            raise _failure(
+                f"{error}. Move what is there away, or replace it with {advice}; then resubmit"
+            ) from None
+        except HpcwdlError as error:
+            raise _failure(str(error)) from None
+        except OSError as error:
+            raise _failure(f"{error.filename or self._info.publish}: {error.strerror or error}") from None
+
+    def forget(self) -> None:
+        """It keeps nothing."""
+
+    def _publish(self, attempt: Attempt) -> None:
+        root, shard = str(self._info.publish), attempt.shard
+        # `submit` made it. Without this, a folder that only the login node has would be made anew here.
+        if not os.path.exists(f"{root}/{manifest.NAME}"):
+            raise HpcwdlError(
+                f"{root}/{manifest.NAME} was removed, or cannot be seen from {attempt.allocation.node}; "
+                "resubmit makes it again, and `hpcwdl outputs --partial --by-label` can deliver from the login node"
+            )
+        author = plain_name(f"{self._info.token}.{shard.key}")
+        finder = OutputFinder(self._run, just_made=True)
+        delivery = Delivery(finder, root, link=False, overwrite=self._info.overwrite, author=author)
+        for label, outputs in unstow(self._run, shard.inputs["outputs"]).items():
+            delivery.deliver(label, outputs)
+        attempt.outputs = {"files": delivery.files, "size": delivery.size}
+
+
+def _failure(reason: str) -> ShardError:
+    return ShardError(ErrorType.OUTPUT, f"could not be published: {reason}")
