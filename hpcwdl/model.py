@@ -8,6 +8,7 @@ from hpcwdl.errors import ErrorType
 
 Json = Any
 Staging = Literal["link", "copy", "in-place"]  # how a command gets its input files
+PUBLISH_CALL = "hpcwdl-publish"  # of the shards of --publish
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -39,7 +40,7 @@ class Shard(Struct, omit_defaults=True):
     key: str  # as in the error JSON: wf.sub[3].align[17]
     call: str  # the key without its indexes: wf.sub.align
     name: str  # the task's name
-    kind: Literal["wdl", "tes"]  # whose runner carries it out
+    kind: Literal["wdl", "tes", "results"]  # whose runner carries it out
     task: str  # tells that runner which task of the run's documents this is
     index: tuple[int, ...] = ()
     inputs: dict[str, Json] = {}  # a large value is a reference: see store.values
@@ -51,6 +52,11 @@ class Shard(Struct, omit_defaults=True):
     problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
     staging: Staging | None = None  # None leaves the choice to the node
     label: str = ""  # the name of the sample that it works on; no part of its identity
+
+    @property
+    def is_task(self) -> bool:
+        """Else it is one that hpcwdl adds, to move files."""
+        return self.kind in ("wdl", "tes")
 
 
 class Image(Struct, frozen=True):

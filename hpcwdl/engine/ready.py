@@ -8,7 +8,7 @@ from hpcwdl import log
 from hpcwdl.cache import index
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.enqueue import Enqueuer
-from hpcwdl.frontends import front_end
+from hpcwdl.engine.publishing import open_plan
 from hpcwdl.model import Shard
 from hpcwdl.store import ledger
 from hpcwdl.store.info import FORMAT
@@ -40,7 +40,7 @@ class ReadyShards:
         if saved:
             self._owed, progress = msgspec.msgpack.decode(saved, type=tuple[dict[str, str], bytes])
         self._seen = SeenFiles(context.run, self._state.repairs.gone)
-        self.plan = front_end(context.info.kind).open_plan(context.run, context.site, progress, self._seen)
+        self.plan = open_plan(context, progress, self._seen)
         self.drained = False  # the plan has nothing ready
         self._outdated = False  # a shard ran with other inputs than the plan now gives it
         self._end_checked = False

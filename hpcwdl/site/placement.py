@@ -172,7 +172,9 @@ class Placer:
 
 def override(site: Site, shard: Shard) -> Shard:
     """The shard under the site's [tasks.NAME] tables; the shard itself where none applies."""
-    if not site.tasks or not (patterns := _matching(tuple(site.tasks), shard.name, shard.call)):
+    if not (site.tasks and shard.is_task) or not (
+        patterns := _matching(tuple(site.tasks), shard.name, shard.call)
+    ):
         return shard
     request, max_retries, staging, container = shard.request, shard.max_retries, shard.staging, None
     for table in (site.tasks[pattern] for pattern in patterns):
