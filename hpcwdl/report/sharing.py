@@ -97,7 +97,9 @@ class SharedRecords:
                 return replace(event, shard=shard, failure=_failure(event.failure, secrets.of(event.shard)))
             case ledger.Reused() | ledger.Withdrawn() | ledger.Remade() if event.result:
                 return replace(event, result=replace(event.result, ticket=self._ticket(event.result.ticket)))
-            case ledger.Judged() | ledger.Halted() if event.failure:
+            case ledger.Judged() if event.failure:  # it names no shard, whose secrets the reason may quote
+                return replace(event, failure=replace(event.failure, reason=""))
+            case ledger.Halted():
                 return replace(event, failure=_failure(event.failure, secrets.common))
             case ledger.Faulted():
                 return replace(event, reason=without_secrets(event.reason, secrets.common))

@@ -25,9 +25,10 @@ wf.align[3-4] (2 shards)
     | s3.fq is truncated (as submitted)
 
 Next:
-  Read its logs:  hpcwdl logs run 'wf.align[3]'
-  Open a shell:   hpcwdl debug run 'wf.align[3]' --shell
-  Run again:      hpcwdl resubmit run
+  Read its logs:      hpcwdl logs run 'wf.align[3]'
+  Open a shell:       hpcwdl debug run 'wf.align[3]' --shell
+  Get what finished:  hpcwdl outputs run --partial
+  Run again:          hpcwdl resubmit run
 """
     )
     assert failed.stderr.endswith(hpcwdl("errors", "run").stdout)
@@ -50,7 +51,7 @@ def test_a_terminal_gets_bars_but_none_of_the_tasks_control_codes(hpcwdl, sample
     assert status == 1
     assert "\x1b[2K" in screen
     assert re.search(r"wf\.align .*3/5.*2 failed", screen)
-    assert HOSTILE in screen
+    assert HOSTILE in screen and "errorType" not in screen
     assert "\x1b]" not in screen
     assert "\x1b[2J" not in screen
     assert "\x1b[" in Terminal(hpcwdl, "status", "run").finish()[1]
@@ -79,7 +80,7 @@ def test_pending_reasons_show_and_ctrl_c_leaves_the_run_going(hpcwdl, slurm, one
 
 def test_a_day_of_waiting_in_a_pipe_takes_few_lines(capsys):
     call = CallStatus("wf.a", 86400, 0, 1, 0, 0, 0, 0, 0, None, [])
-    status = Status("id", "wf", "/run", "running", "slurm", 0, None, [call], None, [], 7210, False)
+    status = Status("id", "wf", "/run", "running", "slurm", 0, None, 0, [call], None, [], 7210, False)
     clock = [0]
     progress = PlainProgress(lambda: clock[0])
     for clock[0] in range(0, 86400, 2):

@@ -60,7 +60,9 @@ def test_different_causes_stay_apart_and_the_advice_covers_them(tmp_path):
 @given(st.integers(1, 3).flatmap(lambda depth: st.sets(st.tuples(*[st.integers(0, 3)] * depth), min_size=1)))
 def test_index_ranges_name_exactly_the_failed_shards(indexes):
     named = []
-    for part in failures._show_indexes(sorted(indexes)).split(", "):
+    for part in failures._show_keys(
+        ["a" + "".join(f"[{i}]" for i in index) for index in sorted(indexes)]
+    ).split(", "):
         levels = [itertools.chain(*parse_ranges(ranges)) for ranges in re.findall(r"\[(.*?)\]", part)]
         named += itertools.product(*levels)
     assert sorted(named) == sorted(indexes)
