@@ -71,6 +71,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     node: str = ""
     partition: str = ""
     time_limit: int | None = None  # seconds, where the scheduler tells
+    age: int = 0  # seconds that the job had run when this was read
 
 
 class NodeSettings(Struct, frozen=True, omit_defaults=True):

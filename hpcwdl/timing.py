@@ -23,6 +23,7 @@ ACCOUNTING_SEARCHED = 400 * 86400  # longer than any job lives
 
 # Waiting for what shows late. The site's `filesystem_delay` covers all other cases.
 KILLED_GRACE = 3  # for a killed element's last record, which was flushed before it died
+LISTING_LAG = 60  # some sites answer squeue from a cache, which lacks the newest jobs
 UNCONFIRMED_GRACE = 15  # for a job to appear after an sbatch that gave no answer
 SIGNAL_EXPLAINED = 10  # for Slurm to say who signalled an element; no array goes in meanwhile
 SCANCEL_SPREAD = 5  # for one scancel of many jobs to reach them all
@@ -60,6 +61,8 @@ HELPER_WORKING_SHARE = 0.7  # of its time limit; the rest is for leaving in good
 HELPER_TIMER_FIRST = 30  # only a timer finds a job that is stuck; doubled for each visit that found no news
 HELPER_TIMER_LONGEST = 1800
 HELPER_TIMER_WAITING = 300  # the longest while shards wait for room in a quota, or for another run
+RESERVE_FIRST = 150  # the helper job in reserve comes after half the run's age, within these bounds
+RESERVE_LONGEST = 6 * 3600
 WAKE_PAUSE_LONGEST = 60  # helper jobs are further apart as a run ages, so that not every shard starts one
 
 # Commands.
@@ -72,7 +75,20 @@ BACKGROUND_PAUSE_LONGEST = 60  # between tries to get the first helper job into 
 BACKGROUND_GIVE_UP = 7 * 86400
 
 # Elements. The site file has `pack_window` and `linger`.
-PACKING_SHARE = 0.2  # of the time limit; later, a further shard would be likely to run out of time
+SHORT_SHARD = 600  # only a shard that is sure to end within this may sit in a mostly idle allocation
+QUICK_SHARD = 120  # a call whose finished shards all took less is expected to stay short
+TIME_SHORTFALL = 0.03  # of its limit, that a shard may lack when it starts; limits are rarely that exact
+QUICK_TIME_SHORTFALL = 0.2  # the same where its siblings were quick
+LIMIT_GRACE = 30  # past its own limit, a shard in a longer job gets what Slurm's checks would have given it
+QUICK_FAILURE = 10  # a command that fails sooner may never have got to its work
+RING_PAUSE_PER_SHARD = 0.02  # an element that has run many shards rings less often
+RING_PAUSE_LONGEST = 2
+HEARD_WITHIN = 10  # how long a lingering element waits for an engine to start and take its result in
+TURN_PAUSE_PER_ELEMENT = 5  # so that a run's busy elements together move it on about this often
+TURN_LONGEST = 40  # enough for the longest gathering
+TURN_STAY_SHARE = 0.01  # of its age, that an element waits for more news, from 1 s up to HELPER_STAY
+LOOK_PAUSE = 30  # the longest between looks for more shards, while others run
+KILL_SPREAD = 1  # for Slurm's KILL of a job to reach all of its processes
 FULL_DISK_PATIENCE = 600  # a finished shard is worth waiting for room to record it
 FULL_DISK_PAUSE = 2
 TERM_FOLLOWS_CONT = 1  # Slurm sends CONT and then TERM

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from hpcwdl.engine import reconcile, retry
+from hpcwdl.engine import bad_nodes, reconcile, retry
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.finish import outcome_without_outputs
 from hpcwdl.engine.helper_job import MOST_DEATHS
@@ -35,13 +35,15 @@ def look(folder: RunFolder) -> View:
         return View(state, [], [])
     try:
         answer = ask(context, reader, unsaved.clock.now())
+        if state.last_writer[0] != unsaved.clock.host:
+            answer.unlisted.clear()  # from here, a job would look new for ever
         if not answer.rows and (elsewhere := context.other_cluster(state)):
             return View(state, [], [f"its jobs cannot be seen from here: {elsewhere}"])
     except HpcwdlError as error:
         return View(state, [], [str(error)])
     rows, notes = answer.all_rows(), list(state.holdups)
     stuck = [row for row in rows if row.stuck]
-    deserted = all(row.phase == "ended" or row.stuck for row in rows)
+    deserted = not answer.unlisted and all(row.phase == "ended" or row.stuck for row in rows)
     if not (LeaseWatch(run).is_held() or reader.read_ledger() or state.is_behind):
         _presume(context, unsaved, answer, deserted)
         if deserted and not state.outcome:
@@ -54,11 +56,13 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
     state, evidence = unsaved.state, Evidence(context)
     for decisions_from in reconcile.STEPS:
         unsaved.decide_all(decisions_from(state, answer, evidence))
+    unsaved.decide_all(bad_nodes.node_faults(state))
     for verdict in list(
         retry.verdicts(state, lambda job, name: job.notices[name].ending != reconcile.FORGOTTEN)
     ):
         ticket = unsaved.reader.ticket(verdict.queue.number, verdict.position)
-        if not retry.next_attempt(ticket, verdict, context.site):
+        nodes = context.node_count(verdict.queue.placement.partition)
+        if not retry.next_attempt(state, ticket, verdict, context.site, nodes):
             unsaved.decide(retry.failure_record(ticket, verdict))
     if not deserted:
         return

@@ -65,7 +65,7 @@ def main(run_path: str, folder_path: str) -> int:
     launcher = Launcher(run, order.settings, bool(order.allocation.gpu_ids))
     termination = Termination()
     termination.on_request = launcher.interrupt
-    worker = (_ShellWorker if order.shell else Worker)(run, launcher, order.allocation, termination.explains)
+    worker = (_ShellWorker if order.shell else Worker)(run, launcher, order.allocation, termination)
     try:
         result = worker.carry_out(0, order.ticket, folder)
     finally:

@@ -8,7 +8,7 @@ from hpcwdl import log
 from hpcwdl.frontend import Notify
 from hpcwdl.report.safe_text import printable, secrets_in, without_secrets
 from hpcwdl.scheduler.connect import connect
-from hpcwdl.scheduler.protocol import Cluster, Scheduler, Unreachable
+from hpcwdl.scheduler.protocol import Cluster, Partition, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import Damaged, publish_record, read_record
@@ -17,6 +17,7 @@ from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.state import RunState
 
 JOB_MARK = ".hpcwdl-"
+_UNKNOWN_NODES = 1000
 _HELPERS_A_DESCRIPTION = 8  # the others go by what one of so many has asked the cluster
 
 
@@ -69,6 +70,15 @@ class Context:
             if self.cluster != self.recall_cluster():
                 os.makedirs(self.run.cache, exist_ok=True)
                 publish_record(self.run.cluster, self.cluster)
+
+    def partition(self, name: str) -> Partition | None:
+        """A process that only looks goes by the last description."""
+        cluster = self.recall_cluster() if self.run.read_only else self.cluster
+        return next((each for each in cluster.partitions if each.name == name), None) if cluster else None
+
+    def node_count(self, partition: str) -> int:
+        found = self.partition(partition)
+        return (found and found.nodes) or (_UNKNOWN_NODES if self.on_slurm else 1)
 
     @cached_property
     def placer(self) -> Placer:

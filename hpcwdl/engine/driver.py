@@ -4,19 +4,22 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 from hpcwdl import log, timing
-from hpcwdl.engine import finish, reconcile, retry, submission
+from hpcwdl.engine import bad_nodes, finish, reconcile, retry, submission
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.enqueue import Enqueuer
 from hpcwdl.engine.helper_job import HelperJobs
 from hpcwdl.engine.jobs import Jobs
 from hpcwdl.engine.poller import Evidence, Poller
 from hpcwdl.engine.ready import ReadyShards
+from hpcwdl.engine.waiting_work import WaitingWorkFile
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Unreachable
+from hpcwdl.site.packing import fits
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.lease import Lease
 from hpcwdl.store.reader import RunReader
@@ -29,6 +32,8 @@ class Policy:
 
     author = ""  # in the log
     own_job: int | None = None  # the helper job that this process is
+    in_a_job = False  # of this run
+    trusts_refusals = True  # as the last word on an array; a site may refuse everything that a node submits
     gathers = True  # shards that become ready one by one may wait for each other
     submits = True
 
@@ -46,8 +51,9 @@ class Policy:
         """Asked after each step."""
         return False
 
-    def leave(self, engine: "Engine") -> None:
-        pass
+    def leave(self, engine: "Engine") -> bool:
+        """True to take the run on again."""
+        return False
 
     def tries_again(self, context: Context, error: Exception) -> bool:
         """After another process took over, or the disk or the controller failed. It may raise the error."""
@@ -59,8 +65,8 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
     with context.logging(policy.author):
         while first or policy.awaits_turn(context):
             try:
-                reader, in_its_job = RunReader(context.run), policy.own_job is not None
-                if reason := context.read_only_reason or context.other_cluster(reader.state, in_its_job):
+                reader = RunReader(context.run)
+                if reason := context.read_only_reason or context.other_cluster(reader.state, policy.in_a_job):
                     return (Policy() if first else policy).may_only_look(context, reason)
                 with Engine(context, reader, policy) as engine:
                     if first and not first(engine):
@@ -71,7 +77,8 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
                     while not engine.state.outcome and policy.stays(engine):
                         engine.nap()
                         engine.step()
-                    return policy.leave(engine)
+                    if not policy.leave(engine):
+                        return None
             except (ledger.Superseded, OSError, Unreachable) as error:
                 log.note(f"interrupted: {error}")
                 if first and not isinstance(error, ledger.Superseded):
@@ -91,21 +98,25 @@ class Engine:
         self._delay = context.filesystem_delay
         ledger.finish_moves(context.run, self.state.last_moves)
         reader.catch_up(self._delay)
-        self.transaction = Transaction(reader)
+        self.transaction = Transaction(reader, lambda placement: fits(context.placer, placement))
         self.now = self.transaction.clock.now
         self.poller = Poller(context, reader, self.now())
         self.enqueuer = Enqueuer(context, self.transaction)
-        self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job)
+        self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job, policy.trusts_refusals)
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
         self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
         self.grace_end = math.inf  # when late records will have shown
         self._due = self._signalled_at = self._read_at = -math.inf
         self._saving_took, self._unsaved = 0.0, False
+        self._waiting_work = WaitingWorkFile(context, self.state)
+        self._acted_on: int | None = (
+            None  # the bell's offset when the last news was acted on, if more has come
+        )
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
         context.keep_cluster()
         settled = ledger.Settled(context.cluster.name, context.cluster.controller)
-        if context.on_slurm and self.state.cluster != settled and policy.own_job is None:
+        if context.on_slurm and self.state.cluster != settled and not policy.in_a_job:
             self.transaction.decide(settled, f"the run belongs to the cluster {settled.name}")
 
     @cached_property
@@ -125,17 +136,23 @@ class Engine:
     @property
     def due(self) -> float:
         """When there is work to do even without news, polls aside."""
-        return min(self._due, self.grace_end, self.jobs.due)
+        return min(self.soon, self.grace_end)
 
-    def step(self, *, submit: bool = True) -> None:
+    @property
+    def soon(self) -> float:
+        """The same, without waiting for late records."""
+        return min(self._due, self.jobs.due)
+
+    def step(self, *, submit: bool = True, at_once: bool = False) -> None:
         if self._lease.lost:
             raise ledger.Superseded("another process is moving this run on")
         if not self.state.outcome:
             self._read_journals()
             if self.now() >= self.poller.due or self.context.scheduler.has_news():
                 self.poll()
-            if self.now() >= self.due:
+            if at_once or self.now() >= self.due:
                 self._advanced, self._due, self._unsaved = self.now(), math.inf, True
+                self._acted_on = None
                 self._retry()
                 self._enqueue()
                 self.commit()
@@ -143,17 +160,27 @@ class Engine:
                     finish.decide_end(self.context, self.transaction, self.ready)
                 elif submit and self.policy.submits:
                     self.submit(gather=self.policy.gathers)
+        if not self.state.outcome:
+            self._tell_elements()
         if self._unsaved and (self.state.outcome or self._is_worth_saving()):
             self.save()
         if self.state.outcome:
+            self.transaction.commit()
+            self._tell_elements()
             finish.tidy_up(self.context, self.transaction, self.policy.own_job, self.commit)
+
+    def _tell_elements(self, *, is_leaving: bool = False) -> None:
+        heard = self.state.bell_offset if self._acted_on is None else self._acted_on
+        matter = not self.state.outcome and self.results_matter
+        self._waiting_work.update(self.poller.answer, heard, results_matter=matter, is_leaving=is_leaving)
 
     def _read_journals(self) -> None:
         # Before anything is concluded from silence, every journal is opened, and not just those that rang.
         if everything := (now := self.now()) >= self.grace_end:
             self._read_at = now
+        offset = self.state.bell_offset
         if self._reader.read_journals(everything=everything):
-            self.heard = self.now()
+            self.heard, self._acted_on = self.now(), offset if self._acted_on is None else self._acted_on
             self._due = min(self._due, self._advanced + self._pace())
         departures, self._reader.departures = self._reader.departures, []
         if any(left.troubled for left in departures):
@@ -177,16 +204,19 @@ class Engine:
                 self.transaction.decide_all(decisions_from(self.state, self.poller.answer, evidence))
             self.commit(after_poll=True)
             if self.has_unconfirmed:
-                self.poller.due = min(self.poller.due, self.now() + timing.KILLED_GRACE)
+                pause = timing.UNCONFIRMED_GRACE if self.poller.answer.unlisted else timing.KILLED_GRACE
+                self.poller.due = min(self.poller.due, self.now() + pause)
         self._due = -math.inf
 
     def _retry(self) -> None:
         # Silence counts only up to the last reading, since this process may have been stalled after it.
         state, now, delay = self.state, self._read_at, self._delay
+        self.transaction.decide_all(bad_nodes.node_faults(state))
         for verdict in list(
             retry.verdicts(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
         ):
             self.enqueuer.conclude(verdict, lambda shard: self.ready.plan.custom_errors(shard))
+        self.enqueuer.judge_nodes()
         self.transaction.decide_all(reconcile.after_grace(state, now, delay, self.context.site))
         self.grace_end = reconcile.next_grace_end(state, now, delay)
         lately = max(self.now() - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
@@ -196,9 +226,12 @@ class Engine:
         for queue in [
             queue for queue in state.queues.values() if queue.waiting and queue.number not in served
         ]:
-            # Those that were passed over lost their elements between being drawn and being started.
-            for position in list(queue.waiting) if queue.halted else self.jobs.passed_over(queue):
-                self.enqueuer.conclude(retry.Verdict(queue, position, queue.halted, queue.alone))
+            if not submission.may_be_hosted(state, queue):
+                # Those that were passed over lost their elements between being drawn and being started.
+                for position in list(queue.waiting) if queue.halted else self.jobs.passed_over(queue):
+                    self.enqueuer.conclude(retry.Verdict(queue, position, queue.halted))
+            elif queue.halted and not state.stopped:
+                self.enqueuer.withdraw(queue, list(queue.waiting), queue.halted)
         self.commit()  # a plan that is catching up must find the retries among the open shards
 
     def _enqueue(self) -> None:
@@ -222,6 +255,7 @@ class Engine:
         return not state.open and (not state.arrays() if state.stopped else self.ready.is_done)
 
     def submit(self, *, gather: bool) -> None:
+        self._tell_elements()
         self.jobs.submit_arrays(not_before=self.unclear_until, gather=gather)
         quota = self.jobs.held_up and f"more is submitted later: {self.jobs.held_up}"
         holdups = [holdup for holdup in (self.blocked, quota) if holdup]
@@ -269,8 +303,12 @@ class Engine:
 
     def release(self) -> bool:
         """Give up the lease. True if an element has reported meanwhile, and counts on being heard."""
+        self._tell_elements(is_leaving=True)
+        with suppress(FileNotFoundError):
+            os.unlink(self.context.run.turn_taken)
         self._lease.release()
-        return bool(journal.read_bell(self.context.run, self.state.bell_offset)[0])
+        unheard = journal.read_bell(self.context.run, self.state.bell_offset)[0]
+        return bool(unheard) or self._acted_on is not None
 
     # What policies go by.
 
@@ -288,7 +326,12 @@ class Engine:
 
     @property
     def has_unconfirmed(self) -> bool:
-        return any(job.phase is Phase.SUBMITTING for job in self.state.jobs.values())
+        """Jobs that the scheduler has yet to show."""
+        unlisted, jobs = self.poller.answer.unlisted, self.state.jobs.values()
+        return any(
+            job.phase is Phase.SUBMITTING or (job.number in unlisted and job.phase is Phase.QUEUED)
+            for job in jobs
+        )
 
     @property
     def waits_for_time(self) -> bool:

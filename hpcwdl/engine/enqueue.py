@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from hpcwdl import log
 from hpcwdl.cache.repair import Repair
 from hpcwdl.cache.reruns import Reruns
 from hpcwdl.containers.run_images import RunImages
-from hpcwdl.engine import retry
+from hpcwdl.engine import bad_nodes, retry
 from hpcwdl.engine.context import Context
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import CustomError, Failure, Image, Request, Shard
@@ -22,12 +24,15 @@ from hpcwdl.site.placement import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish_record
 from hpcwdl.store.folder import shard_name
-from hpcwdl.store.queue import Ticket, Tries
+from hpcwdl.store.queue import QueueKind, Ticket, Tries, claim_folder
+from hpcwdl.store.state import QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
 
 if TYPE_CHECKING:
     from hpcwdl.cache.reuse import Reuse
+
+_PAUSED = Failure(ErrorType.CANCELLED, "never started, since its call was paused; resubmit to run it")
 
 
 class Enqueuer:
@@ -43,8 +48,11 @@ class Enqueuer:
         self.repair = Repair(transaction, context.info, self.reruns, self.images.at_hand)
 
     def admit(self, shard: Shard, digest: str) -> bool:
-        """False if an earlier run's result stands in for it, or if it lacks a file that is made again."""
+        """False if an earlier run's result stands in for it, if it lacks a file that is made again, or
+        if its call is paused."""
         repairs = self._state.repairs
+        if shard.call in self._state.calls and self._state.calls[shard.call].paused:
+            return False
         shard, tries = override(self._context.site, shard), repairs.redo.get(shard.key) or Tries()
         asked, shard = shard.request, tries.applied_to(shard) if tries.memory or tries.time else shard
         try:
@@ -66,7 +74,7 @@ class Enqueuer:
             return False
         if miss and shard.key not in repairs.redo:  # the log has its reason already
             self.reruns.note(shard.key, miss)
-        self._transaction.enqueue(ticket, placement)
+        self._transaction.enqueue(ticket, _kind(ticket, placement))
         return True
 
     def _take_over(self, ticket: Ticket) -> str | None:
@@ -108,18 +116,51 @@ class Enqueuer:
         outcome = (
             f"failed with {self._cause_of(failed)}"
             if failed
-            else "lost its element through no fault of its own"
+            else "was stopped, perhaps through no fault of its own"
         )
         judged = ledger.Judged(queue.number, verdict.position, failed.failure if failed else None)
+        judged.quick = retry.quick_failure(ticket, verdict)
         self._transaction.decide(judged, f"{ticket.shard.key} runs again: it {outcome}" if again else "")
         if again:
-            self._transaction.enqueue(*again, alone=verdict.alone or queue.alone)
+            self._transaction.enqueue(again[0], _kind(*again, alone=verdict.alone or queue.kind.alone))
         if failed:
             (self._leave_note if again else self._fail)(failed)
 
+    def judge_nodes(self) -> None:
+        """After verdicts: give a free try to the shards that a bad node has failed, and pause hopeless calls."""
+        state, transaction, node_count = self._state, self._transaction, self._context.node_count
+        for suspicion, in_a_row in list(bad_nodes.failures_in_a_row(state)):
+            transaction.decide(*suspicion)
+            for failure, number, position in in_a_row:
+                queue, failed = state.queues[number], state.failed.get(failure.key)
+                is_final = failed and failed.tries == failure.tries and not state.stopped
+                nodes = node_count(queue.placement.partition)
+                if is_final and not bad_nodes.fails_everywhere(state, failure.call, nodes):
+                    ticket = transaction.reader.ticket(number, position)
+                    ticket = _again(ticket, ticket.shard, retry.elsewhere(ticket, failure.node))
+                    transaction.enqueue(ticket, replace(queue.kind, avoid=ticket.tries.avoid))
+        queues = [(queue, node_count(queue.placement.partition)) for queue in state.queues.values()]
+        for pause in list(bad_nodes.pauses(state, queues)):
+            transaction.decide(*pause)
+            self._context.notify(pause.reason)
+            for queue, _ in queues:
+                paused = [
+                    p
+                    for p, each in queue.waiting.items()
+                    if state.calls[each.call].paused and not each.serial
+                ]
+                self.withdraw(queue, paused, _PAUSED)
+
+    def withdraw(self, queue: QueueState, positions: Iterable[int], failure: Failure) -> None:
+        """Fail those waiting shards that no element has claimed, although some might."""
+        for position in positions:
+            if claim_folder(self._context.run, queue.waiting[position].folder):
+                self.conclude(retry.Verdict(queue, position, failure))
+
     def _next_ticket(self, ticket: Ticket, verdict: retry.Verdict) -> tuple[Ticket, Placement] | None:
         placement = verdict.queue.placement
-        following = retry.next_attempt(ticket, verdict, self._context.site)
+        nodes = self._context.node_count(placement.partition)
+        following = retry.next_attempt(self._state, ticket, verdict, self._context.site, nodes)
         if following is None or self._state.stopped or (verdict.failure and verdict.element is None):
             return None  # the last is one that never started, in a queue that was halted
         shard, tries = following
@@ -129,7 +170,7 @@ class Enqueuer:
         except ShardError as error:
             log.note(f"{shard.key} cannot run again: {error}")
             return None
-        return make_ticket(shard, ticket.digest, tries, ticket.images, ticket.requested), placement
+        return _again(ticket, shard, tries), placement
 
     def _cause_of(self, failed: ledger.Failed) -> str:
         secrets = run_secrets(self._context.run, self._context.info).of(failed.shard)
@@ -168,3 +209,13 @@ def make_ticket(
 ) -> Ticket:
     folder = shard_name(shard.call, shard.index, tries.serial)
     return Ticket(shard, digest, folder, tries, images, None if asked == shard.request else asked)
+
+
+def _again(ticket: Ticket, shard: Shard, tries: Tries) -> Ticket:
+    return make_ticket(shard, ticket.digest, tries, ticket.images, ticket.requested)
+
+
+def _kind(ticket: Ticket, placement: Placement, *, alone: bool = False) -> QueueKind:
+    request = ticket.shard.request
+    movable = not (request.partition or request.account or request.qos or request.constraint)
+    return QueueKind(placement, alone, movable, request.time is not None, ticket.tries.avoid)

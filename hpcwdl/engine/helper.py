@@ -12,7 +12,7 @@ from hpcwdl.engine.driver import Engine, Policy, drive
 from hpcwdl.engine.helper_job import MOST_DEATHS, pending_helper
 from hpcwdl.engine.policies import hand_over, set_next_helper
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.scheduler.allocation import element_identity
+from hpcwdl.scheduler.allocation import element_identity, job_name
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark
@@ -44,12 +44,12 @@ def main(run_path: str, token: str, number: str) -> int:
 class Helper(Policy):
     """Takes the lease even from a live holder, since it could not tell whether that one will stay."""
 
-    author = "helper"
+    author, in_a_job = "helper", True
     own_job: int
 
     def __init__(self, context: Context, number: int) -> None:
         self.own_job = number
-        self._me = JobRef(element_identity("slurm")[0], context.job_name("helper", number))
+        self._me = JobRef(element_identity("slurm")[0], job_name() or context.job_name("helper", number))
         self._began = time.monotonic()
         self._limit = context.site.helper.time
         self._has_started = False
@@ -93,9 +93,9 @@ class Helper(Policy):
         busy = engine.results_matter and now - engine.heard < timing.HELPER_STAY and engine.is_at_work
         return self._has_time and bool(soon or busy or engine.waits_for_time or engine.state.stopped)
 
-    def leave(self, engine: Engine) -> None:
+    def leave(self, engine: Engine) -> bool:
         if engine.state.outcome:
-            return
+            return False
         requeue = not set_next_helper(engine) and not engine.helpers.refusal
         if engine.helpers.refusal:
             engine.context.notify(
@@ -109,6 +109,7 @@ class Helper(Policy):
         if requeue:
             self._has_started = False
             engine.context.scheduler.requeue(self._me)
+        return False
 
     def tries_again(self, context: Context, error: Exception) -> bool:
         context.read_settings()

@@ -1,4 +1,4 @@
-"""Keeps one helper job pending, set to start when the run may next need moving on."""
+"""Keeps one helper job pending, set to start when the run may next need moving on, and one in reserve."""
 
 import math
 import os
@@ -12,6 +12,7 @@ from hpcwdl.engine.jobs import Jobs
 from hpcwdl.engine.poller import Answer, Poller
 from hpcwdl.errors import HpcwdlError, ShardError
 from hpcwdl.scheduler.protocol import Full, Refused, Start, Unreachable
+from hpcwdl.store import ledger
 from hpcwdl.store.files import publish_record, read_record, unique_name
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.manifest import PendingHelper, WakeOn
@@ -24,7 +25,8 @@ _MOST_DEPENDENCIES = 40
 
 
 def pending_helper(state: RunState) -> TrackedJob | None:
-    return next((job for job in reversed(state.helper_jobs()) if job.phase is not Phase.RUNNING), None)
+    jobs = reversed(state.helper_jobs())
+    return next((job for job in jobs if job.phase is not Phase.RUNNING and not job.is_in_reserve), None)
 
 
 def next_start(state: RunState, answer: Answer, now: float, *, due: float, is_held_up: bool) -> Start:
@@ -61,11 +63,14 @@ class HelperJobs:
     ) -> None:
         self._context, self._transaction, self._state = context, transaction, transaction.state
         self._poller, self._jobs, self._poll = poller, jobs, poll
+        self._may_update = True  # some sites forbid `scontrol update`
         self.refusal: str | None = None  # why no helper job will ever run
 
     def note_stuck(self) -> None:
         for job in self._state.helper_jobs():
-            for row in (row for row in self._poller.answer.rows.get(job.number, ()) if row.stuck):
+            for row in (
+                row for row in self._poller.answer.rows.get(job.number, ()) if row.stuck and not row.held
+            ):
                 self.refusal = f"it would never start: {row.waiting_for}"
 
     def stand_by(self) -> None:
@@ -101,12 +106,43 @@ class HelperJobs:
             )
         return True
 
+    def keep_reserve(self, is_wanted: bool) -> None:
+        """Slurm holds a job whose launch has failed, and then only another job can tell."""
+        state, answer = self._state, self._poller.answer
+        job = next((job for job in state.helper_jobs() if job.is_in_reserve), None)
+        if job and not is_wanted:
+            self._close(job, "it is not needed in reserve")
+        elif is_wanted and not job and submission.fits_a_reserve(state, answer, self._jobs.limits):
+            age = self._transaction.clock.now() - state.opened
+            start = Start(delay=round(min(max(age / 2, timing.RESERVE_FIRST), timing.RESERVE_LONGEST)))
+            with log.tolerating("submit a helper job in reserve", HpcwdlError):
+                self._jobs.submit_helper(
+                    self._context.placer.place_helper(), start, "in reserve", in_reserve=True
+                )
+            self._transaction.commit()
+
     def _reschedule(self, start: Start, why: str) -> None:
         job = pending_helper(self._state)
-        if job and job.ref and job.phase is Phase.QUEUED:
-            log.note(f"setting when helper job {job.id} starts: {why}")
-            if not self._context.scheduler.reschedule(job.ref, start):
-                self._poll()  # it has either started, and will take over, or is gone
+        if not (job and job.ref and job.phase is Phase.QUEUED):
+            return
+        log.note(f"setting when helper job {job.id} starts: {why}")
+        with log.tolerating(f"change job {job.id}", Unreachable):
+            if self._may_update and self._context.scheduler.reschedule(job.ref, start):
+                return
+        self._poll()  # it may have started, and will take over, or be gone
+        phases = {row.phase for row in self._poller.answer.rows.get(job.number, ())}
+        if job.phase is Phase.QUEUED and phases == {"pending"} and not self._poller.unreachable:
+            self._may_update = False
+            with log.tolerating("submit another before it is cancelled", Full):
+                self._submit(start, why)
+            self._close(job, "it cannot be changed, so another takes its place")
+            if not pending_helper(self._state):
+                self._poll()  # which shows the place that it has left
+
+    def _close(self, job: TrackedJob, why: str) -> None:
+        self._transaction.decide(ledger.Closed(job.number), f"cancelling helper job {job.id}: {why}")
+        self._transaction.commit()
+        self._jobs.enforce(after_poll=False)
 
     def _submit(self, start: Start, why: str) -> None:
         if self._jobs.needs_fresh_count:

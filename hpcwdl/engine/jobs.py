@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 import shutil
+import sys
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,12 +12,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpcwdl import boot, log, timing
-from hpcwdl.engine import submission
+from hpcwdl.engine import bad_nodes, submission
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.poller import Poller
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Start, Unreachable
+from hpcwdl.site import packing
 from hpcwdl.site.placement import node_settings
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish, publish_record
@@ -38,8 +40,14 @@ class Jobs:
     """Carries out what engine.submission chooses, and remembers how the scheduler took it."""
 
     def __init__(
-        self, context: Context, transaction: Transaction, poller: Poller, own_job: int | None
+        self,
+        context: Context,
+        transaction: Transaction,
+        poller: Poller,
+        own_job: int | None,
+        trusts_refusals: bool,
     ) -> None:
+        self._trusts_refusals = trusts_refusals
         self._context, self._transaction, self._poller, self._own_job = context, transaction, poller, own_job
         self._state, self._now = transaction.state, transaction.clock.now
         self.limits = submission.Limits.of(context)
@@ -57,7 +65,7 @@ class Jobs:
         state = self._state
         deadline = self._now() + (timing.DRY_RUN if self._context.rehearsal else timing.STEP)
         self.due, self.short, self.held_up = math.inf, False, None
-        gather &= any(queue.started for queue in state.queues.values())
+        gather &= any(queue.started for queue in state.queues.values()) or state.has_idle_element
         earlier, self._wanting_since = self._wanting_since, {}
         for queue, wanted in list(submission.wanting_queues(state, self._poller.answer)):
             since = self._wanting_since[queue.number] = earlier.get(queue.number, self._now())
@@ -90,41 +98,77 @@ class Jobs:
                 self.due = self._now()
                 break
             facts = self._state, self._poller.answer, self.limits
-            size, throttle = submission.array_size(*facts, queue, wanted)
+            element = self._element_size(queue)
+            size = submission.array_size(*facts, queue, wanted, element.slots)
             room = submission.room(*facts, queue.placement.partition, as_helper=self._own_job is not None)
-            if size <= 0 or room <= 0:
-                self.held_up = self._refusal if size > 0 else self.held_up
+            if size.elements <= 0 or room <= 0:
+                self.held_up = self._refusal if size.elements > 0 else self.held_up
                 break
             if self.needs_fresh_count:
                 self.due = self._poller.due = self._now()
                 break
-            wanted -= self._submit_array(queue, int(min(size, room, self._fits)), throttle)
+            size = size._replace(elements=int(min(size.elements, room, self._fits)))
+            wanted -= self._submit_array(queue, element.placement, size) * size.slots
         return wanted
+
+    def _element_size(self, queue: QueueState) -> packing.ElementSize:
+        """A request is passed as asked, unless more would let other shards run in the same allocation."""
+        context, size, alone = self._context, packing.ElementSize(queue.placement), queue.kind.alone
+        window = node_settings(context.site, queue.placement.partition).pack_window
+        partition = context.partition(queue.placement.partition)
+        if window and partition and partition.exclusive and (queue.end > 1 or alone or context.info.chained):
+            size = packing.whole_node(context.placer, partition, queue.placement)
+        if context.info.chained and not alone:
+            size = size._replace(
+                placement=packing.with_time_for_later_steps(context.placer, size.placement, window)
+            )
+        return size._replace(slots=1) if alone else size
 
     @property
     def needs_fresh_count(self) -> bool:
         stale = self._now() - self._poller.answer.time > timing.ANSWER_TRUSTED
         return stale and bool(self.limits.quotas) and not self._context.rehearsal
 
-    def _submit_array(self, queue: QueueState, size: int, throttle: int | None) -> int:
-        """Returns how many elements went in."""
+    def _manifest(self, queue: QueueState, placement: Placement, size: submission.ArraySize) -> Manifest:
         context, state = self._context, self._state
         start, home = submission.first_positions(state, self._poller.answer, queue)
-        settings = node_settings(context.site, queue.placement.partition)
-        settings = replace(settings, pack_window=settings.pack_window * (not queue.alone))
+        settings, call = node_settings(context.site, placement.partition), queue.waiting[home].call
+        settings = replace(settings, pack_window=settings.pack_window * (not queue.kind.alone))
         settings = replace(settings, linger=settings.linger * context.info.chained)
-        name = context.job_name(plain_name(queue.waiting[home].call), state.job_count)
-        manifest = Manifest(
-            name, context.info.executor, queue.number, start, home, size, queue.placement, settings
+        partition, nodes = context.partition(placement.partition), context.node_count(placement.partition)
+        return Manifest(
+            context.job_name(plain_name(call), state.job_count),
+            context.info.executor,
+            queue.number,
+            start,
+            home,
+            size.elements,
+            placement,
+            settings,
+            queue.kind,
+            whole_node=bool(partition and partition.exclusive and settings.pack_window),
+            most_shards=size.slots if self.limits.max_parallel else None,
+            epoch=state.epoch,
+            may_submit=self.limits.uses_helper,
+            leaves_bad_nodes=nodes > 1 and not bad_nodes.fails_everywhere(state, call, nodes),
         )
-        avoid = submission.nodes_to_avoid(state, self._now(), context.site.retries.node_failures)
-        folder = context.run.job(state.job_count)
-        job = Job(name, folder.script, folder.path, queue.placement, size, throttle, avoid_nodes=avoid)
+
+    def _submit_array(self, queue: QueueState, placement: Placement, array: submission.ArraySize) -> int:
+        """Returns how many elements went in."""
+        context, state, (size, throttle, slots) = self._context, self._state, array
+        manifest, folder = self._manifest(queue, placement, array), context.run.job(state.job_count)
+        name, nodes = manifest.name, context.node_count(placement.partition)
+        avoid = bad_nodes.nodes_to_avoid(state, queue, self._now(), nodes, context.site.retries.node_failures)
+        job = Job(name, folder.script, folder.path, placement, size, throttle, avoid_nodes=avoid)
         why = f"{size:,} elements for {len(queue.waiting):,} waiting shards of queue {queue.number}"
-        intent = ledger.Submitting(state.job_count, name, queue.number, size, throttle, home)
+        intent = ledger.Submitting(state.job_count, name, queue.number, size, throttle, manifest.home)
+        intent.slots, intent.avoids_nodes = slots, bool(avoid)
         try:
             self._submit(intent, job, why, manifest)
         except Refused as error:
+            if not self._trusts_refusals:
+                self._transaction.commit()
+                raise
             halted = ledger.Halted(queue.number, Failure(ErrorType.SUBMIT, str(error)))
             self._transaction.decide(halted, f"queue {queue.number} gets no more arrays: {error}")
             self.due = self._now()
@@ -141,12 +185,14 @@ class Jobs:
             return size
         return 0
 
-    def submit_helper(self, placement: Placement, start: Start, why: str) -> None:
+    def submit_helper(
+        self, placement: Placement, start: Start, why: str, *, in_reserve: bool = False
+    ) -> None:
         """Raises what the scheduler's `submit` does."""
         number = self._state.job_count
         name, folder = self._context.job_name("helper", number), self._context.run.job(number)
         job = Job(name, folder.script, folder.path, placement, start=start, requeue=True)
-        self._submit(ledger.Submitting(number, name), job, why, None)
+        self._submit(ledger.Submitting(number, name, in_reserve=in_reserve), job, why, None)
 
     def _submit(self, intent: ledger.Submitting, job: Job, why: str, manifest: Manifest | None) -> None:
         context, transaction, folder = self._context, self._transaction, self._context.run.job(intent.job)
@@ -159,6 +205,10 @@ class Jobs:
         os.makedirs(folder.path, exist_ok=True)
         if manifest:
             publish_record(folder.manifest, manifest)
+        else:
+            mark(
+                folder.log(0)
+            )  # under a full file quota, Slurm could not make it and would not start the job
         publish(folder.script, os.fsencode(script.text), mode=0o777)
         publish(folder.command, os.fsencode(shlex.join(script.command) + "\n"))
         if context.rehearsal:
@@ -187,6 +237,7 @@ class Jobs:
             context.site.templates,
             directives=context.scheduler.directives(job),
             command=boot.command(module, context.run.path, context.info.token, str(intent.job)),
+            installation=(sys.executable, boot.__file__),
             job=job,
             placement=job.placement,
         )
@@ -212,10 +263,6 @@ class Jobs:
                 job.phase is Phase.TRIMMED and "pending" in phases and (after_poll or not job.trimmed_itself)
             ):
                 self._cancel(job, pending_only=True)
-        if state.outcome or any(queue.waiting for queue in state.queues.values()):
-            for queue in map(state.queue_of, state.arrays()):
-                if not queue.waiting and self._is_new("dismissed", queue.number, queue.end):
-                    self._transaction.reader.queue(queue.number).dismiss(queue.end)
 
     def _cancel(self, job: TrackedJob, *, pending_only: bool) -> None:
         """Once for each answer: the next shows whether it worked."""

@@ -74,6 +74,7 @@ class Wait(Policy):
         self._armed = job is not None and job.since >= engine.transaction.clock.opened and job.id is not None
         self._put_off_at = engine.now() + (timing.STANDBY_FIRST - timing.STANDBY_MARGIN) * self._armed
         self._keep_standby(engine)
+        engine.helpers.keep_reserve(is_wanted=False)
 
     def stays(self, engine: Engine) -> bool:
         self._keep_standby(engine)
@@ -88,8 +89,9 @@ class Wait(Policy):
             self._armed = engine.helpers.set(Start(delay=delay), "anything", "in case `wait` is killed")
             self._put_off_at = now + (delay - timing.STANDBY_MARGIN if self._armed else timing.STANDBY_MARGIN)
 
-    def leave(self, engine: Engine) -> None:
+    def leave(self, engine: Engine) -> bool:
         self.status = engine.status()
+        return False
 
     def tries_again(self, context: Context, error: Exception) -> bool:
         context.read_settings()  # `resubmit` may have changed them
@@ -133,10 +135,16 @@ class Pass(Policy):
             return left + engine.context.site.limits.filesystem_delay > 0
         return left > 0 and engine.due - engine.now() < min(left, timing.PASS_PAUSE)
 
-    def leave(self, engine: Engine) -> None:
+    def leave(self, engine: Engine) -> bool:
         if not engine.state.outcome:
             self.is_carried_on = engine.state.helpers.deaths < MOST_DEATHS and set_next_helper(engine)
             hand_over(engine)
+        if not self.is_carried_on:
+            self.leave_without_helper(engine)
+        return False
+
+    def leave_without_helper(self, engine: Engine) -> None:
+        """The next pass will come anyway."""
 
     def tries_again(self, context: Context, error: Exception) -> bool:
         if isinstance(error, OSError):
@@ -157,11 +165,8 @@ class Launch(Pass):
     def stays(self, engine: Engine) -> bool:
         return False
 
-    def leave(self, engine: Engine) -> None:
+    def leave_without_helper(self, engine: Engine) -> None:
         context = engine.context
-        super().leave(engine)
-        if self.is_carried_on:
-            return
         if context.on_slurm and (engine.helpers.refusal or not engine.jobs.limits.uses_helper):
             why = f" ({engine.helpers.refusal})" if engine.helpers.refusal else ""
             context.notify(
@@ -189,16 +194,22 @@ def set_next_helper(engine: Engine) -> bool:
     start = next_start(
         engine.state, engine.poller.answer, now, due=due, is_held_up=held_up or engine.jobs.short
     )
-    if not start.after_any:
-        return engine.helpers.set(start, "anything", f"to look again in {start.delay} s")
     wake_on: WakeOn = "results" if engine.results_matter else "trouble"
-    return engine.helpers.set(start, wake_on, f"when an array ends, on {wake_on}, or by a timer")
+    if start.after_any:
+        is_set = engine.helpers.set(start, wake_on, f"when an array ends, on {wake_on}, or by a timer")
+    else:
+        is_set = engine.helpers.set(start, "anything", f"to look again in {start.delay} s")
+    engine.helpers.keep_reserve(is_wanted=is_set and not engine.jobs.held_up)
+    return is_set
 
 
-def hand_over(engine: Engine) -> None:
+def hand_over(engine: Engine, *, may_return: bool = False) -> bool:
+    """True if news has come meanwhile, for which this process is to return."""
     engine.save()
-    if engine.release() and not engine.state.outcome:
+    has_news = engine.release() and not engine.state.outcome
+    if has_news and not may_return:
         wake_helper(engine.context)
+    return has_news and may_return
 
 
 def start_in_background(context: Context) -> None:

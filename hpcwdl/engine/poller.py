@@ -1,6 +1,7 @@
 """When to ask the scheduler, and its last answer."""
 
 import os
+import re
 import time
 from collections import Counter
 from functools import cached_property
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from hpcwdl import log, timing
 from hpcwdl.engine.context import JOB_MARK, Context
-from hpcwdl.scheduler.protocol import Ending, JobState, Unreachable
+from hpcwdl.scheduler.protocol import Ending, JobRef, JobState, Unreachable
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.reader import RunReader
@@ -36,6 +37,7 @@ class Answer(Struct):
     begun: dict[int, list[str]] = {}  # the elements that had a journal before the question
     expected: dict[int, int] = {}  # how many of an array's elements have begun or still may
     counted: InQueue = InQueue()
+    unlisted: set[int] = set()  # jobs so new that a cached answer would lack them
     job_count: int = 0  # later jobs are not in it
 
     def all_rows(self) -> list[JobState]:
@@ -68,28 +70,46 @@ def begun_indexes(job: TrackedJob) -> set[int]:
 def ask(context: Context, reader: RunReader, now: float) -> Answer:
     """One query, with the journals read before and after it. Raises Unreachable."""
     state = reader.state
-    reader.read_journals(everything=True)
+    reader.read_journals()
     # An element that begins during the query may be listed as pending.
     begun = {number: list(job.elements) for number, job in state.jobs.items()}
     listed = context.scheduler.poll()
     reader.read_journals(everything=True)
-    numbers = {job.intent.name: number for number, job in state.jobs.items()}
+    numbers = _numbers_by_ref(context, state, listed)
     answer, counts, own = Answer(now, begun=begun, job_count=state.job_count), [0, 0, 0], context.info.token
     for row in listed:
         for place, mark in enumerate(("", JOB_MARK, f"{JOB_MARK}{own}-")):
             counts[place] += row.count * (row.phase != "ended" and mark in row.job.name)
-        if row.job.name in numbers:
-            answer.rows.setdefault(numbers[row.job.name], []).append(row)
+        if row.job in numbers:
+            answer.rows.setdefault(numbers[row.job], []).append(row)
     answer.counted = InQueue(*counts)
+    evidence = Evidence(context)
+    for job in state.jobs.values() if context.on_slurm else ():
+        is_new = job.id and job.number not in answer.rows and now - job.submitted < timing.LISTING_LAG
+        if is_new and job.phase is not Phase.CLOSED and not evidence.has_restarted_since(job):
+            answer.unlisted.add(job.number)
     for job in state.arrays():
         rows, started = answer.rows.get(job.number, []), begun_indexes(job)
         ran = (row.index for row in rows if row.phase == "ended" and row.node and row.index is not None)
         reader.read_elements(job, set(ran) - started)
-        if job.id or rows:
+        if rows or (job.id and job.number not in answer.unlisted):
             started = begun_indexes(job)
             coming = sum(row.count for row in rows if row.phase != "ended" and row.index not in started)
             answer.expected[job.number] = len(job.elements) + coming
     return answer
+
+
+def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -> dict[JobRef, int]:
+    """The run's own jobs. An id alone proves nothing, since ids repeat after a controller loses its state."""
+    refs = dict.fromkeys(row.job for row in listed)
+    marked = re.compile(rf"{re.escape(JOB_MARK)}{context.info.token}-(\d+)")
+    numbers = {ref: int(found[1]) for ref in refs if (found := marked.search(ref.name))}
+    numbers |= {job.ref: job.number for job in state.jobs.values() if job.ref and job.renamed}
+    by_id = {job.id: job.number for job in state.jobs.values()}
+    for ref in (ref for ref in refs if ref.id in by_id and ref not in numbers):
+        if ref in context.scheduler.jobs_within(context.run.job(by_id[ref.id]).path):
+            numbers[ref] = by_id[ref.id]
+    return {ref: number for ref, number in numbers.items() if number in state.jobs}
 
 
 class Poller:
@@ -159,6 +179,16 @@ class Evidence:
                 since = time.time() - timing.ACCOUNTING_SEARCHED
                 self._accounting[job.number] = self._context.scheduler.recall([job.ref], since)
         return self._accounting.get(job.number, [])
+
+    def is_node_out(self, node: str) -> bool:
+        with log.tolerating(f"ask about the node {node}", Unreachable):
+            return self._context.scheduler.is_node_out(node)
+        return False
+
+    def was_cancelled_by_slurm(self, job: TrackedJob, index: int) -> bool:
+        """Accounting gives Slurm's own deeds as root's, so it cannot tell root's from them."""
+        words = (row.ending.detail for row in self.accounting(job) if row.index == index and row.ending)
+        return self._context.info.user != 0 and "CANCELLED by 0" in words
 
     def was_trimmed(self, job: TrackedJob) -> bool:
         """Nobody else cancels a local job."""

@@ -60,7 +60,8 @@ class ReadyShards:
 
     @property
     def is_done(self) -> bool:
-        return self.drained and self.plan.blocked() is None
+        # With nothing open, only the shards of a paused call can fill the window.
+        return not self.has_more and self.plan.blocked() is None
 
     @property
     def _room(self) -> int:

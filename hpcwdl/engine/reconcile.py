@@ -16,21 +16,24 @@ from hpcwdl.scheduler.protocol import Ending, JobState
 from hpcwdl.site.placement import cluster_retries
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
-from hpcwdl.store.journal import split_element_name
+from hpcwdl.store.journal import element_name, split_element_name
 from hpcwdl.store.state import RunState
 from hpcwdl.store.tracked_jobs import Notice, Phase, TrackedJob
 from hpcwdl.store.transaction import Decision
 
 FORGOTTEN = Ending(ErrorType.LOST, "the scheduler no longer knows it")
 CANCELLED = Ending(ErrorType.CANCELLED)
+NOT_LAUNCHED = Ending(ErrorType.NODE_FAILURE, "Slurm could not launch it, as when a Prolog fails")
 SCANCELLED = "its jobs were cancelled with scancel"
 
 
 def confirmed_jobs(state: RunState, answer: Answer, _: Evidence) -> Iterator[Decision]:
-    for number, rows in answer.rows.items():
-        if number in state.jobs and state.jobs[number].id is None:
+    for number, (row, *_rest) in answer.rows.items():
+        if (job := state.jobs.get(number)) and job.id is None:
+            yield Decision(ledger.Submitted(number, row.job.id), f"{row.job.name} was submitted after all")
+        if job and row.job.name != (job.renamed or job.intent.name):
             yield Decision(
-                ledger.Submitted(number, rows[0].job.id), f"{rows[0].job.name} was submitted after all"
+                ledger.Renamed(number, row.job.name), f"{_named(job)} is now called {row.job.name}"
             )
 
 
@@ -45,6 +48,34 @@ def ended_helpers(state: RunState, answer: Answer, _: Evidence) -> Iterator[Deci
             yield Decision(ledger.Closed(job.number, cancelled=cancelled), f"{_named(job)} {_ended(ending)}")
 
 
+def failed_launches(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+    """Slurm holds an element that it could not launch, or cancels it just as a person would."""
+    for job in state.arrays() if not state.stopped else ():
+        rows, begun = answer.rows.get(job.number, []), begun_indexes(job)
+        for row in (row for row in rows if row.index is not None and row.index not in begun):
+            assert row.index is not None
+            if row.held or _was_cancelled_by_a_fault(job, row, rows, evidence):
+                name = element_name(row.job.id, row.index, 0)
+                noticed = ledger.Noticed(job.number, name, NOT_LAUNCHED, row.node)
+                yield Decision(
+                    noticed, f"element {row.index} of {_named(job)} {_ended(NOT_LAUNCHED, row.node)}"
+                )
+        if job.phase is Phase.QUEUED and any(row.held for row in rows):
+            yield Decision(ledger.Trimmed(job.number), f"Slurm holds a part of {_named(job)}")
+
+
+def _was_cancelled_by_a_fault(
+    job: TrackedJob, row: JobState, rows: list[JobState], evidence: Evidence
+) -> bool:
+    if not (row.node and row.index is not None and _cause(row.ending) is ErrorType.CANCELLED):
+        return False
+    if (text := evidence.log_of(job, row.index)) is not None:
+        return _cause(evidence.ending_in(text)) is ErrorType.NODE_FAILURE
+    running = {each.index for each in rows if each.phase == "running"}
+    others_go_on = any(_index(name) in running for name in job.alive())
+    return others_go_on or evidence.is_node_out(row.node) or evidence.was_cancelled_by_slurm(job, row.index)
+
+
 def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
     for job in state.arrays():
         rows = {row.index: row for row in answer.rows.get(job.number, ())}
@@ -55,14 +86,14 @@ def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Itera
                 continue
             row = rows.get(index) if latest[index] == name else None  # else it was requeued
             ending: Ending | None
-            if row is None or row.phase != "running":
+            if job.number not in answer.unlisted and (row is None or row.phase != "running"):
                 ending = _find_ending(job, index, row, evidence)
             else:  # Slurm may call an element completing for long after it was stopped
-                ending = evidence.ending_in(evidence.log_of(job, index)) if element.left else None
+                ending = evidence.ending_in(evidence.log_of(job, index)) if element.left or not row else None
             if ending is None:
                 continue
             # That the controller forgot a job says nothing about its node.
-            node = element.allocation.node if element.allocation and ending != FORGOTTEN else ""
+            node = element.node if ending != FORGOTTEN else ""
             noticed = ledger.Noticed(job.number, name, ending, node, at_work=element.shards > 0)
             yield Decision(noticed, f"element {index} of {_named(job)} {_ended(ending, node)}")
 
@@ -74,7 +105,14 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
         cancelled = [
             row for row in rows if _cause(row.ending) is ErrorType.CANCELLED and row.index not in begun
         ]
-        if stuck := next((row for row in rows if row.stuck and row.phase != "ended"), None):
+        pending = [row for row in rows if row.phase == "pending" and not row.held]
+        if job.intent.avoids_nodes and any(row.stuck or row.lacks_nodes for row in pending):
+            if job.phase is Phase.QUEUED:
+                yield Decision(
+                    ledger.Excused(), f"{_named(job)} can get none of the nodes that are not avoided"
+                )
+                yield Decision(ledger.Trimmed(job.number))
+        elif stuck := next((row for row in pending if row.stuck), None):
             yield from _halt(
                 state, job, Failure(ErrorType.SUBMIT, f"its job would never start: {stuck.waiting_for}")
             )
@@ -105,11 +143,12 @@ def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterato
             yield Decision(noticed, f"{_named(job)} {'has ended' if job.id else 'was never submitted'}{rest}")
 
 
-STEPS = (confirmed_jobs, ended_helpers, ended_elements, troubled_arrays, ended_arrays)
+STEPS = (confirmed_jobs, ended_helpers, failed_launches, ended_elements, troubled_arrays, ended_arrays)
 
 
 def _is_over(job: TrackedJob, answer: Answer) -> bool:
     in_doubt = job.id is None and answer.time - job.since <= timing.UNCONFIRMED_GRACE
+    in_doubt |= job.number in answer.unlisted and job.phase is not Phase.TRIMMED and not job.has_all_begun
     rows = answer.rows.get(job.number, ())
     return job.number < answer.job_count and not in_doubt and all(row.phase == "ended" for row in rows)
 

@@ -3,8 +3,10 @@
 Nothing here changes anything; engine.jobs does the submitting.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,6 +20,7 @@ from hpcwdl.store.transaction import Decision
 
 _MOST_ELEMENTS = 10_000  # with no limit in sight, still leave the controller's job table to others
 _SMALL_QUOTA = 4
+_ROOMY_QUOTA = 16
 _ELEMENTS_AFTER_A_FAILED_ARRAY = 4
 
 
@@ -61,16 +64,25 @@ def arrays_by_queue(state: RunState) -> dict[int, list[TrackedJob]]:
 
 
 def wanting_queues(state: RunState, answer: Answer) -> Iterator[tuple[QueueState, int]]:
-    """Each queue that has more waiting shards than elements in sight, and how many more."""
+    """Each queue that has more waiting shards than the elements in sight will take, and how many more."""
     by_queue = arrays_by_queue(state)
     for queue in state.queues.values():
         jobs = by_queue.get(queue.number, [])
         # An array that has ended may have results that show late, and a person may be cancelling one.
         unclear = any(job.phase in (Phase.ENDED, Phase.PARTLY_CANCELLED) for job in jobs)
         if queue.waiting and not (queue.halted or unclear):
-            idle = sum(element.idle for job in jobs for element in job.alive().values())
-            if (wanted := len(queue.waiting) - idle - sum(map(answer.coming, jobs))) > 0:
-                yield queue, wanted
+            in_sight = sum(job.intent.slots * (answer.coming(job) + _about_to_claim(job)) for job in jobs)
+            if len(queue.waiting) > in_sight:
+                yield queue, len(queue.waiting) - in_sight
+
+
+def _about_to_claim(job: TrackedJob) -> int:
+    return sum(element.idle or not element.shards for element in job.alive().values())
+
+
+def may_be_hosted(state: RunState, queue: QueueState) -> bool:
+    """Whether an element of another queue may have claimed one of its shards."""
+    return any(state.queue_of(job).kind.may_host(queue.kind) for job in state.arrays())
 
 
 def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
@@ -89,21 +101,31 @@ def gathered_at(queue: QueueState, wanting_since: float) -> float:
     return max([wanting_since + timing.GATHERING_FIRST, *(moment + pause for moment in recent[-1:])])
 
 
+class ArraySize(NamedTuple):
+    """An array's elements, how many of them may run at once, and how many shards each may run at once."""
+
+    elements: int
+    throttle: int | None
+    slots: int
+
+
 def array_size(
-    state: RunState, answer: Answer, limits: Limits, queue: QueueState, wanted: int
-) -> tuple[int, int | None]:
-    """Quotas aside: the next array's elements, and how many of them may run at once."""
-    size, throttle = min(wanted, limits.array_size), None
+    state: RunState, answer: Answer, limits: Limits, queue: QueueState, wanted: int, slots: int
+) -> ArraySize:
+    """For `wanted` shards, of which an element holds `slots`. Quotas are left aside."""
+    throttle, most = None, limits.array_size
     if queue.failed_arrays:
-        size = min(size, _ELEMENTS_AFTER_A_FAILED_ARRAY - _live_elements(state, answer, [queue]))
+        most = min(most, _ELEMENTS_AFTER_A_FAILED_ARRAY - _live_elements(state, answer, [queue]))
     if limit := limits.max_parallel:
-        widths = (
-            min(j.intent.max_parallel or limit, len(j.alive()) + answer.unstarted(j)) for j in state.arrays()
+        free = limit - sum(
+            job.intent.slots * min(job.intent.max_parallel or limit, len(job.alive()) + answer.unstarted(job))
+            for job in state.arrays()
         )
-        throttle = limit - sum(widths)
+        throttle = math.ceil(free / slots)
+        slots = free // throttle if throttle > 0 else slots
         # A narrow throttle would outlast the arrays that it makes room for.
-        size = size if throttle == limit else min(size, throttle)
-    return size, throttle
+        most = most if free == limit else min(most, throttle)
+    return ArraySize(min(math.ceil(wanted / slots), most), throttle, slots)
 
 
 def room(state: RunState, answer: Answer, limits: Limits, partition: str, *, as_helper: bool) -> int:
@@ -116,9 +138,9 @@ def room(state: RunState, answer: Answer, limits: Limits, partition: str, *, as_
         kept = (2 if quota > _SMALL_QUOTA else 1) * limits.uses_helper - as_helper  # its own is soon free
         rooms.append(min(free, max(free - kept, least)))
     if (own := limits.of_partitions.get(partition)) is not None:
-        # Less two places for helper jobs. Only sbatch knows what other runs use of it.
+        # Less the places of helper jobs. Only sbatch knows what other runs use of it.
         queues = [queue for queue in state.queues.values() if queue.placement.partition == partition]
-        rooms.append(max(own - 2, 1) - _live_elements(state, answer, queues))
+        rooms.append(max(own - 2 - (own >= _ROOMY_QUOTA), 1) - _live_elements(state, answer, queues))
     return min(rooms)
 
 
@@ -126,6 +148,12 @@ def fits_a_helper(state: RunState, answer: Answer, limits: Limits) -> bool:
     """Helper jobs alone must never fill a quota, or no run could get an element in."""
     needed = 1 if answer.has_elements(state) else 2
     return all(free >= needed for _, free in _free_places(state, answer, limits))
+
+
+def fits_a_reserve(state: RunState, answer: Answer, limits: Limits) -> bool:
+    """A second helper job is not worth a place that shards might soon want."""
+    roomy = all(quota >= _ROOMY_QUOTA for quota in (*limits.quotas, *limits.of_partitions.values()))
+    return roomy and all(2 * free >= quota for quota, free in _free_places(state, answer, limits))
 
 
 def _free_places(state: RunState, answer: Answer, limits: Limits) -> Iterator[tuple[int, int]]:
@@ -143,12 +171,6 @@ def first_positions(state: RunState, answer: Answer, queue: QueueState) -> tuple
     start = next(iter(queue.waiting))
     covered = queue.homes_end in queue.waiting and _live_elements(state, answer, [queue])
     return start, queue.homes_end if covered else start
-
-
-def nodes_to_avoid(state: RunState, now: float, enough: int) -> tuple[str, ...]:
-    failing = ((node, times.values()) for node, times in sorted(state.node_failures.items()))
-    since = now - timing.NODE_AVOIDED
-    return tuple(node for node, times in failing if len(times) >= enough and max(times) > since)
 
 
 def _live_elements(state: RunState, answer: Answer, queues: list[QueueState]) -> int:

@@ -1,174 +1,233 @@
-"""One element of an array: claims shards and runs them for as long as that costs them nothing."""
+"""One element of an array: claims shards and runs them, side by side, for as long as that costs them nothing."""
 
-import errno
 import gc
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from hpcwdl import log, timing
-from hpcwdl.errors import HpcwdlError
+from hpcwdl import timing
+from hpcwdl.model import Allocation
+from hpcwdl.node.claims import Claim, Claims, ElementClock
+from hpcwdl.node.full_disk import with_room
+from hpcwdl.node.health import Health
+from hpcwdl.node.reporter import Reporter
+from hpcwdl.node.shares import Room, ShardShare, assign, with_spare
 from hpcwdl.node.signals import Termination
-from hpcwdl.scheduler.allocation import element_identity, node_client, read_allocation
-from hpcwdl.scheduler.protocol import JobRef, Start
+from hpcwdl.scheduler.allocation import element_identity, job_name, node_client, node_name, read_allocation
+from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store import journal
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.heartbeat import Listener
-from hpcwdl.store.lease import LeaseWatch
-from hpcwdl.store.manifest import Manifest, PendingHelper
-from hpcwdl.store.queue import Claimer, Ticket
+from hpcwdl.store.manifest import Manifest, WaitingWork
 
 if TYPE_CHECKING:
-    from hpcwdl.containers.launcher import Launcher
-    from hpcwdl.node.worker import Worker
+    from hpcwdl.node.pool import Pool, Work
 
-_WAKE_LEVELS = ("anything", "results", "trouble")
+_OWN_MEMORY = 128 << 20  # a shard that would leave less than this free gets the whole allocation
 
 
 class Element:
     """The process that an array's script starts."""
 
     def __init__(self, run: RunFolder, job: int, manifest: Manifest) -> None:
-        self._run = run
-        self._job = run.job(job)
-        self._began = time.time()
-        self._termination = Termination()
-        self._manifest = manifest
-        self._job_id, self._index, restart = element_identity(self._manifest.executor)
-        self._journal = journal.Journal(run, job, journal.element_name(self._job_id, self._index, restart))
-        self._claimer = Claimer(run, self._manifest.queue, self._manifest.start)
-        self._pack_until = self._began + self._manifest.settings.pack_window
-        self._lease, self._helper = LeaseWatch(run), Listener()
-        self._launcher: Launcher | None = None
-        self._worker: Worker | None = None
+        self._run, self._job, self._manifest, self._node = run, run.job(job), manifest, node_name()
+        self._clock, self._termination = ElementClock(manifest.placement.time), Termination()
+        self._job_id, self._index, restart = element_identity(manifest.executor)
+        name = journal.element_name(self._job_id, self._index, restart)
+        self._reporter = Reporter(run, job, manifest, name, self._is_stopped)
+        self._claims, self._health = Claims(run, manifest, self._node), Health()
+        self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
+        self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
+        self._tried_trimming = False
+        self._idle_since: float | None = None
+        self._ended_at = time.monotonic()
 
     def serve(self) -> int:
         """The element's exit status: 0 unless it was stopped."""
-        self._write(journal.Began(self._began))
-        troubled, news = False, "anything"
-        claimed = None
+        self._reporter.add(journal.Began(time.time()))
+        self._reporter.flush()
+        self._reporter.attend(b"+")
         # A trim may yet hit an element that was pending a moment ago.
-        if not os.path.exists(self._job.trimmed):
-            claimed = self._claimer.claim(self._manifest.home + self._index) or self._claim_next()
-        while claimed:
-            self._write(journal.Started(time.time(), claimed[0]))
-            self._tell(news)
-            result = self._carry_out(*claimed)
-            if result is None:
-                break
-            self._write(result)
-            news = "trouble" if result.failure else "results"
-            # Slurm tells of a kill for lack of memory only when the job ends.
-            troubled = result.killed
-            if self._worker and self._worker.has_grown():
-                self._pack_until = 0
-            claimed = None if troubled else self._claim_next() or self._linger(news)
-        if self._launcher:
-            self._launcher.close()
-        troubled |= self._termination.requested
-        self._write(journal.Left(time.time(), troubled))
-        self._tell("trouble" if troubled else news)
-        return 143 if self._termination.requested else 0
+        if not (os.path.exists(self._job.trimmed) or os.path.exists(self._job.bad_node(self._node))):
+            self._start(self._claim(first=True))
+            while self._pool and (self._pool.is_busy or self._lingers()):
+                for work, result in self._pool.wait(self._pause()):
+                    self._record(work, result)
+                self._start(self._claim())
+        self._leave()
+        return 143 if self._is_stopped() else 0
 
-    def _carry_out(self, position: int, ticket: Ticket) -> journal.Finished | None:
-        """None if the job was stopped first: then the scheduler knows the cause."""
-        worker = self._worker or self._prepare()
-        if self._termination.requested:
-            return None
-        result = worker.carry_out(position, ticket, self._run.shard(ticket.folder))
-        return None if result.failure and self._termination.requested else result
+    def _is_stopped(self) -> bool:
+        return self._termination.requested
 
-    def _prepare(self) -> "Worker":
-        """Left until there is a shard, so that a surplus element costs little."""
-        from hpcwdl.containers.launcher import Launcher
-        from hpcwdl.node.worker import Worker
-
+    @cached_property
+    def _allocation(self) -> Allocation:
         allocation = read_allocation(self._manifest.executor, self._manifest.placement)
-        self._write(journal.Allocated(time.time(), allocation))
-        if limit := allocation.time_limit or self._manifest.placement.time:
-            self._pack_until = min(self._pack_until, self._began + limit * timing.PACKING_SHARE)
-        self._launcher = Launcher(self._run, self._manifest.settings, bool(allocation.gpu_ids))
-        self._termination.on_request = self._launcher.interrupt
-        self._worker = Worker(self._run, self._launcher, allocation, self._termination.explains)
-        return self._worker
+        self._clock.set_job(allocation.age, allocation.time_limit)
+        self._reporter.add(journal.Allocated(time.time(), allocation))
+        self._reporter.flush()
+        return allocation
+
+    @cached_property
+    def _whole(self) -> Room:
+        return Room.of(self._allocation if self._manifest.whole_node else self._manifest.placement)
+
+    def _free(self) -> Room:
+        free = self._whole
+        for share in self._pool.shares if self._pool else ():
+            free = free.less(share.size)
+        return free
 
     def _may_claim(self) -> bool:
-        return not self._termination.requested and (self._worker is None or time.time() < self._pack_until)
+        pool = self._pool
+        has_suffered = pool is not None and (pool.has_grown or pool.kills.count > 0)
+        return not (self._is_stopped() or self._is_troubled or self._health.is_in_doubt or has_suffered)
 
-    def _claim_next(self) -> tuple[int, Ticket] | None:
+    def _claim(self, *, first: bool = False) -> list[Claim]:
+        """As many shards as fit what is free."""
         if not self._may_claim():
-            return None
-        if self._worker and not gc.isenabled():
+            return []
+        claims: list[Claim] = []
+        room, now, take = self._free(), self._clock.now(), self._claims.next
+        most = (self._manifest.most_shards or self._whole.cpu) - len(self._pool.shares if self._pool else ())
+        while len(claims) < most and room.cpu > 0:
+            if first and not self._manifest.whole_node:
+                claim = with_room(partial(self._claims.first, self._index), self._is_stopped)
+            else:
+                claim = with_room(partial(take, room, now, self._read_work, first), self._is_stopped)
+            if claim is None:
+                break
+            claims.append(claim)
+            room = room.less(claim.size)
+        if self._claims.is_exhausted and not (self._manifest.settings.linger and (claims or self._pool)):
+            self._trim()
+        return claims
+
+    def _read_work(self) -> WaitingWork:
+        self._reporter.flush()
+        return self._reporter.read_work()
+
+    def _share_out(self, claims: list[Claim]) -> list[ShardShare] | None:
+        """None if there is one shard, which gets the whole allocation."""
+        whole, free, sizes = self._whole, self._free(), [claim.size for claim in claims]
+        if len(claims) == 1 and free == whole:
+            needs_all = whole.is_mostly_filled_by(sizes[0]) or whole.memory - sizes[0].memory < _OWN_MEMORY
+            if self._manifest.whole_node or claims[0].queue is None or needs_all:
+                return None
+        sizes = with_spare(sizes, free) if self._manifest.whole_node else sizes
+        return assign(sizes, whole, self._pool.shares if self._pool else [])
+
+    def _start(self, claims: list[Claim]) -> None:
+        reporter, free_memory = self._reporter, self._free().memory
+        shares = self._share_out(claims) if claims else []
+        granted = [share.within(self._allocation) for share in shares] if shares else [None] * len(claims)
+        now = time.time()
+        for claim, share in zip(claims, granted, strict=True):
+            reporter.add(journal.Started(now, claim.position, claim.queue, share))
+        reporter.flush()
+        if claims:
+            self._idle_since = None
+            reporter.tell(is_busy=True, free_memory=free_memory)
+            left = free_memory - sum(share.memory for share in shares) if shares else 0
+            if reporter.turn and left < reporter.work.engine_memory:
+                reporter.end_turn(hurry=True)
+            self._launch(claims, shares)
+        elif self._pool and self._pool.is_busy:
+            reporter.tell(is_busy=not self._free().cpu, free_memory=free_memory)
+        if self._pool:
+            self._pool.dismiss_idle()
+
+    def _launch(self, claims: list[Claim], shares: list[ShardShare] | None) -> None:
+        if self._pool is None:
+            from hpcwdl.node.pool import Pool
+
+            self._pool = Pool(self._run, self._manifest.settings, self._allocation, self._termination)
+        elif not gc.isenabled():
             # Collection was off for the imports, whose objects all stay.
             gc.freeze()
             gc.enable()
-        claimed = self._claimer.claim_next()
-        if claimed is None and (self._worker is None or not self._manifest.settings.linger):
-            self._trim()
-        return claimed
+        left = self._clock.now().left - timing.LIMIT_GRACE
+        # Otherwise Slurm stops the job at about the shard's own limit.
+        limits = [claim.limit if claim.limit and claim.limit < left else None for claim in claims]
+        if self._is_stopped():
+            return
+        if shares is None:
+            self._pool.run_whole(claims[0], limits[0], partial(self._reporter.tell, is_busy=True))
+        for arguments in zip(claims, limits, shares or (), strict=False):
+            self._pool.start(*arguments)
 
-    def _linger(self, news: str) -> tuple[int, Ticket] | None:
-        """Wait a moment for a shard that the last result makes ready."""
-        if not (self._may_claim() and self._manifest.settings.linger):
-            return None
-        self._write(journal.Idle(time.time()))
-        self._tell(news)
-        since = time.monotonic()
-        while (waited := time.monotonic() - since) < self._manifest.settings.linger:
-            if self._claimer.dismissed:
-                break
-            time.sleep(0.01 + waited / 8)
-            if claimed := self._claim_next():
-                return claimed
-        self._trim()
-        return None
+    def _record(self, work: "Work", result: journal.Finished) -> None:
+        if result.failure and self._is_stopped():
+            return  # the scheduler knows the cause
+        self._ended_at, result.queue = time.monotonic(), work.claim.queue
+        self._reporter.add(result, "trouble" if result.failure else "results")
+        self._clock.note_end()
+        self._claims.note_duration(work.claim, self._ended_at - work.began)
+        self._health.note(result, work.claim.ticket.tries)
+        self._is_troubled |= result.killed
+
+    def _pause(self) -> float:
+        """Until the next look for shards: short just after a result, which may be making one ready."""
+        return min(0.01 + (time.monotonic() - self._ended_at) / 8, timing.LOOK_PAUSE)
+
+    def _lingers(self) -> bool:
+        """With nothing to run: whether to wait for a shard that the last result makes ready."""
+        reporter, settings = self._reporter, self._manifest.settings
+        if not (settings.linger and settings.pack_window and self._may_claim()):
+            return False
+        if self._idle_since is None:
+            self._idle_since = time.monotonic()
+            reporter.add(journal.Idle(time.time()))
+            reporter.flush()
+        reporter.tell(is_busy=False, free_memory=self._whole.memory)
+        work, waited = reporter.work, time.monotonic() - self._idle_since
+        if reporter.turn:
+            return True
+        if not reporter.is_heard:
+            return waited < max(settings.linger, timing.HEARD_WITHIN)
+        # Shards that this element cannot take may be waiting for its place.
+        return waited < settings.linger and not (work.queues or work.has_ended)
+
+    def _leave(self) -> None:
+        reporter, is_troubled = self._reporter, self._is_troubled or self._is_stopped()
+        reporter.flush()
+        if self._pool:
+            self._pool.close()
+        if self._health.is_in_doubt:
+            reporter.log(f"claiming no more shards, since the last ones failed at once on {self._node}")
+            if self._manifest.leaves_bad_nodes:
+                with reporter.logging_errors("warn other elements of this node"):
+                    mark(self._job.bad_node(self._node))
+        elif self._claims.is_exhausted and not is_troubled:
+            self._trim()
+        # An engine counts on an idle element, and the last one may have ended the run.
+        leaves_work = self._idle_since is not None and self._claims.has_own_left()
+        is_last = reporter.attend(b"-") and (os.path.exists(self._job.trimmed) or self._has_all_started())
+        has_told_all = self._pool is not None and reporter.work.results_matter
+        is_urgent = is_troubled or leaves_work or (is_last and not has_told_all)
+        reporter.add(journal.Left(time.time(), is_troubled), "trouble" if is_urgent else "anything")
+        reporter.flush()
+        # Of a troubled element, only Slurm can tell the rest, once the job has ended.
+        reporter.tell(is_busy=False, free_memory=0 if is_troubled else self._manifest.placement.memory)
+        if reporter.turn:
+            reporter.end_turn()
+            reporter.add(journal.Exited(time.time()))
+            reporter.flush()
+
+    def _has_all_started(self) -> bool:
+        return os.path.exists(self._job.log(self._manifest.elements - 1))
 
     def _trim(self) -> None:
         """Cancel the array's pending elements, for which nothing is left."""
-        all_started = os.path.exists(self._job.log(self._manifest.elements - 1))
-        if self._manifest.executor == "slurm" and not all_started:
-            with self._logging_errors("cancel the surplus elements"):
-                if mark(self._job.trimmed):
-                    self._write(journal.Trimming(time.time()))
-                    node_client("slurm").cancel(JobRef(self._job_id, self._manifest.name), pending_only=True)
-
-    def _tell(self, news: str) -> None:
-        """Ring for whoever is moving the run on, or else wake the helper job if it cares."""
-        self._journal.ring()
-        if self._manifest.executor != "slurm" or self._lease.is_held():
-            return
-        # The helper job's own start condition covers whatever fails here.
-        with self._logging_errors("wake the helper job"), suppress(FileNotFoundError):
-            helper = read_record(self._run.pending_helper, PendingHelper)
-            rest = helper.pause - self._helper.silence(helper.sleep)
-            cares = _WAKE_LEVELS.index(news) >= _WAKE_LEVELS.index(helper.wake_on)
-            if cares and mark(self._run.job(helper.number).woken(helper.sleep)):
-                node_client("slurm").reschedule(helper.job, Start(delay=max(0, round(rest))))
-
-    @contextmanager
-    def _logging_errors(self, doing: str) -> Iterator[None]:
-        """Thousands of elements share the engine's log, so they add only what went wrong."""
-        try:
-            yield
-        except (HpcwdlError, OSError) as error:
-            with log.writing(self._run.log, f"element {self._job_id}_{self._index}"):
-                log.allow()
-                log.note(f"could not {doing}: {error}")
-
-    def _write(self, record: journal.AnyRecord) -> None:
-        """A finished shard is worth waiting for room on a full disk."""
-        deadline = time.monotonic() + timing.FULL_DISK_PATIENCE
-        while True:
-            try:
-                return self._journal.write(record)
-            except OSError as error:
-                hopeless = self._termination.requested or time.monotonic() > deadline
-                if hopeless or error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                time.sleep(timing.FULL_DISK_PAUSE)
+        if self._manifest.executor == "slurm" and not self._tried_trimming:
+            self._tried_trimming = True
+            with self._reporter.logging_errors("cancel the surplus elements"):
+                if not self._has_all_started() and mark(self._job.trimmed):
+                    self._reporter.add(journal.Trimming(time.time()))
+                    self._reporter.flush()
+                    job = JobRef(self._job_id, job_name() or self._manifest.name)
+                    node_client("slurm").cancel(job, pending_only=True)
 
 
 def main(run_path: str, token: str, number: str) -> int:

@@ -5,9 +5,14 @@ Under cgroups only the largest process dies. The job goes on, and its command ma
 
 import os
 import re
+import signal
+from collections.abc import Iterable
 from contextlib import suppress
 
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure
 from hpcwdl.store.files import read_bytes
+from hpcwdl.store.journal import Finished
 
 
 class OomCounter:
@@ -27,13 +32,39 @@ class OomCounter:
                     self._path = f"{root}{group}/memory.events"
         self._seen = self._read()
 
-    def rose(self) -> bool:
+    def new_kills(self) -> int:
         """Since the last call."""
-        before, self._seen = self._seen, self._read()
-        return self._seen > before
+        before, self._seen = self._seen, max(self._seen, self._read())
+        return self._seen - before
 
     def _read(self) -> int:
         with suppress(OSError):
             if self._path and (found := re.search(rb"^oom_kill (\d+)", read_bytes(self._path), re.MULTILINE)):
                 return int(found[1])
         return 0
+
+
+class MemoryKills:
+    """Finds the shard that a kill is due to. The kernel counts them only for the whole job."""
+
+    def __init__(self, counter: OomCounter | None = None) -> None:
+        self._counter = counter or OomCounter()
+        self._exposed: set[str] = set()  # the shards that were running at a kill
+        self._unexplained = 0
+        self.count = 0
+
+    def look(self, running: Iterable[str]) -> None:
+        if kills := self._counter.new_kills():
+            self.count, self._unexplained = self.count + kills, self._unexplained + kills
+            self._exposed.update(running)
+
+    def judge(self, shard: str, result: Finished, share: int | None) -> None:
+        """Mend the result of a shard that had `share` bytes, or with None the whole allocation."""
+        if shard not in self._exposed:
+            return
+        was_killed = result.killed or result.return_code == 128 + signal.SIGKILL
+        is_guilty = share is None or (result.failure is not None and result.peak_memory > share)
+        # Even exit code 0 clears no shard, since the killed process may have been part of a pipe.
+        if is_guilty or was_killed or self._unexplained > 0:
+            result.failure, result.is_suspect = Failure(ErrorType.OUT_OF_MEMORY, ""), not is_guilty
+        self._unexplained -= is_guilty or was_killed

@@ -18,12 +18,12 @@ class OwnMemory:
         """`forget` drops whatever is kept only to save time."""
         self._allowance = max(_LEAST, int(limit * _SHARE))
         self._forget = forget
-        self._at_start = _resident()
+        self._at_start = resident_memory()
         self._after_first: int | None = None
 
     def shrink(self) -> int:
         """Give memory back if much has been taken. Gives what is then in use."""
-        if (resident := _resident()) <= self._at_start + self._allowance:
+        if (resident := resident_memory()) <= self._at_start + self._allowance:
             return resident
         self._forget()
         gc.collect()
@@ -31,7 +31,7 @@ class OwnMemory:
             import ctypes
 
             ctypes.CDLL(None).malloc_trim(0)
-        return _resident()
+        return resident_memory()
 
     def has_grown(self) -> bool:
         """Call this after each shard. If so, the next is better off in a new element."""
@@ -42,7 +42,7 @@ class OwnMemory:
         return resident > self._after_first + self._allowance
 
 
-def _resident() -> int:
+def resident_memory() -> int:
     with suppress(OSError):
         return int(read_bytes("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return 0

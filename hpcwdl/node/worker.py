@@ -1,25 +1,29 @@
 """Carries out one attempt and says how it went."""
 
+import math
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 
+from msgspec.structs import replace
+
+from hpcwdl import timing
 from hpcwdl.attempt import Attempt, Command, Runner
 from hpcwdl.cache.recording import Recorder
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.masking import keeping_private, secrets_among
 from hpcwdl.model import Allocation, Failure
-from hpcwdl.node.oom import OomCounter
+from hpcwdl.node.full_disk import is_full, require_room, with_room
 from hpcwdl.node.own_memory import OwnMemory
+from hpcwdl.node.signals import Termination
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
-
-_NEARLY_FULL_BYTES = 1 << 20
 
 
 def load_runner(run: RunFolder, kind: str) -> Runner:
@@ -28,33 +32,45 @@ def load_runner(run: RunFolder, kind: str) -> Runner:
 
 
 class Worker:
-    """Runs an element's shards, one at a time."""
+    """Runs shards one at a time, in an allocation or a share of one."""
 
     def __init__(
-        self, run: RunFolder, launcher: Launcher, allocation: Allocation, stopped: Callable[[int], bool]
+        self, run: RunFolder, launcher: Launcher, allocation: Allocation, termination: Termination
     ) -> None:
-        """`stopped` says, given a command's exit code, whether the job is being stopped."""
-        self._stopped = stopped
+        self._termination = termination
+        self._deadline, self._is_overdue = math.inf, False
+        self._meanwhile: Callable[[], None] | None = None
         self._run = run
         self._launcher = launcher
         self._allocation = allocation
         self._runners: dict[str, Runner] = {}
-        self._oom = OomCounter()
         self._memory = OwnMemory(allocation.memory, self._forget)
         self._recorder = Recorder(run)
 
-    def carry_out(self, position: int, ticket: Ticket, folder: ShardFolder) -> Finished:
+    def carry_out(
+        self,
+        position: int,
+        ticket: Ticket,
+        folder: ShardFolder,
+        limit: int | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Finished:
+        """`limit` is its seconds, where the job has more. `meanwhile` is called while a command runs."""
         if ticket.shard.kind not in self._runners:
             # A failure here is the node's, and must end the element rather than fail shard after shard.
             self._runners[ticket.shard.kind] = load_runner(self._run, ticket.shard.kind)
-        result = Finished(0, position)
+        result, allocation = Finished(0, position), self._allocation
+        self._deadline, self._is_overdue, self._meanwhile = math.inf, False, meanwhile
+        if limit:
+            self._deadline = time.monotonic() + limit + timing.LIMIT_GRACE
+            allocation = replace(allocation, end_time=int(time.time()) + limit, time_limit=limit)
         try:
-            self._attempt(ticket, folder, result)
+            self._attempt(ticket, folder, allocation, result)
         except ShardError as error:
-            result.failure = Failure(error.error_type, str(error) + _disk_note(folder))
+            result.failure = self._minding_the_disk(Failure(error.error_type, str(error)), result, folder)
         except OSError as error:
             kind = ErrorType.OUTPUT if result.duration >= 0 else ErrorType.INPUT
-            result.failure = Failure(kind, f"{error}{_disk_note(folder)}")
+            result.failure = self._minding_the_disk(Failure(kind, str(error)), result, folder)
         except MemoryError:
             result.failure = Failure(ErrorType.OUT_OF_MEMORY, "")
         except Exception as error:
@@ -62,9 +78,9 @@ class Worker:
             if not isinstance(error, HpcwdlError):
                 sys.excepthook(type(error), error, error.__traceback__)
             result.failure = Failure(ErrorType.EVALUATION, f"{type(error).__name__}: {error}")
-        if self._oom.rose():
-            result.failure = Failure(ErrorType.OUT_OF_MEMORY, "")
         result.killed = result.failure is not None and result.return_code == 128 + signal.SIGKILL
+        if self._is_overdue:
+            result.failure, result.killed = Failure(ErrorType.TIMEOUT, ""), False
         result.time = time.time()
         return result
 
@@ -77,22 +93,42 @@ class Worker:
             return self._launcher.execute(command).exit_code
         self._memory.shrink()
         started = time.monotonic()
-        finished = self._launcher.execute(command)
+        finished = self._launcher.execute(replace(command, must_stop=lambda: self._must_stop(command)))
         result.return_code = finished.exit_code
         result.duration = round(max(result.duration, 0) + time.monotonic() - started, 3)
         result.peak_memory = max(result.peak_memory, finished.peak_memory)
         result.cpu_seconds = round(result.cpu_seconds + finished.cpu_seconds, 3)
-        if self._stopped(finished.exit_code):
+        if self._is_overdue or self._termination.explains(finished.exit_code):
             # Even after exit code 0 its outputs may be cut short, so none is read or delivered.
             raise ShardError(ErrorType.CANCELLED, "the job was stopped")
         return finished.exit_code
+
+    def _must_stop(self, command: Command) -> bool:
+        if self._meanwhile:
+            self._meanwhile()
+        if time.monotonic() > self._deadline:
+            self._is_overdue = True
+            self._launcher.interrupt()
+        return command.must_stop is not None and command.must_stop()
+
+    def _minding_the_disk(self, failure: Failure, result: Finished, folder: ShardFolder) -> Failure:
+        """A full disk also swallows the message that would have said so."""
+        if self._termination.requested or not is_full(folder.path, try_it=result.duration < 0):
+            return failure
+        reason = f"{failure.reason}; the run folder's disk is full, so free some space and resubmit"
+        if result.duration >= 0:
+            return Failure(failure.error_type, reason)
+        # No command ran, so it is the cluster's failure, and the next attempt should find room.
+        with suppress(OSError):
+            with_room(lambda: require_room(folder.path), lambda: self._termination.requested)
+        return Failure(ErrorType.LOST, reason)
 
     def _forget(self) -> None:
         for runner in self._runners.values():
             runner.forget()
 
-    def _attempt(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
-        shard, allocation = ticket.shard, self._allocation
+    def _attempt(self, ticket: Ticket, folder: ShardFolder, allocation: Allocation, result: Finished) -> None:
+        shard = ticket.shard
         variables = {
             "HPCWDL_CPU": str(allocation.cpu),
             "HPCWDL_MEMORY": str(allocation.memory),
@@ -122,13 +158,3 @@ class Worker:
                 result.outputs = attempt.outputs
         result.output_paths = [path.removeprefix(f"{folder.path}/") for path in attempt.output_paths]
         self._recorder.end(ticket, folder, result)
-
-
-def _disk_note(folder: ShardFolder) -> str:
-    """A full disk also swallows the message that would have said so."""
-    try:
-        disk = os.statvfs(folder.path)
-    except OSError:
-        return ""
-    full = disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES or (disk.f_files and not disk.f_favail)
-    return "; the run folder's disk is full, so free some space and resubmit" if full else ""

@@ -17,6 +17,7 @@ _QUOTED_CHARACTERS = 500
 
 def explain(ending: Ending, memory: int, time: int | None, node: str = "") -> Failure:
     where = f" on {node}" if node else ""
+    detail = f" ({ending.detail})" if ending.detail else ""
     match ending.cause:
         case ErrorType.OUT_OF_MEMORY:
             more = f"{math.ceil(2 * memory / GIB)}G" if 2 * memory >= GIB else f"{2 * memory // MIB}M"
@@ -29,11 +30,10 @@ def explain(ending: Ending, memory: int, time: int | None, node: str = "") -> Fa
         case ErrorType.PREEMPTED:
             reason = "was preempted by a job of higher priority; resubmit, perhaps with another --partition"
         case ErrorType.NODE_FAILURE:
-            reason = f"its node{f' {node}' if node else ''} failed; resubmit to run it again"
+            reason = f"its node{f' {node}' if node else ''} failed{detail}; resubmit to run it again"
         case ErrorType.CANCELLED:
             reason = "its job was cancelled; resubmit to run it again"
         case _:
-            detail = f" ({ending.detail})" if ending.detail else ""
             reason = f"its job{where} ended without a result{detail}; resubmit to run it again"
     return Failure(ending.cause or ErrorType.LOST, reason)
 

@@ -48,6 +48,15 @@ def element_identity(executor: str) -> tuple[str, int, int]:
     return job_id, int(env.get("SLURM_ARRAY_TASK_ID", 0)), int(env.get("SLURM_RESTART_COUNT", 0))
 
 
+def node_name(env: Mapping[str, str] = os.environ) -> str:
+    return env.get("SLURMD_NODENAME") or os.uname().nodename
+
+
+def job_name() -> str | None:
+    """As it is now, which may not be as it was submitted."""
+    return os.environ.get("SLURM_JOB_NAME")
+
+
 def read_allocation(executor: str, placement: Placement) -> Allocation:
     env = os.environ
     if executor == "local":
@@ -69,6 +78,7 @@ def from_scontrol(text: str, fallback: Allocation) -> Allocation:
     cpu = re.search(r"^ +NumNodes=\S+ NumCPUs=(\d+)", text, re.MULTILINE)
     share = re.search(r"^ +Nodes=\S+ CPU_IDs=\S+ Mem=(\d+) GRES=(\S*)", text, re.MULTILINE)
     end = re.search(r"^ +StartTime=(\d+) EndTime=(\d+) ", text, re.MULTILINE)
+    age = re.search(r"^ +RunTime=(\d\d):(\d\d):(\d\d) ", text, re.MULTILINE)
     if not (cpu and share):
         return fallback
     gpu_ids = _gpu_indexes(share[2])
@@ -80,6 +90,7 @@ def from_scontrol(text: str, fallback: Allocation) -> Allocation:
         gpu_ids=fallback.gpu_ids if len(fallback.gpu_ids) == len(gpu_ids) else gpu_ids,
         end_time=int(end[2]) if end else None,
         time_limit=int(end[2]) - int(end[1]) if end else None,
+        age=3600 * int(age[1]) + 60 * int(age[2]) + int(age[3]) if age else 0,
         node=fallback.node,
         partition=fallback.partition,
     )
@@ -102,7 +113,7 @@ def from_variables(env: Mapping[str, str], placement: Placement) -> Allocation:
         source="environment" if granted else "request",
         gpu_ids=visible if len(visible) == gpus else tuple(map(str, range(gpus))),
         end_time=number("SLURM_JOB_END_TIME") or None,
-        node=env.get("SLURMD_NODENAME") or os.uname().nodename,
+        node=node_name(env),
         partition=env.get("SLURM_JOB_PARTITION") or placement.partition,
     )
 

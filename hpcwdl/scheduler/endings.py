@@ -25,6 +25,7 @@ _STOPPED_FOR = {
     "DUE TO JOB REQUEUE": ErrorType.PREEMPTED,
     "DUE TO NODE FAILURE": ErrorType.NODE_FAILURE,
 }
+_PROLOG = re.compile(r"^Error running slurm prolog.*", re.MULTILINE)
 _MEMORY = re.compile(
     r"error: ((?:(?:Job|Step)\S* \S+ |StepId=\S+ )exceeded (?:virtual )?memory limit.*"
     r"|Exceeded (?:job|step) memory limit|Detected \d+ oom.kill event.*)"
@@ -41,6 +42,8 @@ def state_ending(state: str, code: int, signal: int) -> Ending:
 
 
 def read_ending(log_text: str) -> Ending | None:
+    if prolog := _PROLOG.search(log_text):
+        return Ending(ErrorType.NODE_FAILURE, prolog[0])
     stops = _STOPPED.findall(log_text)
     for words, cause in _STOPPED_FOR.items():
         if stops and words in stops[-1]:

@@ -72,7 +72,7 @@ class LocalScheduler:
         machine = self._machine
         gpus = (("", len(machine.gpu_ids)),) if machine.gpu_ids else ()
         shape = NodeShape(machine.cpu, machine.memory // MIB * MIB, gpus)
-        partition = Partition("local", (shape,), default=True)
+        partition = Partition("local", (shape,), default=True, nodes=1)
         return Cluster("local", (partition,), MAX_ARRAY_SIZE)
 
     def directives(self, job: Job) -> list[str]:
@@ -127,6 +127,12 @@ class LocalScheduler:
         return False
 
     def requeue(self, job: JobRef) -> bool:
+        return False
+
+    def jobs_within(self, folder: str) -> list[JobRef]:
+        return []
+
+    def is_node_out(self, node: str) -> bool:
         return False
 
     def has_news(self) -> bool:

@@ -34,6 +34,7 @@ class JobFolder:
         # These two tell an element that is just starting to leave at once. The ledger has the job's phase.
         self.trimmed = f"{path}/trimmed"  # hpcwdl is cancelling its pending elements
         self.closed = f"{path}/closed"  # nobody reads its journals any more
+        self.attendance = f"{path}/attendance"  # + for each element that began, and - for each that left
         self.relieved = f"{path}/relieved"  # another job follows this helper job; its script looks for this
 
     def log(self, index: int) -> str:
@@ -41,6 +42,9 @@ class JobFolder:
 
     def journal(self, element: str) -> str:
         return f"{self.path}/{element}.journal"
+
+    def bad_node(self, node: str) -> str:
+        return f"{self.path}/bad-{plain_name(node)}"
 
     def woken(self, sleep: str) -> str:
         return f"{self.path}/woken-{sleep}"
@@ -75,6 +79,8 @@ class RunFolder:
         self.lease = f"{self.state}/lease"
         self.bell = f"{self.state}/bell"
         self.pending_helper = f"{self.state}/sleeper.json"
+        self.waiting_work = f"{self.state}/waiting.json"
+        self.turn_taken = f"{self.state}/turn-taken"  # by the one element that is about to take the lease
         self.driver_log = f"{self.state}/background.log"
         self.submission = f"{self.state}/submission.json"
         self.seen = f"{self.state}/seen.jsonl"

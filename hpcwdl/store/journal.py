@@ -8,15 +8,18 @@ import os
 import msgspec
 from msgspec import Struct, field
 
-from hpcwdl import log
+from hpcwdl import log, timing
+from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Json
+from hpcwdl.store.appending import APPEND, append, append_to
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import JobFolder, RunFolder
 from hpcwdl.store.stamps import Stamp
 from hpcwdl.store.values import digest
 
 _SUFFIX = ".journal"
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+_NODE_FAULTS = (ErrorType.CONTAINER, ErrorType.NODE_FAILURE, ErrorType.COMMAND_FAILED)
+_KILLS = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT, ErrorType.CANCELLED, ErrorType.LOST)
 
 
 class Record(Struct, omit_defaults=True):
@@ -36,9 +39,11 @@ class Allocated(Record, tag="Allocated"):
 
 
 class Started(Record, tag="Started"):
-    """It has claimed the ticket at this position of its queue."""
+    """It has claimed the ticket at this position of a queue. Shards that it starts together have one time."""
 
     position: int
+    queue: int | None = None  # None is its array's own
+    share: Allocation | None = None  # None is the whole allocation
 
 
 class Fingerprint(Struct, omit_defaults=True):
@@ -66,6 +71,8 @@ class Finished(Record, tag="Finished"):
     peak_memory: int = 0
     cpu_seconds: float = 0
     killed: bool = False  # by a signal whose sender only the scheduler can name
+    is_suspect: bool = False  # of a memory kill, which may as well have been a neighbour's doing
+    queue: int | None = None  # as in Started
     output_paths: list[str] = []  # relative to the shard's folder where they lie in it
     fingerprint: Fingerprint | None = field(default=None, name="basis")
     output_stamps: dict[str, Stamp] = {}  # by path as above, or by URL
@@ -73,6 +80,17 @@ class Finished(Record, tag="Finished"):
     # See cache.format_1.
     format_1_fingerprint: dict[str, str] = field(default={}, name="fingerprint")
     format_1_output_stamp: str = field(default="", name="output_stamp")
+
+    @property
+    def is_node_fault(self) -> bool:
+        """Its scratch folder, container or modules could not be had, so no command ran."""
+        return self.failure is not None and self.duration < 0 and self.failure.error_type in _NODE_FAULTS
+
+    @property
+    def is_quick_failure(self) -> bool:
+        """As a shard fails on a node that lacks a mount or a library, or with a typo in its command."""
+        by_itself = self.failure is not None and self.failure.error_type not in _KILLS and not self.killed
+        return by_itself and self.duration < timing.QUICK_FAILURE
 
 
 class Idle(Record, tag="Idle"):
@@ -84,13 +102,18 @@ class Trimming(Record, tag="Trimming"):
 
 
 class Left(Record, tag="Left"):
-    """The element's last record."""
+    """It runs no more shards."""
 
     troubled: bool = False  # by a signal; the scheduler has more to say
 
 
-AnyRecord = Began | Allocated | Started | Finished | Idle | Trimming | Left
+class Exited(Record, tag="Exited"):
+    """It has moved the run on after leaving, which took until now."""
+
+
+AnyRecord = Began | Allocated | Started | Finished | Idle | Trimming | Left | Exited
 _decode = msgspec.json.Decoder(AnyRecord).decode
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 def element_name(job_id: str, index: int, restart: int) -> str:
@@ -147,24 +170,19 @@ class Journal:
     """An element's way to add to its journal."""
 
     def __init__(self, run: RunFolder, job: int, element: str) -> None:
-        self._file = os.open(run.job(job).journal(element), _APPEND, 0o666)
+        self._file = os.open(run.job(job).journal(element), APPEND, 0o666)
         self._bell = run.bell
         self._ring = f"{job} {element}\n".encode()
         self._torn = False
 
-    def write(self, record: AnyRecord) -> None:
-        line = b"\n" * self._torn + msgspec.json.encode(record) + b"\n"
+    def write(self, *records: AnyRecord) -> None:
+        lines = b"\n" * self._torn + _encode_lines(records)
         self._torn = True
-        while line:
-            line = line[os.write(self._file, line) :]
-        # Any close makes an NFS client send what it holds.
-        os.close(os.dup(self._file))
+        append(self._file, lines)
         self._torn = False
 
-    def ring(self) -> None:
+    def ring(self) -> int:
+        """Returns the bell's offset after the ring."""
         with log.tolerating("ring the bell", OSError):
-            bell = os.open(self._bell, _APPEND, 0o666)
-            try:
-                os.write(bell, self._ring)
-            finally:
-                os.close(bell)
+            return append_to(self._bell, self._ring)
+        return 0

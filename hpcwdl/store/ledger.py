@@ -19,7 +19,7 @@ from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store.files import Damaged, read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Ticket, Tries
+from hpcwdl.store.queue import QueueKind, Ticket, Tries
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 
@@ -36,11 +36,18 @@ class Settled(Event, tag="Settled"):
 
 
 class QueueOpened(Event, tag="QueueOpened"):
-    """Attempts with this placement wait in a new queue."""
+    """Attempts of this kind wait in a new queue."""
 
     queue: int
     placement: Placement
-    alone: bool = False  # each element runs one shard
+    alone: bool = False
+    movable: bool = False
+    timed: bool = False
+    avoid: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> QueueKind:
+        return QueueKind(self.placement, self.alone, self.movable, self.timed, self.avoid)
 
 
 class Queued(Event, tag="Queued"):
@@ -73,12 +80,21 @@ class Submitting(JobEvent, tag="Submitting"):
     max_parallel: int | None = None
     home: int = 0
     booted: int = 0  # as in Cluster; if that differs later, the controller may have lost the job
+    slots: int = 1  # shards of its queue that one element runs at once
+    avoids_nodes: bool = False
+    in_reserve: bool = False  # a helper job that comes by a timer, in case the pending one cannot start
 
 
 class Submitted(JobEvent, tag="Submitted"):
     """The scheduler has taken a job."""
 
     id: str
+
+
+class Renamed(JobEvent, tag="Renamed"):
+    """A person or the site has given a job another name."""
+
+    name: str
 
 
 class Trimmed(JobEvent, tag="Trimmed"):
@@ -117,12 +133,41 @@ class HelperLeft(JobEvent, tag="Rested"):
     progress: int = 0  # as in RunState
 
 
+class QuickFailure(Struct, frozen=True):
+    """A failure that may be its node's fault."""
+
+    key: str
+    call: str
+    node: str
+    started: float  # on that node's clock
+    tries: Tries
+
+
 class Judged(Event, tag="Judged"):
     """An attempt does not count, whatever it reports later. A retry or a Failed comes with it."""
 
     queue: int
     position: int
     failure: Failure | None = None  # None where it never started, or was killed for a neighbour's sake
+    quick: QuickFailure | None = None
+
+
+class Suspected(Event, tag="Suspected"):
+    """A call's shards fail on this node in a way that may be the node's fault."""
+
+    call: str
+    node: str
+
+
+class Excused(Event, tag="Excused"):
+    """Arrays avoid no node for now, since no other is to be had."""
+
+
+class Paused(Event, tag="Paused"):
+    """A call fails wherever it runs, so no more of its shards start until the run is resubmitted."""
+
+    call: str
+    reason: str
 
 
 class Failed(Event, tag="Failed"):
@@ -250,6 +295,10 @@ AnyEvent = (
     | Halted
     | Submitting
     | Submitted
+    | Renamed
+    | Suspected
+    | Excused
+    | Paused
     | Noticed
     | Closed
     | Trimmed

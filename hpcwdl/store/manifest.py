@@ -1,4 +1,4 @@
-"""What the engine tells elements: each array's manifest, and how to wake the helper job."""
+"""What the engine tells elements: each array's manifest, the work that waits, and how to wake the helper job."""
 
 from typing import Literal
 
@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from hpcwdl.model import NodeSettings
 from hpcwdl.scheduler.protocol import JobRef, Placement
+from hpcwdl.store.queue import QueueKind
 
 WakeOn = Literal["anything", "results", "trouble"]
 
@@ -19,8 +20,37 @@ class Manifest(Struct, omit_defaults=True):
     start: int  # the first position that was free at submission
     home: int  # element i tries position home + i first
     elements: int
-    placement: Placement
+    placement: Placement  # what each element asked for
     settings: NodeSettings
+    kind: QueueKind | None = None  # of its queue. Format 1 has none, and its shards have the same placement
+    whole_node: bool = False
+    most_shards: int | None = None  # at once, in one element
+    epoch: int = 0
+    may_submit: bool = False
+    leaves_bad_nodes: bool = False  # once one element has given up on a node, later ones there claim nothing
+
+
+class WaitingQueue(Struct, omit_defaults=True):
+    """A queue whose shards an element of another may take."""
+
+    number: int
+    kind: QueueKind
+    start: int
+    end: int  # what follows is said of the shards before this position
+    limit: int | None  # the seconds that a shard would have in a job of its own
+    is_quick: bool = False  # going by the shards of the same calls that have finished
+
+
+class WaitingWork(Struct, omit_defaults=True):
+    """The run as the engine last saw it. It may be out of date, so nothing but speed rests on it."""
+
+    epoch: int = 0
+    heard: int = 0  # how much of the bell the engine has acted on
+    queues: list[WaitingQueue] = []
+    results_matter: bool = False  # a success may call for a new submission
+    elements: int = 1  # that are pending or running
+    engine_memory: int = 0  # that an element must have free to move the run on; 0 if that is not known
+    has_ended: bool = False
 
 
 class PendingHelper(Struct):

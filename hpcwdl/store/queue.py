@@ -5,6 +5,7 @@ belongs to whoever makes its shard's folder. So that elements need not search fo
 a counter that they draw numbers from by appending a byte. NFS may hand out a number twice, which is harmless.
 """
 
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -15,10 +16,34 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcwdl.model import Image, Request, Shard
-from hpcwdl.store.files import mark, read_bytes
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.store.appending import APPEND, append
+from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 
 BATCH_SIZE = 1000
+
+
+class QueueKind(Struct, frozen=True, omit_defaults=True):
+    """What the attempts of one queue have in common."""
+
+    placement: Placement
+    alone: bool = False  # each element runs one shard
+    movable: bool = False  # the task left the partition, account, QOS and constraint to the site
+    timed: bool = False  # the task itself says how long it may take
+    avoid: tuple[str, ...] = ()  # nodes on which they have failed
+
+    def may_host(self, guest: "QueueKind") -> bool:
+        """Whether an element of this queue may take the other's shards, their size and time aside."""
+        own, other = self.placement, guest.placement
+        if self.alone or guest.alone or other.tmp > own.tmp or other.gpu_type not in (None, own.gpu_type):
+            return False
+        is_ordinary = not (own.preemptible or own.gpus or other.gpus)
+        return _terms(own) == _terms(other) or (self.movable and guest.movable and is_ordinary)
+
+
+def _terms(placement: Placement) -> tuple[object, ...]:
+    return placement.partition, placement.account, placement.qos, placement.constraint, placement.options
 
 
 class Tries(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +54,7 @@ class Tries(Struct, frozen=True, omit_defaults=True):
     own: int = 0
     cluster: int = 0
     preempted: int = 0
+    avoid: tuple[str, ...] = ()  # nodes where it failed, and got a free try elsewhere
     # What `resubmit` asked for, in place of the task's own request.
     memory: int | None = None
     time: int | None = None
@@ -77,35 +103,23 @@ class Queue:
             self._loaded = (batch, read_bytes(self.batch_path(batch)).split(b"\n"))
         return _decode_ticket(self._loaded[1][position - batch.start])
 
-    def draw(self, batch: range) -> int:
-        """The next position to try; past the batch's end once all are drawn."""
-        counter = os.open(f"{self.batch_path(batch)}.drawn", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        try:
-            os.write(counter, b".")
-            return batch.start + os.lseek(counter, 0, os.SEEK_CUR) - 1
-        finally:
-            os.close(counter)
-
     def drawn(self, batch: range) -> range:
         """The positions that no element will try again."""
         with suppress(FileNotFoundError):
             return batch[: len(read_bytes(f"{self.batch_path(batch)}.drawn"))]
         return batch[:0]
 
-    def dismiss(self, end: int) -> None:
-        """Tell lingering elements that nothing will follow position `end` soon."""
-        mark(f"{self.path}/rest.{end}")
-
 
 class Claimer:
-    """An element's view of its queue."""
+    """An element's view of one queue. After an OSError, a call may be repeated."""
 
     def __init__(self, run: RunFolder, number: int, start: int) -> None:
         self._run = run
         self._queue = Queue(run, number)
         self._batches: list[range] = []
         self._position = start  # no ticket before it is worth trying
-        self.dismissed = False
+        self._is_drawn = False  # that position is ours to try
+        self._counter: tuple[range, int] | None = None  # stays open, which spares a file server two requests
         self._look()
 
     def claim(self, position: int) -> tuple[int, Ticket] | None:
@@ -113,26 +127,53 @@ class Claimer:
         if batch is None:
             return None
         ticket = self._queue.ticket(batch, position)
-        try:
-            os.mkdir(self._run.shard(ticket.folder).path)
-        except FileExistsError:
-            return None
-        return position, ticket
+        return (position, ticket) if claim_folder(self._run, ticket.folder) else None
 
-    def claim_next(self) -> tuple[int, Ticket] | None:
-        while batch := _find_batch(self._batches, self._position) or self._look():
-            self._position = min(self._queue.draw(batch), batch.stop)
-            if self._position < batch.stop and (claimed := self.claim(self._position)):
+    def claim_next(self, end: float = math.inf) -> tuple[int, Ticket] | None:
+        """Of the batches before `end`."""
+        while self._position < end and (batch := self._current_batch()):
+            if not self._is_drawn:
+                self._position, self._is_drawn = min(self._draw(batch), batch.stop), True
+            claimed = self.claim(self._position) if self._position < batch.stop else None
+            self._is_drawn = False
+            if claimed:
                 return claimed
         return None
 
+    def upcoming(self) -> Ticket | None:
+        """The ticket that is likely to be drawn next. None if all have been."""
+        while batch := self._current_batch():
+            self._position = batch.start + len(self._queue.drawn(batch))
+            if self._position < batch.stop:
+                return self._queue.ticket(batch, self._position)
+        return None
+
+    def _draw(self, batch: range) -> int:
+        """The next position to try; past the batch's end once all are drawn."""
+        if self._counter and self._counter[0] != batch:
+            os.close(self._counter[1])
+            self._counter = None
+        if self._counter is None:
+            self._counter = batch, os.open(f"{self._queue.batch_path(batch)}.drawn", APPEND, 0o666)
+        return batch.start + append(self._counter[1], b".") - 1
+
+    def _current_batch(self) -> range | None:
+        return _find_batch(self._batches, self._position) or self._look()
+
     def _look(self) -> range | None:
         # A listing, unlike a look-up by name, makes an NFS client drop what it remembers of the folder.
-        names = os.listdir(self._queue.path)
-        bounds = (name.partition("-") for name in names if "." not in name)
+        bounds = (name.partition("-") for name in os.listdir(self._queue.path) if "." not in name)
         self._batches = sorted((range(int(a), int(b)) for a, _, b in bounds), key=lambda batch: batch.start)
-        self.dismissed = not self._batches or f"rest.{self._batches[-1].stop}" in names
         return _find_batch(self._batches, self._position)
+
+
+def claim_folder(run: RunFolder, name: str) -> bool:
+    """True for the one process that may decide what becomes of an attempt."""
+    try:
+        os.mkdir(run.shard(name).path)
+    except FileExistsError:
+        return False
+    return True
 
 
 def _find_batch(batches: Sequence[range], position: int) -> range | None:

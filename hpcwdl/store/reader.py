@@ -88,8 +88,7 @@ class RunReader:
         records, offset = journal.read_records(self.run.job(job.number), name, known.offset if known else 0)
         if not (records and self.state.add_reports(job, name, records, offset)):
             return False
-        if isinstance(records[-1], journal.Left):
-            self.departures.append(records[-1])
+        self.departures += [record for record in records[-2:] if isinstance(record, journal.Left)]
         return True
 
     def queue(self, number: int) -> Queue:

@@ -9,10 +9,11 @@ from typing import Literal
 from msgspec import Struct, field
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.model import Failure, Json
+from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.queue import Ticket, Tries
+from hpcwdl.store.node_records import NodeRecords
+from hpcwdl.store.queue import QueueKind, Ticket, Tries
 from hpcwdl.store.tracked_jobs import ElementState, Notice, Phase, TrackedJob
 
 NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
@@ -31,6 +32,7 @@ class OpenAttempt(Struct, array_like=True, gc=False):
     element: str = ""
     started: float = 0  # on its node's clock
     finished: journal.Finished | None = None
+    share: Allocation | None = None  # None is its element's whole allocation
 
 
 class Success(Struct, array_like=True, gc=False):
@@ -51,8 +53,8 @@ class QueueState(Struct):
     """The open attempts that share one placement."""
 
     number: int
-    placement: Placement
-    alone: bool
+    kind: QueueKind
+    calls: set[str] = set()  # that have had shards in it
     bounds: list[int] = []  # where each batch ends
     waiting: dict[int, OpenAttempt] = {}
     started: dict[int, OpenAttempt] = {}
@@ -60,6 +62,10 @@ class QueueState(Struct):
     failed_arrays: int = 0  # in a row, whose elements died before they started any shard
     homes_end: int = 0  # after the last position that some element tries first
     submissions: list[float] = []  # the times of the last few arrays
+
+    @property
+    def placement(self) -> Placement:
+        return self.kind.placement
 
     @property
     def end(self) -> int:
@@ -77,6 +83,10 @@ class CallCounts(Struct):
     reused: int = 0
     retries: int = 0
     seconds: float = 0  # taken by those that succeeded, here or in the run that they came from
+    longest: float = 0  # of those that succeeded here
+    quick_failures: int = 0
+    paused: bool = False
+    was_paused: bool = False  # a user who resubmits after that wants every shard to be tried
 
 
 class HelperCounts(Struct):
@@ -122,7 +132,7 @@ class RunState(Struct):
     unjudged: set[tuple[int, int]] = set()  # open attempts whose element reported a failure
     failed: dict[str, ledger.Failed] = {}
     faults: list[str] = []
-    node_failures: dict[str, dict[int, float]] = {}  # when each array last lost an element there
+    nodes: NodeRecords = field(default_factory=NodeRecords)
     cancels: dict[Literal["element", "array", "helper"], float] = {}  # when a person last cancelled one
     helpers: HelperCounts = field(default_factory=HelperCounts)
     repairs: Repairs = field(default_factory=Repairs)
@@ -140,6 +150,17 @@ class RunState(Struct):
     def queue_of(self, job: TrackedJob) -> QueueState:
         assert job.intent.queue is not None
         return self.queues[job.intent.queue]
+
+    def element_of(self, attempt: OpenAttempt) -> ElementState | None:
+        job = self.jobs.get(attempt.job)
+        return job.elements[attempt.element] if job else None
+
+    def node_of(self, attempt: OpenAttempt) -> str:
+        return element.node if (element := self.element_of(attempt)) else ""
+
+    @property
+    def has_idle_element(self) -> bool:
+        return any(element.idle for job in self.arrays() for element in job.alive().values())
 
     @property
     def is_behind(self) -> bool:
@@ -170,6 +191,7 @@ class RunState(Struct):
         for position, ticket in enumerate(tickets, event.first):
             key, call = ticket.shard.key, ticket.shard.call
             self._supersede(key, call)
+            queue.calls.add(call)
             queue.waiting[position] = OpenAttempt(
                 key, call, ticket.digest, ticket.tries.serial, ticket.folder
             )
@@ -182,13 +204,23 @@ class RunState(Struct):
             case ledger.Settled():
                 self.cluster = event
             case ledger.QueueOpened():
-                self.queues[event.queue] = QueueState(event.queue, event.placement, event.alone)
+                self.queues[event.queue] = QueueState(event.queue, event.kind)
             case ledger.Halted():
                 self.queues[event.queue].halted = event.failure
                 if event.failure.error_type is ErrorType.CANCELLED:
                     self.cancels["array"] = entry.clock
             case ledger.Judged():
                 self._drop(event.queue, event.position)
+                if event.quick:
+                    self.calls[event.quick.call].quick_failures += 1
+                    self.nodes.add_failure(event.quick, event.queue, event.position)
+            case ledger.Suspected():
+                self.nodes.add_suspect(event, entry.clock)
+            case ledger.Excused():
+                self.nodes.excused_at = entry.clock
+            case ledger.Paused():
+                self.calls[event.call].paused = self.calls[event.call].was_paused = True
+                self.faults.append(event.reason)
             case ledger.Failed():
                 self._supersede(event.shard.key, event.shard.call)
                 self.failed[event.shard.key] = event
@@ -217,12 +249,14 @@ class RunState(Struct):
     def _apply_to_job(self, job: TrackedJob, event: ledger.JobEvent, now: float) -> None:
         match event:
             case ledger.Submitted():
-                job.id = event.id
+                job.id, job.submitted = event.id, now
                 job.enter(Phase.QUEUED, now, Phase.SUBMITTING)
                 if job.intent.queue is not None:
                     queue = self.queue_of(job)
                     queue.homes_end = max(queue.homes_end, job.intent.home + job.intent.elements)
                     queue.submissions = [*queue.submissions, now][-_ARRAYS_REMEMBERED:]
+            case ledger.Renamed():
+                job.renamed = event.name
             case ledger.PartlyCancelled():
                 job.enter(Phase.PARTLY_CANCELLED, now, Phase.QUEUED)
             case ledger.Trimmed():
@@ -235,7 +269,7 @@ class RunState(Struct):
                 job.notices[event.element] = Notice(now, event.ending, event.node)
                 cause = event.ending and event.ending.cause
                 if event.node and cause in NODE_FAULTS:
-                    self.node_failures.setdefault(event.node, {})[event.job] = now
+                    self.nodes.lost_elements.setdefault(event.node, {})[event.job] = now
                 if cause is ErrorType.CANCELLED and event.at_work:
                     self.cancels["element"] = now
             case ledger.Closed():
@@ -304,6 +338,7 @@ class RunState(Struct):
         """Only the latest word on a shard counts."""
         counts = self.calls.get(call) or self.calls.setdefault(call, CallCounts())
         self.repairs.redo.pop(key, None)
+        self.failed.pop(key, None)
         if key in self.open:
             self._drop(*self.open[key])
         if success := self.successes.pop(key, None):
@@ -330,7 +365,9 @@ class RunState(Struct):
                 job.enter(Phase.CLOSED, now)
         self.epoch, self.opened = self.epoch + 1, now
         self.outcome = self.ended = self.stopped = None
-        self.faults, self.node_failures, self.cancels, self.helpers = [], {}, {}, HelperCounts()
+        self.faults, self.nodes, self.cancels, self.helpers = [], NodeRecords(), {}, HelperCounts()
+        for call in self.calls.values():
+            call.quick_failures, call.paused = 0, False
         repairs = self.repairs
         repairs.plans += 1
         repairs.gone.clear()
@@ -350,21 +387,24 @@ class RunState(Struct):
 
     def add_reports(self, job: TrackedJob, name: str, records: list[journal.AnyRecord], offset: int) -> bool:
         """What an element wrote, up to `offset`. False if it must wait: it tells of a batch not read yet."""
-        queue = self.queue_of(job)
-        if any(isinstance(record, journal.Started) and record.position >= queue.end for record in records):
-            return False
+        for record in records:
+            if isinstance(record, journal.Started):
+                queue = self._queue_in(record, job)
+                if queue is None or record.position >= queue.end:
+                    return False
         element = job.elements.setdefault(name, ElementState())
         job.bytes_read, element.offset = job.bytes_read + offset - element.offset, offset
         for record in records:
             match record:
-                case journal.Started():
-                    element.idle = False
+                case journal.Started() if queue := self._queue_in(record, job):
+                    element.idle, element.first_started = False, element.first_started or record.time
                     element.shards += 1
                     if attempt := queue.waiting.pop(record.position, None):
                         attempt.job, attempt.element, attempt.started = job.number, name, record.time
+                        attempt.share = record.share
                         queue.started[record.position] = attempt
-                case journal.Finished():
-                    self._finish(queue, record)
+                case journal.Finished() if queue := self._queue_in(record, job):
+                    self._finish(queue, record, element.node)
                 case journal.Allocated():
                     element.allocation = record.allocation
                 case journal.Idle():
@@ -376,7 +416,10 @@ class RunState(Struct):
                     element.left = record
         return True
 
-    def _finish(self, queue: QueueState, record: journal.Finished) -> None:
+    def _queue_in(self, record: journal.Started | journal.Finished, job: TrackedJob) -> QueueState | None:
+        return self.queue_of(job) if record.queue is None else self.queues.get(record.queue)
+
+    def _finish(self, queue: QueueState, record: journal.Finished, node: str) -> None:
         if record.failure is None:
             if done := self._drop(queue.number, record.position):
                 success = Success(
@@ -384,8 +427,10 @@ class RunState(Struct):
                 )
                 success.finished = record if done.key in self.repairs.remaking else None
                 self.successes[done.key] = success
-                self.calls[done.call].succeeded += 1
-                self.calls[done.call].seconds += record.time - (done.started or record.time)
+                call, seconds = self.calls[done.call], record.time - (done.started or record.time)
+                call.succeeded, call.seconds = call.succeeded + 1, call.seconds + seconds
+                call.longest = max(call.longest, seconds)
+                self.nodes.add_success(done.call, node, done.started)
         elif attempt := queue.started.get(record.position):
             attempt.finished = record
             self.unjudged.add((queue.number, record.position))

@@ -23,9 +23,14 @@ class ElementState(Struct):
     offset: int = 0
     allocation: Allocation | None = None
     shards: int = 0
+    first_started: float = 0  # on its node's clock
     idle: bool = False
     trimmed: bool = False  # it cancelled its array's pending elements
     left: journal.Left | None = None
+
+    @property
+    def node(self) -> str:
+        return self.allocation.node if self.allocation else ""
 
 
 class Phase(Enum):
@@ -48,6 +53,8 @@ class TrackedJob(Struct):
     since: float  # when it entered its phase
     phase: Phase = Phase.SUBMITTING
     id: str | None = None
+    submitted: float = 0
+    renamed: str = ""
     elements: dict[str, ElementState] = {}
     notices: dict[str, Notice] = {}  # of its elements
     end: ledger.Noticed | None = None
@@ -60,7 +67,15 @@ class TrackedJob(Struct):
 
     @property
     def ref(self) -> JobRef | None:
-        return None if self.id is None else JobRef(self.id, self.intent.name)
+        return None if self.id is None else JobRef(self.id, self.renamed or self.intent.name)
+
+    @property
+    def is_in_reserve(self) -> bool:
+        return self.intent.in_reserve and self.phase in (Phase.SUBMITTING, Phase.QUEUED)
+
+    @property
+    def has_all_begun(self) -> bool:
+        return len(self.elements) >= self.intent.elements
 
     @property
     def trimmed_itself(self) -> bool:

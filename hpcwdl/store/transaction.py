@@ -3,15 +3,18 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from msgspec.structs import astuple
 
 from hpcwdl import log
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import ledger
 from hpcwdl.store.clock import RunClock
-from hpcwdl.store.queue import BATCH_SIZE, Ticket, encode_batch
+from hpcwdl.store.queue import BATCH_SIZE, QueueKind, Ticket, encode_batch
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.size_classes import into_classes
 
 _LOGGED_OF_A_KIND = 20  # in one commit
 
@@ -26,13 +29,14 @@ class Decision(NamedTuple):
 class Transaction:
     """The next entry of a run's ledger. After any exception the state is ahead of it, and of no more use."""
 
-    def __init__(self, reader: RunReader) -> None:
-        self.reader = reader
+    def __init__(self, reader: RunReader, fits: Callable[[Placement], bool] = lambda _: False) -> None:
+        """`fits` says whether a partition can hold a placement that has been rounded up."""
+        self.reader, self._fits = reader, fits
         self.run, self.state = reader.run, reader.state
         self.clock = RunClock(self.state)
         self._entry = ledger.Entry(0)
         self._reasons: list[Decision] = []
-        self._tickets: dict[tuple[Placement, bool], list[Ticket]] = {}
+        self._tickets: dict[QueueKind, list[Ticket]] = {}
         self._parents: set[str] = set()
 
     def decide(self, event: ledger.AnyEvent, reason: str = "") -> None:
@@ -58,8 +62,8 @@ class Transaction:
     def has_moves(self) -> bool:
         return bool(self._entry.moves)
 
-    def enqueue(self, ticket: Ticket, placement: Placement, *, alone: bool = False) -> None:
-        self._tickets.setdefault((placement, alone), []).append(ticket)
+    def enqueue(self, ticket: Ticket, kind: QueueKind) -> None:
+        self._tickets.setdefault(kind, []).append(ticket)
 
     def commit(self, *, even_empty: bool = False) -> None:
         """An empty entry still records the run's clock, and how far the journals were read."""
@@ -87,14 +91,13 @@ class Transaction:
 
     def _write_batches(self) -> None:
         queues = self.state.queues
-        numbers = {
-            (queue.placement, queue.alone): queue.number for queue in queues.values() if not queue.halted
-        }
-        for (placement, alone), tickets in self._tickets.items():
-            number = numbers.get((placement, alone), len(queues))
+        usable = [queue for queue in queues.values() if not queue.halted]
+        numbers = {queue.kind: queue.number for queue in usable}
+        for kind, tickets in into_classes(self._tickets, usable, self._fits).items():
+            number = numbers.get(kind, len(queues))
             if number not in queues:
                 os.makedirs(self.reader.queue(number).path, exist_ok=True)
-                self.decide(ledger.QueueOpened(number, placement, alone))
+                self.decide(ledger.QueueOpened(number, *astuple(kind)))
             for first in range(0, len(tickets), BATCH_SIZE):
                 self._write_batch(number, tickets[first : first + BATCH_SIZE])
         self._tickets = {}

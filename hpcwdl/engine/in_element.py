@@ -1,0 +1,69 @@
+"""An element's turn at moving its run on: see node.turn."""
+
+import gc
+import select
+import sys
+import time
+
+from hpcwdl import log, timing
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.driver import Engine, Policy, drive
+from hpcwdl.engine.helper import say
+from hpcwdl.engine.policies import hand_over, set_next_helper
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.lease import LeaseWatch
+
+
+def main(run_path: str, stay: str) -> int:
+    """After a failure, the element wakes the helper job."""
+    gc.enable()
+    try:
+        context = Context(RunFolder(run_path), lambda _: None)
+        drive(context, InElement(float(stay)))
+    except (HpcwdlError, OSError) as error:
+        say(f"left the run to others: {error}")
+        return 1
+    return 0
+
+
+def is_hurried() -> bool:
+    """The element closes our input when it needs the memory back."""
+    return bool(select.select([sys.stdin], [], [], 0)[0])
+
+
+class InElement(Policy):
+    """Stays for as long as shards are gathering, unless the element has one to run."""
+
+    author, in_a_job, trusts_refusals = "element", True, False
+
+    def __init__(self, stay: float) -> None:
+        self._stay, self._deadline = stay, time.monotonic() + timing.TURN_LONGEST
+
+    def awaits_turn(self, context: Context) -> bool:
+        if LeaseWatch(context.run).is_held():
+            raise HpcwdlError("another process is moving it on")
+        return True
+
+    @property
+    def _may_stay(self) -> bool:
+        return time.monotonic() < self._deadline and not is_hurried()
+
+    def stays(self, engine: Engine) -> bool:
+        now, is_held_up = engine.now(), engine.blocked or engine.jobs.held_up
+        soon = not is_held_up and engine.soon < now + self._deadline - time.monotonic()
+        at_work = any(queue.started for queue in engine.state.queues.values())
+        busy = at_work and engine.results_matter and now - engine.heard < self._stay
+        return self._may_stay and (soon or busy)
+
+    def leave(self, engine: Engine) -> bool:
+        if engine.state.outcome:
+            return False
+        self.gathers = False
+        engine.step(at_once=True)
+        if engine.state.outcome:
+            return False
+        if not set_next_helper(engine):
+            log.note("no helper job could be set from this element")
+        self.gathers = True
+        return hand_over(engine, may_return=time.monotonic() < self._deadline and not is_hurried())

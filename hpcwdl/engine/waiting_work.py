@@ -1,0 +1,54 @@
+"""Keeps elements told of the work that waits, so that they can take what fits."""
+
+from msgspec.structs import replace
+
+from hpcwdl import log, timing
+from hpcwdl.engine.context import Context
+from hpcwdl.engine.poller import Answer
+from hpcwdl.node.own_memory import resident_memory
+from hpcwdl.store.files import publish_record
+from hpcwdl.store.manifest import WaitingQueue, WaitingWork
+from hpcwdl.store.state import QueueState, RunState
+
+_ELEMENTS_OWN_MEMORY = 64 << 20
+
+
+class WaitingWorkFile:
+    """Writes the file when what it says has changed."""
+
+    def __init__(self, context: Context, state: RunState) -> None:
+        self._context, self._state = context, state
+        self._told: WaitingWork | None = None
+
+    def update(self, answer: Answer, heard: int, *, results_matter: bool, is_leaving: bool = False) -> None:
+        state, told = self._state, self._told or WaitingWork()
+        queues = (
+            each for each in state.queues.values() if each.waiting and not (each.halted or each.kind.alone)
+        )
+        work = replace(
+            told,
+            epoch=state.epoch,
+            queues=list(map(self._describe, queues)),
+            results_matter=results_matter,
+            has_ended=state.outcome is not None,
+        )
+        if is_leaving or state.has_idle_element:
+            work.heard = heard
+        if is_leaving or not self._told:
+            work.elements = max(1, sum(map(answer.live, state.arrays())))
+            work.engine_memory = _ELEMENTS_OWN_MEMORY + 2 * resident_memory()
+        if work != self._told and not self._context.rehearsal:
+            with log.tolerating("tell elements what is waiting", OSError):
+                publish_record(self._context.run.waiting_work, work)
+                self._told = work
+
+    def _describe(self, queue: QueueState) -> WaitingQueue:
+        calls = [self._state.calls[name] for name in queue.calls]
+        # The first to finish are the quick ones, so they must outnumber those that still run.
+        is_quick = all(0 < call.longest <= timing.QUICK_SHARD for call in calls) and sum(
+            call.succeeded - call.reused for call in calls
+        ) >= len(queue.started)
+        partition = self._context.partition(queue.placement.partition)
+        limit = queue.placement.time or (partition.max_time if partition else None)
+        start = queue.batch_of(next(iter(queue.waiting))).start
+        return WaitingQueue(queue.number, queue.kind, start, queue.end, limit, is_quick)

@@ -1,0 +1,141 @@
+"""Which shard an element takes next: one of its own queue, or any other of the run that costs nobody."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from hpcwdl import timing
+from hpcwdl.node.shares import Room
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.manifest import Manifest, WaitingQueue, WaitingWork
+from hpcwdl.store.queue import Claimer, QueueKind, Ticket
+
+_NO_LIMIT = 365 * 86400  # what Slurm gives a job that has none
+
+
+class Claim(NamedTuple):
+    """An attempt that this element is to run."""
+
+    position: int
+    ticket: Ticket
+    size: Room
+    limit: int | None  # its seconds; None is all that the job has
+    queue: int | None = None  # None is the element's own
+
+
+class Timing(NamedTuple):
+    """Where an element stands in its life, in seconds."""
+
+    age: float
+    first_ended: float  # its age when its first shard ended, or else its age
+    job_limit: int | None
+    left: float  # of that limit
+
+
+def is_short(kind: QueueKind, is_quick: bool) -> bool:
+    """Whether a shard will not run for over ten minutes. A task's own word counts for more than its siblings."""
+    return (kind.placement.time or math.inf) <= timing.SHORT_SHARD or (is_quick and not kind.timed)
+
+
+def is_in_time(kind: QueueKind, limit: int | None, is_quick: bool, now: Timing, pack_window: int) -> bool:
+    """A shard that lacked part of its time might be stopped, and have to run twice."""
+    short = is_short(kind, is_quick)
+    shortfall = timing.QUICK_TIME_SHORTFALL if short and is_quick else timing.TIME_SHORTFALL
+    is_open = now.age < pack_window + now.first_ended * short
+    return is_open and pack_window > 0 and now.left >= (limit or _NO_LIMIT) * (1 - shortfall)
+
+
+def may_take(manifest: Manifest, other: WaitingQueue, node: str, now: Timing) -> bool:
+    """Of another queue's shard, for which there is room."""
+    kind, is_quick = other.kind, other.is_quick
+    fills_it = manifest.whole_node or Room.of(manifest.placement).is_mostly_filled_by(Room.of(kind.placement))
+    return (
+        manifest.kind is not None
+        and manifest.kind.may_host(kind)
+        and node not in kind.avoid
+        and (fills_it or is_short(kind, is_quick))
+        and is_in_time(kind, other.limit, is_quick, now, manifest.settings.pack_window)
+    )
+
+
+class Claims:
+    """Claims shards for one element. After an OSError, a call may be repeated."""
+
+    def __init__(self, run: RunFolder, manifest: Manifest, node: str) -> None:
+        self._run, self._manifest, self._node = run, manifest, node
+        self._kind = manifest.kind or QueueKind(manifest.placement)
+        self._size = Room.of(self._kind.placement)
+        self._own = Claimer(run, manifest.queue, manifest.start)
+        self._others: dict[int, Claimer] = {}
+        self._longest: dict[str, float] = {}  # of each call's shards that ran here
+        self.is_exhausted = False  # the last try found nothing in its own queue
+
+    def first(self, index: int) -> Claim | None:
+        """For an element that holds one shard: as in a plain array, the one with its own index if possible."""
+        return self._of_own(self._own.claim(self._manifest.home + index) or self._own.claim_next())
+
+    def next(
+        self, room: Room, now: Timing, read_work: Callable[[], WaitingWork], is_first: bool
+    ) -> Claim | None:
+        """The shards that an element starts with have all of its time."""
+        may_take_own = room.holds(self._size) and (is_first or self._is_own_in_time(now))
+        own = self._of_own(self._own.claim_next()) if may_take_own else None
+        return own or next(self._of_others(room, now, read_work()), None)
+
+    def note_duration(self, claim: Claim, seconds: float) -> None:
+        call = claim.ticket.shard.call
+        self._longest[call] = max(seconds, self._longest.get(call, 0))
+
+    def has_own_left(self) -> bool:
+        return self._own.upcoming() is not None
+
+    def _of_own(self, claimed: tuple[int, Ticket] | None) -> Claim | None:
+        self.is_exhausted = claimed is None
+        return claimed and Claim(*claimed, self._size, self._kind.placement.time)
+
+    def _is_own_in_time(self, now: Timing) -> bool:
+        limit, window = self._kind.placement.time or now.job_limit, self._manifest.settings.pack_window
+        if is_in_time(self._kind, limit, False, now, window):
+            return True
+        if not is_in_time(self._kind, limit, True, now, window):
+            return False
+        ticket = self._own.upcoming()
+        self.is_exhausted = ticket is None
+        longest = self._longest.get(ticket.shard.call, math.inf) if ticket else math.inf
+        return longest <= min(timing.QUICK_SHARD, now.left / 10)
+
+    def _of_others(self, room: Room, now: Timing, work: WaitingWork) -> Iterator[Claim]:
+        manifest = self._manifest
+        # After a resubmission, nobody may be reading this element's journal any more.
+        others = [
+            each for each in work.queues if each.number != manifest.queue and work.epoch == manifest.epoch
+        ]
+        for other in sorted(others, key=lambda each: Room.of(each.kind.placement), reverse=True):
+            size = Room.of(other.kind.placement)
+            if room.holds(size) and may_take(manifest, other, self._node, now):
+                if other.number not in self._others:
+                    self._others[other.number] = Claimer(self._run, other.number, other.start)
+                if claimed := self._others[other.number].claim_next(other.end):
+                    yield Claim(*claimed, size, other.limit, other.number)
+
+
+class ElementClock:
+    """Keeps an element's `Timing`."""
+
+    def __init__(self, job_limit: int | None) -> None:
+        self._began = self._job_began = time.monotonic()
+        self._job_limit = job_limit
+        self._first_ended = math.inf
+
+    def set_job(self, age: int, limit: int | None) -> None:
+        self._job_began = min(self._job_began, time.monotonic() - age)
+        self._job_limit = limit or self._job_limit
+
+    def note_end(self) -> None:
+        self._first_ended = min(self._first_ended, time.monotonic() - self._began)
+
+    def now(self) -> Timing:
+        now, limit = time.monotonic(), self._job_limit
+        age, left = now - self._began, self._job_began + limit - now if limit else math.inf
+        return Timing(age, min(age, self._first_ended), limit, left)

@@ -1,0 +1,140 @@
+"""How an element's news reaches whoever moves the run on."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from hpcwdl import log, timing
+from hpcwdl.errors import HpcwdlError
+from hpcwdl.node.full_disk import with_room
+from hpcwdl.node.turn import Turn
+from hpcwdl.scheduler.allocation import node_client
+from hpcwdl.scheduler.protocol import Start
+from hpcwdl.store import journal
+from hpcwdl.store.appending import append_to
+from hpcwdl.store.files import mark, read_bytes, read_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.heartbeat import Listener
+from hpcwdl.store.lease import LeaseWatch
+from hpcwdl.store.manifest import Manifest, PendingHelper, WaitingWork, WakeOn
+
+_URGENCY: tuple[WakeOn, ...] = ("anything", "results", "trouble")
+
+
+class Reporter:
+    """Writes the journal and rings the bell. If nobody listens, it has the element take a turn at moving the
+    run on, or else wakes the helper job."""
+
+    def __init__(
+        self, run: RunFolder, job: int, manifest: Manifest, name: str, is_stopped: Callable[[], bool]
+    ) -> None:
+        self._run, self._job, self._manifest, self._name = run, run.job(job), manifest, name
+        self._is_stopped = is_stopped
+        self._journal = with_room(lambda: journal.Journal(run, job, name), is_stopped)
+        self._lease, self._helper = LeaseWatch(run), Listener()
+        self._held: list[journal.AnyRecord] = []
+        self._news: WakeOn | None = None  # the most urgent that no engine is known to have heard
+        self._has_rung, self._rung_at, self._offset, self._shards = True, -math.inf, 0, 0
+        self._began = self._turn_at = time.monotonic()
+        self.work = WaitingWork()
+        self.turn: Turn | None = None
+
+    def add(self, record: journal.AnyRecord, news: WakeOn = "anything") -> None:
+        """It is written by the next `flush`, with whatever follows it at once."""
+        self._held.append(record)
+        self._shards += isinstance(record, journal.Finished)
+        self.note(news)
+
+    def note(self, news: WakeOn) -> None:
+        self._news, self._has_rung = max(news, self._news or news, key=_URGENCY.index), False
+
+    def flush(self) -> None:
+        if self._held:
+            with_room(lambda: self._journal.write(*self._held), self._is_stopped)
+            self._held = []
+
+    def read_work(self) -> WaitingWork:
+        self.work = WaitingWork(results_matter=True)
+        with suppress(OSError, HpcwdlError):  # format 1 has none
+            self.work = read_record(self._run.waiting_work, WaitingWork)
+        return self.work
+
+    @property
+    def is_heard(self) -> bool:
+        return self._has_rung and self.work.heard >= self._offset
+
+    def attend(self, sign: bytes) -> bool:
+        """True if every element of the array that has begun has also left."""
+        with self.logging_errors("note its attendance"):
+            append_to(self._job.attendance, sign)
+            return sign == b"-" and 2 * (signs := read_bytes(self._job.attendance)).count(sign) >= len(signs)
+        return False
+
+    def tell(self, *, is_busy: bool, free_memory: int = 0) -> None:
+        """A busy element tells less often. One with no free memory cannot take a turn."""
+        now = time.monotonic()
+        pause = min(self._shards * timing.RING_PAUSE_PER_SHARD, timing.RING_PAUSE_LONGEST)
+        if self.turn and self.turn.has_ended():
+            self.end_turn()
+        if is_busy and (self._has_rung or now < self._rung_at + pause):
+            return
+        if not self._has_rung:
+            self._offset, self._has_rung, self._rung_at = self._journal.ring(), True, now
+        if self._manifest.executor != "slurm" or self._news is None or self.turn:
+            return
+        if self._lease.is_held():
+            # It hears the bell before it lets go. But only an idle element will see whether it did.
+            self._news = None if is_busy or self.is_heard else self._news
+            return
+        news, self._news = self._news, None
+        self.read_work()
+        if not (self.is_heard or self._takes_turn(news, is_busy, free_memory)):
+            self._wake_helper(news)
+
+    def _takes_turn(self, news: WakeOn, is_busy: bool, free_memory: int) -> bool:
+        """Also True if another element is about to."""
+        work, now = self.work, time.monotonic()
+        matters = news == "trouble" or (news == "results" and work.results_matter)
+        too_soon = is_busy and now < self._turn_at + work.elements * timing.TURN_PAUSE_PER_ELEMENT
+        may = self._manifest.may_submit and 0 < work.engine_memory <= free_memory and not self._is_stopped()
+        if not (matters and may) or too_soon or work.has_ended:
+            return False
+        with self.logging_errors("move the run on"):
+            if mark(self._run.turn_taken):
+                stay = min(max(1, (now - self._began) * timing.TURN_STAY_SHARE), timing.HELPER_STAY)
+                self.turn, self._turn_at = Turn(self._run, stay), now
+            return True
+        return False
+
+    def end_turn(self, *, hurry: bool = False) -> None:
+        turn, self.turn = self.turn, None
+        if turn and not turn.wait(hurry=hurry):
+            with self.logging_errors("give up its turn"), suppress(FileNotFoundError):
+                os.unlink(self._run.turn_taken)
+            if not self._lease.is_held():
+                self._wake_helper("trouble")
+
+    def _wake_helper(self, news: WakeOn) -> None:
+        # The helper job's own start condition covers whatever fails here.
+        with self.logging_errors("wake the helper job"), suppress(FileNotFoundError):
+            helper = read_record(self._run.pending_helper, PendingHelper)
+            rest = helper.pause - self._helper.silence(helper.sleep)
+            cares = _URGENCY.index(news) >= _URGENCY.index(helper.wake_on)
+            if cares and mark(self._run.job(helper.number).woken(helper.sleep)):
+                node_client("slurm").reschedule(helper.job, Start(delay=max(0, round(rest))))
+
+    @contextmanager
+    def logging_errors(self, doing: str) -> Iterator[None]:
+        """Thousands of elements share the engine's log, so they add only what went wrong."""
+        try:
+            yield
+        except (HpcwdlError, OSError) as error:
+            self.log(f"could not {doing}: {error}")
+
+    def log(self, text: str) -> None:
+        job_id, index, _ = journal.split_element_name(self._name)
+        with log.writing(self._run.log, f"element {job_id}_{index}"):
+            log.allow()
+            log.note(text)

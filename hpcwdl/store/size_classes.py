@@ -1,0 +1,97 @@
+"""Lets nearly equal requests share a queue, and so an array. Memory and time grow by at most a quarter."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.store.queue import QueueKind, Ticket
+from hpcwdl.store.state import QueueState
+from hpcwdl.units import MIB
+
+_MOST_GROWTH = 1.25
+_MINUTE = 60
+
+
+class _Class(Struct):
+    """Requests that differ only in memory and time, and the least and most of each that they ask for."""
+
+    least: tuple[int, int]
+    most: tuple[int, int]
+    kinds: list[QueueKind]
+
+    def admit(self, kind: QueueKind) -> bool:
+        size = _size(kind)
+        least = min(self.least[0], size[0]), min(self.least[1], size[1])
+        most = max(self.most[0], size[0]), max(self.most[1], size[1])
+        if not _covers(most, least):
+            return False
+        self.least, self.most = least, most
+        self.kinds.append(kind)
+        return True
+
+
+def into_classes(
+    tickets: Mapping[QueueKind, list[Ticket]], queues: Iterable[QueueState], fits: Callable[[Placement], bool]
+) -> dict[QueueKind, list[Ticket]]:
+    """Each ticket under the kind of queue that it is to wait in, which may be one of `queues`."""
+    known: dict[QueueKind, list[QueueState]] = {}
+    for queue in queues:
+        known.setdefault(_family(queue.kind), []).append(queue)
+    chosen: dict[QueueKind, QueueKind] = {}
+    classes: dict[QueueKind, list[_Class]] = {}
+    for kind in sorted(tickets, key=_size):
+        family = _family(kind)
+        if joined := _queue_to_join(kind, _calls(tickets[kind]), known.get(family, ())):
+            chosen[kind] = joined
+        elif not any(each.admit(kind) for each in classes.setdefault(family, [])):
+            classes[family].append(_Class(_size(kind), _size(kind), [kind]))
+    for family, found in classes.items():
+        for each in found:
+            calls = {call for kind in each.kinds for call in _calls(tickets[kind])}
+            earlier = [_size(queue.kind) for queue in known.get(family, ()) if calls & queue.calls]
+            chosen |= dict.fromkeys(each.kinds, _kind_of(each, earlier, fits))
+    merged: dict[QueueKind, list[Ticket]] = {}
+    for kind, own in tickets.items():
+        merged.setdefault(chosen[kind], []).extend(own)
+    return merged
+
+
+def _queue_to_join(kind: QueueKind, calls: set[str], queues: Iterable[QueueState]) -> QueueKind | None:
+    """Another call's queue is worth rounding up for only while it has shards."""
+    related = (each.kind for each in queues if each.kind == kind or each.waiting or calls & each.calls)
+    return min((each for each in related if _covers(_size(each), _size(kind))), key=_size, default=None)
+
+
+def _kind_of(
+    found: _Class, earlier: Sequence[tuple[int, int]], fits: Callable[[Placement], bool]
+) -> QueueKind:
+    """A call whose shards come one by one, each of another size, leaves room for those that will follow."""
+    size = list(found.most)
+    for axis, unit in enumerate((MIB, _MINUTE)):
+        least, most = found.least[axis], found.most[axis]
+        if any(other[axis] != most and least / 1.5 < other[axis] < most * 1.5 for other in earlier):
+            size[axis] = max(most, int(least * _MOST_GROWTH) // unit * unit)
+    roomy, exact = (_sized(found.kinds[0], *each) for each in (size, found.most))
+    return roomy if roomy != exact and fits(roomy.placement) else exact
+
+
+def _covers(larger: tuple[int, int], smaller: tuple[int, int]) -> bool:
+    return all(small <= large <= small * _MOST_GROWTH for large, small in zip(larger, smaller, strict=True))
+
+
+def _size(kind: QueueKind) -> tuple[int, int]:
+    return kind.placement.memory, kind.placement.time or 0
+
+
+def _sized(kind: QueueKind, memory: int, time: int) -> QueueKind:
+    return replace(kind, placement=replace(kind.placement, memory=memory, time=time or None))
+
+
+def _family(kind: QueueKind) -> QueueKind:
+    return _sized(kind, 0, 0)
+
+
+def _calls(tickets: Iterable[Ticket]) -> set[str]:
+    return {ticket.shard.call for ticket in tickets}
