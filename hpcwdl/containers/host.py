@@ -48,14 +48,14 @@ class Host:
         self._supervisor = supervisor
         self._setup = setup
         self._modules = modules
-        self._environment = dict(os.environ)
+        self._environment = dict(os.environb)  # as bytes, which Popen need not encode for each command
         self._programs: dict[str, str] = {}
 
     def execute(
         self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
     ) -> Finished:
         modules = [*self._modules, *command.modules]
-        env = {**self._environment, "PWD": workdir, **env}
+        env = {"PWD": workdir, **env}
         if not (modules or self._setup.strip()):
             return self._run(command.argv, command, workdir, env, interactive)
         log = f"{scratch}/setup.log"
@@ -74,7 +74,7 @@ class Host:
     def _find(self, name: str) -> str:
         """Search PATH once an element, since its folders may be on a shared filesystem."""
         if name not in self._programs:
-            folders = takewhile(os.path.isabs, os.get_exec_path(self._environment))
+            folders = takewhile(os.path.isabs, os.get_exec_path(self._environment))  # type: ignore[arg-type]
             self._programs[name] = next(filter(is_program, (f"{folder}/{name}" for folder in folders)), name)
         return self._programs[name]
 
@@ -82,9 +82,10 @@ class Host:
         self, argv: Sequence[str], command: Command, workdir: str, env: dict[str, str], interactive: bool
     ) -> Finished:
         program = argv[0] if "/" in argv[0] or "PATH" in command.env else self._find(argv[0])
+        whole = self._environment | {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
         try:
             streams = None if interactive else command
-            return self._supervisor.run(argv, streams, executable=program, cwd=workdir, env=env)
+            return self._supervisor.run(argv, streams, executable=program, cwd=workdir, env=whole)
         except OSError as error:
             if error.filename != program or error.errno == errno.E2BIG:
                 raise

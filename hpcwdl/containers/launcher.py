@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from hpcwdl.attempt import Command, Mount
@@ -38,23 +38,20 @@ class Launcher:
     def shard(self, folder: ShardFolder, env: dict[str, str]) -> Iterator[str]:
         """The span of one shard, whose commands all get `env`. Gives its TMPDIR."""
         try:
-            if self._scratch is None or not os.path.isdir(self._scratch.tmpdirs):  # a task may empty /tmp
-                self._close_containers()
-                self._scratch = Scratch(self._settings.scratch)
-            tmpdir = self._scratch.new_folder(self._scratch.tmpdirs)
+            scratch, tmpdir = self._take_tmpdir()
         except OSError as error:
             cause = (
                 f"cannot make the scratch folder {error.filename} on {os.uname().nodename}: {error.strerror}"
             )
             raise ShardError(ErrorType.NODE_FAILURE, f"{cause}; check `scratch` in the site file") from None
-        self._shard = (folder, {**env, "TMPDIR": tmpdir}, self._scratch)
+        self._shard = (folder, {**env, "TMPDIR": tmpdir}, scratch)
         try:
             yield tmpdir
         finally:
             self._shard = None
             if self._apptainer is not None:
                 self._apptainer.end_shard()
-            remove(tmpdir)
+            scratch.drop_tmpdir(tmpdir)
             self._supervisor.interrupted = False
 
     def start_over(self) -> None:
@@ -105,6 +102,15 @@ class Launcher:
             remove(self._scratch.path)
             self._scratch = None
 
+    def _take_tmpdir(self) -> tuple[Scratch, str]:
+        if self._scratch is not None:
+            with suppress(FileNotFoundError, NotADirectoryError):  # a task may empty /tmp
+                return self._scratch, self._scratch.take_tmpdir()
+            self._close_containers()
+            remove(self._scratch.path)
+        self._scratch = Scratch(self._settings.scratch)
+        return self._scratch, self._scratch.take_tmpdir()
+
     def _execute(
         self, command: Command, folder: ShardFolder, env: dict[str, str], scratch: Scratch, interactive: bool
     ) -> Finished:
@@ -131,7 +137,7 @@ class Launcher:
 def _require_passable(command: Command) -> None:
     if not command.argv:
         raise ShardError(ErrorType.INPUT, "the command is empty")
-    if any("\0" in text for text in (*command.argv, *command.env, *command.env.values())):
+    if "\0" in "".join((*command.argv, *command.env, *command.env.values())):
         raise ShardError(ErrorType.INPUT, "an argument or variable holds a NUL character")
     for name in command.env:
         if not name or "=" in name:

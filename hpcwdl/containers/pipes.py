@@ -8,7 +8,7 @@ import os
 import select
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from hpcwdl.errors import ErrorType, ShardError
 
@@ -22,7 +22,8 @@ class Pipes:
     def __init__(self) -> None:
         self._open: dict[int, tuple[int, str]] = {}  # a pipe's reading end -> its file and that file's path
         self._enlarged: set[int] = set()
-        self._cleanup = ExitStack()
+        self._pipes: list[int] = []
+        self._files: dict[int, str] = {}
         self._problem = ""
 
     @property
@@ -32,9 +33,9 @@ class Pipes:
 
     def add(self, pipe: int, path: str) -> None:
         """Take over the reading end of a pipe."""
-        self._cleanup.callback(os.close, pipe)
+        self._pipes.append(pipe)
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        self._cleanup.callback(self._close_file, file, path)
+        self._files[file] = path
         self._open[pipe] = file, path
 
     def wait(self, descriptor: int | None, timeout: float) -> bool:
@@ -44,9 +45,12 @@ class Pipes:
             poller = select.poll()
             for each in (*self._open, *(() if descriptor is None else (descriptor,))):
                 poller.register(each, select.POLLIN)
-            ready = [each for each, _ in poller.poll(max(0.0, deadline - time.monotonic()) * 1000)]
+            ready = dict(poller.poll(max(0.0, deadline - time.monotonic()) * 1000))
             for pipe in self._open.keys() & ready:
-                self._copy(pipe)
+                if ready[pipe] == select.POLLHUP:  # nothing is left in it
+                    del self._open[pipe]
+                else:
+                    self._copy(pipe)
             if descriptor in ready or (descriptor is None and self.ended):
                 return True
             if time.monotonic() >= deadline:
@@ -58,7 +62,10 @@ class Pipes:
         for _ in range(_LARGE_PIPE // _CHUNK + 2):
             if self.ended or self.wait(None, 0):
                 break
-        self._cleanup.close()
+        while self._pipes:
+            os.close(self._pipes.pop())
+        while self._files:
+            self._close_file(*self._files.popitem())
         if self._problem:
             raise ShardError(ErrorType.OUTPUT, self._problem)
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
@@ -61,7 +61,7 @@ class Supervisor:
         self.interrupted = False
         self._live: list[Child] = []
         self._warden: subprocess.Popen[bytes] | None = None
-        self._adopting = False
+        self._own_children: _ChildList | None = None  # once we adopt orphans
         self.on_sample: Callable[[int], None] = lambda memory: None
         self.must_stop: Callable[[], bool] = lambda: False  # asked while a command runs; True kills it
 
@@ -86,7 +86,8 @@ class Supervisor:
         """Count as a child's own the groups that its children lead, as a runtime's squashfuse does."""
         with suppress(OSError):
             for thread in os.listdir(f"/proc/{child.pid}/task"):
-                child.groups |= {pid for pid in _children(child.pid, thread) if os.getpgid(pid) == pid}
+                with closing(_ChildList(child.pid, thread)) as children:
+                    child.groups |= {pid for pid in children.read() if os.getpgid(pid) == pid}
         self._tell_warden()
 
     def finish(self, child: "Child") -> None:
@@ -96,19 +97,25 @@ class Supervisor:
 
     def run(self, argv: Sequence[str], command: Command | None, **options: Any) -> Finished:
         """Run a process with a command's streams, or else our terminal, and kill what it leaves running."""
-        if not self._adopting:
-            self._adopting = True
+        if self._own_children is None:
+            self._own_children = _ChildList(os.getpid(), os.getpid())
             _adopt_orphans(True)
-        before = _children(us := os.getpid(), us)
+        children, theirs = self._own_children, list[int]()
+        before = children.read()
         with closing(Pipes()) as pipes:
-            with ExitStack() as theirs:
+            try:
                 streams = _connect(command, pipes, theirs) if command else {}
                 child = self.start(argv, command is None, **streams, **options)
+            finally:
+                for descriptor in theirs:
+                    os.close(descriptor)
             ours = before | {child.pid, self._warden.pid if self._warden else 0}
-            child.orphans, child.pipes = lambda: _children(us, us) - ours, pipes
+            child.orphans, child.pipes = lambda: children.read() - ours, pipes
             try:
                 sampled = self.watch(child)
-                if command and (child.orphans() or not (pipes.wait(None, 0) or pipes.wait(None, 0))):
+                if command and (
+                    child.orphans() or not (pipes.ended or pipes.wait(None, 0) or pipes.wait(None, 0))
+                ):
                     sampled = max(sampled, self.watch(Leftovers(child.members, pipes, child.pid)))
             finally:
                 self.finish(child)
@@ -137,8 +144,9 @@ class Supervisor:
         if self._warden is not None:
             self._warden.communicate()
             self._warden = None
-        if self._adopting:
-            self._adopting = False
+        if self._own_children is not None:
+            self._own_children.close()
+            self._own_children = None
             _adopt_orphans(False)
 
     def _tell_warden(self) -> None:
@@ -219,13 +227,32 @@ class Child:
             self.exit_code = code if code >= 0 else 128 - code
 
 
-def _connect(command: Command, pipes: Pipes, theirs: ExitStack) -> dict[str, int]:
-    """The command's streams as options of Popen. `theirs` closes our copies of them."""
-    theirs.callback(os.close, stdin := os.open(command.stdin or os.devnull, os.O_RDONLY))
+class _ChildList:
+    """Linux's list of one thread's children, which is kept open since every command needs it."""
+
+    def __init__(self, pid: int, thread: int | str) -> None:
+        self._descriptor: int | None = None
+        with suppress(OSError):
+            self._descriptor = os.open(f"/proc/{pid}/task/{thread}/children", os.O_RDONLY)
+
+    def read(self) -> set[int]:
+        text = b""
+        while self._descriptor is not None and (more := os.pread(self._descriptor, 4096, len(text))):
+            text += more
+        return set(map(int, text.split()))
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+
+def _connect(command: Command, pipes: Pipes, theirs: list[int]) -> dict[str, int]:
+    """The command's streams as options of Popen. Our copies of them are added to `theirs`, to be closed."""
+    theirs.append(stdin := os.open(command.stdin or os.devnull, os.O_RDONLY))
     ends = {}
     for path in {command.stdout, command.stderr}:
         reading, ends[path] = os.pipe()
-        theirs.callback(os.close, ends[path])
+        theirs.append(ends[path])
         pipes.add(reading, path)
     return {"stdin": stdin, "stdout": ends[command.stdout], "stderr": ends[command.stderr]}
 
@@ -266,11 +293,3 @@ def _adopt_orphans(adopt: bool) -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
-
-
-def _children(pid: int, thread: int | str) -> set[int]:
-    try:
-        with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as listing:
-            return set(map(int, listing.read().split()))
-    except OSError:
-        return set()

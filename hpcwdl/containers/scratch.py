@@ -22,13 +22,37 @@ class Scratch:
         self.tmpdirs = f"{self.path}/t"  # the only part that containers see
         os.mkdir(self.tmpdirs, 0o700)
         self._made = 0
+        self._next_tmpdir = ""
+        self._tmpdir_changed = 0
         _sweep(base, prefix)
 
-    def new_folder(self, parent: str = "") -> str:
-        self._made += 1
-        path = f"{parent or self.path}/{self._made}"
-        os.mkdir(path, 0o700)
+    def new_folder(self) -> str:
+        os.mkdir(path := self._new_name(self.path), 0o700)
         return path
+
+    def take_tmpdir(self) -> str:
+        """An empty folder under a new name. Raises FileNotFoundError if a task has emptied /tmp."""
+        path, self._next_tmpdir = self._next_tmpdir, ""
+        if not path:
+            os.mkdir(path := self._new_name(self.tmpdirs), 0o700)
+        self._tmpdir_changed = os.lstat(path).st_ctime_ns
+        return path
+
+    def drop_tmpdir(self, path: str) -> None:
+        """One that was never used serves the next shard, since renaming costs a fraction of removing."""
+        with suppress(OSError):
+            status = os.lstat(path)
+            # The time alone may be too coarse to show a change.
+            is_as_made = status.st_ctime_ns == self._tmpdir_changed and status.st_mode & 0o777 == 0o700
+            if is_as_made and not os.listdir(path):
+                os.rename(path, renamed := self._new_name(self.tmpdirs))
+                self._next_tmpdir = renamed
+                return
+        remove(path)
+
+    def _new_name(self, parent: str) -> str:
+        self._made += 1
+        return f"{parent}/{self._made}"
 
 
 def _base(setting: str | None) -> str:

@@ -48,10 +48,11 @@ def names_a_full_path(line: str) -> bool:
 
 
 def _ends(path: str, size: int) -> str:
-    with suppress(OSError), open(path, "rb") as stream:
-        head = stream.read(size)
-        if len(head) == size:
-            stream.seek(max(size, os.fstat(stream.fileno()).st_size - size))
-            head += stream.read(size)
-        return os.fsdecode(head)
+    with suppress(OSError):
+        # This host wrote it and knows its size, whereas opening it would ask the file server.
+        if length := os.path.getsize(path):
+            with open(path, "rb") as stream:
+                head = stream.read(min(size, length))
+                stream.seek(max(size, length - size))
+                return os.fsdecode(head + stream.read(size) if length > size else head)
     return ""

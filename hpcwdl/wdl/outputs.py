@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from stat import S_ISREG
 
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.containers.scratch import remove
@@ -54,6 +55,8 @@ class OutputPlace(WorkPlace):
         if is_url(path):
             return super().readable(path)
         path = self.locate(path)
+        if self._is_own_file(path):
+            return path
         if found := self._on_host(path):
             return found
         # The command may have moved or unpacked an input whose size is asked for.
@@ -64,6 +67,8 @@ class OutputPlace(WorkPlace):
     def declared(self, path: str, wdl_type: Type.Base) -> str | None:
         if is_url(path):
             return path
+        if isinstance(wdl_type, Type.File) and self._is_own_file(located := self.locate(path)):
+            return located
         try:
             if not path:
                 raise ShardError(ErrorType.OUTPUT, "its path is empty")
@@ -78,6 +83,18 @@ class OutputPlace(WorkPlace):
         if os.path.isdir(found):
             self._settle_links(found)
         return found
+
+    def _is_own_file(self, path: str) -> bool:
+        """The usual case, which one look settles: a log, or a plain file in the working folder."""
+        if path.rpartition("/")[0] != self.folder.work and path not in (
+            self.folder.stdout,
+            self.folder.stderr,
+        ):
+            return False
+        try:
+            return S_ISREG(os.lstat(path).st_mode)
+        except (FileNotFoundError, ValueError):
+            return False
 
     def _on_host(self, path: str, files_only: bool = False) -> str:
         """A path at which the host has what the command had at `path`. Empty if there is nothing."""

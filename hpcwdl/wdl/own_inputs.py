@@ -20,7 +20,7 @@ from hpcwdl.store.folder import RunFolder
 FEW_NEIGHBOURS = 16  # the rest of a folder this small is linked unasked
 MOST_NEIGHBOURS = 2000
 _LARGEST_COPIED_TO_ARCHIVE = 256 << 20
-_NAME = r"""/([^\s/'"`;|&<>()]+)"""
+_NAME = re.compile(r"""[^\s/'"`;|&<>()]*""")
 
 
 class OwnInputs:
@@ -41,6 +41,7 @@ class OwnInputs:
         self._run = run
         self._attempt = attempt
         self._paths = {name: own for name, own in paths.items() if own}
+        self.has_files = bool(self._paths)
         self._lessons = lessons
         self._companions = companions
         self._on_host = not attempt.images
@@ -278,7 +279,8 @@ class OwnInputs:
         if self._is_around(folder) or self._lessons[name] & Effect.AROUND:
             names = _names(source, None) or []
         else:
-            names = re.findall(re.escape(folder) + _NAME, script) if len(self._sources) <= MOST_STAGED else []
+            rests = script.split(f"{folder}/")[1:] if len(self._sources) <= MOST_STAGED else []
+            names = [found[0] for found in map(_NAME.match, rests) if found]
             if len(self._sources) <= FEW_NEIGHBOURS and source != os.path.expanduser("~"):
                 names += _names(source, FEW_NEIGHBOURS) or []
         paths = (f"{source}/{each}" for each in dict.fromkeys(names) if each.strip("."))

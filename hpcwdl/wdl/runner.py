@@ -60,7 +60,8 @@ class Runner:
         self._tasks: dict[str, Task] = {}
         self._large: dict[tuple[str | None, Declaration], Input] = {}
         self._companions = Companions()
-        self._evaluator = Evaluator(CommandPlace(run, ShardFolder(run.path)))
+        self._idle_place = CommandPlace(run, ShardFolder(run.path))
+        self._evaluator = Evaluator(self._idle_place)
 
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
@@ -87,8 +88,9 @@ class Runner:
             self._collect(task, attempt, values | provide(task, attempt, code), own)
             return True
         finally:
-            own.tidy(attempt.output_paths)
-            self._evaluator.place = CommandPlace(self._run, attempt.folder)  # lets go of the inputs
+            if own.has_files:
+                own.tidy(attempt.output_paths)
+            self._evaluator.place = self._idle_place  # lets go of the inputs
 
     def _prepare(
         self, task: Task, attempt: Attempt, lessons: Lessons
@@ -99,11 +101,11 @@ class Runner:
         own = OwnInputs(self._run, attempt, paths, lessons, self._companions)
         self._evaluator.place = _StagedPlace(self._run, folder, own.original)
         values, script, effects = self._evaluate(task, attempt, inputs, own)
-        if own.adapt(effects):
+        if own.has_files and own.adapt(effects):
             values, script, effects = self._evaluate(task, attempt, inputs, own)
-        own.make(effects, script)
-        with open(folder.command, "wb") as stream:
-            stream.write(script.encode(errors="surrogateescape"))
+        if own.has_files:
+            own.make(effects, script)
+        _write_command(folder.command, script)
         reads = own.reads() if attempt.images else []
         for declaration in task.declarations:
             if declaration.name not in inputs:
@@ -136,16 +138,15 @@ class Runner:
     ) -> tuple[dict[str, Json], str, Effects]:
         """The declarations' values, the command's text, and what that will do to files."""
         values = provide(task, attempt, None)
-        has_files = any(given.paths for given in inputs.values())
         for declaration in (d for d in task.declarations if d.name in inputs):
             name, value = declaration.name, inputs[declaration.name].value
             if own.is_staged(name):
                 values[name] = converter(declaration.type, own.places(name))(value)
-            elif name in attempt.shard.inputs or not (has_files and _is_derived_path(declaration, value)):
+            elif name in attempt.shard.inputs or not (own.has_files and _is_derived_path(declaration, value)):
                 values[name] = value
         self._evaluator.declare(task.declarations, values)
         script = self._evaluator.evaluate(task.command, values, "command")
-        if not has_files:
+        if not own.has_files:
             return values, script, Effects()
         from hpcwdl.staging.forecast import forecast
 
@@ -194,9 +195,19 @@ def _environment(task: Task, attempt: Attempt, values: dict[str, Json]) -> dict[
     return {**attempt.shard.details.get("env", {}), **declared}
 
 
+def _write_command(path: str, script: str) -> None:
+    content = memoryview(script.encode(errors="surrogateescape"))
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        while content:
+            content = content[os.write(file, content) :]
+    finally:
+        os.close(file)
+
+
 def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, list[str]]:
     """The exit code, and the originals that the command was stopped from writing to."""
-    if command.image:
+    if command.image or not own.has_files:
         return attempt.execute(command), []
     with closing(own.watch_originals()) as originals:
         command.must_stop = originals.is_write_waiting
