@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 
 from hpcwdl.attempt import Command
@@ -49,13 +50,15 @@ class Host:
         self._setup = setup
         self._modules = modules
         self._environment = dict(os.environb)  # as bytes, which Popen need not encode for each command
+        self._environment.pop(b"PWD", None)
         self._programs: dict[str, str] = {}
 
     def execute(
         self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
     ) -> Finished:
         modules = [*self._modules, *command.modules]
-        env = {"PWD": workdir, **env}
+        if not _finds_own_folder(command, workdir):
+            env = {"PWD": workdir, **env}
         if not (modules or self._setup.strip()):
             return self._run(command.argv, command, workdir, env, interactive)
         log = f"{scratch}/setup.log"
@@ -93,3 +96,15 @@ class Host:
             with open(os.dup(2) if interactive else command.stderr, "ab") as log:
                 log.write(os.fsencode(f"{argv[0]}: {error.strerror}\n"))
             return Finished(127 if error.errno == errno.ENOENT else 126, 0, 0.0)
+
+
+def _finds_own_folder(command: Command, workdir: str) -> bool:
+    """Given PWD, bash checks each folder in it, which asks the file server. Without, it asks the kernel."""
+    shard, _, name = workdir.rpartition("/")
+    is_script = name == "work" and list(command.argv) == ["bash", f"{shard}/command"]
+    return is_script and _has_no_links(os.path.dirname(shard))
+
+
+@lru_cache(maxsize=16)
+def _has_no_links(path: str) -> bool:
+    return os.path.realpath(path) == path

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from msgspec import Struct
 
@@ -75,9 +75,10 @@ class Runner:
 
     def _try(self, task: Task, attempt: Attempt, lessons: Lessons) -> bool:
         """False if the command turned out to need other staging, and is to run again."""
-        command, own, values = self._prepare(task, attempt, lessons)
+        script, command, own, values = self._prepare(task, attempt, lessons)
         try:
-            code, wanted = _execute(command, own, attempt)
+            with _written(attempt.folder.command, script):
+                code, wanted = _execute(command, own, attempt)
             if lessons.start_over(own.refusals(code, wanted)):
                 return False
             if wanted:
@@ -94,8 +95,8 @@ class Runner:
 
     def _prepare(
         self, task: Task, attempt: Attempt, lessons: Lessons
-    ) -> tuple[Command, OwnInputs, dict[str, Json]]:
-        """The command, its inputs, and the values that the outputs will need."""
+    ) -> tuple[str, Command, OwnInputs, dict[str, Json]]:
+        """The script, the command that runs it, its inputs, and the values that the outputs will need."""
         inputs, folder = self._inputs(task, attempt.shard), attempt.folder
         paths = {name: given.paths for name, given in inputs.items()}
         own = OwnInputs(self._run, attempt, paths, lessons, self._companions)
@@ -105,7 +106,6 @@ class Runner:
             values, script, effects = self._evaluate(task, attempt, inputs, own)
         if own.has_files:
             own.make(effects, script)
-        _write_command(folder.command, script)
         reads = own.reads() if attempt.images else []
         for declaration in task.declarations:
             if declaration.name not in inputs:
@@ -131,7 +131,7 @@ class Runner:
             modules=attempt.shard.details.get("modules", ()),
         )
         needed = {name for output in task.outputs if output.formula for name in output.formula.needs}
-        return command, own, {name: values[name] for name in needed & values.keys()}
+        return script, command, own, {name: values[name] for name in needed & values.keys()}
 
     def _evaluate(
         self, task: Task, attempt: Attempt, inputs: dict[str, Input], own: OwnInputs
@@ -195,12 +195,16 @@ def _environment(task: Task, attempt: Attempt, values: dict[str, Json]) -> dict[
     return {**attempt.shard.details.get("env", {}), **declared}
 
 
-def _write_command(path: str, script: str) -> None:
+@contextmanager
+def _written(path: str, script: str) -> Iterator[None]:
+    """The file stays open while bash reads it, so that an NFS server is told of one close and not of two."""
     content = memoryview(script.encode(errors="surrogateescape"))
-    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         while content:
             content = content[os.write(file, content) :]
+        os.close(os.dup(file))  # which sends what was written, and reports a full disk
+        yield
     finally:
         os.close(file)
 

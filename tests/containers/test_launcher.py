@@ -217,3 +217,14 @@ def test_a_daemon_holds_a_shard_up_only_briefly(element, monkeypatch, daemon):
     began = time.monotonic()
     assert element(["bash", "-c", f"{daemon} & exit 3"]).code == 3
     assert time.monotonic() - began < 10
+
+
+@pytest.mark.parametrize("through_link", [False, True])
+def test_a_script_knows_its_working_folder_by_the_runs_own_path(make_element, tmp_path, through_link):
+    element = make_element()
+    if through_link:
+        (tmp_path / "real").mkdir()
+        Path(element.run.path).parent.symlink_to(tmp_path / "real")
+    with element.shard():
+        Path(element.folder.command).write_text("printenv PWD")
+        assert element.execute(["bash", element.folder.command]).out == f"{element.folder.work}\n"
