@@ -49,9 +49,15 @@ Inputs = Annotated[
 ]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="Take this task rather than the workflow.")]
 SiteFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file that wins over the others.")]
-Partition = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm partition.")]
+Partition = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The Slurm partition; '' leaves it to Slurm.")
+]
 Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm account.")]
 Qos = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm quality of service.")]
+Reservation = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm reservation to run in.")]
+Clusters = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The Slurm cluster, if not the one that answers here.")
+]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Stay until the end, then print the outputs JSON or the error JSON.")
 ]

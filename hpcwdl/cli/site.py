@@ -1,4 +1,4 @@
-"""The site commands: init, check and show."""
+"""The site commands: init, check, show and cron."""
 
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +25,19 @@ def init() -> None:
     from hpcwdl.doctor.describe import draft_site_file
 
     show(draft_site_file().rstrip("\n"))
+
+
+@app.command()
+def cron() -> None:
+    """Print the crontab line that moves your runs on, with what this Python needs to start.
+
+    \b
+    Example:
+      (crontab -l; hpcwdl site cron) | crontab -
+    """
+    from hpcwdl.doctor.cron import cron_line
+
+    show(cron_line())
 
 
 @app.command(cls=options.Command)
@@ -78,6 +91,8 @@ def show_site(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
+    clusters: options.Clusters = None,
 ) -> None:
     """Show the settings in force and their origins, or where a request would go and why.
 
@@ -91,7 +106,9 @@ def show_site(
     from hpcwdl.model import Request
     from hpcwdl.site.loading import Overrides
 
-    overrides = Overrides(partition=partition, account=account, qos=qos)
+    overrides = Overrides(
+        partition=partition, account=account, qos=qos, reservation=reservation, clusters=clusters
+    )
     request = Request(
         cpu=cpu,
         memory=read_memory(memory),

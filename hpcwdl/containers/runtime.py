@@ -2,20 +2,62 @@
 
 import os
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from hpcwdl import log
 from hpcwdl.store.files import read_bytes
 
 PROGRAMS = ("apptainer", "singularity")
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 USER_SETTINGS = ("APPTAINER", "SINGULARITY")  # variables that start so would add binds and variables
+FIND_MODULE = r"""
+hpcwdl_find_module() {
+    local init
+    for init in "${MODULESHOME-}/init/bash" /etc/profile.d/{lmod,z00_lmod,modules}.sh; do
+        type module >/dev/null 2>&1 || [ ! -r "$init" ] || . "$init"
+    done
+}
+"""
+# Arguments: the set-up script, the program's names with spaces between them, then modules.
+_SEARCH = (
+    FIND_MODULE
+    + r"""
+hpcwdl_setup=$1 hpcwdl_names=$2 hpcwdl_modules=("${@:3}")
+set --
+{
+    hpcwdl_find_module
+    eval "$hpcwdl_setup"
+    for hpcwdl_module in ${hpcwdl_modules[@]+"${hpcwdl_modules[@]}"}; do module load "$hpcwdl_module"; done
+    for hpcwdl_module in $hpcwdl_names; do
+        type -P $hpcwdl_names | grep -q . || module load "$hpcwdl_module" || :
+    done
+} >&2
+echo "$PATH"
+"""
+)
+_PATIENCE = 120  # seconds; a module system may be slow on a busy filesystem
+_OLDEST_SINGULARITY = (3, 9)  # the first with --mount
 
 
-def find_runtime(configured: str | None, env: Mapping[str, str]) -> str | None:
-    """The container program's absolute path, or None if there is none."""
-    for name in (os.path.expanduser(configured),) if configured else PROGRAMS:
-        for folder in ("",) if "/" in name else os.get_exec_path(env):
+def find_runtime(
+    configured: str | None, env: Mapping[str, str], setup: str = "", modules: Sequence[str] = ()
+) -> str | None:
+    """The container program's absolute path, or None if there is none.
+
+    If it is not on PATH, the site's `setup` and `modules` may bring it, or else a module of its own name.
+    """
+    names = (os.path.expanduser(configured),) if configured else PROGRAMS
+    if (found := _first_program(names, os.get_exec_path(env))) or "/" in names[0]:
+        return found
+    path = _output(["/bin/bash", "-c", _SEARCH, "hpcwdl", setup, " ".join(names), *modules], env)
+    return _first_program(names, [folder for folder in path.strip().split(os.pathsep) if folder])
+
+
+def _first_program(names: Sequence[str], folders: Sequence[str]) -> str | None:
+    for name in names:
+        for folder in ("",) if "/" in name else folders:
             path = os.path.abspath(os.path.join(folder, name))
             if is_program(path):
                 return path
@@ -24,6 +66,28 @@ def find_runtime(configured: str | None, env: Mapping[str, str]) -> str | None:
 
 def is_program(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def too_old(runtime: str) -> str | None:
+    """Says so if the program is a Singularity that lacks options we need. Every Apptainer has them."""
+    if os.path.basename(os.path.realpath(runtime)) == "apptainer":
+        return None
+    said = _output([runtime, "--version"], os.environ).strip()
+    found = re.match(r"(?:singularity\S* version )?((\d+)\.(\d+)\S*)", said, re.IGNORECASE)
+    if not found or (int(found[2]), int(found[3])) >= _OLDEST_SINGULARITY:
+        return None
+    oldest = ".".join(map(str, _OLDEST_SINGULARITY))
+    return (
+        f"{runtime} is Singularity {found[1]}, and hpcwdl needs Singularity {oldest} or later, or Apptainer; "
+        "load a newer one's module, or set containers.runtime in the site file"
+    )
+
+
+def _output(argv: list[str], env: Mapping[str, str]) -> str:
+    with log.tolerating(f"run {argv[0]}", OSError, subprocess.TimeoutExpired):
+        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+        return os.fsdecode(done.stdout)
+    return ""
 
 
 def missing_runtime(configured: str | None) -> str:

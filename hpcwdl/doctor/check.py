@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,33 +10,35 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcwdl.containers.runtime import find_runtime
-from hpcwdl.doctor.describe import scheduler_for, uses_slurm
+from hpcwdl.doctor.describe import reach, uses_slurm
 from hpcwdl.errors import BadInput, Problems, ShardError
 from hpcwdl.model import Request
-from hpcwdl.scheduler.commands import Commands
-from hpcwdl.scheduler.protocol import Cluster, Job, Placement, Refused, Scheduler, Unreachable
-from hpcwdl.scheduler.sbatch import classify
+from hpcwdl.scheduler.protocol import Cluster, Placement
 from hpcwdl.site import templates
+from hpcwdl.site.admission import settle
 from hpcwdl.site.audit import Finding, contradictions, mismatches
 from hpcwdl.site.loading import merge_layers, origin_of, read_layers
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import Site
 from hpcwdl.site.site_file import Key, show_key
+from hpcwdl.site.trials import Trials
 
 
 def check_site(file: Path | None, notify: Callable[[str], None]) -> str:
     """A line that sums up. Raises BadInput with every fault; what is only doubtful goes to `notify`."""
     layers = read_layers(file)
     site = merge_layers(layers)
-    findings = [*contradictions(site), *_template_faults(site), *_setup_faults(site), *_missing_files(site)]
+    template_faults = [*_template_faults(site)]
+    findings = [*contradictions(site), *template_faults, *_setup_faults(site), *_missing_files(site)]
     against = "; no cluster was asked, as runs here are local"
     if uses_slurm(site):
-        scheduler = scheduler_for(site)
-        cluster = scheduler.describe()
+        site, cluster, scheduler = reach(site)
+        trials = Trials(replace(site, templates=None) if template_faults else site, scheduler)
+        site, _ = settle(site, cluster, trials, ())
         findings += [
             *mismatches(site, cluster),
-            *_barriers(site, cluster),
-            *_refusals(site, cluster, scheduler),
+            *_barriers(site, cluster, trials),
+            *_refusals(site, cluster, trials),
         ]
         against = f" on the cluster {cluster.name}"
     problems = Problems()
@@ -53,27 +54,22 @@ def check_site(file: Path | None, notify: Callable[[str], None]) -> str:
     return f"{files or 'The built-in settings'}: no faults{against}"
 
 
-def trial_placements(site: Site, cluster: Cluster, request: Request) -> dict[str, Placement]:
+def trial_placements(site: Site, cluster: Cluster, trials: Trials, request: Request) -> dict[str, Placement]:
     """The request, cut to fit each partition in use. One that has only GPU nodes is asked for a GPU."""
-    placer = Placer(site, cluster)
-    shapes = {partition.name: partition.shapes for partition in cluster.partitions}
+    placer = Placer(site, cluster, trials)
     placements = {}
-    for name in placer.preferences():
-        own = replace(request, partition=name, gpus=int(all(shape.gpus for shape in shapes[name])))
+    for name in placer.preferences() or [""]:
+        offer = placer.offer(name)
+        own = replace(request, partition=name or None, gpus=int(bool(offer and offer.only_gpu_nodes)))
         with suppress(ShardError):
-            placements[name] = placer.place(own, clamp=True)
+            placement = placer.place(own, clamp=True)
+            placements[placement.partition] = placement
     return placements
 
 
-def trial_command(scheduler: Scheduler, job: Job) -> list[str]:
-    """Asks whether the job would be accepted, and submits nothing."""
-    sbatch, *arguments = scheduler.command(job)
-    return [sbatch, "--test-only", *scheduler.directives(job), *arguments]
-
-
-def _barriers(site: Site, cluster: Cluster) -> Iterator[Finding]:
+def _barriers(site: Site, cluster: Cluster, trials: Trials) -> Iterator[Finding]:
     """Places that the settings send jobs to, where even the smallest cannot go."""
-    placer = Placer(site, cluster)
+    placer = Placer(site, cluster, trials)
     open_to_us = [partition.name for partition in cluster.partitions if not partition.closed]
     wishes: dict[Key, str | None] = {
         ("partitions", name): name for name in site.partitions if name in open_to_us
@@ -85,43 +81,25 @@ def _barriers(site: Site, cluster: Cluster) -> Iterator[Finding]:
             if key[:1] == ("helper",):
                 placer.place_helper()
             else:
-                placer.place(Request(partition=partition), clamp=True)
+                placer.place(Request(partition=partition if placer.preferences() else None), clamp=True)
         except ShardError as error:
             yield Finding(key, str(error))
 
 
-def _refusals(site: Site, cluster: Cluster, scheduler: Scheduler) -> Iterator[Finding]:
+def _refusals(site: Site, cluster: Cluster, trials: Trials) -> Iterator[Finding]:
     """Only Slurm can judge accounts, QOS and options, and a site's submit filter may have a say."""
-    placements = trial_placements(site, cluster, Request())
-    trials: dict[Key, Placement] = {("partitions", name): placements[name] for name in placements}
+    placements = trial_placements(site, cluster, trials, Request())
+    tried: dict[Key, Placement] = {("partitions", name): placements[name] for name in placements}
     if site.helper.enabled:
         with suppress(ShardError):
-            trials[("helper",)] = Placer(site, cluster).place_helper()
-    for key, placement in trials.items():
-        if words := _try(scheduler, placement):
+            tried[("helper",)] = Placer(site, cluster).place_helper()
+    for key, placement in tried.items():
+        if words := trials.judge(placement, helper=key == ("helper",)).refusal:
             chosen = {"account": placement.account, "QOS": placement.qos}
             under = "".join(f", {name} {value}" for name, value in chosen.items() if value)
             # An odd partition that nobody listed, late in the order, is no fault of the settings.
-            fatal = bool(site.partitions) or key in (("helper",), next(iter(trials)))
-            # Slurm says this too while all of a partition's nodes are down.
-            if "node" in words and "not available" in words and not placement.options:
-                fatal = False
+            fatal = bool(site.partitions) or key in (("helper",), next(iter(tried)))
             yield Finding(key, f"Slurm refuses a job on {placement.partition}{under}: {words}", fatal)
-
-
-def _try(scheduler: Scheduler, placement: Placement) -> str | None:
-    """Slurm's words, if it would never accept such a job."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = Job("hpcwdl-check", f"{folder}/job.sbatch", folder, placement)
-        Path(job.script).write_text("#!/bin/sh\n")
-        try:
-            Commands(os.environ).ask(*trial_command(scheduler, job))
-        except Unreachable as error:
-            verdict = classify(str(error).removeprefix("sbatch failed: "))
-            if isinstance(verdict, Unreachable):
-                raise
-            return str(verdict) if isinstance(verdict, Refused) else None
-    return None
 
 
 def _template_faults(site: Site) -> Iterator[Finding]:

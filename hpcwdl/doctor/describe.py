@@ -6,14 +6,16 @@ from pathlib import Path
 from hpcwdl.errors import BadInput
 from hpcwdl.model import Request
 from hpcwdl.scheduler.connect import connect, has_slurm
-from hpcwdl.scheduler.protocol import Partition, Scheduler
+from hpcwdl.scheduler.protocol import Cluster, Partition, Scheduler
 from hpcwdl.site import templates
+from hpcwdl.site.admission import connect_slurm, find_cluster, settle
 from hpcwdl.site.listing import list_settings
 from hpcwdl.site.loading import Overrides, load_site, merge_layers, origin_of, read_layers
 from hpcwdl.site.offers import Size, show_resources
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import Site
 from hpcwdl.site.site_file import show_key, show_text
+from hpcwdl.site.trials import Trials
 from hpcwdl.units import show_duration
 
 _ALIGNED_WIDTH = 48
@@ -23,17 +25,20 @@ def uses_slurm(site: Site) -> bool:
     return site.executor == "slurm" or (site.executor is None and has_slurm(os.environ))
 
 
-def scheduler_for(site: Site) -> Scheduler:
-    """One with no run behind it, so the local executor can only describe the machine."""
-    return connect("slurm" if uses_slurm(site) else "local", site.client, os.environ, os.devnull)
+def reach(site: Site) -> tuple[Site, Cluster, Scheduler]:
+    """The settings with their cluster chosen, its description, and a scheduler with no run behind it."""
+    if not uses_slurm(site):
+        local = connect("local", site.client, os.environ, os.devnull)
+        return site, local.describe(), local
+    site, cluster = find_cluster(site)
+    return site, cluster, connect_slurm(site)
 
 
 def draft_site_file() -> str:
     """A commented site file for the live cluster, which places requests as no file would."""
     if not has_slurm(os.environ):
         raise BadInput("sbatch is not on PATH; run this on the cluster, with its Slurm module loaded")
-    site = Site(executor="slurm")
-    cluster = scheduler_for(site).describe()
+    site, cluster, _ = reach(Site(executor="slurm"))
     kinds = Placer(site, cluster).preferences()
     usable = [partition for name in kinds for partition in cluster.partitions if partition.name == name]
     barred = [partition for partition in cluster.partitions if partition.name not in kinds]
@@ -69,8 +74,11 @@ def explain_request(
     request: Request, file: Path | None = None, overrides: Overrides | None = None
 ) -> list[str]:
     """Where the request would go on the live cluster, and why."""
-    site = load_site(file, overrides)
-    return Placer(site, scheduler_for(site).describe()).explain(request)
+    site, cluster, scheduler = reach(load_site(file, overrides))
+    trials = Trials(site, scheduler)
+    if uses_slurm(site):
+        site, _ = settle(site, cluster, trials, [request])
+    return Placer(site, cluster, trials).explain(request)
 
 
 def _describe(partition: Partition) -> list[str]:

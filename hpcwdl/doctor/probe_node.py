@@ -29,7 +29,9 @@ def main(order_file: str, check: str) -> int:
         return 0
     order = msgspec.json.decode(read_bytes(order_file), type=Order)
     settings = order.settings
-    if check == "container" and find_runtime(settings.runtime, os.environ) is None:
+    if check == "container" and not find_runtime(
+        settings.runtime, os.environ, settings.setup, settings.modules
+    ):
         print(missing_runtime(settings.runtime))
         return 1 if settings.runtime or order.image else NOT_TRIED
     folder = ShardFolder(f"{os.path.dirname(order_file)}/{check}")

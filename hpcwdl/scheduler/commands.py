@@ -27,8 +27,8 @@ def dependency(start: Start) -> str:
 class Commands:
     """Runs Slurm's commands, and cancels, reschedules and requeues jobs with them."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._env = scrub(env) | _OUTPUT_FORMAT
+    def __init__(self, env: Mapping[str, str], cluster: str | None = None) -> None:
+        self._env = scrub(env) | _OUTPUT_FORMAT | ({"SLURM_CLUSTERS": cluster} if cluster else {})
 
     def ask(self, *argv: str, timeout: float = timing.COMMAND_TIMEOUT) -> str:
         """A command's output. Any failure is Unreachable, so it is never taken for an empty answer."""
@@ -69,7 +69,8 @@ class Commands:
     def _change(self, job: JobRef, state: str, *arguments: str) -> bool:
         # scontrol goes by id alone, which may by now be another job's.
         filters = (f"--jobs={job.id}", f"--name={job.name}", f"--states={state}")
-        if not self._ask_about_job("squeue", "--noheader", "--format=%i", *filters):
+        listed = self._ask_about_job("squeue", "--noheader", "--format=%i", *filters)
+        if not re.search(r"^\d", listed or "", re.MULTILINE):  # another cluster's name comes first
             return False
         return self._ask_about_job("scontrol", *arguments) is not None
 

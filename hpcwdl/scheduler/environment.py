@@ -1,5 +1,6 @@
 """Keeping stray variables away from Slurm's commands and from jobs."""
 
+import os
 from collections.abc import Mapping
 
 _STRAY_PREFIXES = (
@@ -24,3 +25,9 @@ def scrub(env: Mapping[str, str]) -> dict[str, str]:
         for name, value in env.items()
         if name in _LEADS_TO_SLURM or not (name in unwanted or name.startswith(_STRAY_PREFIXES))
     }
+
+
+def with_own_slurm(env: Mapping[str, str]) -> dict[str, str]:
+    """`env`, but leading to the Slurm that this process's own environment leads to."""
+    own = {name: os.environ[name] for name in _LEADS_TO_SLURM & os.environ.keys()}
+    return {name: value for name, value in env.items() if name not in _LEADS_TO_SLURM} | own

@@ -18,6 +18,32 @@ class NodeShape(Struct, frozen=True, omit_defaults=True):
     tmp: int = 0  # bytes
 
 
+class Bound(Struct, frozen=True, omit_defaults=True):
+    """One limit of a QOS or an account, as it applies to a single job."""
+
+    limit: str  # Slurm's name for it
+    owner: str  # such as "the QOS small"
+    resource: Literal["cpu", "memory", "time", "gpus", "jobs"]
+    amount: int  # memory in bytes, time in seconds
+    gpu_type: str = ""  # where it counts one type only
+
+    @property
+    def is_minimum(self) -> bool:
+        return self.limit.startswith("Min")
+
+
+class Access(Struct, frozen=True, omit_defaults=True):
+    """How one of the user's accounts, with one of its QOS, fares on a partition."""
+
+    account: str
+    qos: str | None  # None where the database did not say
+    default_account: bool = True
+    default_qos: bool = True
+    barred: str | None = None  # why no job of it runs there
+    doubtful: bool = False  # it may be admitted after all, through an account above it
+    bounds: tuple[Bound, ...] = ()
+
+
 class Partition(Struct, frozen=True, omit_defaults=True):
     """A partition's nodes and limits, and what this user needs to run there."""
 
@@ -32,6 +58,15 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     max_submit_jobs: int | None = None  # of this user, by the partition's own QOS
     needs_account: tuple[str, ...] = ()  # where the user's default account is not admitted, those that are
     needs_qos: tuple[str, ...] = ()  # the same for QOS
+    accesses: tuple[Access, ...] = ()  # none where Slurm enforces or shows no accounts
+    doubtful: bool = False  # it is closed by a rule that sbatch checks, and so sbatch has the last word
+    paused: str | None = None  # why it starts no jobs for now
+    hidden: bool = False
+    needs_reservation: bool = False
+    outside_reservation: bool = False  # it has no node of the run's reservation
+    nodes_unknown: bool = False  # Slurm does not show them, so `shapes` is empty
+    foreign_nodes: tuple[str, ...] = ()  # of another architecture than this Python; not in `shapes`
+    has_other_hosts: bool = False  # some node is not the machine that asked
 
 
 class Cluster(Struct, frozen=True, omit_defaults=True):
@@ -44,6 +79,7 @@ class Cluster(Struct, frozen=True, omit_defaults=True):
     max_submit_jobs: int | None = None  # of this user, by association or QOS
     booted: int = 0  # when the controller last started, in epoch seconds
     controller: str = ""  # its host and port, which tell two clusters of one name apart
+    has_submit_plugin: bool = False  # so a job may get another partition than it names
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -60,9 +96,12 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     qos: str | None = None
     constraint: str | None = None
     memory_option: Literal["mem", "mem-per-cpu", "none"] = "mem"
-    gpu_option: Literal["gres", "gpus", "gpus-per-node"] = "gres"
+    gpu_option: Literal["gres", "gpus", "gpus-per-node", "none"] = "gres"
     options: tuple[str, ...] = ()  # the site's further sbatch options
     preemptible: bool = False
+    reservation: str | None = None
+    names_partition: bool = True  # if not, Slurm chooses, and `partition` is what it is expected to choose
+    excluded_nodes: tuple[str, ...] = ()
 
 
 class Start(Struct, frozen=True, omit_defaults=True):
@@ -121,7 +160,7 @@ class Refused(HpcwdlError):
 
 
 class Full(HpcwdlError):
-    """The job was not accepted for now: a quota or the controller's job table is full."""
+    """The job was not accepted for now: a quota or the job table is full, or its partition is drained."""
 
 
 class Unreachable(HpcwdlError):
@@ -144,6 +183,9 @@ class Scheduler(Protocol):
 
     def submit(self, job: Job) -> str:
         """The new job's id. Raises Refused, Full or Unreachable, and never blocks for long."""
+
+    def test(self, job: Job) -> str:
+        """The partition that the job would get, or "" if that is not said. It raises what `submit` would."""
 
     def poll(self) -> list[JobState]:
         """All jobs of this user that the scheduler still knows, in one query."""

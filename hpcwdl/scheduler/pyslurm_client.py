@@ -19,8 +19,8 @@ _WAY_OUT = 'or set client = "commands" in the site file'
 class PySlurm(Slurm):
     """A `Scheduler` that queries Slurm through pyslurm, and does all else through its commands."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        super().__init__(env)
+    def __init__(self, env: Mapping[str, str], reservation: str | None = None) -> None:
+        super().__init__(env, reservation=reservation)
         major, minor = _release(self.ask("sbatch", "--version"))
         advice = f"install its release {major}.{minor} (the extra hpcwdl[pyslurm]), {_WAY_OUT}"
         if not (version := self._query("version")):

@@ -31,8 +31,14 @@ PARTITION_FIELDS = {
     "OverSubscribe": "oversubscribe",
     "PreemptMode": "preempt_mode",
     "PriorityTier": "priority_tier",
+    "Hidden": "is_hidden",
+    "ReqResv": "requires_reservation",
 }
 NODE_FIELDS = {
+    "NodeName": "name",
+    "NodeHostName": "hostname",
+    "NodeAddr": "address",
+    "Arch": "architecture",
     "State": "state",
     "Partitions": "partitions",
     "CPUEfctv": "effective_cpus",
@@ -74,6 +80,7 @@ def _row(job: Any, node: str | None) -> dict[str, object]:
         "code": job.exit_code or 0,
         "signal": job.exit_code_signal or 0,
         "used": getattr(job, "run_time", 0) or 0,
+        "partitions": job.partition or "",
     }
 
 

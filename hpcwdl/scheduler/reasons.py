@@ -4,17 +4,21 @@ import re
 from functools import lru_cache
 
 _NEVER_CLEARS = {
+    "DependencyNeverSatisfied": "it depends on a job that cannot end as required",
+    "ReservationDeleted": "its reservation has ended",
+    "JobHoldMaxRequeue|.*requeued.held": "Slurm could not start it and has put it on hold",
+}
+# A job in several partitions shows the reason of just one, and may yet start in another.
+_NEVER_CLEARS_THERE = {
     "PartitionTimeLimit": "it asks for more time than the partition allows",
     "PartitionConfig": "it asks for more time or resources than the partition allows",
     "PartitionNodeLimit|BadConstraints": "no node of the partition can hold it",
     "MaxMemPerLimit": "it asks for more memory than the partition allows",
-    "DependencyNeverSatisfied": "it depends on a job that cannot end as required",
     "(QOS|Assoc)MaxWall": "it asks for more time than the account or QOS allows a job",
     r"(QOS|Assoc)Max\w+Per(Job|Node)": "it asks for more than the account or QOS allows a job",
     "QOSMin": "it asks for less than the QOS demands of a job",
-    "AccountNotAllowed": "the partition does not admit its account",
-    "QOSNotAllowed|InvalidQOS": "it may not use its QOS there",
-    "JobHoldMaxRequeue|.*requeued.held": "Slurm could not start it and has put it on hold",
+    "AccountNotAllowed|Job's.account.not": "the partition does not admit its account",
+    "QOSNotAllowed|InvalidQOS|Job's.QOS.not": "it may not use its QOS there",
 }
 _CLEARS = {
     "None$|$": "the scheduler has not looked at it yet",
@@ -38,10 +42,12 @@ _CLEARS = {
 
 
 @lru_cache(maxsize=256)
-def explain(reason: str) -> tuple[str, bool]:
+def explain(reason: str, *, several_partitions: bool = False) -> tuple[str, bool]:
     """The reason in words, with Slurm's name for it, and whether the job will pend for ever."""
-    for table in (_NEVER_CLEARS, _CLEARS):
+    for table in (_NEVER_CLEARS, _NEVER_CLEARS_THERE, _CLEARS):
         for pattern, words in table.items():
             if re.match(pattern, reason):
-                return words if reason in ("", "None") else f"{words} ({reason})", table is _NEVER_CLEARS
+                if table is _NEVER_CLEARS_THERE and several_partitions:
+                    return f"one of its partitions cannot take it, and the others are busy ({reason})", False
+                return words if reason in ("", "None") else f"{words} ({reason})", table is not _CLEARS
     return f"Slurm says {reason}", False

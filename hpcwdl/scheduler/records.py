@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 Record = Mapping[str, str]
 
 _UNSET = {"(null)", "N/A", "NONE", "UNLIMITED", "INFINITE"}
-_FIELD = re.compile(r"(?<!\S)(\w+)=(\S*)")
+# The names of groups may hold spaces, as those from Active Directory do.
+_FIELD = re.compile(r"(?<!\S)(\w+)=((?<=AllowGroups=).*?(?= \w+=| *$)|\S*)", re.MULTILINE)
 
 
 def parse_records(text: str, first_field: str) -> list[Record]:

@@ -18,10 +18,11 @@ from hpcwdl.units import MIB
 
 # Releases disagree on quoting in #SBATCH lines, so an option that would need any goes on the command line.
 _FITS_DIRECTIVE = re.compile(r"--[\w-]+(=[\w@%+=:,./?&|*\[\]()-]+)?", re.ASCII)
-_JOB_ID = re.compile(r"^(\d+)(?:;\S+)?$", re.MULTILINE)
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", re.MULTILINE)
+_WOULD_START = re.compile(r"Job \d+ to start at .*?(?: in partition (\S+))?$", re.MULTILINE)
 _FULL = re.compile(
     "(Max|Grp)Submit|MaxJobCount|Resource temporarily unavailable|retrying|I/O error writing script"
-    "|partition not available"
+    "|partition not available|Required node not available|not (available|usable) now|nodes are busy"
 )
 _NO_ANSWER = re.compile(
     "Socket timed out|Unable to contact|Zero Bytes|Connection (refused|reset|timed out)|Transport endpoint"
@@ -29,32 +30,57 @@ _NO_ANSWER = re.compile(
     "|Insane message|Message (send|receive) failure|rate limit",
     re.IGNORECASE,
 )
+_MOST_WORDS = 2000  # characters; a wrapper may begin with a long banner
 _FIRST_RETRY = 1.0  # seconds that sbatch sleeps before it tries a full controller again
+
+
+class NoJobId(Refused):
+    """sbatch ended well but gave no id, as a site's wrapper may whether or not it passed the job on."""
 
 
 class Submitter:
     """Turns a job into sbatch's options, and runs sbatch."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, env: Mapping[str, str], cluster: str | None = None) -> None:
         self._env = env
+        self._cluster = [f"--clusters={cluster}"] if cluster else []
 
     def directives(self, job: Job) -> list[str]:
         return [option for option in self._options(job) if _FITS_DIRECTIVE.fullmatch(option)]
 
     def command(self, job: Job) -> list[str]:
         options = [option for option in self._options(job) if not _FITS_DIRECTIVE.fullmatch(option)]
-        return ["sbatch", "--parsable", *options, *_exclusion(job), os.path.abspath(job.script)]
+        return [
+            "sbatch",
+            "--parsable",
+            *self._cluster,
+            *options,
+            *_exclusion(job),
+            os.path.abspath(job.script),
+        ]
 
     def submit(self, job: Job) -> str:
         with log.command(argv := self.command(job)):
-            try:
-                self._link_log_folder(job)
-                stdout, stderr = _run(argv, self._env, job.log_folder)
-            except OSError as error:
-                raise Refused(f"cannot run sbatch: {error}") from error
+            stdout, stderr, status = self._call(argv, job)
             if job_ids := _JOB_ID.findall(stdout):
                 return str(job_ids[-1])
-            raise classify(stderr)
+            error = classify("") if status is None else classify(stderr, stdout)
+            raise NoJobId(str(error)) if status == 0 and isinstance(error, Refused) else error
+
+    def test(self, job: Job) -> str:
+        sbatch, *arguments = self.command(job)
+        with log.command(argv := [sbatch, "--test-only", *arguments]):
+            stdout, stderr, status = self._call(argv, job)
+            if found := _WOULD_START.search(f"{stdout}\n{stderr}"):
+                return found[1] or ""
+            raise classify(stderr, stdout) if status else Unreachable("sbatch --test-only gave no verdict")
+
+    def _call(self, argv: list[str], job: Job) -> tuple[str, str, int | None]:
+        try:
+            self._link_log_folder(job)
+            return _run(argv, self._env, job.log_folder)
+        except OSError as error:
+            raise Refused(f"cannot run sbatch: {error}") from error
 
     def _options(self, job: Job) -> Iterator[str]:
         yield f"--job-name={job.name}"
@@ -91,19 +117,22 @@ class Submitter:
                 os.symlink(head, link)
 
 
-def classify(stderr: str) -> HpcwdlError:
-    """What it means that sbatch printed this and no id."""
-    words = own_words(stderr)
-    if not words or _NO_ANSWER.search(words):
-        return Unreachable(f"sbatch failed: {words or 'it printed no job id'}")
-    return Full(words) if _FULL.search(words) else Refused(words)
+def classify(stderr: str, stdout: str = "") -> HpcwdlError:
+    """What it means that sbatch printed this and no id. A site's wrapper may have its say on `stdout`."""
+    telling = own_words(stderr) or own_words(stdout)
+    if not telling or _NO_ANSWER.search(telling):
+        return Unreachable(f"sbatch failed: {telling or 'it printed no job id'}")
+    return (
+        Full(telling) if _FULL.search(telling) else Refused(own_words(f"{stdout}\n{stderr}")[-_MOST_WORDS:])
+    )
 
 
 def _resources(placement: Placement) -> Iterator[str]:
     mebibytes = math.ceil(placement.memory / MIB)
     gpus = ":".join(filter(None, [placement.gpu_type, str(placement.gpus)]))
     values = {
-        "partition": placement.partition,
+        "partition": placement.names_partition and placement.partition,
+        "reservation": placement.reservation,
         "account": placement.account,
         "qos": placement.qos,
         "constraint": placement.constraint,
@@ -114,7 +143,9 @@ def _resources(placement: Placement) -> Iterator[str]:
         "mem-per-cpu": placement.memory_option == "mem-per-cpu"
         and f"{max(1, math.ceil(mebibytes / placement.cpu))}M",
         "time": placement.time is not None and max(1, math.ceil(placement.time / 60)),
-        placement.gpu_option: placement.gpus and (f"gpu:{gpus}" if placement.gpu_option == "gres" else gpus),
+        placement.gpu_option: placement.gpus
+        and placement.gpu_option != "none"
+        and (f"gpu:{gpus}" if placement.gpu_option == "gres" else gpus),
         "tmp": placement.tmp and f"{math.ceil(placement.tmp / MIB)}M",
     }
     return (f"--{name}={value}" for name, value in values.items() if value)
@@ -132,7 +163,8 @@ def _split(option: str) -> list[str]:
 def _exclusion(job: Job) -> list[str]:
     """Replaces the site's own --exclude, and so repeats it."""
     site = [option.partition("=")[2] for option in job.placement.options if option.startswith("--exclude=")]
-    return [f"--exclude={','.join([*site, *job.avoid_nodes])}"] if job.avoid_nodes else []
+    nodes = [*job.placement.excluded_nodes, *job.avoid_nodes]
+    return [f"--exclude={','.join([*site, *nodes])}"] if nodes else []
 
 
 def _split_at_backslash(folder: str) -> tuple[str, str]:
@@ -142,8 +174,11 @@ def _split_at_backslash(folder: str) -> tuple[str, str]:
     return (match[0], path[match.end() :]) if match else ("", path)
 
 
-def _run(argv: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, str]:
-    """sbatch's output and errors. It is stopped as soon as it starts on its two minutes of retries."""
+def _run(argv: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, str, int | None]:
+    """sbatch's output, errors and exit status, which is None if a request may still be on its way.
+
+    It is stopped as soon as it starts on its two minutes of retries.
+    """
     pipe = subprocess.PIPE
     with subprocess.Popen(
         argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
@@ -153,7 +188,7 @@ def _run(argv: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, str]:
         finally:
             sbatch.kill()
         stdout, stderr = (output.decode(errors="replace") for output in sbatch.communicate())
-    return stdout, "" if in_doubt else stderr
+    return stdout, stderr, None if in_doubt else sbatch.returncode
 
 
 def _await_answer(sbatch: "subprocess.Popen[bytes]") -> bool:

@@ -1,8 +1,9 @@
 """Slurm through its command-line programs."""
 
 import os
+import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -11,9 +12,9 @@ from hpcwdl.scheduler.commands import Commands
 from hpcwdl.scheduler.endings import read_ending
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Cluster, Ending, Job, JobRef, JobState, Refused, Unreachable
-from hpcwdl.scheduler.records import Record, parse_config, parse_records, parse_table
-from hpcwdl.scheduler.rights import GRANT_COLUMNS, QOS_COLUMNS, Rights, read_rights
-from hpcwdl.scheduler.sbatch import Submitter
+from hpcwdl.scheduler.records import Record, names, parse_config, parse_records, parse_table
+from hpcwdl.scheduler.rights import ACCOUNT_COLUMNS, GRANT_COLUMNS, QOS_COLUMNS, Rights, read_rights
+from hpcwdl.scheduler.sbatch import NoJobId, Submitter
 from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows
 from hpcwdl.scheduler.survey import current_user, survey
 
@@ -23,14 +24,19 @@ _IDS_A_QUERY = 1000
 class Slurm(Commands):
     """A `Scheduler` that uses Slurm's command-line programs."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        super().__init__(env)
-        self._submitter = Submitter(scrub(env))
+    def __init__(
+        self, env: Mapping[str, str], cluster: str | None = None, reservation: str | None = None
+    ) -> None:
+        super().__init__(env, cluster)
+        self._submitter = Submitter(scrub(env), cluster)
+        self._cluster, self._reservation = cluster, reservation
         self._has_accounting = True
 
     def describe(self) -> Cluster:
         config, user = self._config(), current_user()
-        return survey(config, self._partitions(), self._nodes(), user, self._rights(config, user.name))
+        partitions, nodes = _unless_private(self._partitions), _unless_private(self._nodes)
+        rights = self._rights(config, user.name)
+        return survey(config, partitions or [], nodes, user, rights, self._reserved_nodes())
 
     def directives(self, job: Job) -> list[str]:
         return self._submitter.directives(job)
@@ -40,12 +46,15 @@ class Slurm(Commands):
 
     def submit(self, job: Job) -> str:
         try:
-            return self._submitter.submit(job)
+            return self._submit(job)
         except Refused:
             if not job.avoid_nodes:
                 raise
         # A doubtful node is better than none.
-        return self._submitter.submit(replace(job, avoid_nodes=()))
+        return self._submit(replace(job, avoid_nodes=()))
+
+    def test(self, job: Job) -> str:
+        return self._submitter.test(job)
 
     def poll(self) -> list[JobState]:
         text = self.ask("squeue", "--me", "--all", "--states=all", "--noheader", f"--Format={SQUEUE_FORMAT}")
@@ -68,6 +77,25 @@ class Slurm(Commands):
     def has_news(self) -> bool:
         return False
 
+    def _submit(self, job: Job) -> str:
+        try:
+            return self._submitter.submit(job)
+        except NoJobId:  # a site's wrapper may have submitted it, and said so in its own words
+            listed = self.ask("squeue", "--me", "--all", "--states=all", f"--name={job.name}", "--format=%F")
+            if found := re.search(r"^\d+$", listed, re.MULTILINE):
+                return found[0]
+            raise
+
+    def _reserved_nodes(self) -> list[str]:
+        """None where the run's jobs may use other nodes too, or where sbatch must tell."""
+        if self._reservation:
+            with log.tolerating("read the reservation", Unreachable):
+                text = self.ask("scontrol", "show", "reservation", self._reservation)
+                for record in parse_records(text, "ReservationName"):
+                    if "Nodes" in record and not {"FLEX", "ANY_NODES"} & set(names(record, "Flags")):
+                        return self.ask("scontrol", "show", "hostnames", record["Nodes"]).split()
+        return []
+
     def _config(self) -> Record:
         return parse_config(self.ask("scontrol", "show", "config"))
 
@@ -80,23 +108,42 @@ class Slurm(Commands):
     def _history(self, ids: Sequence[str], since: float) -> Iterator[JobState]:
         options = ("--noheader", "--parsable2", "--allocations", "--duplicates", f"--format={SACCT_FORMAT}")
         age = max(0, round(time.time() - since))
-        filters = (f"--user={os.getuid()}", f"--jobs={','.join(ids)}", f"--starttime=now-{age}")
+        filters: tuple[str, ...] = (
+            f"--user={os.getuid()}",
+            f"--jobs={','.join(ids)}",
+            f"--starttime=now-{age}",
+        )
+        filters += (f"--clusters={self._cluster}",) if self._cluster else ()
         return parse_rows(self.ask("sacct", *options, *filters, timeout=timing.DATABASE_TIMEOUT))
 
     def _rights(self, config: Record, user: str) -> Rights:
-        if "associations" not in config.get("AccountingStorageEnforce", ""):
+        if "associations" not in (enforced := config.get("AccountingStorageEnforce", "")):
             return Rights()
         associations: list[Record] = []
         grants: list[Record] = []
         qos: list[Record] = []
+        accounts: list[Record] = []
+        here = f"cluster={config['ClusterName']}"
         with log.tolerating("read your limits", Unreachable):  # sbatch will tell what stays unknown
             text = self.ask("scontrol", "show", "assoc_mgr", "flags=assoc", f"users={user}")
             associations = parse_records(text, "ClusterName")
             qos = self._table("qos", QOS_COLUMNS)
-            grants = self._table("assoc", GRANT_COLUMNS, f"user={user}", f"cluster={config['ClusterName']}")
-        return read_rights(user, associations, grants, qos)
+            grants = self._table("assoc", GRANT_COLUMNS, f"user={user}", here)
+            if all("UserName" in record for record in associations):  # PrivateData=usage hides the accounts
+                accounts = self._table("assoc", ACCOUNT_COLUMNS, "user=", here)
+        return read_rights(user, associations, grants, qos, accounts, any_qos="qos" not in enforced)
 
     def _table(self, entity: str, columns: Sequence[str], *filters: str) -> list[Record]:
         query = ("show", entity, *filters, f"format={','.join(columns)}")
         text = self.ask("sacctmgr", "--noheader", "--parsable2", *query, timeout=timing.DATABASE_TIMEOUT)
         return parse_table(text, columns)
+
+
+def _unless_private(read: Callable[[], list[Record]]) -> list[Record] | None:
+    """None where PrivateData keeps them from this user."""
+    try:
+        return read()
+    except Unreachable as error:
+        if "permission denied" in str(error).lower():
+            return None
+        raise

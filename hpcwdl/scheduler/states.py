@@ -9,11 +9,12 @@ from hpcwdl.scheduler.reasons import explain
 from hpcwdl.units import parse_duration
 
 # The free text comes last, so that other jobs' odd names can spoil nothing but their own reasons.
-SQUEUE_FORMAT = "JobArrayID:0|,State:0|,exit_code:0|,TimeUsed:0@,NodeList:0|,Name:0|,Reason:0"
+SQUEUE_FORMAT = "JobArrayID:0|,State:0|,exit_code:0|,TimeUsed:0@,Partition:0@,NodeList:0|,Name:0|,Reason:0"
 SACCT_FORMAT = "JobID,State,ExitCode,NodeList,JobName"
 _ROW = re.compile(
     r"^(?P<id>\d+(?:\+\d+)?)(?:_(?P<index>\d+)|_\[(?P<indexes>[^|\n]*))?\|(?P<state>[A-Z_]+[^|\n]*)"
-    r"\|(?P<status>\d*)(?::(?P<signal>\d+))?\|(?:(?P<used>[\w:-]*)@)?(?P<node>[^|\n]*)\|(?P<name>[^|\n]*)\|?(?P<reason>.*)",
+    r"\|(?P<status>\d*)(?::(?P<signal>\d+))?\|(?:(?P<used>[\w:-]*)@(?:(?P<partitions>[^|\n]*)@)?)?"
+    r"(?P<node>[^|\n]*)\|(?P<name>[^|\n]*)\|?(?P<reason>.*)",
     re.MULTILINE,
 )
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -29,12 +30,13 @@ def job_state(
     code: int,
     signal: int,
     used: int = 0,
+    partitions: str = "",
 ) -> JobState:
     """`indexes` is one index, the ranges of elements that share a row, or None where Slurm shows neither."""
     index, count = (None, count_indexes(indexes)) if isinstance(indexes, str) else (indexes or 0, 1)
     word, node = state.split()[0], node.removeprefix("None assigned")
     if word in _WAITING:
-        waiting_for, stuck = explain(reason)
+        waiting_for, stuck = explain(reason, several_partitions="," in partitions)
         return JobState(job, "pending", index, count, waiting_for=waiting_for, stuck=stuck)
     if word not in FINAL_STATES:
         return JobState(job, "running", index, count, node, running_for=used)
@@ -63,6 +65,7 @@ def parse_rows(text: str) -> Iterator[JobState]:
             code=code,
             signal=signal,
             used=parse_duration(row["used"]) if ":" in (row["used"] or "") else 0,
+            partitions=row["partitions"] or "",
         )
 
 

@@ -5,19 +5,24 @@ import os
 import pwd
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.scheduler.protocol import Cluster, NodeShape, Partition
+from hpcwdl.scheduler.bounds import in_force
+from hpcwdl.scheduler.protocol import Access, Bound, Cluster, NodeShape, Partition
 from hpcwdl.scheduler.records import Record, least, names, number
 from hpcwdl.scheduler.rights import Qos, Right, Rights
 from hpcwdl.units import MIB, parse_duration
 
 _GPUS = re.compile(r"(?:^|,)gpu(?::(?!no_consume)([^:,(]+))?(?::no_consume)?:(\d+)(?=[(,]|$)")
-_DOWN = "it is down"
+_PAUSED = {"DOWN": "is down", "DRAIN": "is drained", "INACTIVE": "is inactive"}
+_NESTED_ACCOUNTS_SINCE = (
+    23,
+    2,
+)  # from this release, a partition that admits an account admits those below it
 
 
 class User(Struct, frozen=True):
@@ -40,13 +45,16 @@ def current_user() -> User:
 
 
 def survey(
-    config: Record, partitions: Sequence[Record], nodes: Sequence[Record], user: User, rights: Rights
+    config: Record,
+    partitions: Sequence[Record],
+    nodes: Sequence[Record] | None,
+    user: User,
+    rights: Rights,
+    reserved: Collection[str] = (),
 ) -> Cluster:
-    view = _View(config, partitions, nodes, user, rights)
+    """`nodes` is None where Slurm does not show them. `reserved` names those that the run must keep to."""
+    view = _View(config, partitions, nodes, user, rights, reserved)
     found = [view.partition(record) for record in partitions]
-    if all(partition.closed for partition in found):
-        # The whole cluster is in maintenance: jobs are accepted, and wait.
-        found = [replace(each, closed=None) if each.closed == _DOWN else each for each in found]
     max_tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     usual = [right for right in rights.held if right.is_usual]
     return Cluster(
@@ -57,6 +65,7 @@ def survey(
         max_submit_jobs=_most([right.max_submit_jobs for right in usual]) or None,
         booted=number(config, "BOOT_TIME") or 0,
         controller=f"{config.get('SlurmctldHost[0]', '')}:{config.get('SlurmctldPort', '')}",
+        has_submit_plugin="JobSubmitPlugins" in config,
     )
 
 
@@ -67,42 +76,94 @@ class _View:
         self,
         config: Record,
         partitions: Sequence[Record],
-        nodes: Sequence[Record],
+        nodes: Sequence[Record] | None,
         user: User,
         rights: Rights,
+        reserved: Collection[str],
     ) -> None:
         self._config, self._user, self._rights = config, user, rights
-        self._shapes: dict[str, dict[NodeShape, None]] = defaultdict(dict)
+        self._nodes_unknown, self._reserved = nodes is None, frozenset(reserved)
+        self._nodes: dict[str, list[Record]] = defaultdict(list)
         self._outranked: set[str] = set()
         tiers = {record["PartitionName"]: number(record, "PriorityTier") or 0 for record in partitions}
-        for node in nodes:
+        for node in nodes or ():
             if "FUTURE" not in node.get("State", ""):
-                shape, homes = _shape(node), names(node, "Partitions")
+                homes = names(node, "Partitions")
                 top = max((tiers.get(name, 0) for name in homes), default=0)
                 self._outranked.update(name for name in homes if tiers.get(name, 0) < top)
                 for name in homes:
-                    self._shapes[name][shape] = None
+                    self._nodes[name].append(node)
 
     def partition(self, record: Record) -> Partition:
         name = record["PartitionName"]
         own_qos = self._rights.qos.get(record.get("QoS", ""), Qos(""))
-        usable = [right for right in self._rights.held if _admits(record, right)]
+        accesses = [(right, self._access(record, own_qos, right)) for right in self._rights_on(name)]
+        usable = [right for right, access in accesses if right.granted and not access.barred]
+        nodes = self._nodes[name]
+        shapes = dict.fromkeys(_shape(node) for node in nodes if not _is_foreign(node))
+        certain, doubtful = self._why_unfit(record), self._why_closed(record, usable)
         accounts = {right.accounts[0]: right.default_account for right in usable}
         qos = {right.qos.name for right in usable if right.qos}
         ways: Sequence[Right | None] = [*usable] or [None]
         return Partition(
             name=name,
-            shapes=tuple(dict.fromkeys(_within_limits(shape, record) for shape in self._shapes[name])),
+            shapes=tuple(dict.fromkeys(_within_limits(shape, record) for shape in shapes)),
             default=record.get("Default") == "YES",
             max_time=_most([_max_time(record, own_qos, right) for right in ways]),
             default_time=_default_time(record, own_qos, usable),
             exclusive=self._is_exclusive(record),
             preemptible=self._is_preemptible(record, usable),
-            closed=self._why_closed(record, usable),
+            closed=certain or doubtful,
             max_submit_jobs=own_qos.max_submit_jobs,
             needs_account=() if any(accounts.values()) else tuple(sorted(accounts)),
             needs_qos=() if any(right.default_qos for right in usable) else tuple(sorted(qos)),
+            accesses=tuple(access for _, access in accesses),
+            doubtful=bool(doubtful and not certain),
+            paused=_PAUSED.get(record.get("State", "")),
+            hidden=record.get("Hidden") == "YES",
+            needs_reservation=record.get("ReqResv") == "YES",
+            outside_reservation=bool(self._reserved and nodes)
+            and self._reserved.isdisjoint(node.get("NodeName") for node in nodes),
+            nodes_unknown=self._nodes_unknown,
+            foreign_nodes=tuple(node["NodeName"] for node in nodes if _is_foreign(node)),
+            has_other_hosts=not all(map(_is_this_host, nodes)),
         )
+
+    def _rights_on(self, partition: str) -> list[Right]:
+        """An association for this very partition replaces the account's general one."""
+        own = [right for right in self._rights.held if right.partition == partition]
+        replaced = {right.accounts[0] for right in own}
+        general = [right for right in self._rights.held if right.partition is None]
+        return own + [right for right in general if right.accounts[0] not in replaced]
+
+    def _access(self, record: Record, own_qos: Qos, right: Right) -> Access:
+        account, qos = right.accounts[0], right.qos
+        bounds = self._bounds(own_qos, right)
+        release = tuple(map(int, re.findall(r"\d+", self._config.get("SLURM_VERSION", ""))[:2]))
+        lineage = right.accounts if release >= _NESTED_ACCOUNTS_SINCE else right.accounts[:1]
+        barred, doubtful = None, False
+        if frozen := next(filter(_stops_every_job, bounds), None):
+            barred = f"takes none of your jobs: {frozen.owner} has {frozen.limit}={frozen.amount}"
+        elif qos and not _lets_in(record, "Qos", [qos.name]):
+            barred = f"does not admit the QOS {qos.name} ({_rule(record, 'Qos')})"
+        elif not _lets_in(record, "Accounts", lineage):
+            barred = f"does not admit the account {account} ({_rule(record, 'Accounts')})"
+            # A lineage that does not reach the root is partly hidden.
+            doubtful = right.accounts[-1] != "root" or _lets_in(record, "Accounts", right.accounts)
+        kept = () if barred and not doubtful else tuple(each for each in bounds if each.resource != "jobs")
+        return Access(
+            account, qos and qos.name, right.default_account, right.default_qos, barred, doubtful, kept
+        )
+
+    def _bounds(self, own_qos: Qos, right: Right) -> list[Bound]:
+        if "limits" not in self._config.get("AccountingStorageEnforce", ""):
+            return []
+        job_qos = right.qos or Qos("")
+        ranked = [job_qos, own_qos] if "OverPartQOS" in job_qos.flags else [own_qos, job_qos]
+        walls = [(qos.max_time, f"the QOS {qos.name}") for qos in ranked]
+        walls.append((right.max_time, f"the account {right.accounts[0]}"))
+        wall = [Bound("MaxWall", owner, "time", seconds) for seconds, owner in walls if seconds][:1]
+        return in_force([*(qos.bounds for qos in ranked), right.bounds]) + wall
 
     def _is_exclusive(self, record: Record) -> bool:
         return (
@@ -121,19 +182,23 @@ class _View:
             return bool(usable) and all(right.qos and right.qos.preemptible for right in usable)
         return kind == "preempt/partition_prio" and record["PartitionName"] in self._outranked
 
+    def _why_unfit(self, record: Record) -> str | None:
+        """sbatch would accept such jobs, which would then never start, or not run."""
+        nodes = self._nodes[record["PartitionName"]]
+        if nodes and all(map(_is_foreign, nodes)):
+            return f"its nodes are {nodes[0]['Arch']}, and hpcwdl is installed for {os.uname().machine}"
+        return "it is for jobs on several nodes" if (number(record, "MinNodes") or 0) > 1 else None
+
     def _why_closed(self, record: Record, usable: Sequence[Right]) -> str | None:
         root = self._user.name == "root"
         groups = names(record, "AllowGroups")
         in_group = root or not groups or bool({"ALL", *self._user.groups} & set(groups))
         reasons = {
-            "it has no nodes": not self._shapes[record["PartitionName"]],
-            "it takes no new jobs": record.get("State") in ("DRAIN", "INACTIVE"),
+            "it has no nodes": not (self._nodes[record["PartitionName"]] or self._nodes_unknown),
             "only root may use it": record.get("RootOnly") == "YES" and not root,
             "root may not use it": record.get("DisableRootJobs") == "YES" and root,
             f"it is for the groups {', '.join(groups)}": not in_group,
             "it admits none of your accounts and QOS": self._rights.held and not usable,
-            "it is for jobs on several nodes": (number(record, "MinNodes") or 0) > 1,
-            _DOWN: record.get("State") == "DOWN",
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -157,20 +222,33 @@ def _within_limits(shape: NodeShape, partition: Record) -> NodeShape:
     return replace(shape, cpu=cpu, memory=min(shape.memory, mebibytes * MIB or shape.memory))
 
 
-def _admits(partition: Record, right: Right) -> bool:
-    return (
-        right.partition in (None, partition["PartitionName"])
-        and right.max_submit_jobs != 0
-        and _lets_in(partition, "Accounts", right.accounts)
-        and (not right.qos or _lets_in(partition, "Qos", [right.qos.name]))
-    )
+def _is_foreign(node: Record) -> bool:
+    """A node that has never been up has not told its architecture."""
+    return node.get("Arch", machine := os.uname().machine) != machine
+
+
+def _is_this_host(node: Record) -> bool:
+    own = {"localhost", "127", "::1", os.uname().nodename.partition(".")[0]}
+    return any(node.get(field, "").partition(".")[0] in own for field in ("NodeHostName", "NodeAddr"))
+
+
+def _stops_every_job(bound: Bound) -> bool:
+    if bound.is_minimum:
+        return bound.resource == "jobs" and bound.amount > 1
+    return bound.amount == 0 and bound.resource != "gpus"
 
 
 def _lets_in(partition: Record, kind: str, held: Sequence[str]) -> bool:
-    allowed = names(partition, f"Allow{kind}")
-    if allowed and allowed != ["ALL"]:
-        return any(name in allowed for name in held)
-    return not any(name in names(partition, f"Deny{kind}") for name in held)
+    """Slurm ignores case in these names."""
+    allowed, denied = ({*map(str.lower, names(partition, f"{rule}{kind}"))} for rule in ("Allow", "Deny"))
+    if allowed and allowed != {"all"}:
+        return not allowed.isdisjoint(map(str.lower, held))
+    return denied.isdisjoint(map(str.lower, held))
+
+
+def _rule(partition: Record, kind: str) -> str:
+    field = f"Allow{kind}" if partition.get(f"Allow{kind}", "ALL") != "ALL" else f"Deny{kind}"
+    return f"{field}={partition[field]}"
 
 
 def _max_time(partition: Record, own_qos: Qos, right: Right | None) -> int | None:

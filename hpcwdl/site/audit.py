@@ -52,6 +52,8 @@ def contradictions(site: Site) -> Iterator[Finding]:
 
 def mismatches(site: Site, cluster: Cluster) -> Iterator[Finding]:
     partitions = {partition.name: partition for partition in cluster.partitions}
+    if not partitions:
+        return  # PrivateData hides them
     for key, name in _partitions_named(site):
         if name not in partitions:
             near = did_you_mean(name, list(partitions))
@@ -95,6 +97,8 @@ def _partitions_named(site: Site) -> Iterator[tuple[tuple[str, ...], str]]:
 
 def _out_of_reach(site: Site, name: str | None, partitions: list[Partition]) -> Iterator[Finding]:
     """Figures and GPU types that one partition, or with no name the whole cluster, cannot give."""
+    if any(partition.nodes_unknown for partition in partitions):
+        return
     where = f"partition {name}" if name else "any partition"
     shapes = [shape for partition in partitions for shape in partition.shapes]
     memory = max((shape.memory for shape in shapes), default=0)
@@ -104,6 +108,8 @@ def _out_of_reach(site: Site, name: str | None, partitions: list[Partition]) -> 
         "time": max((partition.max_time or math.inf for partition in partitions), default=0),
         "gpus": max((sum(count for _, count in shape.gpus) for shape in shapes), default=0),
     }
+    if not offered["gpus"] and any(own.gpu_option == "none" for own in site.partitions.values()):
+        del offered["gpus"]
     for resource, most in offered.items():
         show = _SHOW[resource]
         for figure in filter(None, _figures(site, name, resource)):

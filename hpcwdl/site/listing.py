@@ -6,14 +6,14 @@ from msgspec import Struct, inspect
 from msgspec.structs import asdict
 
 from hpcwdl.model import Json
-from hpcwdl.site.settings import Site
+from hpcwdl.site.settings import NOT_IN_FILES, Site
 from hpcwdl.site.site_file import Key, show_key, show_text, without_none
 from hpcwdl.transfer.urls import redact
 
 
 def list_settings(site: Site) -> Iterator[tuple[Key, str | None]]:
     """Each key with its value in TOML, or None if it has none. A named table lists only what it sets."""
-    return (entry for entry in _entries(site, inspect.type_info(Site), ()) if entry[0][0] != "overrides")
+    return (entry for entry in _entries(site, inspect.type_info(Site), ()) if entry[0][0] not in NOT_IN_FILES)
 
 
 def _entries(value: Json, kind: inspect.Type, key: Key) -> Iterator[tuple[Key, str | None]]:

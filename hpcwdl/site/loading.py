@@ -12,10 +12,12 @@ from hpcwdl.model import Json
 from hpcwdl.site.settings import Overrides, Site
 from hpcwdl.site.spelling import read_name
 
-__all__ = ["Layer", "Overrides", "load_site", "merge_layers", "origin_of", "read_layers"]
+__all__ = ["CHOICES", "Layer", "Overrides", "load_site", "merge_layers", "origin_of", "read_layers"]
 
 SYSTEM_FILE = Path("/etc/hpcwdl/site.toml")
-_CHOICES = ("partition", "account", "qos")
+CHOICES = ("partition", "account", "qos", "reservation", "clusters")  # options that are variables too
+_VARIABLES = {name: [f"SBATCH_{name.upper()}"] for name in CHOICES}
+_VARIABLES["clusters"].insert(0, "SLURM_CLUSTERS")  # for sbatch, too, this one wins
 
 
 class Layer(NamedTuple):
@@ -86,9 +88,10 @@ def _file_layer(path: Path, problems: Problems) -> Layer:
 
 def _variables_layer(problems: Problems) -> Layer:
     def origin(key: tuple[str, ...]) -> str:
-        return f"$SBATCH_{key[-1].upper()}"
+        return f"${variables[key[-1]]}"
 
-    given = {name: value for name in _CHOICES if (value := os.environ.get(f"SBATCH_{name.upper()}"))}
+    variables = {name: found for name in CHOICES if (found := next(filter(os.getenv, _VARIABLES[name]), ""))}
+    given = {name: os.environ[variable] for name, variable in variables.items()}
     _check_names(given, origin, problems)
     return Layer({"defaults": given}, origin)
 
@@ -110,7 +113,7 @@ def _options_layer(overrides: Overrides, problems: Problems) -> Layer:
 def _check_names(
     given: dict[str, Json], origin: Callable[[tuple[str, ...]], str], problems: Problems
 ) -> None:
-    for name in _CHOICES:
+    for name in CHOICES:
         try:
             read_name(given.get(name, ""))
         except ValueError as error:

@@ -5,14 +5,18 @@ import re
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from hpcwdl.model import Request
-from hpcwdl.scheduler.protocol import NodeShape, Partition, Placement
+from hpcwdl.scheduler.protocol import Access, Bound, NodeShape, Partition, Placement
 from hpcwdl.site.features import satisfies
 from hpcwdl.site.settings import PartitionSettings, Site
 from hpcwdl.units import MIB, show_duration, show_size
 
 T = TypeVar("T")
-_NO_LIMIT = 2**60  # bytes
+_NO_LIMIT = 2**60  # bytes, or a count
+_ANY_NODE = NodeShape(_NO_LIMIT, _NO_LIMIT, (("", _NO_LIMIT),), tmp=_NO_LIMIT)
+_MIG_SLICE = re.compile(r"\dg\.\d+gb")  # as in a100_1g.10gb
 
 
 class Give(IntEnum):
@@ -54,25 +58,44 @@ class Offer:
         self.name = partition.name
         self.preemptible = first_set(own.preemptible, partition.preemptible)
         self.clamps = first_set(own.clamp, site.limits.clamp)
-        self.only_gpu_nodes = all(shape.gpus for shape in partition.shapes)
+        self.gpu_option = own.gpu_option or site.slurm.gpu_option
+        self.shapes = (_ANY_NODE,) if partition.nodes_unknown else partition.shapes
+        if own.gpu_option == "none":  # the nodes have GPUs that Slurm does not count
+            self.shapes = tuple(replace(shape, gpus=shape.gpus or _ANY_NODE.gpus) for shape in self.shapes)
+        by_name = "gpu" in self.name.lower()
+        self.only_gpu_nodes = by_name if partition.nodes_unknown else all(shape.gpus for shape in self.shapes)
         self.gpu_types = {kind.lower(): kind for shape in partition.shapes for kind, _ in shape.gpus if kind}
         # Nodes whose memory Slurm was never told report 1 MiB, and any --mem would be refused.
-        self.unmetered = all(shape.memory <= MIB for shape in partition.shapes)
+        self.unmetered = all(shape.memory <= MIB for shape in self.shapes)
         site_time = first_set(own.max_time, site.limits.max_time)
         limits = [max(limit // 60 * 60, 60) for limit in (partition.max_time, site_time) if limit]
         self.max_time: float = min(limits, default=math.inf)
+
+    def unread(self) -> "Offer":
+        """Without those of its rules that `sbatch --test-only` checks, in case we have misread them."""
+        partition = self.partition
+        partition = replace(
+            partition,
+            closed=None if partition.doubtful else partition.closed,
+            accesses=tuple(
+                replace(each, barred=None) if each.doubtful else each for each in partition.accesses
+            ),
+            needs_reservation=False,
+            nodes_unknown=True,
+        )
+        return Offer(self.site, partition, self.own)
 
     def fit(self, request: Request, give: Give) -> Fit | None:
         """The placement that keeps most of the request, if a node can hold it."""
         wanted, least = self.wanted(request), self._least(request, give)
         gpu_type = self._gpu_type(request, give)
         best = None
-        for room in self._rooms(request, gpu_type):
+        for room in self._rooms(request, gpu_type) if not self._unmet(request) else ():
             if all(have >= need for have, need in zip(room, least, strict=True)):
                 size = Size(*map(min, room, wanted))  # type: ignore[arg-type]
                 share = math.prod(got / asked for got, asked in zip(size, wanted, strict=True) if asked)
                 if best is None or share > best.share:
-                    best = Fit(self._placement(request, size, gpu_type), share)
+                    best = Fit(self._placement(request, size, gpu_type, room.time), share)
         return best
 
     def wanted(self, request: Request) -> Size:
@@ -91,30 +114,63 @@ class Offer:
 
     def barrier(self, request: Request) -> str | None:
         """Why this user cannot run here, however small the request."""
-        partition = self.partition
+        partition, access = self.partition, self.access(request)
+        # Another account may be another budget, so we never pick one for the user.
+        needs = [
+            f"needs --{option} {' or '.join(admitted)}"
+            for option, admitted, given in (
+                ("account", partition.needs_account, self._account(request)),
+                ("qos", partition.needs_qos, self._qos(request)),
+            )
+            if admitted and (given or "").lower() not in map(str.lower, admitted)
+        ]
+        if access and access.barred:
+            return " and ".join([access.barred, *needs])
         if partition.closed:
             return f"is closed to you: {partition.closed}"
-        # Another account may be another budget, so we never pick one for the user.
-        if partition.needs_account and self._account(request) not in partition.needs_account:
-            return f"needs --account {' or '.join(partition.needs_account)}"
-        if partition.needs_qos and self._qos(request) not in partition.needs_qos:
-            return f"needs --qos {' or '.join(partition.needs_qos)}"
+        if needs and not access:
+            return needs[0]
+        if reservation := self.site.defaults.reservation:
+            return f"has no node of the reservation {reservation}" if partition.outside_reservation else None
+        return "needs --reservation" if partition.needs_reservation else None
+
+    def access(self, request: Request) -> Access | None:
+        """That of the account and QOS which the request would run under, where Slurm shows it."""
+        account, qos = (self._account(request) or "").lower(), (self._qos(request) or "").lower()
+        for each in self.partition.accesses:
+            if each.account.lower() == account if account else each.default_account:
+                if (each.qos or qos).lower() == qos if qos else each.default_qos:
+                    return each
         return None
 
+    def raised(self, request: Request) -> Request:
+        """The request with the least that the QOS demands."""
+        for bound in self._unmet(request):
+            request = replace(request, **{bound.resource: bound.amount})
+            request = replace(request, gpu_type=bound.gpu_type or request.gpu_type)
+        return request
+
     def shortfall(self, request: Request) -> str:
-        """Why `fit` finds nothing, with the largest on offer."""
-        rooms = self._rooms(request, self._gpu_type(request, Give.NOTHING))
+        """Why `fit` finds nothing, with the limit that is in the way or the largest on offer."""
+        wanted, gpu_type = self.wanted(request), self._gpu_type(request, Give.NOTHING)
+        for bound in self._unmet(request):
+            return f"demands at least {_show_bound(bound)}"
+        for bound in self._maxima(request, gpu_type):
+            if getattr(wanted, bound.resource) > bound.amount:
+                return f"allows you at most {_show_bound(bound)}"
+            if all(self._takes_too_much(shape, bound) for shape in self.shapes):
+                return f"gives whole nodes, but allows you at most {_show_bound(bound)}"
+        rooms = self._rooms(request, gpu_type)
         if not rooms:
             constraint = self._constraint(request)
-            return f"has no node with the features {constraint}" if self.partition.shapes else "has no nodes"
-        wanted = self.wanted(request)
+            return f"has no node with the features {constraint}" if self.shapes else "has no nodes"
         rooms = [room._replace(tmp=room.tmp if wanted.tmp else 0) for room in rooms]
         largest = [room for room in rooms if not any(_exceeds(other, room) for other in rooms)]
         text = "offers at most " + ", or ".join(
             show_resources(room, say_no_gpu=wanted.gpus > 0) for room in dict.fromkeys(largest)
         )
-        if wanted.gpus and (kind := self._gpu_type(request, Give.NOTHING)) and self.gpu_types:
-            text += f" of type {kind} (its types: {', '.join(self.gpu_types.values())})"
+        if wanted.gpus and gpu_type and self.gpu_types:
+            text += f" of type {gpu_type} (its types: {', '.join(self.gpu_types.values())})"
         return text
 
     def _least(self, request: Request, give: Give) -> Size:
@@ -129,12 +185,36 @@ class Offer:
 
     def _rooms(self, request: Request, gpu_type: str | None) -> list[Size]:
         constraint = self._constraint(request)
-        shapes = [shape for shape in self.partition.shapes if satisfies(shape.features, constraint or "")]
-        return [self._room(shape, gpu_type) for shape in shapes]
+        maxima, rooms = self._maxima(request, gpu_type), []
+        for shape in self.shapes:
+            has_features = self.partition.nodes_unknown or satisfies(shape.features, constraint or "")
+            if has_features and not any(self._takes_too_much(shape, bound) for bound in maxima):
+                room = self._room(shape, gpu_type)._asdict()
+                for bound in maxima:
+                    room[bound.resource] = min(room[bound.resource], bound.amount)
+                rooms.append(Size(**room))
+        return rooms
+
+    def _bounds(self, request: Request) -> tuple[Bound, ...]:
+        return access.bounds if (access := self.access(request)) else ()
+
+    def _maxima(self, request: Request, gpu_type: str | None) -> list[Bound]:
+        counted = ("", (gpu_type or "").lower())
+        return [each for each in self._bounds(request) if not each.is_minimum and each.gpu_type in counted]
+
+    def _unmet(self, request: Request) -> list[Bound]:
+        """A job that gets a whole node has its CPUs and GPUs, whatever it asked for."""
+        minima = [each for each in self._bounds(request) if each.is_minimum]
+        counted = [each for each in minima if each.resource == "memory" or not self.partition.exclusive]
+        return [each for each in counted if getattr(self.wanted(request), each.resource) < each.amount]
+
+    def _takes_too_much(self, shape: NodeShape, bound: Bound) -> bool:
+        whole = self.partition.exclusive and not self.partition.nodes_unknown
+        return whole and bound.resource == "cpu" and shape.cpu > bound.amount
 
     def _room(self, shape: NodeShape, gpu_type: str | None) -> Size:
         own, limits = self.own, self.site.limits
-        gpus = sum(count for kind, count in shape.gpus if gpu_type in (None, kind))
+        gpus = sum(count for kind, count in shape.gpus if gpu_type in (None, kind) or count == _NO_LIMIT)
         memory = _NO_LIMIT if self.unmetered else shape.memory
         return Size(
             cpu=min(shape.cpu, first_set(own.max_cpu, first_set(limits.max_cpu, shape.cpu))),
@@ -155,38 +235,42 @@ class Offer:
         if asked in self.gpu_types:
             return self.gpu_types[asked]
         model = re.sub(r"^(nvidia[-_ ])?(tesla[-_ ])?", "", asked)
-        if give is not Give.NOTHING and (model != asked or not self.gpu_types):
-            return None
-        alike = (kind for name, kind in self.gpu_types.items() if model in (name, *re.split("[-_]", name)))
+        # A slice of a GPU has a fraction of its memory, so only the slice's own name gets one.
+        whole = {name: kind for name, kind in self.gpu_types.items() if not _MIG_SLICE.search(name)}
+        is_untyped = not (self.gpu_types or self.partition.nodes_unknown)
+        if give is not Give.NOTHING and (model != asked or is_untyped):
+            return None if whole == self.gpu_types else next(iter(whole.values()), asked)
+        alike = (kind for name, kind in whole.items() if model in (name, *re.split("[-_]", name)))
         return next(alike, asked)
 
     def _account(self, request: Request) -> str | None:
-        return request.account or first_set(self.own.account, self.site.defaults.account) or None
+        """In a request, None stands for the site's choice and "" for Slurm's. So too for the QOS."""
+        return first_set(request.account, first_set(self.own.account, self.site.defaults.account)) or None
 
     def _qos(self, request: Request) -> str | None:
         only_choice = self.partition.needs_qos[0] if len(self.partition.needs_qos) == 1 else None
-        return request.qos or first_set(self.own.qos, self.site.defaults.qos) or only_choice
+        return first_set(request.qos, first_set(self.own.qos, self.site.defaults.qos)) or only_choice
 
     def _constraint(self, request: Request) -> str | None:
         return request.constraint or first_set(self.own.constraint, self.site.defaults.constraint) or None
 
-    def _unasked_time(self) -> int | None:
+    def _unasked_time(self, most: float) -> int | None:
         """Slurm's own default is spelt out where we know it, since Slurm can pick one that never starts."""
         if default := self.partition.default_time:
-            return int(min(_round_up(default, 60), self.max_time))
-        return int(self.max_time) if self.max_time < (self.partition.max_time or math.inf) else None
+            return int(min(_round_up(default, 60), most))
+        return int(most) if most < (self.partition.max_time or math.inf) else None
 
-    def _placement(self, request: Request, size: Size, gpu_type: str | None) -> Placement:
+    def _placement(self, request: Request, size: Size, gpu_type: str | None, most_time: float) -> Placement:
         site, own = self.site, self.own
         options = (*site.slurm.sbatch_options, *own.sbatch_options)
-        gpu_option = own.gpu_option or site.slurm.gpu_option
+        gpu_option = self.gpu_option
         if gpu_option == "gres" and any(option.startswith("--gres=") for option in options):
             gpu_option = "gpus-per-node"  # sbatch keeps only the last --gres
         return Placement(
             partition=self.name,
             cpu=size.cpu,
             memory=size.memory,
-            time=int(size.time) or self._unasked_time(),
+            time=int(size.time) or self._unasked_time(most_time),
             gpus=size.gpus,
             gpu_type=gpu_type,
             tmp=size.tmp,
@@ -197,19 +281,32 @@ class Offer:
             gpu_option=gpu_option,
             options=options,
             preemptible=self.preemptible,
+            reservation=site.defaults.reservation or None,
+            excluded_nodes=self.partition.foreign_nodes,
         )
 
 
 def show_resources(size: Size, *, say_no_gpu: bool = False) -> str:
     memory = "any memory" if size.memory == _NO_LIMIT else show_size(size.memory)
-    parts = [f"{size.cpu} CPU{'s' * (size.cpu != 1)}", memory]
-    if size.tmp:
+    parts = ["any CPUs" if size.cpu == _NO_LIMIT else f"{size.cpu} CPU{'s' * (size.cpu != 1)}", memory]
+    if 0 < size.tmp < _NO_LIMIT:
         parts.append(f"{show_size(size.tmp)} of disk")
     if 0 < size.time < math.inf:
         parts.append(show_duration(size.time))
-    if size.gpus or say_no_gpu:
+    if (size.gpus or say_no_gpu) and size.gpus < _NO_LIMIT:
         parts.append(f"{size.gpus or 'no'} GPU{'s' * (size.gpus != 1)}")
     return f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def _show_bound(bound: Bound) -> str:
+    amount, plural = bound.amount, "s" * (bound.amount != 1)
+    shown = {
+        "cpu": f"{amount} CPU{plural}",
+        "gpus": f"{amount} {bound.gpu_type}{' ' * bool(bound.gpu_type)}GPU{plural}",
+        "memory": show_size(amount),
+        "time": show_duration(amount),
+    }
+    return f"{shown[bound.resource]} ({bound.limit} of {bound.owner})"
 
 
 def _exceeds(one: Size, other: Size) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from hpcwdl.model import CustomError, Staging
+from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.units import GIB, MIB
 
 # "unit" names the function of site.spelling that reads the value from a file.
@@ -24,7 +25,7 @@ ImageName = Annotated[str, Meta(extra={"unit": "image"})]
 Bind = Annotated[str, Meta(extra={"unit": "bind"})]
 
 MemoryOption = Literal["mem", "mem-per-cpu", "none"]
-GpuOption = Literal["gres", "gpus", "gpus-per-node"]
+GpuOption = Literal["gres", "gpus", "gpus-per-node", "none"]
 
 
 class Table(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -41,6 +42,8 @@ class Defaults(Table):
     account: Name | None = None
     qos: Name | None = None
     constraint: Name | None = None
+    reservation: Name | None = None
+    clusters: Name | None = None  # None is the one that slurm.conf names
 
 
 class Limits(Table):
@@ -65,6 +68,7 @@ class Slurm(Table):
     memory_option: MemoryOption = "mem"
     gpu_option: GpuOption = "gres"
     request_tmp: bool = False  # ask for a task's disks with --tmp
+    name_partition: bool = True  # false where a plugin of the site's chooses it
 
 
 class Node(Table):
@@ -75,6 +79,7 @@ class Node(Table):
     modules: list[str] = []
     pack_window: Seconds = 600
     linger: Seconds = 2
+    shared: list[LocalPath] = []  # folders that the nodes have, though they look like this machine's own
 
 
 class Retries(Table):
@@ -170,10 +175,19 @@ class Overrides(Table):
     """The command line's options. Partition, account and QOS beat a task's own choice."""
 
     executor: Literal["slurm", "local"] | None = None
-    partition: Name | None = None
+    partition: Name | None = None  # "" leaves it to Slurm
     account: Name | None = None
     qos: Name | None = None
     time: TimeLimit | None = None  # seconds, for tasks that give none
+    reservation: Name | None = None
+    clusters: Name | None = None
+
+
+class Settled(Table):
+    """What Slurm answered when the run was submitted, kept so that later processes need not ask again."""
+
+    refuses_partitions: bool = False  # it takes only jobs that name none
+    helper: Placement | None = None
 
 
 class Site(Table):
@@ -196,4 +210,8 @@ class Site(Table):
     buckets: dict[str, Location] = {}
     instance_types: dict[str, InstanceType] = {}
     custom_errors: list[CustomError] = []
-    overrides: Overrides = field(default_factory=Overrides)  # no file can set these
+    overrides: Overrides = field(default_factory=Overrides)
+    settled: Settled = field(default_factory=Settled)
+
+
+NOT_IN_FILES = ("overrides", "settled")

@@ -14,7 +14,7 @@ from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.model import CustomError, Json
 from hpcwdl.readers.text import read_text
 from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Shape, Validator
-from hpcwdl.site.settings import Site
+from hpcwdl.site.settings import NOT_IN_FILES, Site
 from hpcwdl.site.spelling import READERS
 from hpcwdl.units import MIB
 
@@ -22,7 +22,6 @@ MAX_SITE_BYTES = 4 * MIB
 Key = tuple[str, ...]
 
 _KEY = r"""(?:[\w. \t-]|"[^"]*"|'[^']*')+"""
-_BUILT_IN_ONLY = "overrides"
 
 
 class SiteFile(Validator):
@@ -105,7 +104,7 @@ def _shape_of(kind: inspect.Type, folder: str) -> Shape:
     if isinstance(kind, inspect.DictType):
         return MapOf(_shape_of(kind.value_type, folder), partial(_convert, kind.key_type, folder))
     if isinstance(kind, inspect.StructType):
-        fields = [field for field in kind.fields if field.name != _BUILT_IN_ONLY]
+        fields = [field for field in kind.fields if field.name not in NOT_IN_FILES]
         return Record(
             {field.name: _shape_of(field.type, folder) for field in fields},
             required=tuple(field.name for field in fields if field.required),
@@ -158,9 +157,9 @@ def _homes(name: str) -> Iterator[str]:
     site = inspect.type_info(Site)
     assert isinstance(site, inspect.StructType)
     for table in site.fields:
-        if table.name == name != _BUILT_IN_ONLY:
+        if table.name == name not in NOT_IN_FILES:
             yield "at the top, above every [table]"
-        elif isinstance(table.type, inspect.StructType) and table.name != _BUILT_IN_ONLY:
+        elif isinstance(table.type, inspect.StructType) and table.name not in NOT_IN_FILES:
             yield from (f"under [{table.name}]" for field in table.type.fields if field.name == name)
 
 

@@ -1,0 +1,68 @@
+"""Telling, on the machine that submits, that the nodes will not find a path."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from hpcwdl.paths import lineage
+
+_ON_ONE_MACHINE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "vfat", "overlay", "tmpfs", "ramfs"}
+_TEMPORARY = {"/tmp", "/var/tmp", "/dev/shm", "/run"}
+MOUNTS = "/proc/self/mountinfo"
+EXPORTS = ("/var/lib/nfs/etab", "/etc/exports", "/etc/exports.d/*.exports")
+
+
+class Disks:
+    """This machine's filesystems. `shared` are folders that the site vouches for."""
+
+    def __init__(self, shared: Sequence[str]) -> None:
+        self._shared = {os.path.realpath(folder) for folder in shared}
+
+    def unshared(self, path: str, *, may_have_copies: bool = False) -> str | None:
+        """The filesystem's type, if no other machine has this path.
+
+        With `may_have_copies`, only temporary places count: each node may have its own /usr or /opt.
+        """
+        real = os.path.realpath(path)
+        above = [*lineage(real), "/"]
+        root, kind = next((self._mounts[folder] for folder in above if folder in self._mounts), ("/", ""))
+        if kind not in _ON_ONE_MACHINE or not (self._shared | self._exports).isdisjoint(above):
+            return None
+        if not _TEMPORARY.isdisjoint(above):
+            return kind
+        # A small cluster's head node serves its own disks, often by way of a bind mount.
+        is_served = _device(real) in map(_device, self._exports) or os.path.exists("/etc/ganesha")
+        is_volume = root != "/"  # which containers that stand for nodes may share
+        return None if may_have_copies or is_served or is_volume else kind
+
+    @cached_property
+    def _mounts(self) -> dict[str, tuple[str, str]]:
+        """By mount point: which folder of its filesystem is mounted, and the type."""
+        rows = (line.split() for line in _read(MOUNTS).splitlines())
+        return {_unescape(row[4]): (row[3], row[row.index("-") + 1]) for row in rows}
+
+    @cached_property
+    def _exports(self) -> set[str]:
+        text = "\n".join(_read(file) for pattern in EXPORTS for file in glob.glob(pattern))
+        found = re.findall(r'^\s*(?:"(/[^"]*)"|(/\S*))', text, re.MULTILINE)
+        return {os.path.realpath(_unescape(quoted or bare)) for quoted, bare in found}
+
+
+def _read(path: str) -> str:
+    with suppress(FileNotFoundError, PermissionError):
+        return os.fsdecode(Path(path).read_bytes())
+    return ""
+
+
+def _unescape(name: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), name)
+
+
+def _device(path: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(path).st_dev
+    return None

@@ -1,0 +1,77 @@
+"""Asking `sbatch --test-only` about a placement.
+
+It judges partitions' names and groups, nodes, unknown accounts and QOS, and runs the site's plugins. Unless the
+site has it deny them, it passes a time, account or QOS that a partition does not admit, and a job that breaks
+a QOS's limit. Those are left to our own reading.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Scheduler, Unreachable
+from hpcwdl.site.settings import Site
+from hpcwdl.units import MIB
+
+_MOST_TRIALS = 200  # in one process, since each makes the controller plan a job
+_NO_SUCH_NODE = "node configuration is not available"  # also while the nodes are down or drained
+_NOT_YET_RESERVED = "Invalid time specified"
+
+
+class Verdict(NamedTuple):
+    """sbatch's answer. With neither a refusal nor a partition, it could not tell for now."""
+
+    refusal: str | None = None
+    partition: str | None = None  # where it would run; "" if that is not said
+
+    @property
+    def is_sure(self) -> bool:
+        """That the job would be accepted."""
+        return self.partition is not None
+
+
+class Trials:
+    """Puts each placement to sbatch once."""
+
+    def __init__(self, site: Site, scheduler: Scheduler) -> None:
+        self._templates, self._scheduler = site.templates, scheduler
+        self._verdicts: dict[tuple[Placement, bool], Verdict] = {}
+
+    def judge(self, placement: Placement, *, helper: bool = False) -> Verdict:
+        verdict = self._ask(placement, helper)
+        if _NO_SUCH_NODE in (verdict.refusal or ""):
+            smallest = replace(
+                placement, cpu=1, memory=MIB, gpus=0, gpu_type=None, tmp=0, constraint=None, options=()
+            )
+            if _NO_SUCH_NODE in (self._ask(smallest, helper).refusal or ""):
+                return Verdict()
+        return verdict
+
+    def _ask(self, placement: Placement, helper: bool) -> Verdict:
+        key = placement, helper
+        if key not in self._verdicts and len(self._verdicts) < _MOST_TRIALS:
+            try:
+                self._verdicts[key] = Verdict(partition=self._test(placement, helper))
+            except Refused as error:
+                too_early = placement.reservation and _NOT_YET_RESERVED in str(error)
+                self._verdicts[key] = Verdict(None if too_early else str(error))
+            except (Full, Unreachable):
+                self._verdicts[key] = Verdict()
+        return self._verdicts.get(key, Verdict())
+
+    def _test(self, placement: Placement, helper: bool) -> str:
+        from hpcwdl.site.templates import render
+
+        with tempfile.TemporaryDirectory(prefix="hpcwdl-trial-") as folder:
+            job = Job("hpcwdl-trial", f"{folder}/job.sbatch", folder, placement, requeue=helper)
+            directives = self._scheduler.directives(job)
+            script = "".join(["#!/bin/sh\n", *(f"#SBATCH {option}\n" for option in directives), "true\n"])
+            if self._templates:  # they may add an option that the site insists on
+                name = "helper.sbatch.j2" if helper else "array.sbatch.j2"
+                values = {"directives": directives, "command": ["true"], "job": job, "placement": placement}
+                script = render(name, self._templates, **values)
+            Path(job.script).write_bytes(os.fsencode(script))
+            return self._scheduler.test(job)
