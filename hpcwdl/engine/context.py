@@ -11,6 +11,7 @@ from hpcwdl.scheduler.connect import connect
 from hpcwdl.scheduler.protocol import Cluster, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import Site
+from hpcwdl.site.trials import Trials
 from hpcwdl.store.files import Damaged, publish_record, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
@@ -52,7 +53,15 @@ class Context:
     @cached_property
     def scheduler(self) -> Scheduler:
         info, run = self.info, self.run
-        return connect(info.executor, self.site.client, self.environment, run.local, read_only=run.read_only)
+        return connect(
+            info.executor,
+            self.site.client,
+            self.environment,
+            run.local,
+            read_only=run.read_only,
+            cluster=self.site.defaults.clusters,
+            reservation=self.site.defaults.reservation,
+        )
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -72,7 +81,7 @@ class Context:
 
     @cached_property
     def placer(self) -> Placer:
-        return Placer(self.site, self.cluster)
+        return Placer(self.site, self.cluster, Trials(self.site, self.scheduler))
 
     @property
     def read_only_reason(self) -> str | None:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from hpcwdl import timing
 from hpcwdl.model import Allocation
 from hpcwdl.scheduler.commands import Commands
@@ -62,7 +64,8 @@ def read_allocation(executor: str, placement: Placement) -> Allocation:
         )
     except Unreachable:
         return fallback
-    return from_scontrol(text, fallback)
+    found = from_scontrol(text, fallback)
+    return replace(found, gpu_ids=fallback.gpu_ids) if placement.gpu_option == "none" else found
 
 
 def from_scontrol(text: str, fallback: Allocation) -> Allocation:

@@ -95,6 +95,9 @@ class LocalScheduler:
             _after(job.start.delay, self._dispatch)
         return record.job.id
 
+    def test(self, job: Job) -> str:
+        return job.placement.partition
+
     def poll(self) -> list[JobState]:
         with self._lock:
             self._news = False

@@ -109,6 +109,9 @@ class SimulatedSlurm:
             raise Unreachable("sbatch failed: Socket timed out on send/recv operation")
         return job_id
 
+    def test(self, job):
+        return job.placement.partition
+
     def poll(self):
         self._request("squeue")
         others = [JobState(JobRef("1", "other"), "pending", None, self.other_jobs)] * bool(self.other_jobs)
