@@ -302,9 +302,9 @@ def read_entries(run: RunFolder, first: int = 0) -> Iterator[Entry]:
         first += 1
 
 
-def write_draft(run: RunFolder, chunks: Iterable[bytes]) -> str:
+def write_draft(run: RunFolder, chunks: Iterable[bytes], folder: str = "") -> str:
     """A durable file that an entry can move into place; relative to the run."""
-    path = f"{run.state}/draft-{unique_name()}"
+    path = f"{folder or run.state}/draft-{unique_name()}"
     try:
         with open(path, "xb") as stream:
             stream.writelines(chunks)
@@ -318,7 +318,8 @@ def write_draft(run: RunFolder, chunks: Iterable[bytes]) -> str:
 
 
 def commit(run: RunFolder, number: int, entry: Entry) -> None:
-    draft = f"{run.path}/{write_draft(run, [msgspec.json.encode(entry)])}"
+    # BeeGFS and AFS make hard links only within one folder.
+    draft = f"{run.path}/{write_draft(run, [msgspec.json.encode(entry)], run.ledger)}"
     try:
         os.link(draft, f"{run.ledger}/{number}.json")
     except FileExistsError:
