@@ -22,6 +22,7 @@ from hpcwdl.containers.runtime import (
     find_runtime,
     missing_runtime,
     runtime_environment,
+    too_old,
 )
 from hpcwdl.containers.scratch import Scratch, remove
 from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
@@ -58,7 +59,7 @@ class Apptainer:
     def __init__(
         self, supervisor: Supervisor, run: RunFolder, settings: NodeSettings, gpus: bool, scratch: Scratch
     ) -> None:
-        runtime = find_runtime(settings.runtime, os.environ)
+        runtime = find_runtime(settings.runtime, os.environ, settings.setup, settings.modules)
         if runtime is None:
             raise ShardError(ErrorType.CONTAINER, missing_runtime(settings.runtime))
         self._supervisor = supervisor
@@ -305,7 +306,7 @@ class Apptainer:
                     raise _NoShell
                 if not self._remedy(words, may_change_layer=not merged):
                     self._layers = layers  # they were not the cause
-                    raise _failure(image, words)
+                    raise _failure(image, too_old(self._runtime) or words)
         except BaseException:
             layout.remove()
             raise

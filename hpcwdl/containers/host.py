@@ -9,23 +9,19 @@ from itertools import takewhile
 
 from hpcwdl.attempt import Command
 from hpcwdl.containers.processes import Finished, Supervisor
-from hpcwdl.containers.runtime import is_program
+from hpcwdl.containers.runtime import FIND_MODULE, is_program
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store.files import read_bytes
 
 _STOPPED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 # Arguments: a file for notes, the set-up script, the number of modules, their names, then the command.
 # The notes name the current step and hold what it says. They are emptied once all went well.
-_PREPARE = r"""
+_PREPARE = (
+    FIND_MODULE
+    + r"""
 hpcwdl_notes=$1 hpcwdl_setup=$2 hpcwdl_folder=$PWD
 hpcwdl_modules=("${@:4:$3}") hpcwdl_argv=("${@:4+$3}")
 set --
-hpcwdl_find_module() {
-    local init
-    for init in "${MODULESHOME-}/init/bash" /etc/profile.d/{lmod,z00_lmod,modules}.sh; do
-        type module >/dev/null 2>&1 || [ ! -r "$init" ] || . "$init"
-    done
-}
 {
     echo "the site's set-up script failed"
     hpcwdl_find_module
@@ -39,6 +35,7 @@ hpcwdl_find_module() {
 : >|"$hpcwdl_notes"
 exec -- "${hpcwdl_argv[@]}"
 """
+)
 
 
 class Host:
