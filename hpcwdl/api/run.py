@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hpcwdl.api import view
+from hpcwdl.api.admission import admit_again
 from hpcwdl.api.documents import PathLike, ignore
 from hpcwdl.api.edits import notice_of_edits
 from hpcwdl.api.options import read_memory, read_only, read_time
@@ -22,7 +23,7 @@ from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
 from hpcwdl.report.error_json import error_document
 from hpcwdl.report.status import Status, summarise
-from hpcwdl.site.loading import load_site
+from hpcwdl.site.loading import CHOICES, load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
 from hpcwdl.store.files import read_bytes, read_record
@@ -140,6 +141,7 @@ class Run:
         partition: str | None = None,
         account: str | None = None,
         qos: str | None = None,
+        reservation: str | None = None,
         keep_finished: bool = False,
         wait: bool = False,
         watch: Watch | None = None,
@@ -150,7 +152,10 @@ class Run:
         change = control.Change(read_memory(memory), read_time(time), read_only(only), keep_finished)
         context = Context(self.folder, notify)
         choices = {"partition": partition, "account": account, "qos": qos}
-        context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
+        given = {name: value for name, value in choices.items() if value}
+        given |= {} if reservation is None else {"reservation": reservation}  # "" leaves one that has ended
+        context.site = self._current_site(site, given)
+        admit_again(context, self.site())
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
         with self.interruptible(notify):
@@ -162,7 +167,7 @@ class Run:
         if file == self.info.site_file and file and not os.path.exists(file) and not choices:
             return before
         site = load_site(Path(file) if file else None, msgspec.structs.replace(before.overrides, **choices))
-        for name in ("partition", "account", "qos"):
+        for name in set(CHOICES) - choices.keys():
             # From the SBATCH_* variables of the shell that submitted it.
             setattr(site.defaults, name, getattr(site.defaults, name) or getattr(before.defaults, name))
         return site

@@ -10,12 +10,12 @@ from typing import Literal, TypedDict
 
 from typing_extensions import Unpack
 
+from hpcwdl.api.admission import admit
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.cache import index
-from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Script
@@ -24,6 +24,7 @@ from hpcwdl.errors import BadInput
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
+from hpcwdl.readers.paths import sampling_paths
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.loading import Overrides, load_site
@@ -53,6 +54,8 @@ class Options(TypedDict, total=False):
     partition: str | None
     account: str | None
     qos: str | None
+    reservation: str | None
+    clusters: str | None
     time: str | None
     max_parallel: int | None
     reuse: PathLike | Run | Sequence[PathLike | Run] | None  # or "all"
@@ -70,7 +73,7 @@ def submit(
 ) -> Run:
     """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
     with _new_folder(file, options) as (folder, discard):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False)
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False, attended=wait)
         run = Run(folder)
 
         def accept() -> None:
@@ -90,7 +93,7 @@ def submit(
 def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[Script]:
     """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
     with _new_folder(file, options) as (folder, _):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True)
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True, attended=True)
         return control.rehearse(context, prepared.foreseen)
 
 
@@ -146,7 +149,7 @@ def _remove(run: RunFolder, made: list[Path]) -> None:
 
 
 def _prepare(
-    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool, attended: bool
 ) -> tuple[Context, Prepared]:
     notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
     overrides = Overrides(
@@ -154,6 +157,8 @@ def _prepare(
         partition=options.get("partition"),
         account=options.get("account"),
         qos=options.get("qos"),
+        reservation=options.get("reservation"),
+        clusters=options.get("clusters"),
         time=read_time(options.get("time")),
     )
     site, max_parallel = load_site(site_file, overrides), options.get("max_parallel")
@@ -173,10 +178,8 @@ def _prepare(
             containers=options.get("containers", True),
         )
     )
-    prepared = front_end(kind).prepare(submission, run, site, notify)
-    runtime = site.containers.runtime
-    if prepared.uses_images and submission.containers and not find_runtime(runtime, os.environ):
-        raise BadInput(f"a task names an image, but {missing_runtime(runtime)}")
+    with sampling_paths() as paths:
+        prepared = front_end(kind).prepare(submission, run, site, notify)
     info = RunInfo(
         format=FORMAT,
         id=_new_id(file) if options.get("dir") else os.path.basename(run.path),
@@ -204,7 +207,8 @@ def _prepare(
     save_environment(run, os.environ)
     publish_record(run.settings, site)
     publish_record(run.info, info)
-    return Context(run, notify, rehearsal=rehearsal), prepared
+    admit(context := Context(run, notify, rehearsal=rehearsal), prepared, paths.values(), attended=attended)
+    return context, prepared
 
 
 def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> list[str] | None:

@@ -65,6 +65,8 @@ def submit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
+    clusters: options.Clusters = None,
     time: Annotated[
         str | None, typer.Option(metavar="SPAN", help="The time limit of tasks that give none, like 2h.")
     ] = None,
@@ -106,6 +108,8 @@ def submit(
         "partition": partition,
         "account": account,
         "qos": qos,
+        "reservation": reservation,
+        "clusters": clusters,
         "time": time,
         "max_parallel": max_parallel,
         "reuse": reuse,
@@ -183,6 +187,7 @@ def resubmit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Run again what failed, was lost or was cancelled.
@@ -196,7 +201,7 @@ def resubmit(
       hpcwdl resubmit --all
     """
     choices: dict[str, Any] = {"memory": memory, "time": time, "only": only, "site": site}
-    choices |= {"partition": partition, "account": account, "qos": qos}
+    choices |= {"partition": partition, "account": account, "qos": qos, "reservation": reservation}
     if every and (run or wait or keep_finished or any(choice is not None for choice in choices.values())):
         raise BadInput("--all takes no run and no other option")
     if every:

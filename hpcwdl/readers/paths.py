@@ -1,9 +1,24 @@
 """Paths that users write in inputs files and tables."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
+
+_sample: ContextVar[dict[str, str] | None] = ContextVar("sample", default=None)
+
+
+@contextmanager
+def sampling_paths() -> Iterator[dict[str, str]]:
+    """Gathers, by folder, one of the paths that are resolved meanwhile."""
+    token = _sample.set(sample := dict[str, str]())
+    try:
+        yield sample
+    finally:
+        _sample.reset(token)
 
 
 class PathResolver:
@@ -30,6 +45,8 @@ class PathResolver:
             raise ValueError(_why_missing(text, places))
         if len(found) == 2 and not os.path.samefile(*found):
             raise ValueError(f"{text!r} could be {found[0]} or {found[1]}; write the whole path")
+        if (sample := _sample.get()) is not None:
+            sample.setdefault(os.path.dirname(found[0]), found[0])
         return found[0]
 
 
