@@ -79,7 +79,7 @@ def _file_object(path: str) -> Json:
 
 def _container_arguments(settings: Settings, images: dict[str, str]) -> list[str]:
     """cwltool calls `singularity`; the one that it finds is the site's program, with the site's options."""
-    runtime = find_runtime(settings.runtime, os.environ, settings.setup, settings.modules)
+    runtime = find_runtime(settings.runtime, os.environ)
     if runtime is None:
         sys.exit(missing_runtime(settings.runtime))
     for name in [name for name in os.environ if name.startswith(USER_SETTINGS)]:
