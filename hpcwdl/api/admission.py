@@ -47,7 +47,10 @@ def admit_again(context: Context, before: Site) -> None:
     context.site.settled = before.settled
     if context.on_slurm and context.site != before and not context.read_only_reason:
         with log.tolerating("ask which jobs Slurm admits", Unreachable):
-            if why := _settle(context, ()):
+            # The helper job's place may have come from a task, whose request is not at hand now.
+            known = before.settled.helper
+            own = [Request(partition=known.partition, account=known.account, qos=known.qos)] if known else []
+            if why := _settle(context, [Request(), *own]):
                 context.notify(f"only `hpcwdl wait` or cron will carry this run on: {why}. {_WAYS_ON}")
 
 
@@ -58,7 +61,7 @@ def _settle(context: Context, requests: Sequence[Request]) -> str | None:
 
 
 def _require_runtime(context: Context, foreseen: Sequence[Shard]) -> None:
-    """On Slurm the nodes may have one that this machine lacks, which is enough unless an image must be pulled."""
+    """The nodes may have one that this machine lacks, which is enough unless an image must be pulled."""
     site = context.site
     if runtime := find_runtime(site.containers.runtime, os.environ):
         nodes_have_own = context.on_slurm and any(own.container_runtime for own in site.partitions.values())

@@ -24,7 +24,7 @@ def cron_line() -> str:
 
 
 def _folders_in_use(search_path: str) -> str:
-    """Those that hold a library which this process has loaded. Each module adds folders, and lines are short."""
+    """Those that hold a library which this process has loaded. All might not fit on the line."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         loaded = {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
     used = []

@@ -152,7 +152,13 @@ class _View:
             doubtful = right.accounts[-1] != "root" or _lets_in(record, "Accounts", right.accounts)
         kept = () if barred and not doubtful else tuple(each for each in bounds if each.resource != "jobs")
         return Access(
-            account, qos and qos.name, right.default_account, right.default_qos, barred, doubtful, kept
+            account,
+            qos.name if qos else None,
+            right.default_account,
+            right.default_qos,
+            barred,
+            doubtful,
+            kept,
         )
 
     def _bounds(self, own_qos: Qos, right: Right) -> list[Bound]:

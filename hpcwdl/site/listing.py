@@ -13,7 +13,7 @@ from hpcwdl.transfer.urls import redact
 
 def list_settings(site: Site) -> Iterator[tuple[Key, str | None]]:
     """Each key with its value in TOML, or None if it has none. A named table lists only what it sets."""
-    return (entry for entry in _entries(site, inspect.type_info(Site), ()) if entry[0][0] not in NOT_IN_FILES)
+    return _entries(site, inspect.type_info(Site), ())
 
 
 def _entries(value: Json, kind: inspect.Type, key: Key) -> Iterator[tuple[Key, str | None]]:
@@ -22,7 +22,8 @@ def _entries(value: Json, kind: inspect.Type, key: Key) -> Iterator[tuple[Key, s
         fields = [
             field
             for field in kind.fields
-            if not named or getattr(value, field.name) not in (None, "", [], {})
+            if field.name not in NOT_IN_FILES
+            and (not named or getattr(value, field.name) not in (None, "", [], {}))
         ]
         for field in fields:
             yield from _entries(getattr(value, field.name), without_none(field.type), (*key, field.name))

@@ -138,9 +138,10 @@ class Offer:
         """That of the account and QOS which the request would run under, where Slurm shows it."""
         account, qos = (self._account(request) or "").lower(), (self._qos(request) or "").lower()
         for each in self.partition.accesses:
-            if each.account.lower() == account if account else each.default_account:
-                if (each.qos or qos).lower() == qos if qos else each.default_qos:
-                    return each
+            same_account = each.account.lower() == account if account else each.default_account
+            same_qos = (each.qos or qos).lower() == qos if qos else each.default_qos
+            if same_account and same_qos:
+                return each
         return None
 
     def raised(self, request: Request) -> Request:

@@ -30,6 +30,7 @@ class Placer:
         self._local = (cluster.name, names) == ("local", ["local"]) and site.executor != "slurm"
         self._site = _for_one_machine(site) if self._local else site
         self._cluster, self._trials = cluster, None if self._local else trials
+        self._counts_gpus = any(shape.gpus for partition in cluster.partitions for shape in partition.shapes)
         self._offers = {partition.name: self._offer(partition) for partition in cluster.partitions}
         foreign = {node: None for partition in cluster.partitions for node in partition.foreign_nodes}
         self._unnamed = self._offer(Partition("", (), nodes_unknown=True, foreign_nodes=tuple(foreign)))
@@ -153,9 +154,9 @@ class Placer:
     def _offer(self, partition: Partition) -> Offer:
         own = self._site.partitions.get(partition.name, _UNLISTED)
         # Where Slurm counts no GPUs at all, only a partition's name says that its nodes have some.
-        if "gpu" in partition.name.lower() and not (own.gpu_option or partition.nodes_unknown):
-            if not any(shape.gpus for each in self._cluster.partitions for shape in each.shapes):
-                own = replace(own, gpu_option="none")
+        uncounted = not (self._counts_gpus or partition.nodes_unknown or own.gpu_option)
+        if uncounted and "gpu" in partition.name.lower():
+            own = replace(own, gpu_option="none")
         return Offer(self._site, partition, own)
 
     def _unlisted(self, names: str) -> list[Offer]:
@@ -311,16 +312,18 @@ class Placer:
         """`answers` holds sbatch's words for the partitions that it has refused."""
         names = request.partition or ",".join(self._site.partitions) or ",".join(self._offers)
         barred = [offer for offer in self._named(names) if offer not in offers]
-        causes = [
-            f"{offer.name or 'Slurm'} refuses it ({answers[offer.name]})"
-            if offer.partition.nodes_unknown and offer.name in answers
-            else f"{offer.name} {offer.shortfall(request)}"
-            for offer in offers
-        ]
-        causes += [
-            f"{offer.name} {offer.barrier(request) or 'is hidden, and so used only if you name it'}"
-            for offer in barred
-            if not offers or offer.fit(request, Give.DEFAULTS)
+        causes: dict[str, list[str]] = {}  # the partitions of each
+        for offer in offers:
+            is_answered = offer.partition.nodes_unknown and offer.name in answers
+            cause = f"refuses it ({answers[offer.name]})" if is_answered else offer.shortfall(request)
+            causes.setdefault(cause, []).append(offer.name or "Slurm")
+        for offer in barred:
+            if not offers or offer.fit(request, Give.DEFAULTS):
+                cause = offer.barrier(request) or "is hidden, and so used only if you name it"
+                cause += f" (sbatch says: {answers[offer.name]})" if offer.name in answers else ""
+                causes.setdefault(cause, []).append(offer.name)
+        lines = [
+            f"{'each of ' * (len(where) > 1)}{', '.join(where)} {cause}" for cause, where in causes.items()
         ]
         if not causes and not self._offers and answers:
             return f"Slurm refuses the partition {names!r}: {answers.popitem()[1]}"
@@ -330,14 +333,14 @@ class Placer:
                 f"there is no partition {names!r} (the cluster has {', '.join(self._offers) or 'none'}){near}"
             )
         if not offers:
-            return "; ".join(f"partition {cause}" for cause in causes)
+            return "; ".join(line if line.startswith("each of ") else f"partition {line}" for line in lines)
         asked = show_resources(offers[0].wanted(request))
         asked += f" of type {request.gpu_type}" if request.gpus and request.gpu_type else ""
         asked += f" on a node with {request.constraint}" if request.constraint else ""
         advice = "Ask for less, or override the request under [tasks.NAME] in a --site file"
         if request.gpus and not any(shape.gpus for each in self._offers.values() for shape in each.shapes):
             advice = 'Slurm knows of no GPUs; if a partition has some, set gpu_option = "none" in its table'
-        return f"no partition can hold {asked}: {'; '.join(causes)}. {advice}"
+        return f"no partition can hold {asked}: {'; '.join(lines)}. {advice}"
 
 
 def override(site: Site, shard: Shard) -> Shard:

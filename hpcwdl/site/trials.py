@@ -1,8 +1,8 @@
 """Asking `sbatch --test-only` about a placement.
 
-It judges partitions' names and groups, nodes, unknown accounts and QOS, and runs the site's plugins. Unless the
-site has it deny them, it passes a time, account or QOS that a partition does not admit, and a job that breaks
-a QOS's limit. Those are left to our own reading.
+It judges partitions' names and groups, nodes, unknown accounts and QOS, and runs the site's plugins. Unless
+the site has it deny them, it passes a time, account or QOS that a partition does not admit, and a job that
+breaks a QOS's limit. Those are left to our own reading.
 """
 
 import os
