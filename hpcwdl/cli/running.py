@@ -242,7 +242,15 @@ def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
     from hpcwdl.api.run import open_run
     from hpcwdl.report.status_text import headline
 
-    say(headline(open_run(run).cancel(notify=say)))
+    try:
+        found = open_run(run)
+    except BadInput:
+        from hpcwdl.api.deleted import cancel_deleted
+
+        if not (run and (done := cancel_deleted(run))):
+            raise
+        return say(done)
+    return say(headline(found.cancel(notify=say)))
 
 
 def check(

@@ -94,7 +94,7 @@ def pauses(state: RunState, queues: Iterable[tuple[QueueState, int]]) -> Iterato
         is_hopeless = 2 * running < call.quick_failures and waiting >= _PAUSE_AFTER
         if is_hopeless and any(fails_everywhere(state, name, nodes) for _, nodes in own):
             reason = (
-                f"{name} was paused, since {call.quick_failures:,} attempts failed at once and none succeeded;"
-                " mend the cause, or resubmit to try every shard"
+                f"{name} was paused, since {call.quick_failures:,} attempts failed at once and none"
+                " succeeded; mend the cause, or resubmit to try every shard"
             )
             yield Decision(ledger.Paused(name, reason), reason)

@@ -12,12 +12,15 @@ from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Launch, Wait, Watch
 from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, ShardError, refuse_shards
 from hpcwdl.model import Shard
-from hpcwdl.report.status import Status
+from hpcwdl.report.status import Status, summarise
+from hpcwdl.scheduler.protocol import JobRef, Scheduler
 from hpcwdl.site.placement import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import publish_record, read_tail
+from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
+from hpcwdl.store.reader import RunReader
 from hpcwdl.units import show_ranges
 
 
@@ -138,6 +141,11 @@ class _Cancel(Wait):
             raise HpcwdlError(f"the run is being cancelled, but {why}; `hpcwdl wait` sees that through")
         return True
 
+    def tries_again(self, context: Context, error: Exception) -> bool:
+        if isinstance(error, OSError):
+            raise error
+        return super().tries_again(context, error)
+
 
 def cancel(context: Context) -> Status:
     def first(engine: Engine) -> bool:
@@ -145,8 +153,35 @@ def cancel(context: Context) -> Status:
         engine.commit()
         return True
 
-    drive(context, policy := _Cancel(), first)
+    try:
+        drive(context, policy := _Cancel(), first)
+    except OSError as error:
+        return _cancel_unrecorded(context, error)
     return policy.status
+
+
+def _cancel_unrecorded(context: Context, error: OSError) -> Status:
+    """Whoever next moves the run on sees that all its jobs were cancelled, as after scancel."""
+    state = RunReader(context.run).state
+    known = [job.ref for job in state.jobs.values() if job.ref]
+    cancel_jobs(context.scheduler, context.run, known)
+    context.notify(
+        f"its jobs are cancelled, but that cannot be recorded ({error.strerror}); once the run's folder"
+        f" can be written again, `hpcwdl cancel {context.info.id}` writes its error.json"
+    )
+    state.outcome = state.outcome or "cancelled"
+    return summarise(context.run, context.info, state)
+
+
+def cancel_jobs(scheduler: Scheduler, run: RunFolder, known: Sequence[JobRef] = ()) -> int:
+    """It needs nothing from the folder, which may be gone. Returns how many jobs were in the queue."""
+    cancelled: set[JobRef] = set()
+    # A helper job may submit more while it is being cancelled.
+    while jobs := {*known, *scheduler.jobs_within(run.jobs)} - cancelled:
+        for job in sorted(jobs, key=lambda job: not job.name.startswith("helper.")):
+            scheduler.cancel(job)
+        cancelled |= jobs
+    return len(cancelled)
 
 
 def resubmit(context: Context, change: Change, *, wait: bool, watch: Watch | None) -> int:

@@ -127,7 +127,7 @@ class Enqueuer:
             (self._leave_note if again else self._fail)(failed)
 
     def judge_nodes(self) -> None:
-        """After verdicts: give a free try to the shards that a bad node has failed, and pause hopeless calls."""
+        """Give a free try to the shards that a bad node has failed, and pause hopeless calls."""
         state, transaction, node_count = self._state, self._transaction, self._context.node_count
         for suspicion, in_a_row in list(bad_nodes.failures_in_a_row(state)):
             transaction.decide(*suspicion)

@@ -105,10 +105,17 @@ def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -
     marked = re.compile(rf"{re.escape(JOB_MARK)}{context.info.token}-(\d+)")
     numbers = {ref: int(found[1]) for ref in refs if (found := marked.search(ref.name))}
     numbers |= {job.ref: job.number for job in state.jobs.values() if job.ref and job.renamed}
-    by_id = {job.id: job.number for job in state.jobs.values()}
-    for ref in (ref for ref in refs if ref.id in by_id and ref not in numbers):
-        if ref in context.scheduler.jobs_within(context.run.job(by_id[ref.id]).path):
-            numbers[ref] = by_id[ref.id]
+    listed_jobs = {numbers[ref] for ref in refs if ref in numbers}
+    ids = {ref.id for ref in refs if ref not in numbers}
+    for job in state.jobs.values():
+        if (
+            job.number not in listed_jobs
+            and (job.id in ids if job.id else ids)
+            and job.phase is not Phase.CLOSED
+        ):
+            numbers |= dict.fromkeys(
+                context.scheduler.jobs_within(context.run.job(job.number).path), job.number
+            )
     return {ref: number for ref, number in numbers.items() if number in state.jobs}
 
 

@@ -174,6 +174,8 @@ def _ending_of_silent(job: TrackedJob, listed: list[JobState] | None, evidence: 
     trimmed = job.phase is Phase.TRIMMED or evidence.was_trimmed(job)
     rows = [row for row in listed or evidence.accounting(job) if row.index not in begun]
     for row in rows:
+        if _was_cancelled_by_a_fault(job, row, [], evidence):
+            return NOT_LAUNCHED
         if row.index is not None and not (trimmed and _cause(row.ending) is ErrorType.CANCELLED):
             return _find_ending(job, row.index, row, evidence)
     if trimmed or (listed and not rows):

@@ -94,7 +94,7 @@ def _on_death(
         verdict.failure = Failure(ErrorType.CANCELLED, state.stopped.reason)
     elif ending.cause and is_not_to_blame.get(ending.cause):
         verdict.alone = not state.stopped
-        verdict.failure = state.stopped and Failure(ErrorType.CANCELLED, state.stopped.reason)
+        verdict.failure = Failure(ErrorType.CANCELLED, state.stopped.reason) if state.stopped else None
     else:
         verdict.failure = explain(ending, _memory(verdict), limit, notice.node or element.node)
     return verdict

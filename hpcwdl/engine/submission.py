@@ -152,8 +152,8 @@ def fits_a_helper(state: RunState, answer: Answer, limits: Limits) -> bool:
 
 def fits_a_reserve(state: RunState, answer: Answer, limits: Limits) -> bool:
     """A second helper job is not worth a place that shards might soon want."""
-    roomy = all(quota >= _ROOMY_QUOTA for quota in (*limits.quotas, *limits.of_partitions.values()))
-    return roomy and all(2 * free >= quota for quota, free in _free_places(state, answer, limits))
+    roomy = all(quota >= _ROOMY_QUOTA for quota in limits.of_partitions.values())
+    return roomy and all(free >= max(2, quota / 2) for quota, free in _free_places(state, answer, limits))
 
 
 def _free_places(state: RunState, answer: Answer, limits: Limits) -> Iterator[tuple[int, int]]:

@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 
 
 def is_short(kind: QueueKind, is_quick: bool) -> bool:
-    """Whether a shard will not run for over ten minutes. A task's own word counts for more than its siblings."""
+    """Whether a shard will not run for over ten minutes. A task's word counts above its siblings."""
     return (kind.placement.time or math.inf) <= timing.SHORT_SHARD or (is_quick and not kind.timed)
 
 
@@ -72,7 +72,7 @@ class Claims:
         self.is_exhausted = False  # the last try found nothing in its own queue
 
     def first(self, index: int) -> Claim | None:
-        """For an element that holds one shard: as in a plain array, the one with its own index if possible."""
+        """As in a plain array, the shard with the element's own index if that is free."""
         return self._of_own(self._own.claim(self._manifest.home + index) or self._own.claim_next())
 
     def next(

@@ -1,4 +1,4 @@
-"""One element of an array: claims shards and runs them, side by side, for as long as that costs them nothing."""
+"""One element of an array: runs the shards that fit it, for as long as that costs them nothing."""
 
 import gc
 import os
@@ -71,7 +71,9 @@ class Element:
 
     @cached_property
     def _whole(self) -> Room:
-        return Room.of(self._allocation if self._manifest.whole_node else self._manifest.placement)
+        asked = Room.of(self._manifest.placement)
+        # Slurm does not count all that it grants, such as GPUs that are no GRES.
+        return Room(*map(max, asked, Room.of(self._allocation))) if self._manifest.whole_node else asked
 
     def _free(self) -> Room:
         free = self._whole

@@ -45,7 +45,7 @@ class ShardShare(NamedTuple):
         return Room(len(self.cpus), self.memory, len(self.gpus))
 
     def within(self, allocation: Allocation) -> Allocation:
-        gpu_ids = tuple(allocation.gpu_ids[gpu] for gpu in self.gpus)
+        gpu_ids = tuple(name for number, name in enumerate(allocation.gpu_ids) if number in self.gpus)
         return replace(allocation, cpu=len(self.cpus), memory=self.memory, gpu_ids=gpu_ids)
 
 

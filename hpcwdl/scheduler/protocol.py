@@ -66,6 +66,7 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     outside_reservation: bool = False  # it has no node of the run's reservation
     nodes_unknown: bool = False  # Slurm does not show them, so `shapes` is empty
     foreign_nodes: tuple[str, ...] = ()  # of another architecture than this Python; not in `shapes`
+    nodes: int = 0  # 0 where that is not known
     has_other_hosts: bool = False  # some node is not the machine that asked
 
 
@@ -151,6 +152,8 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     node: str = ""
     waiting_for: str = ""  # why it pends, in plain words
     stuck: bool = False  # it will pend for ever
+    held: bool = False  # since Slurm failed to launch it; another job may well start
+    lacks_nodes: bool = False  # all that it could use are down, drained or reserved
     ending: Ending | None = None
     running_for: int = 0  # seconds
 
@@ -203,6 +206,12 @@ class Scheduler(Protocol):
 
     def requeue(self, job: JobRef) -> bool:
         """Send a running job back to the queue, which needs no room in a quota."""
+
+    def jobs_within(self, folder: str) -> list[JobRef]:
+        """This user's jobs that log to this folder or to one in it, whatever they are called now."""
+
+    def is_node_out(self, node: str) -> bool:
+        """Whether it is down or drained."""
 
     def has_news(self) -> bool:
         """Whether a job is known to have ended since the last poll, where that costs no query."""

@@ -3,10 +3,12 @@
 import re
 from functools import lru_cache
 
+HELD = "JobHoldMaxRequeue|.*requeued.held"
+LACKS_NODES = "ReqNodeNotAvail|NodeDown|Nodes required"
 _NEVER_CLEARS = {
     "DependencyNeverSatisfied": "it depends on a job that cannot end as required",
     "ReservationDeleted": "its reservation has ended",
-    "JobHoldMaxRequeue|.*requeued.held": "Slurm could not start it and has put it on hold",
+    HELD: "Slurm could not start it and has put it on hold",
 }
 # A job in several partitions shows the reason of just one, and may yet start in another.
 _NEVER_CLEARS_THERE = {
@@ -31,7 +33,7 @@ _CLEARS = {
     "JobHeldAdmin": "an administrator has put it on hold",
     "Partition(Down|Inactive)": "the partition is not starting jobs",
     ".*[Rr]eserved for maintenance": "it would run into planned maintenance",
-    "ReqNodeNotAvail|NodeDown|Nodes required": "the nodes it needs are down, drained or reserved",
+    LACKS_NODES: "the nodes it needs are down, drained or reserved",
     "Reservation": "its reservation is not available yet",
     "Licenses": "a licence is in use",
     "Prolog|Cleaning": "a node is being made ready",

@@ -74,6 +74,21 @@ class Slurm(Commands):
     def read_ending(self, log_text: str) -> Ending | None:
         return read_ending(log_text)
 
+    def jobs_within(self, folder: str) -> list[JobRef]:
+        # The name comes last, as it may hold anything.
+        text = self.ask("squeue", "--me", "--all", "--states=all", "--noheader", "--format=%F %Z/|%j")
+        rows = re.findall(r"^(\d+) (/.*?/)\|(.*)$", text, re.MULTILINE)
+        found = (
+            JobRef(job, name)
+            for job, path, name in rows
+            if f"{os.path.realpath(path)}/".startswith(f"{folder}/")
+        )
+        return list(dict.fromkeys(found))
+
+    def is_node_out(self, node: str) -> bool:
+        states = self.ask("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%T")
+        return bool(re.search("drain|down|fail", states))
+
     def has_news(self) -> bool:
         return False
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from hpcwdl.scheduler.endings import FINAL_STATES, state_ending
 from hpcwdl.scheduler.protocol import JobRef, JobState
-from hpcwdl.scheduler.reasons import explain
+from hpcwdl.scheduler.reasons import HELD, LACKS_NODES, explain
 from hpcwdl.units import parse_duration
 
 # The free text comes last, so that other jobs' odd names can spoil nothing but their own reasons.
@@ -37,7 +37,8 @@ def job_state(
     word, node = state.split()[0], node.removeprefix("None assigned")
     if word in _WAITING:
         waiting_for, stuck = explain(reason, several_partitions="," in partitions)
-        return JobState(job, "pending", index, count, waiting_for=waiting_for, stuck=stuck)
+        held, lacks_nodes = (bool(re.match(pattern, reason)) for pattern in (HELD, LACKS_NODES))
+        return JobState(job, "pending", index, count, "", waiting_for, stuck, held, lacks_nodes)
     if word not in FINAL_STATES:
         return JobState(job, "running", index, count, node, running_for=used)
     if word == "CANCELLED" and indexes is None and not node:

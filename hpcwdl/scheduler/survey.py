@@ -126,6 +126,7 @@ class _View:
             and self._reserved.isdisjoint(node.get("NodeName") for node in nodes),
             nodes_unknown=self._nodes_unknown,
             foreign_nodes=tuple(node["NodeName"] for node in nodes if _is_foreign(node)),
+            nodes=sum(not _is_foreign(node) for node in nodes),
             has_other_hosts=not all(map(_is_this_host, nodes)),
         )
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpcwdl import timing
-from hpcwdl.errors import ShardError
 from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import NodeShape, Partition, Placement
 from hpcwdl.site.features import satisfies
+from hpcwdl.site.offers import Give
 from hpcwdl.site.placement import Placer
 from hpcwdl.units import MIB
 
@@ -78,9 +78,10 @@ def _cut_to_limits(placer: Placer, placement: Placement) -> Placement | None:
         qos=placement.qos,
         constraint=placement.constraint,
     )
-    try:
-        cut = placer.place(request, clamp=True)
-    except ShardError:
-        return None
-    same = (cut.partition, cut.cpu, cut.gpus) == (placement.partition, placement.cpu, placement.gpus)
-    return cut if same else None
+    offer = placer.offer(placement.partition)
+    fit = offer and offer.fit(request, Give.ANYTHING)
+    return (
+        fit.placement
+        if fit and (fit.placement.cpu, fit.placement.gpus) == (placement.cpu, placement.gpus)
+        else None
+    )

@@ -1,4 +1,4 @@
-"""What the engine tells elements: each array's manifest, the work that waits, and how to wake the helper job."""
+"""What the engine tells elements: their array's manifest, the work that waits, and the helper job."""
 
 from typing import Literal
 

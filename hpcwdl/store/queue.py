@@ -42,8 +42,8 @@ class QueueKind(Struct, frozen=True, omit_defaults=True):
         return _terms(own) == _terms(other) or (self.movable and guest.movable and is_ordinary)
 
 
-def _terms(placement: Placement) -> tuple[object, ...]:
-    return placement.partition, placement.account, placement.qos, placement.constraint, placement.options
+def _terms(placement: Placement) -> Placement:
+    return replace(placement, cpu=0, memory=0, time=None, gpus=0, gpu_type=None, tmp=0)
 
 
 class Tries(Struct, frozen=True, omit_defaults=True):

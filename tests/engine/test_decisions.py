@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from hpcwdl import timing
-from hpcwdl.engine import reconcile, retry, submission
+from hpcwdl.engine import bad_nodes, reconcile, retry, submission
 from hpcwdl.engine.enqueue import make_ticket
 from hpcwdl.engine.helper_job import next_start
 from hpcwdl.engine.poller import Answer, InQueue
@@ -119,12 +119,12 @@ def test_a_late_journal_is_awaited_even_beside_a_killed_element_and_in_a_cancell
 def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
     case = Case(2, 1)
     case.report(
-        0, journal.Started(0, 0), journal.Finished(50, 0), journal.Started(50, 1), journal.Left(600, True)
+        0, journal.Started(1, 0), journal.Finished(50, 0), journal.Started(50, 1), journal.Left(600, True)
     )
     case.poll(ended(0, ErrorType.TIMEOUT))
     [verdict] = case.verdicts(0)
     assert (verdict.position, verdict.failure, verdict.alone) == (1, None, True)
-    assert retry.next_attempt(ticket(1), verdict, Site())[1] == Tries(serial=1)
+    assert retry.next_attempt(case.state, ticket(1), verdict, Site(), 2)[1] == Tries(serial=1)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,9 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
     ],
 )
 def test_each_cause_draws_on_its_own_budget(cause, tries, expected):
-    verdict = retry.Verdict(Case().queue, 0, Failure(cause, ""))
-    following = retry.next_attempt(ticket(0, tries, max_retries=1), verdict, Site())
+    case = Case()
+    verdict = retry.Verdict(case.queue, 0, Failure(cause, ""))
+    following = retry.next_attempt(case.state, ticket(0, tries, max_retries=1), verdict, Site(), 2)
     assert (following and following[0].request) == expected
 
 
@@ -193,9 +194,10 @@ def test_a_quota_keeps_room_for_helper_jobs(quota, used, room):
 
 
 def test_a_node_is_avoided_for_a_while_after_two_arrays_lost_elements_there():
-    state = RunState(node_failures={"c1": {0: 5, 1: 10}, "c2": {0: 10}})
-    assert submission.nodes_to_avoid(state, 20, 2) == ("c1",)
-    assert submission.nodes_to_avoid(state, 20 + timing.NODE_AVOIDED, 2) == ()
+    case = Case()
+    case.state.nodes.lost_elements = {"c1": {0: 5, 1: 10}, "c2": {0: 10}}
+    assert bad_nodes.nodes_to_avoid(case.state, case.queue, 20, 9, 2) == ("c1",)
+    assert bad_nodes.nodes_to_avoid(case.state, case.queue, 20 + timing.NODE_AVOIDED, 9, 2) == ()
 
 
 def test_the_helper_job_waits_for_running_elements_and_else_for_a_timer():

@@ -70,8 +70,12 @@ def _check_causes(scenario, entries):
                 _check_failure(scenario, event, moment)
 
 
+def _true_cause(element):
+    return ErrorType.NODE_FAILURE if element.fate == "PROLOG" else element.ending.cause
+
+
 def _check_cause(scenario, element, cause, moment):
-    truth = element.ending.cause
+    truth = _true_cause(element)
     unknowable = cause is ErrorType.LOST and not scenario.slurm.can_tell(element, moment)
     in_its_log = element.fate not in (None, "NODE_FAIL")
     assert cause is truth or (unknowable and not in_its_log), f"{cause} was given for {element.ending}"
@@ -79,16 +83,24 @@ def _check_cause(scenario, element, cause, moment):
 
 def _check_failure(scenario, failed, moment):
     cause, key = failed.failure.error_type, failed.shard.key
-    if cause is ErrorType.COMMAND_FAILED:
-        fails = failed.tries.own < scenario.simulation.workflow.commands[key].failures
-        assert fails, f"the command of {key} is blamed, though it did not fail"
+    command = scenario.simulation.workflow.commands[key]
+    if failed.failure.reason == "on a bad node":
+        # One failed command tells nothing of its node, and with no other node to be had it must run there.
+        is_excusable = cause is ErrorType.COMMAND_FAILED or failed.tries.avoid
+        assert is_excusable, f"{key} got no try on another node"
+    elif cause is ErrorType.COMMAND_FAILED:
+        assert failed.tries.own < command.failures, f"the command of {key} is blamed, though it did not fail"
+    elif cause is ErrorType.OUT_OF_MEMORY:
+        assert command.memory > failed.allocation.memory, f"{key} is blamed for another's memory"
+    elif cause is ErrorType.TIMEOUT:
+        assert command.seconds > failed.placement.time - 200, f"{key} would have ended within its time"
     elif cause is ErrorType.CANCELLED:
         assert scenario.was_cancelled, f"{key} is said to be cancelled, though nobody did that"
     else:
         own = [each for (name, _), each in scenario.slurm.started.items() if name == failed.element]
         for_some = own or scenario.slurm.started.values()  # one that never started is given an element's
         assert any(
-            cause is each.ending.cause
+            cause is _true_cause(each)
             or (cause is ErrorType.LOST and not scenario.slurm.can_tell(each, moment))
             for each in for_some
         ), f"no element of {key} ended with {cause}"

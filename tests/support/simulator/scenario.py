@@ -4,6 +4,7 @@ from support.simulator.simulation import Simulation
 from support.simulator.workflow import Command, Workflow
 from support.simulator.world import World
 
+from hpcwdl.errors import ErrorType
 from hpcwdl.site.settings import Limits, Node, Site
 from hpcwdl.units import GIB
 
@@ -25,6 +26,7 @@ class Scenario:
             self._command,
             time=MINUTE * (2 + self._scale // 40),
             max_retries=random.choice([0, 1, 2]),
+            cpus=random.choice([(1,), (4, 1, 1), (1, 4, 2)]),
         )
         delay = random.choice([5, 60])
         site = Site(
@@ -43,6 +45,9 @@ class Scenario:
             tells_quota=random.random() < 0.7,
             accounting=random.random() < 0.5,
             queue_wait=random.choice([0, 0, MINUTE, 3 * HOUR]),
+            node_cpus=random.choice([None, None, 4]),
+            forbids_updates=random.random() < 0.1,
+            rename=random.choice([str] * 8 + [lambda name: f"lab_{name}", lambda name: "job"]),
         )
         self.slurm = self.simulation.slurm
         self.slurm.lost_replies = random.choice([0, 0, 0.2])
@@ -68,7 +73,14 @@ class Scenario:
             waits = random.random() < 0.3
             self._typed(simulation.submit(LOGIN_NODES[0], wait=waits), killed_later=waits)
             kinds = [self._kill, self._preempt, self._fail_node, self._restart_controller, self._fill_quota]
-            kinds += [self._fill_disk, self._look, self._wait, self._scancel]
+            kinds += [
+                self._fill_disk,
+                self._look,
+                self._wait,
+                self._scancel,
+                self._fail_prolog,
+                self._spoil_node,
+            ]
             kinds = 3 * kinds + [self._lose_state, self._cancel]
             for _ in range(random.randint(0, 10)):
                 span = random.choice([MINUTE, 3 * self._scale, 3 * self._scale + 3 * HOUR])
@@ -102,8 +114,7 @@ class Scenario:
         """A user whose command died before it had any helper job in the queue types `wait`."""
 
         def look_back(status):
-            helpers = [job for job in self.slurm.jobs.values() if job.live and not job.spec.elements]
-            if status and not (helpers or self.has_ended):
+            if status and not (self._has_helper() or self.has_ended):
                 self.world.after(10 * MINUTE, self._strike, self._wait)
 
         process.on_exit.append(look_back)
@@ -132,6 +143,24 @@ class Scenario:
         self.slurm.fail_node(
             self._random.choice(list(self.slurm.free)), self._random.choice([10 * MINUTE, DAY])
         )
+
+    def _fail_prolog(self):
+        """Where no helper job is in reserve, as under a tight quota, the user has to come back once."""
+
+        def look_back():
+            if not self._has_helper():
+                self.world.after(HOUR, self._strike, self._wait)
+
+        self.slurm.failing_prologs, self.slurm.on_hold = 1, look_back
+
+    def _has_helper(self):
+        return any(job.live and not (job.spec.elements or job.is_held) for job in self.slurm.jobs.values())
+
+    def _spoil_node(self):
+        """Slurm knows nothing of it. One node stays sound."""
+        if len(self.slurm.free) > 1 and not self.simulation.bad_nodes:
+            fault = self._random.choice([ErrorType.CONTAINER, ErrorType.COMMAND_FAILED])
+            self.simulation.bad_nodes[self._random.choice(list(self.slurm.free))] = fault
 
     def _restart_controller(self):
         self.slurm.restart(self._random.choice([20, 5 * MINUTE, HOUR]))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
+from support.simulator import children
 from support.simulator.filesystem import ROOT, Filesystem
 from support.simulator.slurm import SimulatedSlurm
 from support.simulator.workflow import Worker
@@ -15,12 +16,11 @@ from support.simulator.world import Process
 
 from hpcwdl import boot, liveness, timing
 from hpcwdl.api import view
-from hpcwdl.containers import launcher
-from hpcwdl.engine import background, context, control, helper, policies, ready
+from hpcwdl.engine import background, context, control, helper, in_element, policies, ready, waiting_work
 from hpcwdl.engine.driver import drive
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation
-from hpcwdl.node import element, worker
+from hpcwdl.node import element, forked, oom, pool, reporter
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site import templates
 from hpcwdl.store import lease
@@ -46,6 +46,8 @@ class Simulation:
         self.slurm = SimulatedSlurm(world, self._run_script, **cluster)
         self.run = RunFolder(f"{ROOT}/run")
         self.endanger = _ignore
+        self.bad_nodes = {}  # how shards fail on each: before their command, or in it
+        self.executions = []  # the key and node of each
 
     # What users type.
 
@@ -87,16 +89,16 @@ class Simulation:
     # What Slurm starts.
 
     def _run_script(self, started):
-        world, name = self.world, started.job.ref.name
+        world, name = self.world, started.job.spec.name
         arguments = self.run.path, TOKEN, name.rpartition("-")[2]
         world.sleep(0.1)
         if not name.startswith("helper."):
             flush = self.files.flush_after_kill
             world.current.on_exit.append(lambda status: (status or started.fate) and flush(started.process))
-            return self._run_python(element.main, arguments)
+            return self.run_python(element.main, arguments)
         return self._run_helper_script(started, arguments)
 
-    def _run_python(self, main, arguments):
+    def run_python(self, main, arguments):
         self.endanger(self.world.current)
         try:
             return main(*arguments)
@@ -112,7 +114,7 @@ class Simulation:
         relieved = f"{started.job.spec.log_folder}/relieved"
         with suppress(FileNotFoundError):
             os.unlink(relieved)
-        child = world.spawn(script.host, "helper", lambda: self._run_python(helper.main, arguments))
+        child = world.spawn(script.host, "helper", lambda: self.run_python(helper.main, arguments))
         child.element = started
         child.on_exit.append(lambda status: (statuses.append(status), world.wake(script)))
         script.on_exit.append(lambda _: world.kill(child))
@@ -155,9 +157,8 @@ class Simulation:
 
         def allocation(_, placement):
             slurm.requests["scontrol show job"] += 1
-            return Allocation(
-                1, placement.memory, "scontrol", node=world.current.host, time_limit=placement.time
-            )
+            cpu, node = slurm.node_cpus or placement.cpu, world.current.host
+            return Allocation(cpu, placement.memory, "scontrol", node=node, time_limit=placement.time)
 
         def in_background(_):
             world.spawn(world.current.host, "background", lambda: background.main(self.run.path, "stay"))
@@ -185,8 +186,22 @@ class Simulation:
             (element, "node_client", lambda _: slurm),
             (element, "read_allocation", allocation),
             (element, "Termination", lambda: _Termination(world.current)),
-            (launcher, "Launcher", lambda *_: SimpleNamespace(close=_ignore, interrupt=_ignore)),
-            (worker, "Worker", lambda run, _, granted, __: Worker(world, slurm, self.workflow, granted)),
+            (element, "node_name", lambda: world.current.host),
+            (element, "job_name", lambda: world.current.element.job.ref.name),
+            (helper, "job_name", lambda: world.current.element.job.ref.name),
+            (reporter, "node_client", lambda _: slurm),
+            (reporter, "Turn", lambda run, stay: children.Turn(self, run, stay)),
+            (in_element, "is_hurried", lambda: world.current.is_hurried),
+            (in_element, "say", _ignore),
+            (waiting_work, "resident_memory", lambda: 50 << 20),
+            (forked, "Forked", lambda answerer: children.Forked(world, answerer)),
+            (forked, "with_answers", lambda *arguments: children.with_answers(world, *arguments)),
+            (oom, "OomCounter", lambda: _OomCounter(world.current.element)),
+            (pool, "Termination", lambda: _Termination(world.current)),
+            (pool, "confine_to", _ignore),
+            (pool, "load_runner", _ignore),
+            (pool, "Launcher", lambda *_: SimpleNamespace(close=_ignore, interrupt=_ignore)),
+            (pool, "Worker", lambda run, _, granted, __: Worker(self, granted)),
         ]
 
 
@@ -200,7 +215,7 @@ def _either(simulated, real):
 class _Termination:
     """Stands in for an element's signal handlers."""
 
-    explains = None
+    explains = on_request = None
 
     def __init__(self, process):
         self._process = process
@@ -208,6 +223,17 @@ class _Termination:
     @property
     def requested(self):
         return self._process.terminated
+
+
+class _OomCounter:
+    """Stands in for the count of the job's cgroup."""
+
+    def __init__(self, started):
+        self._started, self._seen = started, 0
+
+    def new_kills(self):
+        before, self._seen = self._seen, self._started.memory_kills
+        return self._seen - before
 
 
 class _Heartbeat:

@@ -34,6 +34,7 @@ class Element:
         self.job, self.index, self.restart, self.node, self.began = job, index, restart, node, began
         self.process = None
         self.fate = None  # the state that it is being stopped for
+        self.memory_kills = 0
         self.ending = None
         self.ended = math.inf
         self.forgotten = math.inf
@@ -42,8 +43,9 @@ class Element:
 class Submitted:
     """A job in the controller's table."""
 
-    def __init__(self, job, job_id, eligible):
-        self.spec, self.ref = job, JobRef(job_id, job.name)
+    def __init__(self, job, ref, eligible):
+        self.spec, self.ref = job, ref
+        self.is_held = False
         self.pending = range(job.elements or 1)
         self.after_any, self.timer = job.start.after_any, job.start.or_running_for
         self.eligible = eligible
@@ -67,6 +69,11 @@ class SimulatedSlurm:
         self._accounting = traits.get("accounting", False)
         self._tells_quota = traits.get("tells_quota", True)
         self._queue_wait = traits.get("queue_wait", 0)
+        self.node_cpus = traits.get("node_cpus")  # where each job gets a whole node
+        self._forbids_updates = traits.get("forbids_updates", False)
+        self._rename = traits.get("rename", str)
+        self.on_hold = lambda: None
+        self.failing_prologs = 0  # so many of the next starts fail
         self.lost_replies = 0  # the share of submissions whose answer does not arrive
         self.jobs = {}
         self.started = {}  # every element ever, by its journal's name and its job's
@@ -82,7 +89,8 @@ class SimulatedSlurm:
 
     def describe(self):
         self._request("describe")
-        partition = Partition("short", (NodeShape(64, 64 * GIB),), default=True)
+        shapes = (NodeShape(self.node_cpus or 64, 64 * GIB),)
+        partition = Partition("short", shapes, True, exclusive=bool(self.node_cpus), nodes=len(self.free))
         quota = self.quota if self._tells_quota else None
         return Cluster(
             "simulated", (partition,), self._array_size, None, quota, self._booted, "controller:6817"
@@ -101,7 +109,8 @@ class SimulatedSlurm:
         if self.quota and self.in_queue + (job.elements or 1) > self.quota:
             raise Full("QOSMaxSubmitJobPerUserLimit")
         job_id = str(next(self._ids))
-        self.jobs[job_id] = self._history[JobRef(job_id, job.name)] = Submitted(job, job_id, 0)
+        ref = JobRef(job_id, self._rename(job.name))
+        self.jobs[job_id] = self._history[ref] = Submitted(job, ref, 0)
         self._delay(self.jobs[job_id], job.start.delay)
         self._world.step()
         if self._world.random.random() < self.lost_replies:
@@ -138,6 +147,8 @@ class SimulatedSlurm:
         self._request("scontrol update", changes=True)
         if not ((found := self._named(job)) and found.pending):
             return False
+        if self._forbids_updates:
+            raise Unreachable("scontrol failed: Jobs cannot be changed")
         found.after_any, found.timer = start.after_any, start.or_running_for
         self._delay(found, start.delay)
         return True
@@ -148,6 +159,14 @@ class SimulatedSlurm:
             return False
         self.stop(found.elements[0], "REQUEUED")
         return True
+
+    def jobs_within(self, folder):
+        self._request("squeue")
+        return [job.ref for job in self.jobs.values() if f"{job.spec.log_folder}/".startswith(f"{folder}/")]
+
+    def is_node_out(self, node):
+        self._request("sinfo")
+        return node in self._failed_nodes
 
     def has_news(self):
         return False
@@ -220,7 +239,9 @@ class SimulatedSlurm:
                 yield JobState(job.ref, "ended", index, 1, element.node, ending=element.ending)
         if job.pending:
             index = None if job.spec.elements else 0
-            yield JobState(job.ref, "pending", index, len(job.pending), waiting_for="other jobs come first")
+            lacks_nodes = self._failed_nodes.union(job.spec.avoid_nodes) >= self.free.keys()
+            facts = "other jobs come first", job.is_held, job.is_held, lacks_nodes
+            yield JobState(job.ref, "pending", index, len(job.pending), "", *facts)
         elif job.rest_cancelled is not None and now < job.rest_cancelled + MIN_JOB_AGE:
             yield JobState(job.ref, "ended", None, 0, ending=state_ending("CANCELLED", 0, 0))
 
@@ -242,7 +263,7 @@ class SimulatedSlurm:
         if moment != self._next_pass:
             return
         self._next_pass, now = math.inf, self._world.now
-        for job in [job for job in self.jobs.values() if job.pending]:
+        for job in [job for job in self.jobs.values() if job.pending and not job.is_held]:
             if (due := max(job.eligible, self._dependency_met(job), self.down_until)) > now:
                 self._pass_soon(due - now)
                 continue
@@ -253,7 +274,32 @@ class SimulatedSlurm:
             self._world.random.shuffle(nodes)
             for node in nodes:
                 while self.free[node] and job.pending and job.running < (job.spec.max_parallel or math.inf):
-                    self._start(job, node)
+                    if node in self._failed_nodes or job.is_held:
+                        break
+                    (self._fail_prolog if self.failing_prologs else self._start)(job, node)
+
+    def _fail_prolog(self, job, node):
+        """Slurm drains the node, and holds a job that it may requeue. Any other reads CANCELLED."""
+        world, self.failing_prologs = self._world, self.failing_prologs - 1
+        self._failed_nodes.add(node)
+        world.after(3600, self._mend, node)
+        if job.spec.requeue:
+            job.is_held = True
+            self.on_hold()
+            return
+        element = self._new_element(job, node)
+        element.fate, element.process = "PROLOG", Process(node, "prolog", 0)
+        element.process.alive = False
+        element.ending, element.ended = state_ending("CANCELLED", 0, 0), world.now
+        element.forgotten = world.now + MIN_JOB_AGE
+        self.log(element, "Error running slurm prolog: 1")
+        self._retire(job)
+
+    def _new_element(self, job, node):
+        index, job.pending = job.pending[0], job.pending[1:]
+        element = job.elements[index] = Element(job, index, job.restarts, node, self._world.now)
+        self.started[f"{index}.{job.ref.id}.{job.restarts}", job.spec.name] = element
+        return element
 
     def _dependency_met(self, job):
         if not job.after_any or any(
@@ -267,13 +313,11 @@ class SimulatedSlurm:
         return element.began + 60 * job.timer[1] if element else 0
 
     def _start(self, job, node):
-        world, index, job.pending = self._world, job.pending[0], job.pending[1:]
-        element = job.elements[index] = Element(job, index, job.restarts, node, world.now)
-        self.started[f"{index}.{job.ref.id}.{job.restarts}", job.ref.name] = element
+        world, element = self._world, self._new_element(job, node)
         self.free[node] -= 1
         job.running += 1
         self.log(element, "")
-        element.process = world.spawn(node, job.ref.name, lambda: self._launch(element))
+        element.process = world.spawn(node, job.spec.name, lambda: self._launch(element))
         element.process.element = element
         element.process.on_exit.append(
             lambda status: world.after(
@@ -294,7 +338,9 @@ class SimulatedSlurm:
         job, now = element.job, self._world.now
         if now < self.down_until:
             return self._world.after(self.down_until - now + 1, self._end, element, status)
-        state = element.fate or ("FAILED" if status else "COMPLETED")
+        state = element.fate or (
+            "OUT_OF_MEMORY" if element.memory_kills else "FAILED" if status else "COMPLETED"
+        )
         element.ending = state_ending(state.replace("REQUEUED", "PREEMPTED"), max(status, 0), max(-status, 0))
         element.ended, element.forgotten = now, min(element.forgotten, now + MIN_JOB_AGE)
         self.free[element.node] += 1

@@ -1,9 +1,11 @@
 """A workflow whose commands only take virtual time: chains of steps, and one step that gathers them."""
 
+import math
 from dataclasses import dataclass
 
 import msgspec
 
+from hpcwdl import timing
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Request, Shard
 from hpcwdl.store import journal
@@ -22,9 +24,9 @@ class Command:
 class Workflow:
     """Stands in for a front end."""
 
-    def __init__(self, width, steps, command, *, time, max_retries=0):
+    def __init__(self, width, steps, command, *, time, max_retries=0, cpus=(1,)):
         self.width, self.steps, self._max_retries = width, steps, max_retries
-        self._time = time
+        self._time, self._cpus = time, cpus
         self.commands = {self.key(step, index): command() for step in range(steps) for index in range(width)}
         if steps > 1:
             self.commands["gather"] = command()
@@ -41,7 +43,8 @@ class Workflow:
 
     def shard(self, key, results):
         step, index = _place(key) if key != "gather" else (0, None)
-        call, request = key.partition("[")[0], Request(1, GIB * (1 + step // 2), self._time)
+        call, cpu = key.partition("[")[0], self._cpus[step % len(self._cpus)]
+        request = Request(cpu, GIB * cpu * (1 + step // 2), self._time)
         inputs = {"from": [results[each] for each in self.needs(key)]}
         indexes = () if index is None else (index,)
         return Shard(key, call, call, "wdl", call, indexes, inputs, request, max_retries=self._max_retries)
@@ -100,28 +103,39 @@ class Plan:
 class Worker:
     """Stands in for the part of an element that runs commands."""
 
-    def __init__(self, world, slurm, workflow, allocation):
-        self._world, self._slurm, self._workflow, self._allocation = world, slurm, workflow, allocation
+    def __init__(self, simulation, allocation):
+        self._simulation, self._allocation = simulation, allocation
 
     def has_grown(self):
         return False
 
-    def carry_out(self, position, ticket, folder):
-        world, key = self._world, ticket.shard.key
-        command, element = self._workflow.commands[key], world.current.element
-        end = world.now + command.seconds
-        while world.now < end and not world.current.terminated:
-            world.sleep(end - world.now)
-        finished = journal.Finished(world.time(), position, duration=command.seconds, return_code=1)
-        if world.current.terminated or ticket.tries.own < command.failures:
-            finished.failure = Failure(ErrorType.COMMAND_FAILED, "exited with code 1")
-        elif command.memory > self._allocation.memory:
-            finished.failure, finished.killed = (
-                Failure(ErrorType.COMMAND_FAILED, "was killed by signal 9"),
-                True,
+    def carry_out(self, position, ticket, folder, limit=None, meanwhile=None):
+        simulation, key = self._simulation, ticket.shard.key
+        world, command = simulation.world, simulation.workflow.commands[key]
+        simulation.executions.append((key, world.current.host))
+        if fault := simulation.bad_nodes.get(world.current.host):
+            world.sleep(0.2)
+            duration = -1 if fault is ErrorType.CONTAINER else 0.2
+            return journal.Finished(
+                world.time(), position, Failure(fault, "on a bad node"), duration=duration
             )
-            element.fate = "OUT_OF_MEMORY"
-            self._slurm.log(element, "slurmstepd: error: Detected 1 oom-kill event(s)")
+        seconds = min(command.seconds, (limit or math.inf) + timing.LIMIT_GRACE)
+        began = world.now
+        for moment in (min(seconds, 0.2), min(seconds, timing.RING_PAUSE_LONGEST + 0.2), seconds):
+            while world.now < began + moment and not world.current.terminated:
+                world.sleep(began + moment - world.now)
+            if meanwhile and moment < seconds:
+                meanwhile()
+        finished = journal.Finished(world.time(), position, duration=seconds, return_code=1)
+        if world.current.terminated or (seconds == command.seconds and ticket.tries.own < command.failures):
+            finished.failure = Failure(ErrorType.COMMAND_FAILED, "exited with code 1")
+        elif seconds < command.seconds:
+            finished.failure = Failure(ErrorType.TIMEOUT, "")
+        elif command.memory > self._allocation.memory:
+            finished.failure = Failure(ErrorType.COMMAND_FAILED, "was killed by signal 9")
+            finished.killed, finished.peak_memory = True, command.memory
+            world.current.element.memory_kills += 1
+            simulation.slurm.log(world.current.element, "slurmstepd: error: Detected 1 oom-kill event(s)")
         else:
             finished.outputs = {"key": key, "folder": ticket.folder, "from": ticket.shard.inputs["from"]}
         return finished

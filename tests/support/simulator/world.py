@@ -28,6 +28,8 @@ class Process:
         self.on_exit = []
         self.read_only = False
         self.element = None  # of the job that it belongs to
+        self.children = []
+        self.dies_of_term = self.is_hurried = False
         self.thread = None
         self.turn = 0
 
@@ -120,18 +122,23 @@ class World:
 
     def stall(self, seconds):
         self.current.stalled_until = self.now + seconds
-        self.sleep(seconds)
+        while self.now < self.current.stalled_until:
+            self.sleep(self.current.stalled_until - self.now)
 
     def wake(self, process):
         self.after(0, self._resume, process, process.turn)
 
     def terminate(self, process):
         process.terminated = True
-        self.wake(process)
+        self.kill(process) if process.dies_of_term else self.wake(process)
+        for child in process.children:
+            self.terminate(child)
 
     def kill(self, process):
         process.alive = False
         self.wake(process)
+        for child in process.children:
+            self.kill(child)
 
     def end(self):
         for process in list(self.processes.values()):
