@@ -25,7 +25,7 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish_record
 from hpcwdl.store.folder import shard_name
 from hpcwdl.store.queue import QueueKind, Ticket, Tries, claim_folder
-from hpcwdl.store.state import QueueState
+from hpcwdl.store.state import OpenAttempt, QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
 
@@ -42,6 +42,7 @@ class Enqueuer:
         self._context = context
         self._transaction, self._state = transaction, transaction.state
         self._told_of_clamping: set[str] = set()
+        self._emptied: set[str] = set()  # the paused calls whose waiting shards this process has withdrawn
         facts = context.site, context.environment, context.notify
         self.images = RunImages(*facts, uses=context.info.containers, rehearsal=context.rehearsal)
         self.reruns = Reruns(context.run, context.notify)
@@ -106,6 +107,8 @@ class Enqueuer:
         """Close an attempt, and queue the next if there is to be one."""
         context, queue = self._context, verdict.queue
         ticket = self._transaction.reader.ticket(queue.number, verdict.position)
+        if verdict.position in queue.waiting and self._is_paused(queue.waiting[verdict.position]):
+            verdict.failure = verdict.failure or _PAUSED
         failed = retry.failure_record(ticket, verdict) if verdict.failure else None
         if failed and custom_errors and failed.failure.error_type is not ErrorType.CANCELLED:
             errors = [*custom_errors(ticket.shard), *context.site.custom_errors]
@@ -129,8 +132,9 @@ class Enqueuer:
     def judge_nodes(self) -> None:
         """Give a free try to the shards that a bad node has failed, and pause hopeless calls."""
         state, transaction, node_count = self._state, self._transaction, self._context.node_count
-        for suspicion, in_a_row in list(bad_nodes.failures_in_a_row(state)):
-            transaction.decide(*suspicion)
+        found = list(bad_nodes.failures_in_a_row(state))
+        transaction.decide_all(suspicion for suspicion, _ in found)
+        for _, in_a_row in found:
             for failure, number, position in in_a_row:
                 queue, failed = state.queues[number], state.failed.get(failure.key)
                 is_final = failed and failed.tries == failure.tries and not state.stopped
@@ -141,15 +145,18 @@ class Enqueuer:
                     transaction.enqueue(ticket, replace(queue.kind, avoid=ticket.tries.avoid))
         queues = [(queue, node_count(queue.placement.partition)) for queue in state.queues.values()]
         for pause in list(bad_nodes.pauses(state, queues)):
-            transaction.decide(*pause)
+            transaction.decide(pause.event)
             self._context.notify(pause.reason)
+        if paused := {name for name, call in state.calls.items() if call.paused} - self._emptied:
+            transaction.commit()
+            self._emptied |= paused
             for queue, _ in queues:
-                paused = [
-                    p
-                    for p, each in queue.waiting.items()
-                    if state.calls[each.call].paused and not each.serial
-                ]
-                self.withdraw(queue, paused, _PAUSED)
+                positions = [position for position, each in queue.waiting.items() if self._is_paused(each)]
+                self.withdraw(queue, positions, _PAUSED)
+
+    def _is_paused(self, attempt: OpenAttempt) -> bool:
+        """Retries go on, since their errors tell what is wrong."""
+        return self._state.calls[attempt.call].paused and not attempt.serial
 
     def withdraw(self, queue: QueueState, positions: Iterable[int], failure: Failure) -> None:
         """Fail those waiting shards that no element has claimed, although some might."""

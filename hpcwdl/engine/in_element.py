@@ -53,7 +53,7 @@ class InElement(Policy):
         now, is_held_up = engine.now(), engine.blocked or engine.jobs.held_up
         soon = not is_held_up and engine.soon < now + self._deadline - time.monotonic()
         at_work = any(queue.started for queue in engine.state.queues.values())
-        busy = at_work and engine.results_matter and now - engine.heard < self._stay
+        busy = at_work and now - engine.heard < self._stay
         return self._may_stay and (soon or busy)
 
     def leave(self, engine: Engine) -> bool:

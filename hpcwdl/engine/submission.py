@@ -21,6 +21,7 @@ from hpcwdl.store.transaction import Decision
 _MOST_ELEMENTS = 10_000  # with no limit in sight, still leave the controller's job table to others
 _SMALL_QUOTA = 4
 _ROOMY_QUOTA = 16
+_WASTED_ELEMENTS = 8
 _ELEMENTS_AFTER_A_FAILED_ARRAY = 4
 
 
@@ -92,6 +93,10 @@ def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
             requeued = job.notices and any(row.phase == "pending" for row in answer.rows.get(job.number, ()))
             if answer.coming(job) or requeued:
                 yield Decision(ledger.Trimmed(job.number), f"no shard is left for the rest of job {job.id}")
+        elif job.phase is Phase.QUEUED and state.nodes.suspects and answer.coming(job):
+            # Slurm would feed the whole array to a bad node, where each element leaves at once.
+            if sum(bool(each.left and not each.shards) for each in job.elements.values()) >= _WASTED_ELEMENTS:
+                yield Decision(ledger.Trimmed(job.number), f"the rest of job {job.id} would land on bad nodes")
 
 
 def gathered_at(queue: QueueState, wanting_since: float) -> float:

@@ -49,7 +49,9 @@ class Element:
         self._reporter.flush()
         self._reporter.attend(b"+")
         # A trim may yet hit an element that was pending a moment ago.
-        if not (os.path.exists(self._job.trimmed) or os.path.exists(self._job.bad_node(self._node))):
+        if os.path.exists(self._job.bad_node(self._node)):
+            self._reporter.note("trouble")
+        elif not os.path.exists(self._job.trimmed):
             self._start(self._claim(first=True))
             while self._pool and (self._pool.is_busy or self._lingers()):
                 for work, result in self._pool.wait(self._pause()):

@@ -1,8 +1,13 @@
 """The kernel's files are stood in for: the test cluster has no cgroups."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from hpcwdl.node.oom import OomCounter
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import Failure
+from hpcwdl.node.oom import MemoryKills, OomCounter
+from hpcwdl.store.journal import Finished
 
 VERSION_2 = ("0::/slurm/job_7/step_batch/user/task_0\n", "slurm/job_7/step_batch/user/task_0/memory.events")
 VERSION_1 = (
@@ -19,6 +24,38 @@ def test_a_kill_in_the_jobs_own_group_is_seen_once(tmp_path, group, ours):
     events.parent.mkdir(parents=True)
     events.write_text("oom_kill_disable 0\noom_kill 1\n")
     counter = OomCounter(str(tmp_path / "cgroup"), str(tmp_path))
-    assert not counter.rose()
+    assert not counter.new_kills()
     events.write_text("oom_kill_disable 0\noom_kill 2\n")
-    assert [counter.rose(), counter.rose()] == [ours, False]
+    assert [counter.new_kills(), counter.new_kills()] == [ours, 0]
+
+
+def ending(code, peak):
+    failure = Failure(ErrorType.COMMAND_FAILED, "exited") if code else None
+    return Finished(0, 0, failure, return_code=code, peak_memory=peak)
+
+
+@pytest.mark.parametrize(
+    ("endings", "expected"),
+    [
+        ([(137, 200), (0, 50)], ["blamed", "succeeded"]),
+        ([(1, 200), (2, 50)], ["blamed", "exited"]),
+        ([(137, 90), (0, 200)], ["again alone", "succeeded"]),  # the kernel chose the larger, not the guilty
+        ([(0, 50), (0, 50)], ["again alone", "again alone"]),  # either may have lost a part of a pipe
+        ([(1, 50), (137, 200)], ["again alone", "blamed"]),
+    ],
+)
+def test_a_kill_is_blamed_only_on_a_shard_that_was_over_its_share(endings, expected):
+    kills, found = MemoryKills(SimpleNamespace(new_kills=lambda: 1)), []
+    kills.look(["0", "1"])
+    for shard, (code, peak) in enumerate(endings):
+        kills.judge(str(shard), result := ending(code, peak), 100)
+        outcome = (result.failure.reason or "blamed") if result.failure else "succeeded"
+        found.append("again alone" if result.is_suspect else outcome)
+    assert found == expected
+
+
+def test_a_shard_with_the_whole_allocation_is_blamed_even_after_exit_code_0():
+    kills = MemoryKills(SimpleNamespace(new_kills=lambda: 1))
+    kills.look(["0"])
+    kills.judge("0", result := ending(0, 0), None)
+    assert (result.failure.error_type, result.is_suspect) == (ErrorType.OUT_OF_MEMORY, False)

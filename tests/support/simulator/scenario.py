@@ -188,4 +188,7 @@ class Scenario:
 
     def _cancel(self):
         self.was_cancelled = True
-        self._typed(self.simulation.cancel(self._random.choice(LOGIN_NODES)), killed_later=False)
+        process = self.simulation.cancel(self._random.choice(LOGIN_NODES))
+        self._typed(process, killed_later=False)
+        # On a full disk it stops the jobs, and asks to be typed again.
+        process.on_exit.append(lambda status: status or self.world.after(HOUR, self._strike, self._wait))

@@ -72,6 +72,7 @@ class SimulatedSlurm:
         self.node_cpus = traits.get("node_cpus")  # where each job gets a whole node
         self._forbids_updates = traits.get("forbids_updates", False)
         self._rename = traits.get("rename", str)
+        self.least_wait = 0  # in the queue, of every job
         self.on_hold = lambda: None
         self.failing_prologs = 0  # so many of the next starts fail
         self.lost_replies = 0  # the share of submissions whose answer does not arrive
@@ -246,7 +247,9 @@ class SimulatedSlurm:
             yield JobState(job.ref, "ended", None, 0, ending=state_ending("CANCELLED", 0, 0))
 
     def _delay(self, job, seconds):
-        job.eligible = self._world.now + seconds + self._queue_wait * self._world.random.random()
+        job.eligible = (
+            self._world.now + seconds + self.least_wait + self._queue_wait * self._world.random.random()
+        )
         self._pass_soon()
 
     def _mend(self, node):
