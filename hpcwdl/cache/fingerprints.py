@@ -191,9 +191,7 @@ class Fingerprinter:
         return files
 
     def _text(self, given: Given) -> str:
-        if name := values.reference(given.value):
-            return values.stored_text(self.run, name).decode()
-        return msgspec.json.encode(given.value).decode()
+        return values.whole_text(self.run, given.value).decode()
 
     def _digest(self, text: str) -> str:
         return digest(self.identities.neutral(text).encode())

@@ -1,7 +1,8 @@
 """The error JSON, as docs/error.schema.json describes it."""
 
+import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -15,28 +16,49 @@ from hpcwdl.store.info import RunInfo
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.ledger import Failed
 from hpcwdl.store.state import RunState
-from hpcwdl.store.values import reference, unstow
+from hpcwdl.store.values import map_references, stored_path, stored_value
 from hpcwdl.transfer.urls import redact
 
 LOG_TAIL_BYTES = 8192
-# With more failures than this, a large input that many share is named by its file rather than repeated.
+# Past either of these, a large input is named by its file rather than written out.
 _FAILURES_WITH_WHOLE_INPUTS = 100
+_REPEATED_BYTES = 1 << 20
 _CALLS_NAMED = 5
 
 
+class _Allowance:
+    """Lets one document hold each large value once, and again for as long as the repeats stay small."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._sizes: dict[str, int] = {}  # of the values that it holds
+        self._left = _REPEATED_BYTES
+
+    def admits(self, name: str) -> bool:
+        if name not in self._sizes:
+            self._sizes[name] = os.path.getsize(stored_path(self._run, name))
+            return True
+        if fits := self._sizes[name] <= self._left:
+            self._left -= self._sizes[name]
+        return fits
+
+
 def error_entry(
-    run: RunFolder, info: RunInfo, failed: Failed, *, whole_inputs: bool = True
+    run: RunFolder, info: RunInfo, failed: Failed, *, whole_inputs: bool | Callable[[str], bool] = True
 ) -> dict[str, Json]:
+    """`whole_inputs` says whether large values are written out: all, none, or each by its name."""
+
+    def shown(name: str) -> Json:
+        is_whole = whole_inputs(name) if callable(whole_inputs) else whole_inputs
+        return stored_value(run, name) if is_whole else {"storedIn": stored_path(run, name)}
+
     shard, finished = failed.shard, failed.finished
     folder = run.shard(failed.folder) if failed.folder else None
     hidden = run_secrets(run, info)
     secrets = hidden.of(shard)
-    inputs = {
-        name: {"storedIn": f"{run.values}/{stored}.json"}
-        if (stored := reference(value)) and not whole_inputs
-        else unstow(run, value)
-        for name, value in hidden.shown_inputs(shard).items()
-    }
+    inputs = hidden.shown_inputs(shard)
+    if shard.kind == "wdl":
+        inputs = {name: map_references(run, value, shown) for name, value in inputs.items()}
     return {
         "name": shard.name,
         "reason": mask(failed.failure.reason, secrets),
@@ -121,7 +143,7 @@ def error_document(run: RunFolder, info: RunInfo, state: RunState) -> Iterator[b
     """In pieces, so that the logs of many failures are never in memory together."""
     encode = msgspec.json.encode
     yield b'{\n  "reason": ' + encode(run_reason(info, state)) + b',\n  "tasks": {'
-    whole_inputs = len(state.failed) <= _FAILURES_WITH_WHOLE_INPUTS
+    whole_inputs = len(state.failed) <= _FAILURES_WITH_WHOLE_INPUTS and _Allowance(run).admits
     for number, failed in enumerate(failures_in_order(state)):
         entry = msgspec.json.format(encode(error_entry(run, info, failed, whole_inputs=whole_inputs)))
         yield (

@@ -1,14 +1,15 @@
 """What decides the result of a WDL shard."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import msgspec
 
 from hpcwdl.description import Description, Given
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import digest
-from hpcwdl.wdl.language.types import holds_paths, paths_in
+from hpcwdl.store.values import digest, has_parts, members, reference, stored_value, with_members
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import holds_paths, members_of, paths_in, type_at
 from hpcwdl.wdl.language.versions import BEFORE_1_2
 from hpcwdl.wdl.program import Task
 from hpcwdl.wdl.stored import load_task
@@ -30,6 +31,7 @@ class Describer:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._tasks: dict[str, Task] = {}
+        self._stored_value = lru_cache(16)(partial(stored_value, run))
 
     def task(self, shard: Shard) -> Task:
         if shard.task not in self._tasks:
@@ -44,15 +46,15 @@ class Describer:
         facts |= {shown: shard.details[name] for name, shown in _DETAILS.items() if name in shard.details}
         settings = {name: digest(msgspec.json.encode(fact)) for name, fact in facts.items()}
         settings["task text"] = meaning.digest
-        inputs = {}
+        inputs: dict[str, Given] = {}
         for declaration in task.declarations:
-            name, find = declaration.name, partial(paths_in, wdl_type=declaration.type)
+            name = declaration.name
             if name in meaning.inputs and name in shard.inputs:
-                inputs[f"input {name}"] = Given(shard.inputs[name], find)
+                self._add(inputs, f"input {name}", shard.inputs[name], declaration.type)
             elif meaning.inputs.get(name):
                 settings[f"input {name}"] = meaning.inputs[name]
             if name in declared and holds_paths(declaration.type):
-                inputs[f"file {name}"] = Given(declared[name], find)
+                self._add(inputs, f"file {name}", declared[name], declaration.type)
         return Description(
             settings,
             inputs,
@@ -60,6 +62,28 @@ class Describer:
             never_reused="its task is volatile" if task.meta.get("volatile") is True else "",
             names_folders=task.command.version not in BEFORE_1_2,
         )
+
+    def _add(self, inputs: dict[str, Given], name: str, value: Json, wdl_type: Type.Base) -> None:
+        """Each large part counts as an input of its own, so that shards which share it sum it up once."""
+        if (stored := reference(value)) and has_parts(stored) and members_of(wdl_type):
+            value = self._stored_value(stored)
+        elif stored:
+            inputs[name] = Given(value, partial(paths_in, wdl_type=wdl_type))
+            return
+        rest = self._without_parts(inputs, name, value, wdl_type)
+        inputs[name] = Given(rest, partial(paths_in, wdl_type=wdl_type))
+
+    def _without_parts(self, inputs: dict[str, Given], name: str, value: Json, wdl_type: Type.Base) -> Json:
+        changed: dict[Json, Json] = {}
+        for place, member in members(value) if isinstance(value, (list, dict)) else ():
+            if isinstance(member, (list, dict)):
+                inner = f"{name}.{place}" if members_of(wdl_type) else f"{name}[{place!r}]"
+                if reference(member):
+                    self._add(inputs, inner, member, type_at(wdl_type, place))
+                    changed[place] = None
+                else:
+                    changed[place] = self._without_parts(inputs, inner, member, type_at(wdl_type, place))
+        return with_members(value, changed)
 
     def delivered(self, outputs: dict[str, Json]) -> list[str]:
         return []

@@ -5,12 +5,15 @@ from typing import Protocol
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
+from hpcwdl.store.values import FEW_ITEMS, ByIdentity
 from hpcwdl.wdl.coercion import Convert, converter, floats_as_text
 from hpcwdl.wdl.language import Error, Expr, Type, Value
 from hpcwdl.wdl.language.functions import Files, Library
 from hpcwdl.wdl.language.types import fits, members_of
-from hpcwdl.wdl.language.values import Wrapped, unwrap, wrap
+from hpcwdl.wdl.language.values import Wrapped, key_text, unwrap, wrap
 from hpcwdl.wdl.program import Declaration, Formula
+
+_CONTAINERS = (Type.Array, Type.Map, Type.Pair, Type.StructInstance)
 
 
 class Place(Files, Protocol):
@@ -36,8 +39,10 @@ class _Environment:
 class Evaluator:
     """Computes the values of formulas and declarations, with the files of one place."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, remembers: bool = False) -> None:
+        """With `remembers`, a long array is converted once for all the values that hold it."""
         self.place = place
+        self._converted: ByIdentity[Json] | None = ByIdentity() if remembers else None
         self._libraries: dict[str, Library] = {}
         self._converters: dict[tuple[int, str], tuple[Type.Base, Convert]] = {}
 
@@ -66,6 +71,8 @@ class Evaluator:
 
     def _plain(self, value: Value.Base, wdl_type: Type.Base) -> Json:
         """Converts only what must be, so that a large array is not copied for each struct that holds it."""
+        if type(value) in (Value.String, Value.Int, Value.File):
+            return self._convert(value.value, wdl_type)
         if isinstance(value, Wrapped) and fits(value.type, wdl_type):
             return value.plain
         if isinstance(value, (Value.Pair, Value.Struct)) and (members := members_of(wdl_type)):
@@ -76,7 +83,17 @@ class Evaluator:
             )
             if parts.keys() == members.keys():
                 return {name: self._plain(parts[name], member) for name, member in members.items()}
-        return self._convert(unwrap(value), wdl_type)
+        if isinstance(wdl_type, Type.Array) and type(value) is Value.Array and _holds_containers(wdl_type):
+            if value.value or not wdl_type.nonempty:
+                return [self._plain(item, wdl_type.item_type) for item in value.value]
+        elif isinstance(wdl_type, Type.Map) and type(value) is Value.Map and _holds_containers(wdl_type):
+            key_type, item_type = wdl_type.item_type
+            return {key_text(self._plain(k, key_type)): self._plain(v, item_type) for k, v in value.value}
+        plain = unwrap(value)
+        if self._converted and isinstance(value, Wrapped) and len(plain) > FEW_ITEMS:
+            variant = id(wdl_type), self.place.formula
+            return self._converted.get(plain, variant, lambda: self._convert(plain, wdl_type))
+        return self._convert(plain, wdl_type)
 
     def _convert(self, value: Json, wdl_type: Type.Base) -> Json:
         version = self.place.formula.version
@@ -94,6 +111,10 @@ class Evaluator:
         for declaration in declarations:
             if (name := declaration.name) not in values:
                 values[name] = declaration.formula and self.evaluate(declaration.formula, values, name)
+
+
+def _holds_containers(wdl_type: Type.Base) -> bool:
+    return any(isinstance(part, _CONTAINERS) for part in wdl_type.parameters)
 
 
 def _explained(error: Exception, formula: Formula, what: str) -> ShardError:

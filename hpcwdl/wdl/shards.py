@@ -1,16 +1,18 @@
 """From the inputs of one call to a shard: its request, its images, and values fit to send to a node."""
 
-from functools import cache
+from functools import cache, partial
 
 from hpcwdl.containers.references import anchored
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
-from hpcwdl.store.values import INLINE_BYTES, stow
+from hpcwdl.store.values import FEW_ITEMS, INLINE_BYTES, ByIdentity, Stower, members, stow, with_members
 from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import holds_paths, members_of, type_at
 from hpcwdl.wdl.places import PrivatePlace, fetch_within
 from hpcwdl.wdl.program import Declaration, Task
 
@@ -21,14 +23,19 @@ _UNSET = object()
 class ShardMaker:
     """Fills in a shard's inputs, request and images from the values of one call."""
 
-    def __init__(self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles) -> None:
+    def __init__(
+        self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles, whole_values: bool
+    ) -> None:
+        """With `whole_values`, the parts of a large value are not stored apart."""
         self.run = run
         self.base = base
         self.evaluator = evaluator
         self._private = Evaluator(PrivatePlace(run, "", seen))
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
-        self._packed: dict[tuple[int, Declaration], tuple[Json, Json]] = {}
+        self._packed: ByIdentity[Json] = ByIdentity()
+        self._fetched: ByIdentity[Json] = ByIdentity()
+        self._stow = partial(stow, run) if whole_values else Stower(run).stow
         self._deciding = cache(_deciding_inputs)
 
     def pack_inputs(self, shard: Shard, task: Task, inputs: dict[str, Json]) -> None:
@@ -99,15 +106,23 @@ class ShardMaker:
                 return fetch_within(value, declaration.type, self.run) if is_url(value) else value
         elif not isinstance(value, (list, dict)):
             return value
-        key = id(value), declaration
-        entry = self._packed.pop(key, None) or (
-            value,
-            stow(self.run, fetch_within(value, declaration.type, self.run)),
-        )
-        self._packed[key] = entry  # last, as the one most recently used
-        if len(self._packed) > _REMEMBERED:
-            del self._packed[next(iter(self._packed))]
-        return entry[1]
+        return self._packed.get(value, declaration, lambda: self._stow(self._local(value, declaration.type)))
+
+    def _local(self, value: Json, wdl_type: Type.Base) -> Json:
+        """With its URLs fetched. A long array that many values hold is gone through once."""
+        if value is None or not holds_paths(wdl_type):
+            return value
+        if isinstance(value, str):
+            return fetch_within(value, wdl_type, self.run) if is_url(value) else value
+        keyed_by_paths = isinstance(wdl_type, Type.Map) and holds_paths(wdl_type.item_type[0])
+        if keyed_by_paths or (len(value) > FEW_ITEMS and not members_of(wdl_type)):
+            return self._fetched.get(value, id(wdl_type), lambda: fetch_within(value, wdl_type, self.run))
+        changed = {
+            place: local
+            for place, member in members(value)
+            if (local := self._local(member, type_at(wdl_type, place))) is not member
+        }
+        return with_members(value, changed)
 
 
 def _deciding_inputs(task: Task) -> list[str]:

@@ -3,9 +3,11 @@
 
 import io
 import json
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 
 from WDL import Error, Expr, StdLib, Type, Value
@@ -89,6 +91,8 @@ class Library(StdLib.TaskOutputs):
             "contains_key": self._has_key,
             "_eqeq": lambda _, sides: Value.Boolean(self._equal(*sides)),
             "_neq": lambda _, sides: Value.Boolean(not self._equal(*sides)),
+            "_add": partial(self._whole_numbers, operator.add),
+            "_mul": partial(self._whole_numbers, operator.mul),
             "_div": _arithmetic(operators.divide),
             "_rem": _arithmetic(operators.remainder),
             "_pow": _arithmetic(operators.power),
@@ -110,6 +114,14 @@ class Library(StdLib.TaskOutputs):
     def _as_stock(self, expr: Expr.Apply, arguments: list[Value.Base]) -> Value.Base:
         result: Value.Base = self._stock[expr.function_name]._call_eager(expr, arguments)
         return result
+
+    def _whole_numbers(
+        self, operate: Callable[[int, int], int], expr: Expr.Apply, sides: list[Value.Base]
+    ) -> Value.Base:
+        """miniwdl would work out the expression's type anew each time."""
+        if type(sides[0]) is type(sides[1]) is Value.Int and type(expr.type) is Type.Int:
+            return Value.Int(operate(sides[0].value, sides[1].value))
+        return self._as_stock(expr, sides)
 
     # miniwdl's hooks.
 

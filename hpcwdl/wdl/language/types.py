@@ -105,6 +105,15 @@ def paths_in(value: Json, wdl_type: Type.Base) -> list[str]:
     return [path for part in parts for path in paths_in(*part)]
 
 
+def type_at(wdl_type: Type.Base, place: Json) -> Type.Base:
+    """The type of what a value holds under a key or at a position."""
+    if isinstance(wdl_type, Type.Array):
+        return wdl_type.item_type
+    if isinstance(wdl_type, Type.Map):
+        return wdl_type.item_type[1]
+    return members_of(wdl_type).get(place) or Type.Any()
+
+
 def members_of(wdl_type: Type.Base) -> dict[str, Type.Base]:
     """The members of a struct or a pair."""
     if isinstance(wdl_type, Type.Pair):

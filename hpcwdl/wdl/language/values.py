@@ -14,6 +14,8 @@ from hpcwdl.wdl.language.versions import LENIENT
 
 _ANY = Type.Any()
 _STRING = Type.String()
+_PRIMITIVES = frozenset((Value.String, Value.Int, Value.Float, Value.Boolean, Value.File))
+_TEXTS = (Type.String, Type.File, Type.Directory)
 
 
 class _Items(Sequence[Value.Base]):
@@ -72,6 +74,14 @@ class WrappedArray(Wrapped, Value.Array):
         self.plain = plain
         super().__init__(item_type, _Items(plain, item_type))  # type: ignore[arg-type]
 
+    def coerce(self, desired_type: Type.Base | None = None) -> Value.Base:
+        """Strings and paths are alike in JSON, so they need no copy; a declaration locates the paths."""
+        if isinstance(desired_type, Type.Array) and self.plain:
+            own, wanted = self.type.item_type, desired_type.item_type
+            if isinstance(own, _TEXTS) and isinstance(wanted, _TEXTS) and own.optional <= wanted.optional:
+                return WrappedArray(self.plain, wanted) if isinstance(wanted, Type.String) else self
+        return super().coerce(desired_type)
+
 
 class WrappedMap(Wrapped, Value.Map):
     """A miniwdl map that is a view of a JSON object."""
@@ -82,6 +92,8 @@ class WrappedMap(Wrapped, Value.Map):
 
 
 def wrap(plain: Json, wdl_type: Type.Base = _ANY) -> Value.Base:
+    if type(plain) is int and type(wdl_type) is Type.Int:
+        return Value.Int(plain)
     if isinstance(plain, str):
         if isinstance(wdl_type, Type.File):
             return Value.File(plain)
@@ -109,6 +121,8 @@ def _wrap_mapping(plain: dict[str, Json], wdl_type: Type.Base) -> Value.Base:
 
 
 def unwrap(value: Value.Base) -> Json:
+    if type(value) in _PRIMITIVES:  # quicker than isinstance, as miniwdl's classes are abstract
+        return value.value
     if isinstance(value, Wrapped):
         return value.plain
     if isinstance(value, Value.Array):
@@ -124,7 +138,7 @@ def unwrap(value: Value.Base) -> Json:
 
 def key_text(key: Json) -> str:
     """A map's key as JSON needs it."""
-    return key if isinstance(key, str) else json.dumps(key)
+    return str(key) if type(key) is int or isinstance(key, str) else json.dumps(key)
 
 
 def coerce(value: Value.Base, wdl_type: Type.Base, version: str) -> Value.Base:
