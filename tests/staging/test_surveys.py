@@ -1,0 +1,48 @@
+"""Shards that share a large input folder do not each go through it, and still see any change to it."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from hpcwdl.errors import ShardError
+from hpcwdl.staging import surveys
+from hpcwdl.staging.originals import Originals
+
+
+@pytest.fixture
+def shard(tmp_path, monkeypatch):
+    """Runs a function as a shard's command, and gives the paths that were looked at meanwhile."""
+    monkeypatch.setattr(surveys, "_SECONDS_KEPT", 10**6)
+    monkeypatch.setattr(surveys, "MOST_LEASES", 0)
+    (tmp_path / "in/deep").mkdir(parents=True)
+    for name in (*range(150), "deep/file", "../target"):
+        (tmp_path / f"in/{name}").touch()
+    (tmp_path / "in/link").symlink_to(tmp_path / "target")
+    looks = []
+    for name in ("stat", "scandir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, real=real, **how: looks.append(path) or real(path, **how))
+
+    def shard(command=lambda: None):
+        looks.clear()
+        with closing(Originals([str(tmp_path / "in")], (), "/run", strict=True)):
+            command()
+        return set(looks)
+
+    shard()
+    shard()
+    return shard
+
+
+def test_a_later_shard_looks_only_at_the_folder_itself(shard, tmp_path):
+    assert shard() == {str(tmp_path / "in")}
+
+
+@pytest.mark.parametrize(
+    ("name", "verb"), [("7", "changed"), ("deep/file", "changed"), ("link", "changed"), ("new", "added")]
+)
+def test_its_changes_are_found_and_not_blamed_on_the_next(shard, tmp_path, name, verb):
+    with pytest.raises(ShardError, match=f"{name} was {verb}"):
+        shard(lambda: (tmp_path / "in" / name).write_text("x"))
+    shard()
