@@ -11,13 +11,10 @@ from heapq import nlargest
 from itertools import chain, islice
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.staging.surveys import MOST_LEASES, MOST_MEMBERS, State, Survey, state_of, survey
 from hpcwdl.store.files import read_bytes
 
-_MOST_LEASES = 400  # each takes a file descriptor
 _MOST_REFUSALS = 8  # in a row, after which the filesystem is taken to grant none
-_MOST_MEMBERS = 20_000  # of folders, in all
-
-State = tuple[int, int, int]
 
 
 class Originals:
@@ -35,20 +32,22 @@ class Originals:
         self.wanted: list[str] = []  # those that something tried to open for writing
         self._strict = strict
         self._states: dict[str, State] = {}
-        self._names: dict[str, set[str]] = {}
+        self._surveys: list[Survey] = []
+        self._members: dict[str, State] = {}  # the largest files of those
+        self._excused: set[str] = set()  # what happens to these is somebody else's doing
         self._leases: dict[int, str] = {}
-        members: list[str] = []
+        room = MOST_MEMBERS
         for path in paths:
             # A folder that holds the run changes all the time.
             if self._note(path) and not f"{run_path}/".startswith(os.path.realpath(path).rstrip("/") + "/"):
-                members += self._list(path)
-        for count, path in enumerate(members):  # which grows meanwhile
-            if count < _MOST_MEMBERS and self._note(path) and not os.path.islink(path):
-                members += self._list(path)
+                self._surveys.append(found := survey(path, max(room, 0)))
+                self._members |= {member: found.states[member] for member in found.largest}
+                room -= len(found.states)
         if strict and hasattr(fcntl, "F_SETLEASE"):
-            files = (path for path, state in self._states.items() if stat.S_ISREG(state[0]))
-            largest = nlargest(_MOST_LEASES, files, key=lambda path: self._states[path][1])
-            self._take_leases(islice(chain(largest, filter(os.path.isfile, others)), _MOST_LEASES))
+            states = self._states | self._members
+            files = (path for path, state in states.items() if stat.S_ISREG(state[0]))
+            largest = nlargest(MOST_LEASES, files, key=lambda path: states[path][1])
+            self._take_leases(islice(chain(largest, filter(os.path.isfile, others)), MOST_LEASES))
 
     @staticmethod
     def refusal(wanted: list[str]) -> ShardError:
@@ -64,11 +63,13 @@ class Originals:
             if path not in self.wanted and fcntl.fcntl(descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
                 writers = _waiting_writers()
                 # Some programs give up rather than wait.
-                if any(map(_is_ours, writers)) or (not writers and path in self._states):
+                if any(map(_is_ours, writers)) or (
+                    not writers and (path in self._states or path in self._members)
+                ):
                     self.wanted.append(path)
                 else:
                     del self._leases[descriptor]
-                    self._states.pop(path, None)  # what happens to it is somebody else's doing
+                    self._excused.add(path)
                     os.close(descriptor)
         return bool(self.wanted)
 
@@ -83,19 +84,26 @@ class Originals:
 
     def _check(self) -> None:
         changes = []
-        for path, before in self._states.items():
+        states, names = dict(self._states), dict[str, set[str]]()
+        for found in self._surveys:
+            if not found.is_current():
+                states |= found.states
+                names |= found.names
+        for path, before in states.items():
+            if path in self._excused:
+                continue
             try:
                 status = os.stat(path)
             except (FileNotFoundError, NotADirectoryError):
                 changes.append(f"{path} was moved or removed")
                 continue
             # `touch` sets the time even when it cannot open the file.
-            if path in self.wanted and _state(status)[:2] == before[:2]:
+            if path in self.wanted and state_of(status)[:2] == before[:2]:
                 os.utime(path, ns=(status.st_atime_ns, before[2]))
-            elif _state(status) != before:
+            elif state_of(status) != before:
                 changes.append(f"{path} was changed")
-            elif self._strict and path in self._names:
-                added = set(os.listdir(path)) - self._names[path]
+            elif self._strict and path in names:
+                added = set(os.listdir(path)) - names[path]
                 changes += [f"{path}/{name} was added" for name in sorted(added)]
         if changes:
             more = f" and {len(changes) - 3:,} more" * (len(changes) > 3)
@@ -115,13 +123,8 @@ class Originals:
             return False
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return False
-        self._states[path] = _state(status)
+        self._states[path] = state_of(status)
         return stat.S_ISDIR(status.st_mode)
-
-    def _list(self, folder: str) -> list[str]:
-        with suppress(OSError):
-            self._names[folder] = set(os.listdir(folder))
-        return [f"{folder}/{name}" for name in self._names.get(folder, ())]
 
     def _take_leases(self, paths: Iterable[str]) -> None:
         refusals = 0
@@ -152,9 +155,3 @@ def _is_ours(pid: int) -> bool:
     with suppress(psutil.Error):
         return any(parent.pid == os.getpid() for parent in psutil.Process(pid).parents())
     return False
-
-
-def _state(status: os.stat_result) -> State:
-    if stat.S_ISDIR(status.st_mode):
-        return status.st_mode, 0, 0
-    return status.st_mode, status.st_size, status.st_mtime_ns
