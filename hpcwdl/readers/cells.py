@@ -43,6 +43,17 @@ class DecimalCommaCell(SemicolonCell):
     doubtful_marks = "."
 
 
+class FormattedNumber(Cell):
+    """A spreadsheet's number that its format shows as other text, like 007 or S7."""
+
+    number: float | None  # None for a part of such a cell
+
+    def __new__(cls, text: str, number: float | None = None) -> "FormattedNumber":
+        cell = super().__new__(cls, text)
+        cell.number = number
+        return cell
+
+
 def semicolon_column_kind(cells: Iterable[str]) -> type[Cell]:
     """By the decimal marks that leave no doubt, like that of 0,25."""
     numbers = (cell for cell in map(str.strip, cells) if _DECIMAL.fullmatch(cell))
@@ -100,6 +111,8 @@ def guess(value: Json) -> Json:
 
 
 def _number(cell: Json, wanted: str, doubtful_marks: str) -> Decimal:
+    if isinstance(cell, FormattedNumber) and cell.number is not None:
+        cell = cell.number
     if isinstance(cell, int | float) and not isinstance(cell, bool) and cell == cell:
         return Decimal(cell)
     text = cell.strip().translate(_TYPOGRAPHY) if isinstance(cell, str) else ""

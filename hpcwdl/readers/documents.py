@@ -21,6 +21,9 @@ class LazyList:
         self._source = source
         self._pieces = parse_json(text, source, shape=list[msgspec.Raw])
 
+    def __len__(self) -> int:
+        return len(self._pieces)
+
     def __iter__(self) -> Iterator[Json]:
         return (parse_json(str(piece, "utf-8"), self._source) for piece in self._pieces)
 

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 _NOISE = re.compile(r"[\s_\-\u200b\ufeff]+")
+_VALUE = re.compile(r"^[\d+.]|/|\.[a-z]\w{0,4}$")
 _DSUB_HEADER = re.compile(r"--(env|label|(in|out)put(-recursive)?)(\s|$)")
 
 
@@ -105,6 +106,17 @@ def distinct(names: Sequence[str], known: Sequence[str]) -> list[str]:
 def bare(name: str) -> str:
     """A name without what does not matter in it."""
     return _NOISE.sub("", name).casefold()
+
+
+def spellings(name: str) -> set[str]:
+    """The common ways to write a name, in lower case, for a test that is quicker than `bare`."""
+    words = _NOISE.split(name.strip().lower())
+    return {name.strip().lower(), *(mark.join(words) for mark in ("", "_", " ", "-"))}
+
+
+def could_be_name(text: str) -> bool:
+    """Of a column, as against a number or a file."""
+    return not _VALUE.search(text)
 
 
 def _nearest(word: str, names: list[str]) -> str | None:

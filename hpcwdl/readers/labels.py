@@ -48,6 +48,9 @@ class RowLabels:
         self._chosen = chosen
         self._numbers: dict[str, dict[str, int]] = {}  # by column: each label, and the number of its row
 
+    def chosen_among(self, columns: Sequence[str]) -> list[str]:
+        return label_columns(columns, self._chosen) if self._chosen else []
+
     def watch(
         self, rows: Iterable[tuple[int, Json]], place: Callable[[int], str], columns: Sequence[str] = ()
     ) -> Iterator[tuple[int, Json]]:

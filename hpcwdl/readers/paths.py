@@ -30,7 +30,14 @@ class PathResolver:
             raise ValueError(_why_missing(text, places))
         if len(found) == 2 and not os.path.samefile(*found):
             raise ValueError(f"{text!r} could be {found[0]} or {found[1]}; write the whole path")
+        if not found[0].isascii() and found[0].encode(errors="replace").decode() != found[0]:
+            raise ValueError(not_utf8(found[0]))
         return found[0]
+
+
+def not_utf8(path: str) -> str:
+    shown = os.fsencode(path).decode(errors="backslashreplace")
+    return f"{shown} has a name that is not UTF-8; rename it, as convmv can, or use another place"
 
 
 def _local_path(text: str) -> str:

@@ -1,7 +1,8 @@
 """Tables as people save them: CSV, TSV, spreadsheets, JSON, JSON Lines and YAML."""
 
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -10,38 +11,46 @@ from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
 from hpcwdl.readers.delimited import read_delimited
 from hpcwdl.readers.documents import YAML_SUFFIXES, LazyList, parse_json, parse_yaml
+from hpcwdl.readers.grid import Row
 from hpcwdl.readers.headers import ColumnMatch, match_columns
 from hpcwdl.readers.text import open_text, read_content
 
-__all__ = ["MAX_ROWS", "ColumnMatch", "Table", "match_columns", "read_table"]
+__all__ = ["MAX_ROWS", "ColumnMatch", "Row", "Rows", "Table", "match_columns", "read_table"]
 
 MAX_ROWS = 10_000_000
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-Row = tuple[int, dict[str, Json]]
+Notify = Callable[[str], None]
+Rows = Path | Sequence[Mapping[str, Json]]  # a file, or from Python the rows themselves
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table in a file. Each iteration streams the numbered rows, and raises BadInput at a broken one."""
+    """A table. Each iteration streams the numbered rows, and raises BadInput for those that are broken."""
 
-    path: Path
+    source: Path | str
     columns: list[str]
     unit: str  # what a row's number counts, for messages: "line" or "row"
-    rows: Callable[[], Iterable[Row]]
+    _rows: Callable[[Collection[str] | None, Notify], Iterable[Row]]
 
     def place(self, number: int) -> str:
-        return f"{self.path}, {self.unit} {number}"
+        return f"{self.source}, {self.unit} {number}"
 
     def __iter__(self) -> Iterator[Row]:
-        for count, row in enumerate(self.rows()):
-            if count == MAX_ROWS:
-                raise BadInput(f"{self.path}: has more than the limit of {MAX_ROWS:,} rows; split it")
+        return self.rows(None, lambda _: None)
+
+    def rows(self, used: Collection[str] | None, notify: Notify) -> Iterator[Row]:
+        """A ditto mark or a failed formula is a fault only in the `used` columns. None is all."""
+        for count, row in enumerate(self._rows(used, notify), 1):
+            _require_few(self.source, count)
             yield row
 
 
-def read_table(path: Path, known: Sequence[str] = ()) -> Table:
+def read_table(path: Rows, known: Sequence[str] = ()) -> Table:
     """`known` holds the column names that the caller wants; they tell the header from a title above it."""
+    if not isinstance(path, Path):
+        _require_few("rows", len(path))
+        return _object_table("rows", "item", lambda: enumerate(path))
     content = read_content(path)
     if content.startswith(_WORKBOOK_MAGIC):
         from hpcwdl.readers.workbook import read_workbook
@@ -53,16 +62,37 @@ def read_table(path: Path, known: Sequence[str] = ()) -> Table:
     stream.seek(0)
     suffix = path.suffix.lower()
     if suffix in YAML_SUFFIXES:
-        items = _items(parse_yaml(stream.read(), path), path)
+        text = stream.read()
+        _require_few(path, text.count("\n- ") + text.startswith("- "))
+        items = _items(parse_yaml(text, path), path)
         return _object_table(path, "row", lambda: enumerate(items, 1))
     if suffix in (".jsonl", ".ndjson") or _starts_json_lines(start, suffix):
+        _require_few(path, _count_lines(stream, len(content)))
         return _object_table(path, "line", lambda: _json_lines(stream, path))
     if re.match(r"\[\s*[{\]]", start) or suffix == ".json":
         text = stream.read()
         pieces = LazyList(text, path) if start.startswith("[") else _items(parse_json(text, path), path)
+        _require_few(path, len(pieces))
         return _object_table(path, "row", lambda: enumerate(pieces, 1))
     grid = read_delimited(stream, path, known)
+    _require_few(path, _count_lines(stream, len(content)) - grid.start)
     return Table(path, grid.columns, grid.unit, grid.rows)
+
+
+def _require_few(source: Path | str, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise BadInput(f"{source}: has more than the limit of {MAX_ROWS:,} rows; split it")
+
+
+def _count_lines(stream: TextIO, size: int) -> int:
+    """Down to the last that is not empty; 0 if the file is too small for it to matter."""
+    stream.seek(0)
+    breaks = lines = 0
+    while size > MAX_ROWS and (piece := stream.read(1 << 20)):
+        if filled := piece.rstrip():
+            lines = breaks + filled.count("\n") + 1
+        breaks += piece.count("\n")
+    return lines
 
 
 def _starts_json_lines(start: str, suffix: str) -> bool:
@@ -74,7 +104,7 @@ def _json_lines(stream: TextIO, path: Path) -> Iterator[tuple[int, Json]]:
     stream.seek(0)
     for number, line in enumerate(stream, 1):
         if not line.isspace():
-            yield number, parse_json(line, path, first_line=number)
+            yield number, parse_json(line.lstrip("\ufeff"), path, first_line=number)
 
 
 def _items(document: Json, path: Path) -> list[Json]:
@@ -83,17 +113,24 @@ def _items(document: Json, path: Path) -> list[Json]:
     return document
 
 
-def _object_table(path: Path, unit: str, objects: Callable[[], Iterable[tuple[int, Json]]]) -> Table:
+def _object_table(path: Path | str, unit: str, objects: Callable[[], Iterable[tuple[int, Json]]]) -> Table:
     columns: dict[str, Json] = {}
     for number, item in objects():
-        if not isinstance(item, dict):
+        if not isinstance(item, Mapping):
             raise BadInput(
                 f'{path}, {unit} {number}: is not an object; write each row like {{"sample": "a"}}'
             )
         columns.update(item)
+    if odd := [name for name in columns if not isinstance(name, str)]:
+        raise BadInput(f"{path}: the name of a column must be text, not {odd[0]!r}")
 
-    def rows() -> Iterator[Row]:
+    def rows(used: Collection[str] | None, notify: Notify) -> Iterator[Row]:
         for number, item in objects():
-            yield number, {name: value for name, value in item.items() if value is not None}
+            yield number, {name: value for name, value in item.items() if _is_given(value)}
 
     return Table(path, list(columns), unit, rows)
+
+
+def _is_given(value: Json) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
