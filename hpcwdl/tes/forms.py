@@ -11,7 +11,7 @@ from hpcwdl.frontend import Notify, Submission
 from hpcwdl.model import Json
 from hpcwdl.readers.documents import LazyList, read_document
 from hpcwdl.readers.labels import RowLabels
-from hpcwdl.readers.tables import match_columns, read_table
+from hpcwdl.readers.tables import Rows, match_columns, read_table
 from hpcwdl.tes import dsub
 from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.schema import as_text, read_task
@@ -49,6 +49,8 @@ def read_source(submission: Submission, buckets: dict[str, str], notify: Notify)
     file = submission.files[0]
     if len(submission.files) > 1 or submission.task:
         raise BadInput(f"{file}: a TES task or batch is submitted alone and without --task")
+    if submission.once:
+        raise BadInput(f"{file}: --once is for the calls of a WDL workflow, and a TES task has none")
     document = parsed(submission, file)
     wrapped = isinstance(document, dict) and "template" in document
     template = _read_template(file, document, wrapped)
@@ -67,7 +69,7 @@ def read_source(submission: Submission, buckets: dict[str, str], notify: Notify)
         source.rows = ((index, {}) for index in range(_read_repeat(file, given if form else 1, batch)))
         source.place = lambda index: f"{file}: index {index}"
         source.awaits_rows = form is None and not batch.variables
-    elif form == "vars" and isinstance(given, Path):
+    elif form == "vars" and submission.rows is not None:
         source.rows, source.place = _table_rows(given, batch, source.labels, notify)
     elif form:
         source.place = lambda position: f"{row_file}: {form}[{position}]"
@@ -140,15 +142,18 @@ def _listed(file: Path, form: Form, given: Json) -> Iterable[Json]:
         given = given.get(form) if isinstance(given, dict) else given
     if not isinstance(given, list | LazyList):
         raise BadInput(f"{file}: {form}: must be a list, with one object for each index")
+    if len(given) > MAX_INDEXES:
+        raise BadInput(f"{file}: {form}: has more than {MAX_INDEXES:,} rows; split the batch")
     return given
 
 
 def _table_rows(
-    file: Path, batch: Batch, labels: RowLabels, notify: Notify
+    given: Rows, batch: Batch, labels: RowLabels, notify: Notify
 ) -> tuple[Iterator[tuple[int, Json]], Callable[[int], str]]:
     """The rows by variable, and a way to name each by its number."""
     known = list(dict(variables_used(batch.template)).keys() - {INDEX})
-    table = read_table(file, known)
+    table = read_table(given, known)
+    file = table.source
     if dsub.is_task_table(table.columns):
         try:
             names, batch.file_columns = dsub.read_header(table.columns)
@@ -159,12 +164,16 @@ def _table_rows(
     absent = [name for name in known if name not in names.values() and name not in batch.variables]
     if absent:
         raise BadInput(f"{file}: no column gives {', '.join(sorted(absent))}, which the template uses")
-    watched = labels.watch(table, table.place, table.columns)
+    watched = labels.watch(
+        table.rows({*names, *labels.chosen_among(table.columns)}, notify), table.place, table.columns
+    )
     rows = ((n, {names[key]: cell for key, cell in row.items() if key in names}) for n, row in watched)
     return rows, table.place
 
 
-def _column_variables(file: Path, columns: list[str], known: list[str], notify: Notify) -> dict[str, str]:
+def _column_variables(
+    file: Path | str, columns: list[str], known: list[str], notify: Notify
+) -> dict[str, str]:
     """A column that no placeholder names is still wanted: commands find it in the environment."""
     unnamed = [name for name in known if name not in columns]
     match = match_columns([column for column in columns if column not in known], unnamed)

@@ -38,7 +38,7 @@ def check(file: Path, site: Site, notify: Notify) -> str:
     return f"TES batch {batch.name}: {batch.count:,} index{'es' * (batch.count != 1)} by {batch.form}"
 
 
-def template(file: Path, task: str | None) -> Json:
+def template(file: Path, task: str | None, optional: bool = False) -> Json:
     source = read_source(Submission([file], task=task), {}, _discard)
     return {name: "String" for name in _variables(source) if name != INDEX}
 
@@ -75,7 +75,13 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
         batch.labelled = True
         publish(labels_file(run), encode(labels))
     publish(batch_file(run), encode(batch))
-    return Prepared(batch.name, bool(intake.images), chained=False, totals={batch.name: batch.count})
+    return Prepared(
+        batch.name,
+        bool(intake.images),
+        chained=False,
+        totals={batch.name: batch.count},
+        calls=[(batch.name, batch.name)],
+    )
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> Plan:

@@ -8,7 +8,7 @@ from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.tes.checks import Checker, TemplateChecks
-from hpcwdl.tes.forms import MAX_INDEXES, Source, read_variables
+from hpcwdl.tes.forms import Source, read_variables
 from hpcwdl.tes.reserved import RESERVED, is_placed, is_read_by_command
 from hpcwdl.tes.schema import read_task
 from hpcwdl.tes.template import INDEX, PLACEHOLDER, merge, substitute, variables_of
@@ -112,8 +112,6 @@ class Intake:
 
     def _count(self, row: dict[str, Json], keep: Keep) -> None:
         self.batch.count += 1
-        if self.batch.count > MAX_INDEXES:
-            raise BadInput(f"{self.source.row_file}: more than {MAX_INDEXES:,} rows; split the batch")
         keep(row)
 
     def _note_images(self, template: dict[str, Json], variables: dict[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Reading a TES task in any of its spellings into one plain form, with today's field names."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import lru_cache
@@ -25,7 +26,7 @@ _OLD_SPELLINGS = {
 
 def as_text(value: Json) -> str:
     """A JSON value as a command would see it."""
-    return str(value) if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return str(value) if isinstance(value, str | os.PathLike) else msgspec.json.encode(value).decode()
 
 
 def read_task(document: Json, where: str, complain: Complain) -> dict[str, Json]:

@@ -27,6 +27,7 @@ from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycl
 from hpcwdl.tibanna.description import FieldError, as_list, public_record
 from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT
 from hpcwdl.tibanna.job import DiskRule, Instance, Job, Jobs, group_folder, jobs_file, names_file
+from hpcwdl.tibanna.plan import DELIVER, STAGE
 from hpcwdl.tibanna.reading import Draft, reporting
 from hpcwdl.tibanna.sizing import disks, disks_for_inputs, read_disk
 from hpcwdl.tibanna.sources import Workflow
@@ -92,12 +93,18 @@ class Builder:
         publish(jobs_file(self._run), msgspec.json.encode(self._jobs))
         publish(names_file(self._run), msgspec.json.encode(list(names)))
         plain = [job for job in jobs if job.task and not job.instance]
+        name = self._jobs.name
         return Prepared(
             self._jobs.name,
             uses_images=any(job.task and job.task.images() for job in plain)
             or any(one.uses_images for one in workflows),
             chained=bool(workflows) or any(job.after_jobs for job in jobs),
             totals={self._jobs.name: len(plain)} if plain else {},
+            calls=[
+                *[(name, name)] * bool(plain),
+                *((step, f"{name}.{step}") for step in (STAGE, DELIVER) if workflows),
+                *(call for one in workflows for call in one.calls),
+            ],
             foreseen=[shard for one in workflows for shard in one.foreseen],
             imported=[
                 *(path for one in workflows for path in one.imported),

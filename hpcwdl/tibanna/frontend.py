@@ -37,7 +37,7 @@ def check(file: Path, site: Site, notify: Notify) -> str:
     )
 
 
-def template(file: Path, task: str | None) -> Json:
+def template(file: Path, task: str | None, optional: bool = False) -> Json:
     raise BadInput(f"{file}: a Tibanna job description holds its own inputs, so it has no template")
 
 

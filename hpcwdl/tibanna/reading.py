@@ -76,7 +76,8 @@ def _documents(submission: Submission) -> Iterator[tuple[Path, str, Json]]:
     options = (
         submission.inputs,
         submission.task,
-        submission.rows,
+        submission.rows is not None,
+        submission.once,
         submission.label,
         submission.partials,
         submission.assignments,
@@ -84,7 +85,7 @@ def _documents(submission: Submission) -> Iterator[tuple[Path, str, Json]]:
     if any(options) or submission.repeat is not None:
         raise BadInput(
             f"{submission.files[0]}: a Tibanna job takes all its inputs from its description, so -i, --task, "
-            "--rows, --label, --repeat, --partials and NAME=VALUE do not apply"
+            "--rows, --label, --once, --repeat, --partials and NAME=VALUE do not apply"
         )
     for file in submission.files:
         document = parsed(submission, file)

@@ -50,5 +50,8 @@ class State(Struct):
     rows_offset: int = 0
     finished: list[tuple[int, dict[str, Json]]] = []
     faults: list[str] = []
+    # By the key of a shard that serves every row: the other rows that wait for it, and then its result.
+    sharing: dict[str, list[Frame]] = {}
+    shared: dict[str, list[Json]] = {}
     labels: dict[int, list[str]] = {}  # by the number of each outermost scatter that has begun
     news: dict[int, list[int]] = {}  # by the same: the labelled items that have finished and not been told

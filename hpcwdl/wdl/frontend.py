@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.wdl.graph import Graph, Invoke
 from hpcwdl.wdl.inputs import InputReader
+from hpcwdl.wdl.once import Variation, choose_calls, suggestion
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.places import fetch_within
 from hpcwdl.wdl.plan import WorkflowPlan
@@ -39,8 +41,8 @@ def check(file: Path, site: Site, notify: Notify) -> str:
     return ", ".join(parts)
 
 
-def template(file: Path, task: str | None) -> Json:
-    return Parameters(_loader().load(file).target(task)).template()
+def template(file: Path, task: str | None, optional: bool = False) -> Json:
+    return Parameters(_loader().load(file).target(task)).template(optional)
 
 
 def images(submission: Submission, site: Site) -> list[tuple[str, ...]]:
@@ -67,23 +69,44 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
         )
     copy, loader = Copy(run, _FOLDER), _loader(_FOLDER)
     program = loader.load(submission.files[0])
-    reader = InputReader(Parameters(program.target(submission.task)))
+    reader = InputReader(Parameters(program.target(submission.task)), notify=notify)
     manifest = Manifest(loader.sources, submission.task, os.getcwd(), label=submission.label)
     common = reader.common(submission)
-    if submission.rows:
-        row_labels = RowLabels(submission.label)
-        manifest.columns, rows = reader.rows(submission.rows, row_labels, notify)
-        manifest.rows = _store_rows(copy, rows)
-        if labels := row_labels.labels():
-            manifest.labelled = True
-            copy.write_labels(labels)
-        if not (manifest.rows or reader.problems.count):
-            reader.problems.add(f"{submission.rows} has no rows")
+    if submission.rows is not None:
+        _prepare_rows(submission, reader, common, copy, manifest, notify)
+    elif submission.once:
+        raise BadInput("--once goes with --rows; without it, the workflow runs a single time anyway")
     else:
         reader.require(reader.mentioned)
     reader.problems.raise_any()
     _fetch(common, reader, run)
-    return _store(copy, manifest, program, loader.texts, common)
+    prepared = _store(copy, manifest, program, loader.texts, common)
+    return replace(prepared, imported=[*prepared.imported, *reader.tables])
+
+
+def _prepare_rows(
+    submission: Submission,
+    reader: InputReader,
+    common: dict[str, Json],
+    copy: Copy,
+    manifest: Manifest,
+    notify: Notify,
+) -> None:
+    assert submission.rows is not None
+    row_labels = RowLabels(submission.label)
+    table, manifest.columns, rows = reader.rows(submission.rows, row_labels)
+    variation = Variation(manifest.columns, common, table.place)
+    manifest.rows = _store_rows(copy, variation.watch(rows))
+    reader.problems.raise_any()
+    if not manifest.rows:
+        raise BadInput(f"{table.source} has no rows")
+    if labels := row_labels.labels():
+        manifest.labelled = True
+        copy.write_labels(labels)
+    graph = Graph(reader.parameters.target, common, manifest.columns)
+    manifest.once = choose_calls(graph, submission.once, variation.varying)
+    if advice := suggestion(graph, manifest.once, variation.varying, manifest.rows):
+        notify(advice)
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> WorkflowPlan:
@@ -157,8 +180,14 @@ def _fetch(common: dict[str, Json], reader: InputReader, run: RunFolder) -> None
 def _store(
     copy: Copy, manifest: Manifest, program: Program, texts: list[str], common: dict[str, Json]
 ) -> Prepared:
-    graph = Graph(program.target(manifest.task), common, None if manifest.rows is None else manifest.columns)
+    graph = Graph(
+        program.target(manifest.task),
+        common,
+        None if manifest.rows is None else manifest.columns,
+        manifest.once,
+    )
     calls = [step for step in graph.steps if isinstance(step, Invoke)]
+    manifest.whole_values = False
     copy.write(manifest, texts, common)
     copy.remember(copy.name, program)
     for task in {step.task for step in calls}:
@@ -167,11 +196,13 @@ def _store(
     if manifest.label and manifest.rows is None:
         preview.require_labels(manifest.label)
     named_as_usual = manifest.prefixes is None
+    name = manifest.prefixes[0].partition("[")[0] if manifest.prefixes else graph.name
     return Prepared(
         name=graph.name,
         uses_images=preview.uses_images(),
         chained=len(calls) > 1,
         totals=preview.totals() if named_as_usual else {},
+        calls=[(step.task.name, name + step.call) for step in calls],
         foreseen=list(preview.foreseen()),
         imported=[f"{each.folder}/{os.path.basename(each.name)}" for each in manifest.sources if each.folder],
     )

@@ -70,6 +70,7 @@ class Invoke(Step):
     overrides: dict[str, Slot]
     inputs: dict[str, Bound] = field(default_factory=dict)
     after: list[Slot] = field(default_factory=list)  # of the calls that it must run after
+    once: bool = False  # one shard serves every row
 
     def output_slots(self) -> dict[str, Slot]:
         return dict(zip(self.outputs, self.fills, strict=False))
@@ -105,9 +106,17 @@ class Graph:
     """The steps and slots of a task or workflow, with those of its subworkflows."""
 
     def __init__(
-        self, target: Task | Workflow, common: Collection[str], columns: Collection[str] | None
+        self,
+        target: Task | Workflow,
+        common: Collection[str],
+        columns: Collection[str] | None,
+        once: Collection[str] = (),
     ) -> None:
-        """`common` names the inputs given for the whole run, `columns` those that rows may give."""
+        """`common` names the inputs given for the whole run, `columns` those that rows may give.
+
+        The calls in `once` run a single time for all rows.
+        """
+        self._once = once
         self.name = target.name
         self.root = Block()
         self.steps: list[Step] = []
@@ -277,6 +286,7 @@ class Graph:
             given={name: slot for name, slot in own.items() if name in task.inputs},
             overrides={name: slot for name, slot in own.items() if name not in task.inputs},
         )
+        step.once = step.call in self._once
         self._add(step)
         return step
 

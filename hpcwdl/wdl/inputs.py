@@ -1,7 +1,9 @@
 """Reading the values that a user gave, each as its WDL type says, and naming all that is wrong with them."""
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache, reduce
 from pathlib import Path
 
 from hpcwdl.errors import BadInput, Problems, did_you_mean
@@ -12,10 +14,10 @@ from hpcwdl.readers.compound_cells import as_list, as_mapping
 from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.labels import RowLabels
 from hpcwdl.readers.paths import PathResolver
-from hpcwdl.readers.tables import match_columns, read_table
+from hpcwdl.readers.tables import ColumnMatch, Row, Rows, Table, match_columns, read_table
 from hpcwdl.transfer.urls import scheme_of
 from hpcwdl.wdl.attributes import interpret, meant_attribute
-from hpcwdl.wdl.coercion import Convert, converter, mismatch, utf8
+from hpcwdl.wdl.coercion import Convert, Locate, converter, mismatch, utf8
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import PATHS, members_of
 from hpcwdl.wdl.parameters import Parameters
@@ -26,11 +28,15 @@ _NAMES_SHOWN = 12
 class InputReader:
     """Reads a user's inputs by their WDL types. Its values are fit for use only if `problems` is empty."""
 
-    def __init__(self, parameters: Parameters, check_files: bool = True) -> None:
+    def __init__(
+        self, parameters: Parameters, check_files: bool = True, notify: Notify = lambda _: None
+    ) -> None:
+        self._notify = notify
         self.parameters = parameters
         self.check_files = check_files
         self.problems = Problems()
         self.mentioned: set[str] = set()  # inputs given for the whole run, rightly or not
+        self.tables: dict[str, None] = {}  # the files that arrays of structs were read from
 
     def common(self, submission: Submission) -> dict[str, Json]:
         """The inputs file's values, then those of the command line."""
@@ -85,21 +91,30 @@ class InputReader:
                     f"{where}the input {qualified} ({self.parameters.inputs[name].type}) is missing"
                 )
 
-    def rows(
-        self, file: Path, labels: RowLabels, notify: Notify
-    ) -> tuple[list[str], Iterator[dict[str, Json]]]:
-        """The inputs that a table's columns give, and its rows."""
+    def rows(self, given: Rows, labels: RowLabels) -> tuple[Table, list[str], Iterator[Row]]:
+        """A table, the inputs that its columns give, and their values in each row."""
         names = list(self.parameters.inputs)
-        table = read_table(file, names + [f"{self.parameters.target.name}.{name}" for name in names])
-        columns = self._match(file, table.columns, notify)
-        self.require([*self.mentioned, *columns.values()], f"{file}: there is no column for it, so ")
-        resolver = PathResolver(file)
+        table = read_table(given, names + [f"{self.parameters.target.name}.{name}" for name in names])
+        columns = self._match_inputs(table)
+        self.require([*self.mentioned, *columns.values()], f"{table.source}: there is no column for it, so ")
+        resolver = PathResolver(given if isinstance(given, Path) else None)
         converters = {column: (name, self._converter(name, resolver)) for column, name in columns.items()}
         required = set(self.parameters.required()) - self.mentioned
-        needed = [column for column, name in columns.items() if name in required]
+        used = {*columns, *labels.chosen_among(table.columns)}
+        rows = labels.watch(table.rows(used, self._notify), table.place, table.columns)
+        return table, list(columns.values()), self._convert_rows(table, rows, converters, required)
 
-        def read() -> Iterator[dict[str, Json]]:
-            for number, row in self._whole_rows(labels.watch(table, table.place, table.columns)):
+    def _convert_rows(
+        self,
+        table: Table,
+        rows: Iterable[Row],
+        converters: dict[str, tuple[str, Convert]],
+        required: Collection[str],
+    ) -> Iterator[Row]:
+        """`converters` has the name and the conversion of each column that is used."""
+        needed = [column for column, (name, _) in converters.items() if name in required]
+        try:
+            for number, row in rows:
                 values = {}
                 for column, cell in row.items():
                     if column in converters:
@@ -111,42 +126,67 @@ class InputReader:
                 for column in needed:
                     if column not in row:
                         self.problems.add(f"{table.place(number)}, column {column}: a value is required")
-                yield values
-
-        return list(columns.values()), read()
-
-    def _whole_rows(self, rows: Iterable[tuple[int, Json]]) -> Iterator[tuple[int, dict[str, Json]]]:
-        """Broken rows are named together with the wrong values of the others."""
-        try:
-            yield from rows
-        except BadInput as error:
+                yield number, values
+        except BadInput as error:  # broken rows are named together with the wrong values of the others
             self.problems.add(str(error))
 
-    def _match(self, file: Path, columns: list[str], notify: Notify) -> dict[str, str]:
-        exact = [column for column in columns if self.parameters.resolve(column)]
-        match = match_columns(columns, list(dict.fromkeys([*self.parameters.inputs, *exact])))
+    def _match(self, table: Table, names: list[str], wanted: str) -> ColumnMatch:
+        match = match_columns(table.columns, names)
         for problem in match.problems:
-            self.problems.add(f"{file}: {problem}")
+            self.problems.add(f"{table.source}: {problem}")
+        if match.unused:
+            shown = ", ".join(match.unused[:_NAMES_SHOWN]) + ", ..." * (len(match.unused) > _NAMES_SHOWN)
+            self._notify(f"{table.source}: ignoring the columns that match no {wanted}: {shown}")
+        return match
+
+    def _match_inputs(self, table: Table) -> dict[str, str]:
+        parameters, file = self.parameters, table.source
+        exact = [column for column in table.columns if parameters.resolve(column)]
+        names = list(dict.fromkeys([*parameters.inputs, *exact]))
+        match = self._match(table, names, f"input of {parameters.target.name}")
         for column in match.unused:
-            owner = self.parameters.inputs.get(name := column.rpartition(".")[0])
+            owner = parameters.inputs.get(name := column.rpartition(".")[0])
             if owner and members_of(owner.type):
                 form = "=...;".join(members_of(owner.type))
                 self.problems.add(f"{file}: column {column!r}: give {name} in one column, as {form}=...")
-        if match.unused:
-            shown = ", ".join(match.unused[:_NAMES_SHOWN]) + ", ..." * (len(match.unused) > _NAMES_SHOWN)
-            notify(
-                f"{file}: ignoring the columns that match no input of {self.parameters.target.name}: {shown}"
-            )
         matched: dict[str, str] = {}
         for column, known in match.matched.items():
-            name = self.parameters.resolve(known) or known
+            name = parameters.resolve(known) or known
             if name in matched.values():
                 self.problems.add(f"{file}: two columns give the input {name}")
-            elif name in self.parameters.inputs or name.rpartition(".")[2] not in ("runtime", "hints"):
+            elif name in parameters.inputs or name.rpartition(".")[2] not in ("runtime", "hints"):
                 matched[column] = name
         return matched
 
-    def _converter(self, name: str, resolver: PathResolver) -> Convert:
+    def _structs(self, file: Path, array: Type.Array) -> list[Json]:
+        """An item for each row of a table. A member of a member has a column like reads.first."""
+        struct, resolver = array.item_type, PathResolver(file)
+        types = _column_types(struct)
+        table = read_table(file, list(types))
+        self.tables[os.path.abspath(file)] = None
+        columns = self._match(table, list(types), f"member of {struct}").matched
+        for name in columns.values():
+            if (owner := name.rpartition(".")[0]) in columns.values():
+                self.problems.add(f"{file}: two columns give {name}; remove its own or that of {owner}")
+        required, absent = _required_columns(struct, set(columns.values()))
+        if absent:
+            raise ValueError(f"{file} has no column for {', '.join(absent)}, which {struct} needs")
+        converters = {
+            column: (name, converter(types[name], self._locator(resolver), _read))
+            for column, name in columns.items()
+        }
+        complete, items = converter(struct, lambda path, _: path), []
+        for number, row in self._convert_rows(table, table.rows(columns, self._notify), converters, required):
+            try:
+                items.append(complete(_nested(row)))
+            except ValueError as error:
+                if not self.problems.count:  # else its cause has been named
+                    self.problems.add(f"{table.place(number)}: {error}")
+        if not (items or self.problems.count):
+            raise ValueError(f"{file} has no rows; for an empty array, write []")
+        return items
+
+    def _locator(self, resolver: PathResolver) -> Locate:
         def locate(text: str, wdl_type: Type.Base) -> str | None:
             scheme = scheme_of(text)
             if scheme in ("http", "https", "s3") or not self.check_files:
@@ -158,15 +198,62 @@ class InputReader:
                 raise ValueError(f"{path} is not a folder")
             return path
 
+        return locate
+
+    def _converter(self, name: str, resolver: PathResolver) -> Convert:
         if not (declaration := self.parameters.inputs.get(name)):
             section, attribute = name.split(".")[-2:]
             if section == "runtime" and (meant := meant_attribute(attribute)):
                 self.problems.add(f"{name} would have no effect; did you mean {meant!r}?")
             return lambda value: _override(f"{section}.{attribute}", value)
         # Null for an input that has a default asks for the default.
-        return converter(
-            declaration.type.copy(optional=True) if declaration.formula else declaration.type, locate, _read
-        )
+        wdl_type = declaration.type.copy(optional=True) if declaration.formula else declaration.type
+        convert = converter(wdl_type, self._locator(resolver), _read)
+        if not (isinstance(wdl_type, Type.Array) and isinstance(wdl_type.item_type, Type.StructInstance)):
+            return convert
+        read = lru_cache(16)(lambda path: self._structs(Path(path), wdl_type))
+        return lambda value: read(resolver.resolve(str(value))) if _names_table(value) else convert(value)
+
+
+def _names_table(value: Json) -> bool:
+    """As against structs that are written out, like [{"id": "a"}] or id=a."""
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    if not value or value.lstrip().startswith(("[", "{")):
+        return False
+    return not re.match(r"\s*\w+\s*=", value) or os.path.isfile(value)
+
+
+def _column_types(struct: Type.Base, prefix: str = "") -> dict[str, Type.Base]:
+    types: dict[str, Type.Base] = {}
+    for name, member in members_of(struct).items():
+        types |= {prefix + name: member} | _column_types(member, f"{prefix}{name}.")
+    return types
+
+
+def _required_columns(struct: Type.Base, columns: set[str], prefix: str = "") -> tuple[list[str], list[str]]:
+    """Those that every row must fill, and the required members that have none."""
+    required: list[str] = []
+    absent: list[str] = []
+    for name, member in members_of(struct).items():
+        if member.optional:
+            continue
+        if (name := prefix + name) in columns:
+            required.append(name)
+        elif any(column.startswith(f"{name}.") for column in columns):
+            inner = _required_columns(member, columns, f"{name}.")
+            required, absent = required + inner[0], absent + inner[1]
+        else:
+            absent.append(name)
+    return required, absent
+
+
+def _nested(row: dict[str, Json]) -> dict[str, Json]:
+    record: dict[str, Json] = {}
+    for name, value in row.items():
+        *owners, last = name.split(".")
+        reduce(lambda owner, member: owner.setdefault(member, {}), owners, record)[last] = value
+    return record
 
 
 def _override(name: str, value: Json) -> Json:

@@ -65,9 +65,22 @@ class Parameters:
     def required(self) -> list[str]:
         return [name for name, declaration in self.inputs.items() if declaration.required]
 
-    def template(self) -> dict[str, Json]:
-        """The required inputs, each with its type in place of a value."""
-        return {f"{self.target.name}.{name}": _skeleton(self.inputs[name].type) for name in self.required()}
+    def template(self, optional: bool = False) -> dict[str, Json]:
+        """The required inputs, each with its type in place of a value.
+
+        The optional ones come as comments, so that one that is left alone keeps its default.
+        """
+        prefix = f"{self.target.name}."
+        skeleton = {prefix + name: _skeleton(self.inputs[name].type) for name in self.required()}
+        for name, declaration in self.inputs.items() if optional else ():
+            if not declaration.required:
+                default = f", default {declaration.formula.expr}" if declaration.formula else ""
+                shape = _skeleton(declaration.type)
+                has_members = any(map(members_of, (declaration.type, *declaration.type.parameters)))
+                skeleton[f"# {prefix}{name}"] = (
+                    shape if has_members and not default else f"{declaration.type} (optional{default})"
+                )
+        return skeleton
 
 
 def _skeleton(wdl_type: Type.Base) -> Json:

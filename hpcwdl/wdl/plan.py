@@ -32,9 +32,11 @@ class WorkflowPlan:
         self._manifest = manifest = copy.manifest()
         self._target = copy.program().target(manifest.task)
         self._common = copy.inputs()
-        self._graph = Graph(self._target, self._common, None if manifest.rows is None else manifest.columns)
-        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen))
-        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base, seen)
+        self._graph = Graph(
+            self._target, self._common, None if manifest.rows is None else manifest.columns, manifest.once
+        )
+        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen), remembers=True)
+        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base, seen, manifest.whole_values)
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
         self._row_labels = cache(lambda: copy.labels() if manifest.labelled else [])
@@ -65,7 +67,11 @@ class WorkflowPlan:
         frame, number = self._state.running.pop(key)
         step = self._graph.steps[number]
         assert isinstance(step, Invoke)
-        self._end(frame, step, [*map(outputs.get, step.outputs), execution])
+        values = [*map(outputs.get, step.outputs), execution]
+        if step.once:
+            self._state.shared[key] = values
+        for each in (frame, *self._state.sharing.pop(key, ())):
+            self._end(each, step, values)
 
     def faults(self) -> list[str]:
         return self._state.faults
@@ -194,7 +200,7 @@ class WorkflowPlan:
             if _skipped(frame, step):
                 self._end(frame, step, [None] * len(step.fills))
             elif isinstance(step, Invoke):
-                return self._shard(frame, step)
+                return None if step.once and self._share(frame, step) else self._shard(frame, step)
             elif isinstance(step, Compute):
                 self._end(frame, step, [self._compute(frame, step)])
             elif isinstance(step, Scatter):
@@ -291,18 +297,28 @@ class WorkflowPlan:
             name: v for name, slot in slots.items() if (v := self._holder(frame, slot)[slot]) is not ABSENT
         }
 
+    def _share(self, frame: Frame, step: Invoke) -> bool:
+        """Let a row have the result of the shard that serves every row. False if there is none yet."""
+        state, key = self._state, self._graph.name + step.key.format(*frame.index[1:])
+        if key in state.running:
+            state.sharing.setdefault(key, []).append(frame)
+        elif key in state.shared:
+            self._end(frame, step, state.shared[key])
+        return key in state.running or key in state.shared
+
     def _shard(self, frame: Frame, step: Invoke) -> Shard:
         name = instance = self._graph.name
         index = frame.index
-        if self._graph.rows:
+        if step.once:
+            index = index[1:]
+        elif self._graph.rows:
             prefixes = self._manifest.prefixes
             instance = prefixes[index[0]] if prefixes else f"{name}[{index[0]}]"
             name, index = instance.partition("[")[0], index[1:]
         task = step.task
-        shard = Shard(
-            instance + step.key.format(*index), name + step.call, task.name, "wdl", task.id, frame.index
-        )
-        shard.label = frame.label
+        shard = Shard(instance + step.key.format(*index), name + step.call, task.name, "wdl", task.id, index)
+        if not step.once:
+            shard.index, shard.label = frame.index, frame.label
         self._state.running[shard.key] = frame, step.number
         inputs = self._given(frame, step.given)
         errors = []

@@ -108,13 +108,14 @@ class Preview:
         for each in (step, *step.block.path):
             if each.guard is not None:
                 factors.append(int(self._known[each.guard] is True) if self._learn(each.guard) else None)
+        rows = 1 if isinstance(step, Invoke) and step.once else self.rows
         for scatter in step.block.path:
             items = (
                 self._evaluate(scatter.bound.formula, self._values(scatter.bound.slots))
                 if scatter.bound
                 else []
             )
-            factors.append(len(items[0] or ()) if items else None if scatter.bound else self.rows)
+            factors.append(len(items[0] or ()) if items else None if scatter.bound else rows)
         if 0 in factors or None not in factors:
             return math.prod(factor or 0 for factor in factors)
         return None

@@ -29,6 +29,8 @@ class Manifest(Struct):
     prefixes: list[str] | None = None  # what each row's keys start with, if not NAME[ROW]
     reports_instances: bool = False  # see WorkflowPlan.finished
     label: str | None = None  # what --label names
+    whole_values: bool = True  # as in format 1, whose shards must keep their digests
+    once: list[str] = []  # the calls that run a single time for all rows, as in Invoke.call
     labelled: bool = False  # the rows have labels
 
 
