@@ -3,7 +3,7 @@
 Each of the packages wdl, tes and tibanna has a module `frontend` that is a `FrontEnd`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -24,7 +24,8 @@ class Submission:
     assignments: dict[str, str] = field(default_factory=dict)  # NAME=VALUE, as typed
     inputs: Path | dict[str, Json] | None = None
     task: str | None = None
-    rows: Path | None = None
+    rows: Path | list[Mapping[str, Json]] | None = None  # a table, or from Python its rows
+    once: tuple[str, ...] = ()  # the calls to run a single time for all rows
     repeat: int | None = None
     partials: Path | None = None
     label: str | None = None  # the column or member that labels rows or scatter items
@@ -40,6 +41,7 @@ class Prepared:
     uses_images: bool  # some task that may run names an image
     chained: bool  # a shard's result may make other shards ready
     totals: dict[str, int] = field(default_factory=dict)  # shards per call, where known beforehand
+    calls: list[tuple[str, str]] = field(default_factory=list)  # each one's `Shard.name` and `Shard.call`
     # A stand-in shard for each later call that is sure to run and whose request needs no result.
     foreseen: list[Shard] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)  # the local files that were read with the documents
@@ -110,8 +112,8 @@ class FrontEnd(Protocol):
     def check(self, file: Path, site: Site, notify: Notify) -> str:
         """Validate a document without inputs and sum it up in a line. Raises BadInput."""
 
-    def template(self, file: Path, task: str | None) -> Json:
-        """A skeleton of its inputs."""
+    def template(self, file: Path, task: str | None, optional: bool = False) -> Json:
+        """A skeleton of its required inputs, and with `optional` of the others too."""
 
     def images(self, submission: Submission, site: Site) -> list[tuple[str, ...]]:
         """The images that can be told without running, as in `Shard.images`."""

@@ -79,10 +79,10 @@ def check(file: PathLike, *, site: PathLike | None = None, notify: Notify | None
     return front_end(kind).check(Path(file), load_site(optional_path(site)), notify or ignore)
 
 
-def template(file: PathLike, task: str | None = None) -> Json:
+def template(file: PathLike, task: str | None = None, *, optional: bool = False) -> Json:
     """A skeleton of a document's inputs."""
     kind, _ = identify(Submission([Path(file)]))
-    return front_end(kind).template(Path(file), task)
+    return front_end(kind).template(Path(file), task, optional)
 
 
 def pull(

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time as clock
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypedDict
@@ -14,6 +14,7 @@ from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
 from hpcwdl.api.run import Run, open_run
+from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
 from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine import control
@@ -24,6 +25,7 @@ from hpcwdl.errors import BadInput
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
+from hpcwdl.readers.paths import not_utf8
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.loading import Overrides, load_site
@@ -42,7 +44,8 @@ class Options(TypedDict, total=False):
 
     assignments: dict[str, str] | None  # NAME=VALUE
     task: str | None
-    rows: PathLike | None
+    rows: PathLike | Iterable[Mapping[str, Json]] | None
+    once: str | Sequence[str] | None
     label: str | None
     repeat: int | None
     partials: PathLike | None
@@ -129,6 +132,10 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         yield run, discard
     except Unreachable as error:
         raise BadInput(f"{error}; nothing was submitted, so try again later") if discard else error from None
+    except UnicodeEncodeError as error:  # a run's records are JSON, which cannot hold such a name
+        if not (discard and error.object.startswith("/")):
+            raise
+        raise BadInput(not_utf8(error.object)) from None
     finally:
         if discard:
             _remove(run, made)
@@ -160,13 +167,15 @@ def _prepare(
     if max_parallel is not None and max_parallel < 1:
         raise BadInput("--max-parallel: must be at least 1")
     reuse = _runs_to_reuse(options.get("reuse"))
+    rows, once = options.get("rows"), options.get("once")
     kind, submission = identify(
         Submission(
             files=_paths(file),
             assignments=options.get("assignments") or {},
             inputs=inputs if isinstance(inputs, dict) else optional_path(inputs),
             task=options.get("task"),
-            rows=optional_path(options.get("rows")),
+            rows=optional_path(rows) if rows is None or isinstance(rows, str | os.PathLike) else list(rows),
+            once=(once,) if isinstance(once, str) else tuple(once or ()),
             label=options.get("label"),
             repeat=options.get("repeat"),
             partials=optional_path(options.get("partials")),
@@ -174,6 +183,8 @@ def _prepare(
         )
     )
     prepared = front_end(kind).prepare(submission, run, site, notify)
+    for notice in unmatched_tables(site, prepared.calls):
+        notify(notice)
     runtime = site.containers.runtime
     if prepared.uses_images and submission.containers and not find_runtime(runtime, os.environ):
         raise BadInput(f"a task names an image, but {missing_runtime(runtime)}")

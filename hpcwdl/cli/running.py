@@ -46,6 +46,12 @@ def submit(
             help="The column or member that names each sample. Default: sample, name, id or the like.",
         ),
     ] = None,
+    once: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CALL", help="With --rows: run this call a single time for all rows. Repeatable."
+        ),
+    ] = None,
     repeat: Annotated[int | None, typer.Option(metavar="N", help="Run a TES template N times.")] = None,
     partials: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run a TES template once for each partial task.")
@@ -97,6 +103,7 @@ def submit(
         "task": task,
         "rows": rows,
         "label": label,
+        "once": once,
         "repeat": repeat,
         "partials": partials,
         "dir": folder,
@@ -243,6 +250,9 @@ def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
 def check(
     files: Annotated[list[str], typer.Argument(metavar="FILE ...", help="WDL, TES or Tibanna documents.")],
     template: Annotated[bool, typer.Option("--template", help="Print a skeleton of the inputs.")] = False,
+    optional: Annotated[
+        bool, typer.Option("--optional", help="With --template: show the optional inputs too, as comments.")
+    ] = False,
     task: options.Task = None,
     site: options.SiteFile = None,
 ) -> None:
@@ -258,7 +268,9 @@ def check(
     if template and len(files) > 1:
         raise BadInput("--template takes one file")
     if template:
-        return show_json(documents.template(files[0], task))
+        return show_json(documents.template(files[0], task, optional=optional))
+    if optional:
+        raise BadInput("--optional goes with --template")
     if task:
         raise BadInput("--task goes with --template; without it, every task is checked")
     sound = True
