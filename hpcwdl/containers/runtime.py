@@ -83,6 +83,13 @@ def too_old(runtime: str) -> str | None:
     )
 
 
+def explain_start(runtime: str, words: str) -> str:
+    """Why a container did not start, given the program's `words`."""
+    if re.search(r"destination /hpcwdl\S* doesn't exist in container", words):
+        return f"{words}; ask an admin for `enable overlay` or `enable underlay` in the program's .conf file"
+    return too_old(runtime) or words
+
+
 def _output(argv: list[str], env: Mapping[str, str]) -> str:
     with log.tolerating(f"run {argv[0]}", OSError, subprocess.TimeoutExpired):
         done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
