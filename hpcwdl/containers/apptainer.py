@@ -19,10 +19,10 @@ from hpcwdl.containers.runtime import (
     USER_SETTINGS,
     complaint,
     exec_options,
+    explain_start,
     find_runtime,
     missing_runtime,
     runtime_environment,
-    too_old,
 )
 from hpcwdl.containers.scratch import Scratch, remove
 from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
@@ -306,7 +306,7 @@ class Apptainer:
                     raise _NoShell
                 if not self._remedy(words, may_change_layer=not merged):
                     self._layers = layers  # they were not the cause
-                    raise _failure(image, too_old(self._runtime) or words)
+                    raise _failure(image, explain_start(self._runtime, words))
         except BaseException:
             layout.remove()
             raise
