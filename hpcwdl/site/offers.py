@@ -210,8 +210,9 @@ class Offer:
         return [each for each in counted if getattr(self.wanted(request), each.resource) < each.amount]
 
     def _takes_too_much(self, shape: NodeShape, bound: Bound) -> bool:
-        whole = self.partition.exclusive and not self.partition.nodes_unknown
-        return whole and bound.resource == "cpu" and shape.cpu > bound.amount
+        shapes = self.partition.shapes if self.partition.nodes_unknown else (shape,)
+        cpu = min((each.cpu for each in shapes), default=0)
+        return self.partition.exclusive and bound.resource == "cpu" and cpu > bound.amount
 
     def _room(self, shape: NodeShape, gpu_type: str | None) -> Size:
         own, limits = self.own, self.site.limits

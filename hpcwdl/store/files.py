@@ -8,6 +8,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from hpcwdl.errors import HpcwdlError
+from hpcwdl.paths import ancestors, is_within
 
 T = TypeVar("T")
 
@@ -68,6 +69,16 @@ def read_tail(path: str, size: int) -> str:
         return read_bytes(path, max(0, os.path.getsize(path) - size))[-size:].decode(errors="replace")
     except OSError:
         return ""
+
+
+def absence_hint(path: str) -> str:
+    """For a message about a missing input. If its folder is missing too, this host may never have had it."""
+    folders = [folder for folder in ancestors(path) if not os.path.exists(folder)]
+    is_temporary = any(is_within(path, top) for top in ("/tmp", "/var/tmp", "/dev/shm"))
+    if os.path.lexists(path) or not (path.startswith("/") and (folders or is_temporary)):
+        return ""
+    lacks = f"{os.uname().nodename} has no {folders[-1] if folders else path}"
+    return f"; {lacks}: unless it was removed, it is on a disk that only the submitting machine has"
 
 
 def mark(path: str) -> bool:

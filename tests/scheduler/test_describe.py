@@ -48,7 +48,11 @@ def test_accounting(make_cluster, jobs_on):
     slurm.add_user(account="grant")
     slurm.add_user(QOS="normal,long", MaxWall=120, MaxSubmitJobs=5)
     slurm.run("scontrol", "update", "PartitionName=gpu", "QOS=brief")
-    rules = {"theirs": "AllowAccounts=others", "funded": "AllowAccounts=faculty", "long": "AllowQos=long"}
+    rules = {
+        "theirs": "AllowAccounts=others",
+        "funded": "AllowAccounts=faculty,grant",
+        "long": "AllowQos=long",
+    }
     for name, rule in rules.items():
         slurm.run("scontrol", "create", f"PartitionName={name}", "Nodes=c1", rule)
 
@@ -57,8 +61,8 @@ def test_accounting(make_cluster, jobs_on):
     assert (cluster.max_array_size, cluster.max_submit_jobs) == (50, 5)
     assert {name: partition.closed for name, partition in found.items() if partition.closed} == {
         "theirs": "it admits none of your accounts and QOS",
-        "drained": "it takes no new jobs",
     }
+    assert (found["drained"].paused, found["mixed"].hidden) == ("is drained", True)
     assert (found["funded"].needs_account, found["long"].needs_qos) == (("grant",), ("long",))
     assert (found["short"].needs_account, found["short"].needs_qos) == ((), ())
     assert [found[name].max_time for name in ("short", "smt", "gpu")] == [1800, 36000, 600]

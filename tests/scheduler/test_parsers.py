@@ -14,6 +14,7 @@ from hpcwdl.scheduler.allocation import from_scontrol, from_variables
 from hpcwdl.scheduler.endings import read_ending
 from hpcwdl.scheduler.protocol import Full, JobRef, NodeShape, Placement, Refused, Unreachable
 from hpcwdl.scheduler.reasons import explain
+from hpcwdl.scheduler.records import names, parse_records
 from hpcwdl.scheduler.rights import Rights, read_rights
 from hpcwdl.scheduler.sbatch import classify
 from hpcwdl.scheduler.states import count_indexes, parse_rows
@@ -144,6 +145,7 @@ def test_other_logs(log, cause):
             Refused,
         ),
         ("Batch job submission failed: MaxJobCount limit reached", Full),
+        ("Batch job submission failed: Required partition not available (inactive or drain)", Full),
         ("Batch job submission failed: Invalid qos specification", Refused),
         ("Batch job submission failed: Zero Bytes were transmitted or received", Unreachable),
         ("", Unreachable),
@@ -193,7 +195,7 @@ def partitions(*records, config=None, node=None, rights=None):
         ({"AllowGroups": "chem"}, "it is for the groups chem"),
         ({"RootOnly": "YES"}, "only root may use it"),
         ({"DisableRootJobs": "YES"}, None),
-        ({"State": "DOWN"}, "it is down"),
+        ({"State": "DOWN"}, None),
         ({"MinNodes": "2"}, "it is for jobs on several nodes"),
     ],
 )
@@ -201,11 +203,42 @@ def test_who_may_use_a_partition(record, closed):
     assert partitions(record, {})[0].closed == closed
 
 
-def test_a_cluster_in_maintenance_still_takes_jobs():
-    assert [each.closed for each in partitions({"State": "DOWN"}, {"State": "INACTIVE"})] == [
-        None,
-        "it takes no new jobs",
-    ]
+def test_a_partition_in_maintenance_is_paused_but_not_closed():
+    found = partitions({"State": "DOWN"}, {"State": "INACTIVE"})
+    assert [(each.closed, each.paused) for each in found] == [(None, "is down"), (None, "is inactive")]
+
+
+@given(st.lists(st.from_regex(r"[a-z@\\.-]+( [a-z]+){0,2}", fullmatch=True), min_size=1, max_size=4))
+def test_group_names_may_hold_spaces(groups):
+    for rest in (" AllowAccounts=ALL AllowQos=ALL\n", " DenyAccounts=x\n", "\n"):
+        [record] = parse_records(
+            f"PartitionName=p\n   AllowGroups={','.join(groups)}{rest}   State=UP", "PartitionName"
+        )
+        assert (names(record, "AllowGroups"), record["State"]) == (groups, "UP")
+
+
+@pytest.mark.parametrize(
+    ("partitions", "reason", "stuck"),
+    [
+        ("a", "PartitionConfig", True),
+        ("a,b", "PartitionConfig", False),
+        ("a", "Job's QOS not permitted to use this partition (a allows x not y)", True),
+        ("a", "Job's account not permitted to use this partition (a allows x not y)", True),
+        ("a,b", "Job's account not permitted to use this partition (a allows x not y)", False),
+        ("a,b", "DependencyNeverSatisfied", True),
+        ("a", "PartitionInactive", False),
+    ],
+)
+def test_one_partitions_reason_does_not_speak_for_the_others(partitions, reason, stuck):
+    [state] = parse_rows(f"7|PENDING|0:0|0:00@{partitions}@|ours|{reason}\n")
+    assert (state.stuck, state.node, state.job.name) == (stuck, "", "ours")
+
+
+def test_a_wrappers_words_on_standard_output():
+    refusal = classify("", "Welcome\nGive a project with -A\n")
+    assert (type(refusal), str(refusal)) == (Refused, "Welcome; Give a project with -A")
+    assert type(classify("sbatch: error: Socket timed out on send/recv operation", "Welcome")) is Unreachable
+    assert type(classify("sbatch: error: AssocMaxSubmitJobLimit", "Munge is updated tonight")) is Full
 
 
 def test_a_nodes_shape_is_what_jobs_can_have():

@@ -64,14 +64,17 @@ class SlurmCluster:
     """`conf` adds lines to slurm.conf, where the later line wins.
 
     With `accounting`, sacct works and limits are enforced, and this user has the account `lab`.
+    `files` are written beside slurm.conf, such as job_submit.lua. `wrap` gives a node's slurmd a command
+    to start under. A cluster `beside` one with accounting is named `far`, and shares its database.
     """
 
-    def __init__(self, conf="", accounting=False):
+    def __init__(self, conf="", accounting=False, files=None, wrap=None, beside=None):
         programs = ["munged", "slurmctld", "slurmd", "sbatch"]
         programs += ["slurmdbd", "mariadbd", "mariadb-install-db", "mariadb"] * accounting
         self._programs = {name: require(name, "this test runs on real Slurm") for name in programs}
         self._address = loopback_address()
         self._extra_conf = conf
+        self._files, self._wrap, self._beside = files or {}, wrap or {}, beside
         self._daemons = {}
         self._reservations = ExitStack()
         self.accounting = accounting
@@ -166,7 +169,8 @@ class SlurmCluster:
     def _start(self):
         self._ports = {name: self._reserve_port() for name in ("slurmctld", "slurmdbd", *NODES)}
         self._write_conf()
-        self._start_munge()
+        if not self._beside:
+            self._start_munge()
         if self.accounting:
             self._start_accounting()
         self.start_controller()
@@ -190,15 +194,15 @@ class SlurmCluster:
         return holder.getsockname()[1]
 
     def _write_conf(self):
-        folder, ports = self.folder, self._ports
+        folder, ports, main = self.folder, self._ports, self._beside or self
         settings = {
-            "ClusterName": "lab",
+            "ClusterName": "far" if self._beside else "lab",
             "SlurmctldHost": f"{socket.gethostname().split('.')[0]}({self._address})",
             "SlurmctldPort": ports["slurmctld"],
             "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
             "SlurmUser": USER,
             "SlurmdUser": USER,
-            "AuthInfo": f"socket={folder}/munge.sock",
+            "AuthInfo": f"socket={main.folder}/munge.sock",
             "StateSaveLocation": folder / "state",
             "SlurmdSpoolDir": folder / "spool-%n",
             "SlurmctldPidFile": folder / "slurmctld.pid",
@@ -221,12 +225,12 @@ class SlurmCluster:
             "KillWait": 5,
             "GresTypes": "gpu",
         }
-        if self.accounting:
+        if main.accounting:
             settings |= {
                 "AccountingStorageType": "accounting_storage/slurmdbd",
                 "AccountingStorageHost": self._address,
-                "AccountingStoragePort": ports["slurmdbd"],
-                "AccountingStoragePass": folder / "munge.sock",
+                "AccountingStoragePort": main._ports["slurmdbd"],
+                "AccountingStoragePass": main.folder / "munge.sock",
                 "AccountingStorageEnforce": "associations,limits,qos",
                 "AccountingStorageTRES": "gres/gpu",
             }
@@ -235,6 +239,8 @@ class SlurmCluster:
         lines += [f"NodeName={name} {host} Port={ports[name]} {shape}" for name, shape in NODES.items()]
         lines += [f"PartitionName={name} {rules}" for name, rules in PARTITIONS.items()]
         self.conf.write_text("\n".join([*lines, self._extra_conf, ""]))
+        for name, text in self._files.items():
+            (folder / name).write_text(text)
         for index in range(4):
             (folder / f"gpu{index}").symlink_to(os.devnull)
         (folder / "gres.conf").write_text(f"NodeName=g1 Name=gpu Type=a100 File={folder}/gpu[0-3]\n")
@@ -308,7 +314,7 @@ class SlurmCluster:
         name = name or program
         with open(self.folder / f"{name}.log", "ab") as log:
             self._daemons[name] = subprocess.Popen(
-                [self._programs[program], *options],
+                [*self._wrap.get(name, ()), self._programs[program], *options],
                 env=self.env,
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
