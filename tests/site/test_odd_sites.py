@@ -192,7 +192,7 @@ def test_a_paused_partition_or_drained_nodes_mean_wait(plain, change):
     try:
         plain.submit("gpus=1")
         time.sleep(15)
-        assert "failed" not in plain.hpcwdl("status", plain.folder).stdout
+        assert "has been going" in plain.hpcwdl("status", plain.folder).stdout
     finally:
         back = "PartitionName=gpu State=UP" if change else "NodeName=g1 State=RESUME"
         plain.cluster.run("scontrol", "update", *back.split())
@@ -258,7 +258,7 @@ def test_hidden_reserved_and_group_partitions(hpcwdl, make_cluster):
     runs = Runs(hpcwdl, cluster)
     cluster.run("scontrol", "delete", "PartitionName=scavenge")
     assert re.search("admin is hidden.*course needs --reservation", runs.refusal("--time=3d"))
-    assert "domain (ordinary)" in hpcwdl("site", "show", "--cpu=1").stdout
+    assert "domain (preemptible): fits too" in hpcwdl("site", "show", "--cpu=1").stdout
     for name, node in {"class": "c2", "threads": "h1"}.items():
         terms = (f"Users={USER}", f"Nodes={node}", "StartTime=now", "Duration=60")
         cluster.run("scontrol", "create", "reservation", f"ReservationName={name}", *terms)
