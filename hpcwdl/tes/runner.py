@@ -16,7 +16,7 @@ from hpcwdl.model import Image
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.refusals import Logs
-from hpcwdl.store.files import read_bytes
+from hpcwdl.store.files import absence_hint, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.description import Describer, fetched_url
 from hpcwdl.tes.places import declared_path
@@ -102,7 +102,9 @@ class Runner:
 
             return fetch(fetched_url(entry), self._run.downloads, entry.profile, aside)
         if not os.path.exists(entry.url):
-            raise ShardError(ErrorType.INPUT, f"the input {entry.url} does not exist")
+            raise ShardError(
+                ErrorType.INPUT, f"the input {entry.url} does not exist{absence_hint(entry.url)}"
+            )
         return entry.url
 
     def _deliver(self, task: Task, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:

@@ -14,6 +14,7 @@ from hpcwdl.staging.effects import Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.store.companions import Companions
+from hpcwdl.store.files import absence_hint
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import reference, unstow
 from hpcwdl.wdl.coercion import converter
@@ -215,7 +216,7 @@ def _checked(declaration: Declaration, value: Json) -> Input:
         except OSError as error:
             if declaration.is_input:  # a private declaration may name what the command will make
                 raise ShardError(
-                    ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}"
+                    ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}{absence_hint(path)}"
                 ) from None
     return Input(value, paths)
 
