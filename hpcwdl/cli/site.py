@@ -33,7 +33,7 @@ def cron() -> None:
 
     \b
     Example:
-      (crontab -l; hpcwdl site cron) | crontab -
+      hpcwdl site cron
     """
     from hpcwdl.doctor.cron import cron_line
 

@@ -318,8 +318,8 @@ class Placer:
             cause = f"refuses it ({answers[offer.name]})" if is_answered else offer.shortfall(request)
             causes.setdefault(cause, []).append(offer.name or "Slurm")
         for offer in barred:
-            if not offers or offer.fit(request, Give.DEFAULTS):
-                cause = offer.barrier(request) or "is hidden, and so used only if you name it"
+            cause = offer.barrier(request) or "is hidden, and so used only by name" * offer.partition.hidden
+            if cause and (not offers or offer.fit(request, Give.DEFAULTS)):
                 cause += f" (sbatch says: {answers[offer.name]})" if offer.name in answers else ""
                 causes.setdefault(cause, []).append(offer.name)
         lines = [

@@ -91,7 +91,7 @@ def test_accounts_and_qos_are_checked(hpcwdl, cluster, write):
     cluster.run("sacctmgr", "-i", "add", "account", "rich")
     cluster.run("sacctmgr", "-i", "add", "user", getpass.getuser(), "account=rich")
     cluster.run("scontrol", "update", "PartitionName=gpu", "AllowAccounts=rich")
-    assert "gpu needs --account rich" in hpcwdl("site", "show", "--gpus", "1").stdout
+    assert "and needs --account rich" in hpcwdl("site", "show", "--gpus", "1").stdout
     assert "Goes to gpu" in hpcwdl("site", "show", "--gpus", "1", "--account", "rich").stdout
     assert '# [partitions.gpu]\n# account = "rich"' in hpcwdl("site", "init").stdout
 

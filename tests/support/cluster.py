@@ -259,7 +259,7 @@ class SlurmCluster:
     def _start_accounting(self):
         folder = self.folder
         database_socket = self.env["MYSQL_UNIX_PORT"] = str(folder / "mariadb.sock")
-        options = ["--no-defaults", f"--user={USER}", f"--datadir={folder}/mariadb"]
+        options = ["--no-defaults", f"--user={USER}", f"--datadir={folder}/mariadb", f"--tmpdir={folder}"]
         options += ["--innodb-flush-log-at-trx-commit=0", "--innodb-log-file-size=16M"]
         self.run(self._programs["mariadb-install-db"], *options, "--skip-test-db")
         options += ["--skip-networking", f"--socket={database_socket}", "--loose-innodb-snapshot-isolation=0"]
