@@ -46,7 +46,7 @@ done"""
 # `kill -1` means every process in sight, so it is used only by the first process of the container's own
 # process table. That succeeds until the last zombie is gone; waiting for a subshell collects them.
 _LOOP = f"""trap : TERM INT HUP
-[ -d {CONTROL} ] || {{ echo 'FATAL: no folder was bound; hpcwdl needs "user bind control = yes"' >&2; exit 1; }}
+[ -d {CONTROL} ] || {{ echo 'FATAL: hpcwdl needs "user bind control = yes"' >&2; exit 1; }}
 ({_LIST_HOME})
 while [ -n "$3" ] && read -r hpcwdl_line; do
     case $hpcwdl_line in *" /tmp"* | *" /var/tmp"*) printf 'mount=%s\\n' "$hpcwdl_line" ;; esac
