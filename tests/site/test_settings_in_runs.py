@@ -156,7 +156,8 @@ def test_the_notify_command_is_told_how_an_unattended_run_ended(submit, tmp_path
 def test_floors_keep_queries_and_submissions_apart(submit, hpcwdl, write, tmp_path):
     for program in ("squeue", "sbatch"):
         real = shutil.which(program, path=hpcwdl.env["PATH"])
-        noting = f'#!/bin/sh\ndate +%s.%N >> {tmp_path}/{program}.times\nexec {real} "$@"\n'
+        noting = f'#!/bin/sh\n[ "$1" = --test-only ] || date +%s.%N >> {tmp_path}/{program}.times\n'
+        noting += f'exec {real} "$@"\n'
         write(noting, f"bin/{program}").chmod(0o755)
     # With room for one job, each shard takes a query and a submission, and without floors about a second.
     site = """
