@@ -14,6 +14,8 @@ from hpcwdl.api.admission import admit
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
+from hpcwdl.api.provenance import record_provenance
+from hpcwdl.api.publishing import begin_publishing, publishing_folder
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
@@ -21,7 +23,7 @@ from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Watch
-from hpcwdl.errors import BadInput
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
@@ -61,6 +63,8 @@ class Options(TypedDict, total=False):
     time: str | None
     max_parallel: int | None
     reuse: PathLike | Run | Sequence[PathLike | Run] | None  # or "all"
+    publish: PathLike | None
+    overwrite: bool
     fail_fast: bool
     notify: Notify | None  # is given each message meant for the user
 
@@ -79,6 +83,7 @@ def submit(
         run = Run(folder)
 
         def accept() -> None:
+            begin_publishing(folder, run.info.publish)
             discard.clear()
             _register(context)
 
@@ -114,13 +119,14 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
+    _require_text([os.getcwd(), str(path), *(str(each.absolute()) for each in _paths(file))])
     made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
     run = RunFolder(str(path))
     try:
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise FileExistsError
-        # Private, as inputs may be signed URLs. Of two that are given the same folder, one fails here.
+        # Private, as inputs may be secrets: others read shared/. Of two given one folder, one fails here.
         os.mkdir(run.state, 0o700)
         os.mkdir(run.documents, 0o700)
     except FileExistsError:
@@ -141,6 +147,18 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     finally:
         if discard:
             _remove(run, made)
+
+
+def _require_text(paths: list[str]) -> None:
+    """A run's records are JSON, which cannot hold other bytes."""
+    for path in paths:
+        try:
+            path.encode()
+        except UnicodeEncodeError:
+            shown = os.fsencode(path).decode(errors="backslashreplace")
+            raise BadInput(
+                f"the path {shown} is not valid UTF-8; rename it, or work in another folder"
+            ) from None
 
 
 def _remove(run: RunFolder, made: list[Path]) -> None:
@@ -172,6 +190,9 @@ def _prepare(
         raise BadInput("--max-parallel: must be at least 1")
     reuse = _runs_to_reuse(options.get("reuse"))
     rows, once = options.get("rows"), options.get("once")
+    overwrite = options.get("overwrite", False)
+    publish = publishing_folder(options.get("publish"), run, overwrite=overwrite)
+    _require_text([publish or ""])
     kind, submission = identify(
         Submission(
             files=_paths(file),
@@ -202,18 +223,22 @@ def _prepare(
         host=os.uname().nodename,
         user=os.getuid(),
         executor=_choose_executor(site, notify),
-        chained=prepared.chained,
+        chained=prepared.chained or publish is not None,
         totals=prepared.totals,
         containers=submission.containers,
         fail_fast=options.get("fail_fast", False),
         max_parallel=max_parallel,
         reuse=reuse,
         site_file=str(site_file.absolute()) if site_file else None,
+        publish=publish,
+        overwrite=overwrite,
     )
     os.mkdir(run.ledger)
     if reuse:
         mark(run.reuse_log)
-    record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
+    read = record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
+    if not rehearsal:
+        record_provenance(run, info, [*read, *filter(None, [info.site_file])], submission.assignments)
     save_environment(run, os.environ)
     publish_record(run.settings, site)
     publish_record(run.info, info)
@@ -228,10 +253,10 @@ def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> l
             index.catch_up()
             folders.append(ALL_RUNS)
         elif each:
-            earlier = each if isinstance(each, Run) else open_run(each)
-            if moved := earlier.info.displacement(earlier.folder):
-                raise BadInput(f"--reuse: {each} cannot be reused: {moved}")
-            folders.append(earlier.info.folder)
+            try:
+                folders.append((each if isinstance(each, Run) else open_run(each)).path)
+            except HpcwdlError as error:
+                raise BadInput(f"--reuse: {error}") from None
     return list(dict.fromkeys(folders)) or None
 
 

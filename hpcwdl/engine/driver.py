@@ -17,6 +17,7 @@ from hpcwdl.engine.poller import Evidence, Poller
 from hpcwdl.engine.ready import ReadyShards
 from hpcwdl.engine.waiting_work import WaitingWorkFile
 from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.report.sharing import SharedRecords
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.packing import fits
@@ -109,9 +110,8 @@ class Engine:
         self._due = self._signalled_at = self._read_at = -math.inf
         self._saving_took, self._unsaved = 0.0, False
         self._waiting_work = WaitingWorkFile(context, self.state)
-        self._acted_on: int | None = (
-            None  # the bell's offset when the last news was acted on, if more has come
-        )
+        self._acted_on: int | None = None  # the bell's offset before the news that is yet to be acted on
+        self._shared = SharedRecords(context.run, context.info)
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
         context.keep_cluster()
@@ -131,6 +131,7 @@ class Engine:
         for job in self.state.arrays() if not self.context.on_slurm else ():
             if job.ref:
                 self.context.scheduler.cancel(job.ref, pending_only=True)
+        self._shared.update(self.state.entries)
         self._lease.release()
 
     @property
@@ -164,6 +165,7 @@ class Engine:
             self._tell_elements()
         if self._unsaved and (self.state.outcome or self._is_worth_saving()):
             self.save()
+        self._shared.update(self.state.entries)
         if self.state.outcome:
             self.transaction.commit()
             self._tell_elements()

@@ -96,7 +96,9 @@ def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
         elif job.phase is Phase.QUEUED and state.nodes.suspects and answer.coming(job):
             # Slurm would feed the whole array to a bad node, where each element leaves at once.
             if sum(bool(each.left and not each.shards) for each in job.elements.values()) >= _WASTED_ELEMENTS:
-                yield Decision(ledger.Trimmed(job.number), f"the rest of job {job.id} would land on bad nodes")
+                yield Decision(
+                    ledger.Trimmed(job.number), f"the rest of job {job.id} would land on bad nodes"
+                )
 
 
 def gathered_at(queue: QueueState, wanting_since: float) -> float:

@@ -61,6 +61,7 @@ def error_entry(
         inputs = {name: map_references(run, value, shown) for name, value in inputs.items()}
     return {
         "name": shard.name,
+        **({"label": shard.label} if shard.label else {}),
         "reason": mask(failed.failure.reason, secrets),
         "returnCode": finished.return_code if finished else -1,
         "duration": round(failed.duration),

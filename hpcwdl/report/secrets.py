@@ -1,30 +1,35 @@
 """What the reports of a run must hide of each shard."""
 
+import shlex
 from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
 
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.masking import MASK, mask, secrets_among
+from hpcwdl.masking import MASK, mask, mask_values, secrets_among, secrets_by_name, secrets_in
 from hpcwdl.model import Json, Shard
-from hpcwdl.report.safe_text import secrets_in
+from hpcwdl.privacy import submitted_secrets
 from hpcwdl.store.files import read_tail
-from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo, read_environment
-from hpcwdl.tes.secrets import ShardSecrets
+from hpcwdl.store.values import reference
+from hpcwdl.tes.description import Describer
+from hpcwdl.tes.secrets import ShardSecrets, is_harmless
 
+_COMMAND_BYTES = 64 << 10
 _UNREADABLE = (OSError, HpcwdlError, ValueError, KeyError, msgspec.MsgspecError)
 
 
 class RunSecrets:
-    """The secrets of the environment that a run was submitted in, and of each shard's variables."""
+    """The secrets of a run's environment and documents, and of each shard's inputs and variables."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._tes = ShardSecrets(run)
-        self._common: list[str] = []
+        self._tes, self._is_shared = ShardSecrets(run), run.is_shared
+        self._describer = Describer(run)
+        self.common: list[str] = []
         with suppress(*_UNREADABLE):
-            self._common = secrets_in(read_environment(run))
+            self.common = secrets_in(read_environment(run)) + submitted_secrets(run)
 
     def of(self, shard: Shard) -> list[str]:
         own = secrets_among(shard.details.get("env", {}).items())
@@ -32,11 +37,31 @@ class RunSecrets:
             # A task that cannot be read here never ran, so it printed nothing.
             with suppress(*_UNREADABLE):
                 own += self._tes.secrets(shard)
-        return self._common + own
+        else:
+            own += secrets_by_name(shard.inputs)
+        return self.common + own
+
+    def command(self, shard: Shard, folder: str) -> str:
+        """What an attempt ran, if that can be read. Of a TES task's variables, only harmless ones show."""
+        with suppress(*_UNREADABLE):
+            if shard.kind == "wdl":
+                with open(ShardFolder(folder).command, "rb") as stream:
+                    return stream.read(_COMMAND_BYTES).decode(errors="replace")
+            if shard.kind == "tes":
+                executors = self._describer.task(shard).executors
+                variables = (item for executor in executors for item in executor.env.items())
+                doubtful = [value for name, value in variables if not is_harmless(name, value)]
+                return "\n".join(shlex.join(mask(executor.command, doubtful)) for executor in executors)
+        return ""
 
     def shown_inputs(self, shard: Shard) -> dict[str, Json]:
-        if shard.kind != "tes":
+        if self._is_shared:  # they were masked when they were shared
             return shard.inputs
+        if shard.kind != "tes":
+            return {
+                name: MASK if reference(shown) == MASK else shown
+                for name, shown in mask_values(shard.inputs, self.common).items()
+            }
         try:
             return self._tes.shown_inputs(shard)
         except _UNREADABLE:
@@ -50,7 +75,7 @@ def run_secrets(run: RunFolder, info: RunInfo) -> RunSecrets:
 @lru_cache(maxsize=4)
 def _remembered(path: str, token: str) -> RunSecrets:
     """The token tells a run from an earlier one in the same folder."""
-    return RunSecrets(RunFolder(path))
+    return RunSecrets(RunFolder(path, read_only=True))
 
 
 def masked_tail(path: str, size: int, secrets: list[str]) -> str:

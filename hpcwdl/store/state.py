@@ -33,6 +33,7 @@ class OpenAttempt(Struct, array_like=True, gc=False):
     started: float = 0  # on its node's clock
     finished: journal.Finished | None = None
     share: Allocation | None = None  # None is its element's whole allocation
+    label: str = ""
 
 
 class Success(Struct, array_like=True, gc=False):
@@ -193,7 +194,7 @@ class RunState(Struct):
             self._supersede(key, call)
             queue.calls.add(call)
             queue.waiting[position] = OpenAttempt(
-                key, call, ticket.digest, ticket.tries.serial, ticket.folder
+                key, call, ticket.digest, ticket.tries.serial, ticket.folder, label=ticket.shard.label
             )
             self.open[key] = (event.queue, position)
             self.calls[call].retries += ticket.tries.attempt > 0

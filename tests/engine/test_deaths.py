@@ -149,7 +149,7 @@ def test_a_job_that_would_pend_for_ever_is_an_error(hpcwdl, slurm, trial):
     ).strip()
     until(lambda: slurm.jobs(states="running"), "the node to fill")
     waiting = hpcwdl.popen(*trial.write(2, runtime='partition: "whole" time_minutes: 60'), "--wait")
-    until(lambda: len(slurm.jobs()) == 4, "the array")
+    until(lambda: len(slurm.jobs()) == 3, "the array")
     slurm.run("scontrol", "update", "PartitionName=whole", "MaxTime=10")
     try:
         slurm.run("scancel", blocker)
@@ -250,7 +250,7 @@ def test_errors_tells_of_a_death_that_nobody_has_seen(hpcwdl, slurm, trial):
 
 def test_a_helper_job_that_dies_before_it_has_a_successor_goes_back_into_the_queue(hpcwdl, slurm, trial):
     hpcwdl(*trial.write(1, "until_released"))
-    [job] = [line.split()[0] for line in slurm.jobs("%i %j") if "helper" in line]
+    [job] = [line.split()[0] for line in slurm.jobs("%i %j") if "helper" in line and line.endswith("-0")]
     slurm.run("scontrol", "hold", job)
     (trial.run / "state/settings.json").unlink()
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", "Dependency=")
