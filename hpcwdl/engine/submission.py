@@ -93,12 +93,13 @@ def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
             requeued = job.notices and any(row.phase == "pending" for row in answer.rows.get(job.number, ()))
             if answer.coming(job) or requeued:
                 yield Decision(ledger.Trimmed(job.number), f"no shard is left for the rest of job {job.id}")
-        elif job.phase is Phase.QUEUED and state.nodes.suspects and answer.coming(job):
-            # Slurm would feed the whole array to a bad node, where each element leaves at once.
-            if sum(bool(each.left and not each.shards) for each in job.elements.values()) >= _WASTED_ELEMENTS:
-                yield Decision(
-                    ledger.Trimmed(job.number), f"the rest of job {job.id} would land on bad nodes"
-                )
+        elif job.phase is Phase.QUEUED and state.nodes.suspects and answer.coming(job) and _is_draining(job):
+            yield Decision(ledger.Trimmed(job.number), f"the rest of job {job.id} would land on bad nodes")
+
+
+def _is_draining(job: TrackedJob) -> bool:
+    """Slurm would feed the whole array to a bad node, where each element leaves at once."""
+    return sum(bool(each.left and not each.shards) for each in job.elements.values()) >= _WASTED_ELEMENTS
 
 
 def gathered_at(queue: QueueState, wanting_since: float) -> float:

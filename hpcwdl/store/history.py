@@ -143,7 +143,7 @@ class History:
     def _read_visits(self, queue: int, job: int, element: str) -> None:
         records = journal.read_records(self._run.job(job), element)[0]
         allocated = next((each for each in records if isinstance(each, journal.Allocated)), None)
-        allocation = allocated and allocated.allocation
+        allocation = allocated.allocation if allocated else None
         shift = self.clocks.shift(allocation.node if allocation else "")
         visits: dict[tuple[int, int], Visit] = {}
         has_left = False

@@ -10,7 +10,9 @@ SEES = "echo ~{wdl.runtime.cpu} $SLURM_CPUS_ON_NODE ~{wdl.runtime.memory / 10485
 STEPS = """version 1.1
 workflow w {
   call step as large { input: cpu = 8, minutes = 5, before = "" }
-  scatter (i in range(2)) { call step as small { input: cpu = 2, minutes = 1, before = large.job, pause = PAUSE } }
+  scatter (i in range(2)) {
+    call step as small { input: cpu = 2, minutes = 1, before = large.job, pause = PAUSE }
+  }
   call step as long { input: cpu = 1, minutes = 11, before = small.job[0] + small.job[1] }
   output { Array[String] said = flatten([[large.job], small.job, [long.job]]) }
 }
