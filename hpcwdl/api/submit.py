@@ -3,21 +3,22 @@
 import os
 import shutil
 import time as clock
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypedDict
 
 from typing_extensions import Unpack
 
+from hpcwdl.api.admission import admit
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
 from hpcwdl.api.provenance import record_provenance
 from hpcwdl.api.publishing import begin_publishing, publishing_folder
 from hpcwdl.api.run import Run, open_run
+from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
-from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Script
@@ -26,6 +27,7 @@ from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
+from hpcwdl.readers.paths import not_utf8, sampling_paths
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.loading import Overrides, load_site
@@ -44,7 +46,8 @@ class Options(TypedDict, total=False):
 
     assignments: dict[str, str] | None  # NAME=VALUE
     task: str | None
-    rows: PathLike | None
+    rows: PathLike | Iterable[Mapping[str, Json]] | None
+    once: str | Sequence[str] | None
     label: str | None
     repeat: int | None
     partials: PathLike | None
@@ -55,6 +58,8 @@ class Options(TypedDict, total=False):
     partition: str | None
     account: str | None
     qos: str | None
+    reservation: str | None
+    clusters: str | None
     time: str | None
     max_parallel: int | None
     reuse: PathLike | Run | Sequence[PathLike | Run] | None  # or "all"
@@ -74,7 +79,7 @@ def submit(
 ) -> Run:
     """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
     with _new_folder(file, options) as (folder, discard):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False)
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False, attended=wait)
         run = Run(folder)
 
         def accept() -> None:
@@ -95,7 +100,7 @@ def submit(
 def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[Script]:
     """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
     with _new_folder(file, options) as (folder, _):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True)
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True, attended=True)
         return control.rehearse(context, prepared.foreseen)
 
 
@@ -135,6 +140,10 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         yield run, discard
     except Unreachable as error:
         raise BadInput(f"{error}; nothing was submitted, so try again later") if discard else error from None
+    except UnicodeEncodeError as error:  # a run's records are JSON, which cannot hold such a name
+        if not (discard and error.object.startswith("/")):
+            raise
+        raise BadInput(not_utf8(error.object)) from None
     finally:
         if discard:
             _remove(run, made)
@@ -164,7 +173,7 @@ def _remove(run: RunFolder, made: list[Path]) -> None:
 
 
 def _prepare(
-    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool, attended: bool
 ) -> tuple[Context, Prepared]:
     notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
     overrides = Overrides(
@@ -172,12 +181,15 @@ def _prepare(
         partition=options.get("partition"),
         account=options.get("account"),
         qos=options.get("qos"),
+        reservation=options.get("reservation"),
+        clusters=options.get("clusters"),
         time=read_time(options.get("time")),
     )
     site, max_parallel = load_site(site_file, overrides), options.get("max_parallel")
     if max_parallel is not None and max_parallel < 1:
         raise BadInput("--max-parallel: must be at least 1")
     reuse = _runs_to_reuse(options.get("reuse"))
+    rows, once = options.get("rows"), options.get("once")
     overwrite = options.get("overwrite", False)
     publish = publishing_folder(options.get("publish"), run, overwrite=overwrite)
     _require_text([publish or ""])
@@ -187,17 +199,18 @@ def _prepare(
             assignments=options.get("assignments") or {},
             inputs=inputs if isinstance(inputs, dict) else optional_path(inputs),
             task=options.get("task"),
-            rows=optional_path(options.get("rows")),
+            rows=optional_path(rows) if rows is None or isinstance(rows, str | os.PathLike) else list(rows),
+            once=(once,) if isinstance(once, str) else tuple(once or ()),
             label=options.get("label"),
             repeat=options.get("repeat"),
             partials=optional_path(options.get("partials")),
             containers=options.get("containers", True),
         )
     )
-    prepared = front_end(kind).prepare(submission, run, site, notify)
-    runtime = site.containers.runtime
-    if prepared.uses_images and submission.containers and not find_runtime(runtime, os.environ):
-        raise BadInput(f"a task names an image, but {missing_runtime(runtime)}")
+    with sampling_paths() as paths:
+        prepared = front_end(kind).prepare(submission, run, site, notify)
+    for notice in unmatched_tables(site, prepared.calls):
+        notify(notice)
     info = RunInfo(
         format=FORMAT,
         id=_new_id(file) if options.get("dir") else os.path.basename(run.path),
@@ -229,7 +242,8 @@ def _prepare(
     save_environment(run, os.environ)
     publish_record(run.settings, site)
     publish_record(run.info, info)
-    return Context(run, notify, rehearsal=rehearsal), prepared
+    admit(context := Context(run, notify, rehearsal=rehearsal), prepared, paths.values(), attended=attended)
+    return context, prepared
 
 
 def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> list[str] | None:

@@ -49,6 +49,12 @@ def submit(
             help="The column or member that names each sample. Default: sample, name, id or the like.",
         ),
     ] = None,
+    once: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CALL", help="With --rows: run this call a single time for all rows. Repeatable."
+        ),
+    ] = None,
     repeat: Annotated[int | None, typer.Option(metavar="N", help="Run a TES template N times.")] = None,
     partials: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Run a TES template once for each partial task.")
@@ -68,6 +74,8 @@ def submit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
+    clusters: options.Clusters = None,
     time: Annotated[
         str | None, typer.Option(metavar="SPAN", help="The time limit of tasks that give none, like 2h.")
     ] = None,
@@ -109,6 +117,7 @@ def submit(
         "task": task,
         "rows": rows,
         "label": label,
+        "once": once,
         "repeat": repeat,
         "partials": partials,
         "dir": folder,
@@ -118,6 +127,8 @@ def submit(
         "partition": partition,
         "account": account,
         "qos": qos,
+        "reservation": reservation,
+        "clusters": clusters,
         "time": time,
         "max_parallel": max_parallel,
         "reuse": reuse,
@@ -211,6 +222,7 @@ def resubmit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Run again what failed, was lost or was cancelled.
@@ -224,7 +236,7 @@ def resubmit(
       hpcwdl resubmit --all
     """
     choices: dict[str, Any] = {"memory": memory, "time": time, "only": only, "site": site}
-    choices |= {"partition": partition, "account": account, "qos": qos}
+    choices |= {"partition": partition, "account": account, "qos": qos, "reservation": reservation}
     if every and (run or wait or keep_finished or any(choice is not None for choice in choices.values())):
         raise BadInput("--all takes no run and no other option")
     if every:
@@ -261,12 +273,23 @@ def cancel(run: options.RunName = None, verbose: options.Verbose = False) -> Non
     """
     from hpcwdl.report.status_text import headline
 
-    say(headline(open_named(run).cancel(notify=say)))
+    try:
+        found = open_named(run)
+    except BadInput:
+        from hpcwdl.api.deleted import cancel_deleted
+
+        if not (run and (done := cancel_deleted(run))):
+            raise
+        return say(done)
+    return say(headline(found.cancel(notify=say)))
 
 
 def check(
     files: Annotated[list[str], typer.Argument(metavar="FILE ...", help="WDL, TES or Tibanna documents.")],
     template: Annotated[bool, typer.Option("--template", help="Print a skeleton of the inputs.")] = False,
+    optional: Annotated[
+        bool, typer.Option("--optional", help="With --template: show the optional inputs too, as comments.")
+    ] = False,
     task: options.Task = None,
     site: options.SiteFile = None,
 ) -> None:
@@ -282,7 +305,9 @@ def check(
     if template and len(files) > 1:
         raise BadInput("--template takes one file")
     if template:
-        return show_json(documents.template(files[0], task))
+        return show_json(documents.template(files[0], task, optional=optional))
+    if optional:
+        raise BadInput("--optional goes with --template")
     if task:
         raise BadInput("--task goes with --template; without it, every task is checked")
     sound = True

@@ -5,27 +5,24 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import takewhile
 
 from hpcwdl.attempt import Command
 from hpcwdl.containers.processes import Finished, Supervisor
-from hpcwdl.containers.runtime import is_program
+from hpcwdl.containers.runtime import FIND_MODULE, is_program
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store.files import read_bytes
 
 _STOPPED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 # Arguments: a file for notes, the set-up script, the number of modules, their names, then the command.
 # The notes name the current step and hold what it says. They are emptied once all went well.
-_PREPARE = r"""
+_PREPARE = (
+    FIND_MODULE
+    + r"""
 hpcwdl_notes=$1 hpcwdl_setup=$2 hpcwdl_folder=$PWD
 hpcwdl_modules=("${@:4:$3}") hpcwdl_argv=("${@:4+$3}")
 set --
-hpcwdl_find_module() {
-    local init
-    for init in "${MODULESHOME-}/init/bash" /etc/profile.d/{lmod,z00_lmod,modules}.sh; do
-        type module >/dev/null 2>&1 || [ ! -r "$init" ] || . "$init"
-    done
-}
 {
     echo "the site's set-up script failed"
     hpcwdl_find_module
@@ -39,6 +36,7 @@ hpcwdl_find_module() {
 : >|"$hpcwdl_notes"
 exec -- "${hpcwdl_argv[@]}"
 """
+)
 
 
 class Host:
@@ -48,14 +46,16 @@ class Host:
         self._supervisor = supervisor
         self._setup = setup
         self._modules = modules
-        self._environment = dict(os.environ)
+        self._environment = dict(os.environb)  # as bytes, which Popen need not encode for each command
+        self._environment.pop(b"PWD", None)
         self._programs: dict[str, str] = {}
 
     def execute(
         self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
     ) -> Finished:
         modules = [*self._modules, *command.modules]
-        env = {**self._environment, "PWD": workdir, **env}
+        if not _finds_own_folder(command, workdir):
+            env = {"PWD": workdir, **env}
         if not (modules or self._setup.strip()):
             return self._run(command.argv, command, workdir, env, interactive)
         log = f"{scratch}/setup.log"
@@ -74,7 +74,7 @@ class Host:
     def _find(self, name: str) -> str:
         """Search PATH once an element, since its folders may be on a shared filesystem."""
         if name not in self._programs:
-            folders = takewhile(os.path.isabs, os.get_exec_path(self._environment))
+            folders = takewhile(os.path.isabs, os.get_exec_path(self._environment))  # type: ignore[arg-type]
             self._programs[name] = next(filter(is_program, (f"{folder}/{name}" for folder in folders)), name)
         return self._programs[name]
 
@@ -82,9 +82,10 @@ class Host:
         self, argv: Sequence[str], command: Command, workdir: str, env: dict[str, str], interactive: bool
     ) -> Finished:
         program = argv[0] if "/" in argv[0] or "PATH" in command.env else self._find(argv[0])
+        whole = self._environment | {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
         try:
             streams = None if interactive else command
-            return self._supervisor.run(argv, streams, executable=program, cwd=workdir, env=env)
+            return self._supervisor.run(argv, streams, executable=program, cwd=workdir, env=whole)
         except OSError as error:
             if error.filename != program or error.errno == errno.E2BIG:
                 raise
@@ -92,3 +93,15 @@ class Host:
             with open(os.dup(2) if interactive else command.stderr, "ab") as log:
                 log.write(os.fsencode(f"{argv[0]}: {error.strerror}\n"))
             return Finished(127 if error.errno == errno.ENOENT else 126, 0, 0.0)
+
+
+def _finds_own_folder(command: Command, workdir: str) -> bool:
+    """Given PWD, bash checks each folder in it, which asks the file server. Without, it asks the kernel."""
+    shard, _, name = workdir.rpartition("/")
+    is_script = name == "work" and list(command.argv) == ["bash", f"{shard}/command"]
+    return is_script and _has_no_links(os.path.dirname(shard))
+
+
+@lru_cache(maxsize=16)
+def _has_no_links(path: str) -> bool:
+    return os.path.realpath(path) == path

@@ -69,7 +69,7 @@ def main(run_path: str, folder_path: str) -> int:
     termination = Termination()
     termination.on_request = launcher.interrupt
     worker = (Worker if order.shell_at is None else _ShellWorker)(
-        run, launcher, order.allocation, termination.explains
+        run, launcher, order.allocation, termination
     )
     if isinstance(worker, _ShellWorker):
         worker.commands_before = order.shell_at or 0

@@ -1,5 +1,6 @@
 """Every attempt that a run has made, for reports, logs and reuse."""
 
+import math
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
@@ -29,6 +30,7 @@ class Visit(Struct, gc=False):
     allocation: Allocation | None = None
     finished: journal.Finished | None = None
     ended: float | None = None  # also where it was killed
+    held: float | None = None  # CPU seconds, with its part of what the run's jobs held idle; None until known
 
 
 class PastAttempt(Struct, gc=False):
@@ -98,9 +100,15 @@ class History:
         self._decisions: list[tuple[ledger.AnyEvent, ledger.Entry]] = []  # on which attempt of a shard counts
         self._verdicts: dict[tuple[int, int], tuple[ledger.Judged, float]] = {}
         self._visits: dict[tuple[int, int], Visit] = {}
+        self._helpers_began: dict[int, float] = {}
+        self._held_for_no_shard = 0.0  # CPU seconds
         with self._stopping_at_damage():
             for entry in ledger.read_entries(run):
                 self._read_entry(entry)
+        held = [visit for visit in self._visits.values() if visit.held]
+        growth = 1 + self._held_for_no_shard / (sum(visit.held or 0 for visit in held) or 1)
+        for visit in held:
+            visit.held = (visit.held or 0) * growth
 
     def _stopping_at_damage(self) -> AbstractContextManager[None]:
         return suppress(*[Damaged] * self._up_to_damage)
@@ -116,6 +124,10 @@ class History:
                 case ledger.Submitting(queue=int(queue)):
                     for element in journal.list_elements(self._run.job(event.job)):
                         self._read_visits(queue, event.job, element)
+                case ledger.HelperStarted():
+                    self._helpers_began[event.job] = bare.time
+                case ledger.HelperLeft():
+                    self._held_for_no_shard += bare.time - self._helpers_began.pop(event.job, bare.time)
                 case ledger.Reused() if self._brief:
                     ticket, finished = (
                         _brief_ticket(event.result.ticket),
@@ -129,25 +141,33 @@ class History:
                     self._decisions.append((event, bare))
 
     def _read_visits(self, queue: int, job: int, element: str) -> None:
-        allocation = visit = None
         records = journal.read_records(self._run.job(job), element)[0]
-        node = next((each.allocation.node for each in records if isinstance(each, journal.Allocated)), "")
-        shift = self.clocks.shift(node)
+        allocated = next((each for each in records if isinstance(each, journal.Allocated)), None)
+        allocation = allocated.allocation if allocated else None
+        shift = self.clocks.shift(allocation.node if allocation else "")
+        visits: dict[tuple[int, int], Visit] = {}
+        has_left = False
         for record in records:
             record.time += shift
             match record:
                 case journal.Started():
-                    visit = Visit(job, element, record.time, allocation)
-                    self._visits[queue, record.position] = visit
-                case journal.Allocated() if visit:
-                    allocation = visit.allocation = record.allocation
-                case journal.Finished() if visit and self._visits.get((queue, record.position)) is visit:
-                    visit.finished, visit.ended = (
-                        _brief_result(record) if self._brief else record,
-                        record.time,
-                    )
-                case journal.Left() if visit and visit.ended is None:
-                    visit.ended = record.time
+                    place = queue if record.queue is None else record.queue, record.position
+                    visits[place] = Visit(job, element, record.time, record.share or allocation)
+                case journal.Finished():
+                    if visit := visits.get(
+                        (queue if record.queue is None else record.queue, record.position)
+                    ):
+                        visit.finished = _brief_result(record) if self._brief else record
+                        visit.ended = record.time
+                case journal.Left():
+                    has_left = True
+                    for visit in visits.values():
+                        visit.ended = visit.ended or record.time
+        self._visits |= visits
+        if has_left:
+            began = min(records[0].time, allocated.time - allocated.allocation.age if allocated else math.inf)
+            held = (allocation or self._placements[queue]).cpu * (records[-1].time - began)
+            self._held_for_no_shard += _share_out(held, list(visits.values()))
 
     def attempts(self) -> Iterator[PastAttempt]:
         """In the order they were queued, so a shard's last attempt comes last."""
@@ -198,6 +218,18 @@ class History:
             visit = self._visits.get((event.queue, position))
             kept = _brief_ticket(ticket) if self._brief else ticket
             yield PastAttempt(kept, placement, entry.time, visit, verdict, judged)
+
+
+def _share_out(held: float, visits: list[Visit]) -> float:
+    """An element's CPU seconds go to its shards, as far as each filled it. Returns what none of them gets."""
+    weights = [
+        (visit.allocation.cpu if visit.allocation else 1) * max((visit.ended or 0) - visit.started, 0.001)
+        for visit in visits
+    ]
+    total = sum(weights)
+    for visit, weight in zip(visits, weights, strict=True):
+        visit.held = held * weight / total
+    return 0 if visits else held
 
 
 # Shared by all brief records, since even empty values add up.

@@ -13,7 +13,7 @@ from hpcwdl.store import journal, ledger
 from hpcwdl.store.files import publish_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import FORMAT, RunInfo
-from hpcwdl.store.queue import Tries
+from hpcwdl.store.queue import QueueKind, Tries
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import GIB
@@ -73,7 +73,7 @@ class RecordedRun:
         tries = Tries(attempt, attempt)
         tickets = [make_ticket(_shard(call, index, task, labels), "", tries, ()) for index in indexes]
         for ticket in tickets:
-            self._transaction.enqueue(ticket, placement)
+            self._transaction.enqueue(ticket, QueueKind(placement))
         self._transaction.commit()
         queue, first = self._transaction.state.open[tickets[0].shard.key]
         job, self._jobs = self._jobs, self._jobs + 1
