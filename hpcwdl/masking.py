@@ -110,6 +110,8 @@ def mask_values(value: "Json", known: list[str], name: str = "") -> "Json":
         if _is_named_secret(name, value):
             return MASK
         return mask(redact_urls(value), known) if known else redact_urls(value)
+    if isinstance(value, dict) and "$stored" in value:  # a reference to a large value: see store.values
+        return MASK if is_secret_name(name) else value
     if isinstance(value, dict):
         return {redact_urls(key): mask_values(item, known, _nearer(name, key)) for key, item in value.items()}
     return [mask_values(item, known, name) for item in value] if isinstance(value, list) else value

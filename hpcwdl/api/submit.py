@@ -119,7 +119,6 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
-    _require_text([os.getcwd(), str(path), *(str(each.absolute()) for each in _paths(file))])
     made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
     run = RunFolder(str(path))
     try:
@@ -147,18 +146,6 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
     finally:
         if discard:
             _remove(run, made)
-
-
-def _require_text(paths: list[str]) -> None:
-    """A run's records are JSON, which cannot hold other bytes."""
-    for path in paths:
-        try:
-            path.encode()
-        except UnicodeEncodeError:
-            shown = os.fsencode(path).decode(errors="backslashreplace")
-            raise BadInput(
-                f"the path {shown} is not valid UTF-8; rename it, or work in another folder"
-            ) from None
 
 
 def _remove(run: RunFolder, made: list[Path]) -> None:
@@ -192,7 +179,6 @@ def _prepare(
     rows, once = options.get("rows"), options.get("once")
     overwrite = options.get("overwrite", False)
     publish = publishing_folder(options.get("publish"), run, overwrite=overwrite)
-    _require_text([publish or ""])
     kind, submission = identify(
         Submission(
             files=_paths(file),

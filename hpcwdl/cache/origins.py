@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from hpcwdl import log
 from hpcwdl.model import Image
+from hpcwdl.scheduler.allocation import node_name
 from hpcwdl.store.files import mark, publish, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
@@ -36,10 +37,8 @@ class NodeNotes:
     def add(self, ticket: Ticket, marks: Iterable[tuple[str, str]]) -> None:
         """`marks` has a mark and a name for each image."""
         if not self._noted:
-            host = os.uname().nodename
-            self._noted = {host, os.environ.get("SLURMD_NODENAME") or host}
-            for name in self._noted:
-                note_clock(self._run, name)
+            self._noted.add(node_name())
+            note_clock(self._run, node_name())
         images = {image.reference: image for image in ticket.images}
         for image_mark, name in marks:
             if image_mark not in self._noted:

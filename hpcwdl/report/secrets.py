@@ -13,7 +13,6 @@ from hpcwdl.privacy import submitted_secrets
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo, read_environment
-from hpcwdl.store.values import reference
 from hpcwdl.tes.description import Describer
 from hpcwdl.tes.secrets import ShardSecrets, is_harmless
 
@@ -58,10 +57,7 @@ class RunSecrets:
         if self._is_shared:  # they were masked when they were shared
             return shard.inputs
         if shard.kind != "tes":
-            return {
-                name: MASK if reference(shown) == MASK else shown
-                for name, shown in mask_values(shard.inputs, self.common).items()
-            }
+            return dict(mask_values(shard.inputs, self.common))
         try:
             return self._tes.shown_inputs(shard)
         except _UNREADABLE:

@@ -1,6 +1,6 @@
 """Keeps shared/, a copy of the run's private records without their secrets, for other users to read.
 
-A file that holds no secret is linked rather than copied.
+A file that holds no secret is linked rather than copied, where the filesystem can.
 """
 
 import os
@@ -18,13 +18,13 @@ from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import run_secrets
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
-from hpcwdl.store.files import Damaged, mark, publish, publish_record
+from hpcwdl.store.files import Damaged, mark, publish, publish_record, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.queue import Queue, Ticket, encode_batch
 from hpcwdl.store.reader import read_batch
-from hpcwdl.store.values import reference, unstow
+from hpcwdl.store.values import has_parts, reference, stored_path, stored_value
 
 
 def begin_sharing(run: RunFolder) -> None:
@@ -32,17 +32,16 @@ def begin_sharing(run: RunFolder) -> None:
     shared = run.as_shared()
     os.makedirs(shared.ledger)
     publish_record(shared.settings, Site())
-    mark(run.bell)
-    os.link(run.bell, shared.bell)
+    mark(shared.bell)
+    os.symlink(os.path.relpath(shared.bell, run.state), run.bell)
 
 
 def share_file(source: str, target: str, masked: bytes | None) -> None:
     """`masked` is None if the source may be read as it is."""
-    if masked is not None:
-        publish(target, masked)
-    else:
-        with suppress(FileExistsError):
-            os.link(source, target)
+    if masked is None:
+        with suppress(OSError):  # BeeGFS and AFS make hard links only within one folder
+            return os.link(source, target)
+    return publish(target, read_bytes(source) if masked is None else masked)
 
 
 class SharedRecords:
@@ -117,9 +116,7 @@ class SharedRecords:
         secrets = run_secrets(self._run, self._info)
         known = secrets.common
         inputs = dict.fromkeys(shard.inputs, MASK) if shard.kind == "tes" else secrets.shown_inputs(shard)
-        for value in inputs.values():
-            if stored := reference(value):
-                self._once(stored, partial(self._share_value, value, known))
+        self._share_values(inputs)
         return replace(
             shard,
             inputs=inputs,
@@ -129,13 +126,24 @@ class SharedRecords:
             problem=shard.problem and _failure(shard.problem, secrets.of(shard)),
         )
 
-    def _share_value(self, stowed: Json, known: list[str]) -> None:
-        source, target = (f"{run.values}/{reference(stowed)}.json" for run in (self._run, self._shared))
-        if not os.path.exists(target):
+    def _share_values(self, value: Json) -> None:
+        """The stored ones that it refers to, at any depth."""
+        if name := reference(value):
+            self._once(name, partial(self._share_value, name))
+        elif isinstance(value, dict | list):
+            for member in value.values() if isinstance(value, dict) else value:
+                self._share_values(member)
+
+    def _share_value(self, name: str) -> None:
+        if not os.path.exists(target := stored_path(self._shared, name)):
             os.makedirs(self._shared.values, exist_ok=True)
-            value = unstow(self._run, stowed)
-            shown = mask_values(value, known)
-            share_file(source, target, None if shown == value else msgspec.json.encode(shown))
+            value = stored_value(self._run, name)
+            shown = mask_values(value, run_secrets(self._run, self._info).common)
+            if has_parts(name):
+                self._share_values(shown)
+            share_file(
+                stored_path(self._run, name), target, None if shown == value else msgspec.json.encode(shown)
+            )
 
     def _once(self, subject: str, work: Callable[[], None]) -> None:
         if subject not in self._made:

@@ -127,7 +127,9 @@ class Trace:
             row.node, row.partition = granted.node or None, granted.partition or row.partition
             row.started, row.seconds = round(span[0], 3), round(span[1] - span[0], 3)
             row.ended = None if row.outcome == "running" else round(span[1], 3)
-            row.core_hours = 0 if past.reused else round(granted.cpu * row.seconds / 3600, 6)
+            row.core_hours = (
+                0 if past.reused else round((past.visit.held or granted.cpu * row.seconds) / 3600, 6)
+            )
             row.folder = self._run.shard(ticket.folder).path
             if past.visit.element and self._info.executor == "slurm":
                 row.job = "{}_{}".format(*split_element_name(past.visit.element))

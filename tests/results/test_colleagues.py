@@ -11,6 +11,16 @@ from pathlib import Path
 import pytest
 from support.command import SCRIPTS
 from support.needs import require
+from support.recorded_run import EXIT_1, RecordedRun
+
+from hpcwdl.model import Shard
+from hpcwdl.report.sharing import SharedRecords, begin_sharing
+from hpcwdl.store import ledger
+from hpcwdl.store.info import read_info
+from hpcwdl.store.queue import Tries
+from hpcwdl.store.reader import RunReader
+from hpcwdl.store.transaction import Transaction
+from hpcwdl.store.values import Stower, unstow
 
 WORKFLOW = """version 1.1
 workflow w {
@@ -156,3 +166,25 @@ def test_an_archived_run_is_reused_even_in_its_former_place(hpcwdl, submission, 
     shutil.rmtree(tmp_path / "archive")
     assert [Path(path).read_text() for path in outputs["w.last"]] == ["S2\nS2\n", "S1\nS1\n"]
     assert (tmp_path / "run/calls/w.ask/1/work/asked.txt").read_text() == "S1\n"
+
+
+def test_large_values_are_shared_without_their_secrets_where_no_link_can_be_made(tmp_path, monkeypatch):
+    recorded = RecordedRun(tmp_path / "run")
+    run, transaction = recorded.folder, Transaction(RunReader(recorded.folder))
+    links = [f"https://example.org/{number}?sig=SECRET" for number in range(200)]
+    given = {"job": {"links": links, "names": ["a" * 3000], "ssh_key": "SECRET" * 1000}, "n": 1}
+    inputs = {name: Stower(run).stow(value) if name == "job" else value for name, value in given.items()}
+    shard = Shard("w.t", "w.t", "t", "wdl", "0", inputs=inputs)
+    transaction.decide(ledger.Failed(shard, EXIT_1, Tries()))
+    transaction.commit()
+
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    begin_sharing(run)
+    SharedRecords(run, read_info(run)).update(1)
+    assert not any(b"SECRET" in path.read_bytes() for path in Path(run.shared).rglob("*") if path.is_file())
+    shown = RunReader(run.as_shared()).state.failed["w.t"].shard.inputs["job"]
+    plain = [link.partition("?")[0] for link in links]
+    assert unstow(run.as_shared(), shown) == {"links": plain, "names": ["a" * 3000], "ssh_key": "***"}
