@@ -103,7 +103,7 @@ class PublishingPlan:
     def _add(
         self, call: str, index: tuple[int, ...], label: str, by_label: dict[str, dict[str, Json]]
     ) -> None:
-        """Outputs without a path need no shard. One that is gone is made again first, and a new plan follows."""
+        """Outputs without a path need no shard. One that is gone is made again first, for a new plan."""
         paths = [text for text in texts_in(list(by_label.values())) if text.startswith(("/", "file://"))]
         gone = [each for path in paths for each in lacking(path, self._seen.gone)] if self._seen.gone else []
         self._seen.wanted.update(gone)

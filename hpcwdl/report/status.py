@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -64,7 +63,7 @@ def summarise(
     failed_labels: dict[str, list[str]] = {}
     reasons = _pending_reasons(state, jobs)
     waiting_for: dict[str, set[str]] = {}
-    clocks = _clocks(run.path, info.token, info.host)
+    clocks = HostClocks(run, info)
     now, ended = clocks.now(), state.ended and state.ended + clocks.shift(state.last_writer[0])
     for queue in state.queues.values():
         calls = Counter(attempt.call for attempt in queue.waiting.values())
@@ -119,12 +118,6 @@ def summarise(
         seconds_left=None if state.outcome else _seconds_left(rows, spent),
         more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
     )
-
-
-@lru_cache(maxsize=4)
-def _clocks(path: str, token: str, home: str) -> HostClocks:
-    """A command that waits asks several times a second. The token tells runs in one folder apart."""
-    return HostClocks(RunFolder(path), home)
 
 
 def _started(attempt: OpenAttempt, state: RunState, clocks: HostClocks) -> float:

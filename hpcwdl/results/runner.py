@@ -1,6 +1,7 @@
 """Carries out the shards of `submit --publish`, on a node."""
 
 import os
+import shlex
 
 from hpcwdl.attempt import Attempt
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
@@ -22,10 +23,9 @@ class Runner:
         try:
             self._publish(attempt)
         except InTheWay as error:
-            advice = f"`hpcwdl outputs {self._run.path} --partial --to {self._info.publish} --by-label --overwrite`"
-            raise _failure(
-                f"{error}. Move what is there away, or replace it with {advice}; then resubmit"
-            ) from None
+            command = ["hpcwdl", "outputs", self._run.path, "--partial", "--to", str(self._info.publish)]
+            advice = f"replace it with `{shlex.join(command)} --by-label --overwrite`"
+            raise _failure(f"{error}. Move what is there away, or {advice}; then resubmit") from None
         except HpcwdlError as error:
             raise _failure(str(error)) from None
         except OSError as error:
@@ -40,7 +40,7 @@ class Runner:
         if not os.path.exists(f"{root}/{manifest.NAME}"):
             raise HpcwdlError(
                 f"{root}/{manifest.NAME} was removed, or cannot be seen from {attempt.allocation.node}; "
-                "resubmit makes it again, and `hpcwdl outputs --partial --by-label` can deliver from the login node"
+                "resubmit makes it again, and `outputs --partial --by-label` can deliver from the login node"
             )
         author = plain_name(f"{self._info.token}.{shard.key}")
         finder = OutputFinder(self._run, just_made=True)

@@ -92,7 +92,7 @@ class History:
     def __init__(self, run: RunFolder, *, brief: bool = False, up_to_damage: bool = False) -> None:
         """`brief` drops inputs, output values and most of fingerprints, which are most of the records."""
         self._run = run
-        self.clocks = HostClocks(run, read_info(run).host)
+        self.clocks = HostClocks(run, read_info(run))
         self._brief = brief
         self._up_to_damage = up_to_damage
         self.reused: list[ledger.Result] = []

@@ -6,10 +6,12 @@ cannot write a file to find out, and is taken to agree with the server.
 
 import os
 import time
+from functools import lru_cache
 
 from hpcwdl import log
 from hpcwdl.store.files import mark, unique_name
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import RunInfo
 from hpcwdl.store.notes import read_note, write_note
 
 _KIND = "clock"
@@ -29,23 +31,33 @@ def note_clock(run: RunFolder, host: str) -> None:
         write_note(run, _KIND, host, f"{ahead if abs(ahead) > _RESOLUTION else 0:.1f}")
 
 
+@lru_cache(maxsize=4)
+def _noted(path: str, token: str) -> dict[str, float]:
+    """A command that waits asks several times a second. The token tells runs in one folder apart."""
+    return {}
+
+
 class HostClocks:
     """Turns any host's times into those of the host that submitted the run."""
 
-    def __init__(self, run: RunFolder, home: str) -> None:
-        self._run, self._home = run, home
-        self._ahead: dict[str, float] = {}
+    def __init__(self, run: RunFolder, info: RunInfo) -> None:
+        self._run, self._home = run, info.host
+        self._ahead = _noted(run.path, info.token)
+        self._unknown: set[str] = set()  # these may note theirs later
 
     def shift(self, host: str) -> float:
         """What to add to that host's times."""
-        return (
-            0 if host in ("", self._home) else self._ahead_of_server(self._home) - self._ahead_of_server(host)
-        )
+        if host in ("", self._home):
+            return 0
+        return self._ahead_of_server(self._home) - self._ahead_of_server(host)
 
     def now(self) -> float:
         return time.time() + self.shift(os.uname().nodename)
 
     def _ahead_of_server(self, host: str) -> float:
-        if host not in self._ahead:
-            self._ahead[host] = float(read_note(self._run, _KIND, host) or 0)
-        return self._ahead[host]
+        if host not in self._ahead and host not in self._unknown:
+            if note := read_note(self._run, _KIND, host):
+                self._ahead[host] = float(note)
+            else:
+                self._unknown.add(host)
+        return self._ahead.get(host, 0)
