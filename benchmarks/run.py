@@ -1,11 +1,14 @@
 #!/usr/bin/env python3
-"""Time one workload through hpcwdl and its peers, one after another, on an idle Slurm cluster.
+"""Time one workload through hpcwdl and its peers, one after another, on a Slurm cluster of your own.
 
-    benchmarks/run.py fan 1000 hpcwdl sbatch
+    benchmarks/run.py fan 1000 hpcwdl sbatch xargs
+    benchmarks/run.py steps 4 hpcwdl unattended sbatch
+    benchmarks/run.py wide 48 hpcwdl sbatch --partition whole
     benchmarks/run.py chain 1 hpcwdl miniwdl --image tools.sif
 
-Run it from a folder that the nodes share. `sbatch` is a hand-written job array; `miniwdl` needs miniwdl-slurm
-and --image. RPCs are the controller's count for all users, so they mean most on a cluster of your own.
+Run it from a folder that the nodes share. `unattended` is hpcwdl without --wait, and `sbatch` is job arrays written by
+hand. `xargs` runs fan's commands here with no Slurm. `miniwdl` needs miniwdl-slurm and --image. To stand for a busy cluster,
+set PrologSlurmctld to benchmarks/busy-queue. RPCs and submissions are the controller's counts for all users.
 """
 
 import argparse
@@ -17,14 +20,21 @@ import shutil
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
-from workloads import BODIES, INNER, WORKFLOW, by_hand, expected_sum
+import queue_workloads
+from workloads import BODIES, INNER, WORKFLOW, by_hand, expected_sum, with_xargs
 
-BY_HAND = ("fan", "slow", "chain")
+BY_HAND = ("fan", "slow", "chain", *queue_workloads.WORKLOADS)
 
 
 def write_documents(folder, workload, n, image):
+    if workload in queue_workloads.WORKLOADS:
+        shutil.copy(Path(__file__).with_name("shapes.wdl"), folder)
+        (folder / "w.wdl").write_text(queue_workloads.document(workload))
+        (folder / "inputs.json").write_text(json.dumps({"w.n": n}))
+        return
     tasks = Path(__file__).with_name("tasks.wdl").read_text()
     (folder / "tasks.wdl").write_text(tasks if image else tasks.replace("docker: image", ""))
     (folder / "inner.wdl").write_text(INNER)
@@ -35,23 +45,20 @@ def write_documents(folder, workload, n, image):
 def command(engine, folder, options):
     workload, n, image = options.workload, options.n, options.image
     runtime_options = ["--userns"] if os.geteuid() == 0 else []
+    if engine == "xargs":
+        return ["bash", "-ec", with_xargs(n)]
+    if engine == "sbatch" and workload in queue_workloads.WORKLOADS:
+        return ["bash", "-ec", queue_workloads.by_hand(workload, n, options.partition)]
     if engine == "sbatch":
         launcher = ["apptainer", "--silent", "exec", *runtime_options, "--bind", str(folder), str(image)]
         return ["bash", "-ec", by_hand(workload, n, shlex.join(launcher) if image else "")]
-    if engine == "hpcwdl":
+    if engine in ("hpcwdl", "unattended"):
         write_documents(folder, workload, n, image)
-        return [
-            "hpcwdl",
-            "submit",
-            "w.wdl",
-            "-i",
-            "inputs.json",
-            "--dir",
-            "run",
-            "--executor",
-            "slurm",
-            "--wait",
-        ]
+        submit = ["hpcwdl", "submit", "w.wdl", "-i", "inputs.json", "--dir", "run", "--executor", "slurm"]
+        submit += ["--partition", options.partition] if options.partition else []
+        ended = "until [ -e run/outputs.json ] || [ -e run/error.json ]; do sleep 0.1; done"
+        unattended = f"{shlex.join(submit)} >&2; {ended}; cat run/outputs.json"
+        return [*submit, "--wait"] if engine == "hpcwdl" else ["bash", "-ec", unattended]
     write_documents(folder, workload, n, "tools")
     (folder / "images").mkdir()
     shutil.copy(image, folder / "images/docker___tools.sif")
@@ -65,7 +72,14 @@ def command(engine, folder, options):
 
 def count_rpcs():
     by_type = subprocess.check_output(["sdiag"], text=True).partition("by user")[0]
-    return sum(map(int, re.findall(r"\) count:(\d+)", by_type)))
+    return Counter({name: int(count) for name, count in re.findall(r"(\w+) +\( *\d+\) count:(\d+)", by_type)})
+
+
+def is_right(said, workload, n):
+    if workload not in queue_workloads.WORKLOADS:
+        return re.findall(r'sum"?: (\d+)', said) == [str(expected_sum(workload, n))]
+    found = f"sum: {queue_workloads.sum_in(said)}" if '"w.sum"' in said else said.strip()
+    return found == f"sum: {queue_workloads.expected_sum(workload, n)}"
 
 
 def measure(engine, options):
@@ -79,11 +93,11 @@ def measure(engine, options):
         "seconds": round(time.monotonic() - started, 1),
         "waiting_cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
         "waiting_megabytes": round(usage.ru_maxrss * 1024 / 1e6),
-        "rpcs": count_rpcs() - rpcs,
+        "rpcs": (rpcs := count_rpcs() - rpcs).total(),
+        "submissions": rpcs["REQUEST_SUBMIT_BATCH_JOB"],
         "inodes": sum(len(folders) + len(files) for _, folders, files in os.walk(folder)),
     }
-    sums = re.findall(r'sum"?: (\d+)', (folder / "stdout").read_text())
-    figures["right"] = sums == [str(expected_sum(options.workload, options.n))]
+    figures["right"] = is_right((folder / "stdout").read_text(), options.workload, options.n)
     if figures["right"] and not options.keep:
         shutil.rmtree(folder)
         return figures
@@ -92,9 +106,12 @@ def measure(engine, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workload", choices=BODIES)
+    parser.add_argument("workload", choices=[*BODIES, *queue_workloads.WORKLOADS])
     parser.add_argument("n", type=int, help="scatter width; a multiple of 100 for `nested`")
-    parser.add_argument("engines", nargs="+", choices=["hpcwdl", "sbatch", "miniwdl"])
+    parser.add_argument("engines", nargs="+", choices=["hpcwdl", "unattended", "sbatch", "xargs", "miniwdl"])
+    parser.add_argument(
+        "--partition", help="for `wide` one that hands out whole nodes, and for `gpus` one with GPUs"
+    )
     parser.add_argument(
         "--image", type=os.path.abspath, help="a SIF file with bash, in which every task runs"
     )
@@ -104,6 +121,8 @@ def main():
         parser.error("miniwdl needs --image")
     if "sbatch" in options.engines and options.workload not in BY_HAND:
         parser.error(f"sbatch has only these workloads: {', '.join(BY_HAND)}")
+    if "xargs" in options.engines and options.workload != "fan":
+        parser.error("xargs has only the workload fan")
     right = True
     for engine in options.engines:
         figures = measure(engine, options)

@@ -86,3 +86,10 @@ def by_hand(workload, n, launcher):
         ]
     lines += ["until [ -e result ] || [ $SECONDS -gt 3600 ]; do sleep 0.1; done", 'echo "sum: $(< result)"']
     return "\n".join(lines)
+
+
+def with_xargs(n):
+    """The commands of `fan` on this machine's cores, with no scheduler and no record of what ran."""
+    square = "bash -c 'echo $(($0 * $0)) > part.$0'"
+    total = 's=0; for part in part.*; do read -r v < $part; s=$((s + v)); done; echo "sum: $s"'
+    return f"seq 0 {n - 1} | xargs -n 1 -P $(getconf _NPROCESSORS_ONLN) {square}; {total}"

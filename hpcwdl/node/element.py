@@ -97,9 +97,9 @@ class Element:
         most = (self._manifest.most_shards or self._whole.cpu) - len(self._pool.shares if self._pool else ())
         while len(claims) < most and room.cpu > 0:
             if first and not self._manifest.whole_node:
-                claim = with_room(partial(self._claims.first, self._index), self._is_stopped)
+                claim = with_room(partial(self._claims.first, self._index), self._gives_up_claiming)
             else:
-                claim = with_room(partial(take, room, now, self._read_work, first), self._is_stopped)
+                claim = with_room(partial(take, room, now, self._read_work, first), self._gives_up_claiming)
             if claim is None:
                 break
             claims.append(claim)
@@ -107,6 +107,12 @@ class Element:
         if self._claims.is_exhausted and not (self._manifest.settings.linger and (claims or self._pool)):
             self._trim()
         return claims
+
+    def _gives_up_claiming(self) -> bool:
+        """Asked before each wait for the disk. The last result must not wait with it."""
+        self._reporter.flush()
+        self._reporter.tell(is_busy=False)
+        return self._is_stopped()
 
     def _read_work(self) -> WaitingWork:
         self._reporter.flush()

@@ -51,6 +51,7 @@ class Scenario:
         )
         self.slurm = self.simulation.slurm
         self.slurm.lost_replies = random.choice([0, 0, 0.2])
+        self.slurm.listing_lag = 0 if self.slurm.lost_replies else random.choice([0] * 7 + [30])
         self._danger = random.choice([0, 0.1, 0.3])
         self.simulation.endanger = self._endanger
         self.was_cancelled = False

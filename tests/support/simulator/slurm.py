@@ -46,6 +46,7 @@ class Submitted:
     def __init__(self, job, ref, eligible):
         self.spec, self.ref = job, ref
         self.is_held = False
+        self.listed = 0  # when squeue first shows it
         self.pending = range(job.elements or 1)
         self.after_any, self.timer = job.start.after_any, job.start.or_running_for
         self.eligible = eligible
@@ -72,6 +73,7 @@ class SimulatedSlurm:
         self.node_cpus = traits.get("node_cpus")  # where each job gets a whole node
         self._forbids_updates = traits.get("forbids_updates", False)
         self._rename = traits.get("rename", str)
+        self.listing_lag = 0  # where squeue answers from a cache
         self.least_wait = 0  # in the queue, of every job
         self.on_hold = lambda: None
         self.failing_prologs = 0  # so many of the next starts fail
@@ -112,6 +114,7 @@ class SimulatedSlurm:
         job_id = str(next(self._ids))
         ref = JobRef(job_id, self._rename(job.name))
         self.jobs[job_id] = self._history[ref] = Submitted(job, ref, 0)
+        self.jobs[job_id].listed = self._world.now + self.listing_lag
         self._delay(self.jobs[job_id], job.start.delay)
         self._world.step()
         if self._world.random.random() < self.lost_replies:
@@ -125,7 +128,8 @@ class SimulatedSlurm:
     def poll(self):
         self._request("squeue")
         others = [JobState(JobRef("1", "other"), "pending", None, self.other_jobs)] * bool(self.other_jobs)
-        return others + [row for job in self.jobs.values() for row in self._rows(job, self._world.now)]
+        listed = (job for job in self.jobs.values() if self._world.now >= job.listed)
+        return others + [row for job in listed for row in self._rows(job, self._world.now)]
 
     def recall(self, jobs, since):
         self._world.check_alive()
