@@ -1,7 +1,7 @@
 """Workloads whose time goes into the queue and into how jobs are filled, each with its script by hand.
 
-A workload is a list of stages for each of n samples, and maybe a last step that adds all samples up. Each step adds 1 to
-its sample's number, so that a wrong result shows.
+A workload is a list of stages for each of n samples, and maybe a last step that adds all samples up. Each
+step adds 1 to its sample's number, so that a wrong result shows.
 """
 
 import json

@@ -6,9 +6,10 @@
     benchmarks/run.py wide 48 hpcwdl sbatch --partition whole
     benchmarks/run.py chain 1 hpcwdl miniwdl --image tools.sif
 
-Run it from a folder that the nodes share. `unattended` is hpcwdl without --wait, and `sbatch` is job arrays written by
-hand. `xargs` runs fan's commands here with no Slurm. `miniwdl` needs miniwdl-slurm and --image. To stand for a busy cluster,
-set PrologSlurmctld to benchmarks/busy-queue. RPCs and submissions are the controller's counts for all users.
+Run it from a folder that the nodes share. `unattended` is hpcwdl without --wait, and `sbatch` is job arrays
+written by hand. `xargs` runs fan's commands here with no Slurm. `miniwdl` needs miniwdl-slurm and --image. To
+stand for a busy cluster, set PrologSlurmctld to benchmarks/busy-queue. RPCs and submissions are the
+controller's counts for all users.
 """
 
 import argparse
