@@ -89,13 +89,10 @@ def test_a_run_outlives_a_held_helper_job_and_a_killed_element(hpcwdl, with_prol
     until(lambda: not cluster.jobs(), "the jobs to go", 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "modify"),
-    [
-        ('"job"', "slurm.ERROR"),
-        pytest.param('"lab_" .. job.name', "slurm.SUCCESS", marks=pytest.mark.slow),
-        pytest.param("job.name", "slurm.ERROR", marks=pytest.mark.slow),
-    ],
+    [('"job"', "slurm.ERROR"), ('"lab_" .. job.name', "slurm.SUCCESS"), ("job.name", "slurm.ERROR")],
 )
 def test_a_plugin_that_renames_jobs_or_forbids_changes(hpcwdl, make_cluster, trial, name, modify):
     cluster = make_cluster()
@@ -104,7 +101,7 @@ def test_a_plugin_that_renames_jobs_or_forbids_changes(hpcwdl, make_cluster, tri
     cluster.conf.write_text(f"{cluster.conf.read_text()}JobSubmitPlugins=lua\n")
     cluster.start_controller()
     hpcwdl.on(cluster)
-    hpcwdl(*trial.write(2, "[ $HPCWDL_ATTEMPT~{i} != 00 ] || kill -9 $PPID; echo ~{i}", chained=True))
+    hpcwdl(*trial.write(2, "[ ~{i}$HPCWDL_ATTEMPT != 00 ] || kill -9 $PPID; echo ~{i}", chained=True))
     trial.await_end()
     assert trial.said() == numbers(2, "!")
     until(lambda: not cluster.jobs(), "the jobs to go", 20)

@@ -62,6 +62,7 @@ def test_short_steps_follow_in_a_large_allocation_and_a_long_one_does_not(hpcwdl
     assert " element[" in (trial.run / "engine.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_memory_kill_on_a_whole_node_fails_only_its_own_shard(hpcwdl, slurm, trial):
     hog = "python3 -c 'import time; x = bytearray(b\"x\") * (700 << 20); time.sleep(5)'"
     command = (
