@@ -16,7 +16,17 @@ from support.simulator.world import Process
 
 from hpcwdl import boot, liveness, timing
 from hpcwdl.api import view
-from hpcwdl.engine import background, context, control, helper, in_element, policies, ready, waiting_work
+from hpcwdl.engine import (
+    background,
+    context,
+    control,
+    helper,
+    in_element,
+    policies,
+    publishing,
+    ready,
+    waiting_work,
+)
 from hpcwdl.engine.driver import drive
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation
@@ -174,7 +184,7 @@ class Simulation:
             (liveness, "is_alive", lambda pid: pid in world.processes),
             (lease, "Heartbeat", lambda path, still_ours: _Heartbeat(world, path, still_ours)),
             (context, "connect", lambda *_, **__: slurm),
-            (ready, "front_end", lambda _: self.workflow),
+            (publishing, "front_end", lambda _: self.workflow),
             (ready.index, "add", _ignore),
             (boot, "command", lambda *words: list(words)),
             (templates, "render", lambda *_, **__: ""),
