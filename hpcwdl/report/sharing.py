@@ -6,7 +6,7 @@ A file that holds no secret is linked rather than copied, where the filesystem c
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from hpcwdl import log
 from hpcwdl.masking import MASK, mask_values
 from hpcwdl.model import Failure, Json, Shard
 from hpcwdl.report.safe_text import without_secrets
-from hpcwdl.report.secrets import run_secrets
+from hpcwdl.report.secrets import RunSecrets, run_secrets
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.files import Damaged, mark, publish, publish_record, read_bytes
@@ -25,6 +25,7 @@ from hpcwdl.store.info import RunInfo
 from hpcwdl.store.queue import Queue, Ticket, encode_batch
 from hpcwdl.store.reader import read_batch
 from hpcwdl.store.values import has_parts, reference, stored_path, stored_value
+from hpcwdl.transfer.urls import redact
 
 
 def begin_sharing(run: RunFolder) -> None:
@@ -52,6 +53,10 @@ class SharedRecords:
         self._is_kept = os.path.isdir(self._shared.ledger)  # hpcwdl 0.1 made none
         self._next: int | None = None
         self._made: set[str] = set()
+
+    @cached_property
+    def _secrets(self) -> RunSecrets:
+        return run_secrets(self._run, self._info)
 
     def update(self, entries: int) -> None:
         """Given the number of entries that have been committed."""
@@ -87,7 +92,7 @@ class SharedRecords:
         share_file(source.batch_path(positions), target.batch_path(positions), masked)
 
     def _event(self, event: ledger.AnyEvent) -> ledger.AnyEvent:
-        secrets = run_secrets(self._run, self._info)
+        secrets = self._secrets
         match event:
             case ledger.Failed():
                 shard = self._shard(event.shard)
@@ -109,21 +114,25 @@ class SharedRecords:
         return event
 
     def _ticket(self, ticket: Ticket) -> Ticket:
-        return replace(ticket, shard=self._shard(ticket.shard))
+        shard = self._shard(ticket.shard)
+        return ticket if shard is ticket.shard else replace(ticket, shard=shard)
 
     def _shard(self, shard: Shard) -> Shard:
         """Any variable of a TES task may be a password. Details are only for a runner."""
-        secrets = run_secrets(self._run, self._info)
-        known = secrets.common
-        inputs = dict.fromkeys(shard.inputs, MASK) if shard.kind == "tes" else secrets.shown_inputs(shard)
+        known = self._secrets.common
+        inputs = (
+            dict.fromkeys(shard.inputs, MASK) if shard.kind == "tes" else mask_values(shard.inputs, known)
+        )
         self._share_values(inputs)
+        if inputs == shard.inputs and not (shard.hints or shard.images or shard.details or shard.problem):
+            return shard
         return replace(
             shard,
             inputs=inputs,
             hints=mask_values(shard.hints, known),
-            images=tuple(tuple(mask_values(list(names), known)) for names in shard.images),
+            images=tuple(tuple(map(redact, names)) for names in shard.images),
             details={},
-            problem=shard.problem and _failure(shard.problem, secrets.of(shard)),
+            problem=shard.problem and _failure(shard.problem, self._secrets.of(shard)),
         )
 
     def _share_values(self, value: Json) -> None:
@@ -132,13 +141,14 @@ class SharedRecords:
             self._once(name, partial(self._share_value, name))
         elif isinstance(value, dict | list):
             for member in value.values() if isinstance(value, dict) else value:
-                self._share_values(member)
+                if isinstance(member, dict | list):
+                    self._share_values(member)
 
     def _share_value(self, name: str) -> None:
         if not os.path.exists(target := stored_path(self._shared, name)):
             os.makedirs(self._shared.values, exist_ok=True)
             value = stored_value(self._run, name)
-            shown = mask_values(value, run_secrets(self._run, self._info).common)
+            shown = mask_values(value, self._secrets.common)
             if has_parts(name):
                 self._share_values(shown)
             share_file(
