@@ -12,7 +12,7 @@ from hpcwdl.report.status_text import call_counts
 
 BOX_WIDTH = 168
 BOX_HEIGHT = 46
-_CHARACTERS = 21  # that fit a box
+_CHARACTERS = 20  # that fit a box
 _RANKS_SIDE_BY_SIDE = 5  # more would not fit the page, and go from top to bottom
 _SWEEPS = 4
 
