@@ -263,6 +263,9 @@ class Jobs:
                 job.phase is Phase.TRIMMED and "pending" in phases and (after_poll or not job.trimmed_itself)
             ):
                 self._cancel(job, pending_only=True)
+        for ref in answer.left_behind if after_poll else ():
+            with log.tolerating(f"cancel job {ref.id}", Unreachable):
+                self._context.scheduler.cancel(ref)
 
     def _cancel(self, job: TrackedJob, *, pending_only: bool) -> None:
         """Once for each answer: the next shows whether it worked."""

@@ -37,6 +37,7 @@ class Answer(Struct):
     begun: dict[int, list[str]] = {}  # the elements that had a journal before the question
     expected: dict[int, int] = {}  # how many of an array's elements have begun or still may
     counted: InQueue = InQueue()
+    left_behind: list[JobRef] = []  # held, and closed by an engine that died before it cancelled them
     unlisted: set[int] = set()  # jobs so new that a cached answer would lack them
     job_count: int = 0  # later jobs are not in it
 
@@ -80,8 +81,10 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
     for row in listed:
         for place, mark in enumerate(("", JOB_MARK, f"{JOB_MARK}{own}-")):
             counts[place] += row.count * (row.phase != "ended" and mark in row.job.name)
-        if row.job in numbers:
-            answer.rows.setdefault(numbers[row.job], []).append(row)
+        if (number := numbers.get(row.job, -1)) in state.jobs:
+            answer.rows.setdefault(number, []).append(row)
+        elif row.held and number >= 0:
+            answer.left_behind.append(row.job)
     answer.counted = InQueue(*counts)
     evidence = Evidence(context)
     for job in state.jobs.values() if context.on_slurm else ():
@@ -116,7 +119,7 @@ def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -
             numbers |= dict.fromkeys(
                 context.scheduler.jobs_within(context.run.job(job.number).path), job.number
             )
-    return {ref: number for ref, number in numbers.items() if number in state.jobs}
+    return numbers
 
 
 class Poller:
