@@ -12,6 +12,7 @@ from msgspec import inspect
 
 from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.model import CustomError, Json
+from hpcwdl.readers.pasted import paste_advice
 from hpcwdl.readers.text import read_text
 from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Shape, Validator
 from hpcwdl.site.settings import Site
@@ -35,7 +36,8 @@ class SiteFile(Validator):
         try:
             document = tomli.loads(self._text)
         except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}: is not valid TOML: {error}") from error
+            line = self._text.split("\n")[getattr(error, "lineno", 1) - 1]
+            raise BadInput(f"{path}: is not valid TOML: {error}{paste_advice(line)}") from error
         shape = _shape_of(inspect.type_info(Site), str(path.absolute().parent))
         self.values: dict[str, Json] = self.read(document, shape)
 
