@@ -16,6 +16,7 @@ _GROUPED = re.compile(
 )
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _TYPOGRAPHY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '")
+_TYPOGRAPHY |= {0xFEE0 + ord(plain): ord(plain) for plain in "0123456789+-.,"}  # their full-width forms
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _PLAIN_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][+-]?[0-9]{1,2})?|e-[0-9]{1,2})")
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero"), True)

@@ -9,6 +9,7 @@ import msgspec
 from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
 from hpcwdl.readers.depth import MAX_DEPTH, check_depth, too_deep
+from hpcwdl.readers.pasted import paste_advice
 from hpcwdl.readers.text import read_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -84,9 +85,11 @@ def _json_fault(message: str, text: str, source: object, first_line: int) -> Bad
         return BadInput(f"{source}: is not valid JSON: {cause}")
     if re.match(r"//|/\*|#", text[len(before) : len(before) + 2]):
         cause = "JSON has no comments; remove this one"
-    elif text.startswith("```", len(before)):
-        cause = "remove Markdown's ``` lines"
+    elif text.startswith(("NaN", "Infinity"), len(before)):
+        cause = "JSON has no NaN or Infinity; write a number, or null for no value"
     elif text.startswith(("'", "\u201c", "\u201d", "\u2018", "\u201e"), len(before)):
         cause = 'JSON takes only straight double quotes (")'
+    else:
+        cause += paste_advice(text[len(before) : len(before) + 3])
     line, column = first_line + before.count("\n"), len(before) - before.rfind("\n")
     return BadInput(f"{source}, line {line}, column {column}: is not valid JSON: {cause}")

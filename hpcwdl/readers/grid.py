@@ -37,6 +37,10 @@ class Grid:
         self.known = known
         self.records = records
         self.start, header = top[-1]
+        if faults := [
+            fault for cell in header if cell.startswith("#") and (fault := odd_rows.cell_fault(cell))
+        ]:
+            raise BadInput(f"{self.place(self.start)}: a column has no name: {faults[0]}")
         self.names = self.names_in(header)
         self.columns = [name for name in self.names if name]
         self.kinds = dict(zip(self.names, kinds or [Cell] * len(header), strict=False))
@@ -129,7 +133,9 @@ class _Pass:
                 yield from self._release()
                 if not self._is_sound(number, cells, row, stray or ""):
                     continue
-            if row:
+            if row and not (self._held or self._above) and odd_rows.is_units(row):
+                self._problems.add(f"{grid.place(number)}: looks like a row of units; delete it, or {_KEEP}")
+            elif row:
                 yield from self._release()
                 self._held = number, row
         yield from self._end_table(None)

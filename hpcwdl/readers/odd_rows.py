@@ -34,6 +34,7 @@ _TOTAL = re.compile(
     rf"({'|'.join(_TOTALS)})( samples| rows)?:?( ?\(?(n ?= ?)?\d+( \w+)?\)?)?(?<![a-z]\d)", re.IGNORECASE
 )
 _NOTE = re.compile(r" .+ |: |^[*(].* |^\d+ (row|sample|record)s", re.IGNORECASE)
+_UNIT = re.compile(r"\([^\d,]+\)|[-\u2013]+")
 _SUMMARY_WORDS = {word + end for word in (*_TOTALS, *_OTHER_SUMMARIES) for end in ("", ":")}
 
 SUSPECT = frozenset({UNCALCULATED.lower(), *_FAILED_FORMULAS, *_DITTOS, *_SUMMARY_WORDS})  # in lower case
@@ -68,6 +69,11 @@ def sums_up(row: Cells, above: Sequence[Cells]) -> bool:
         if not (number and any(math.isclose(number, each, rel_tol=1e-6) for each in fitting)):
             return False
     return True
+
+
+def is_units(row: Cells) -> bool:
+    """Whether it has only the like of (bp) and -, as under a header."""
+    return len(row) > 1 and all(map(_UNIT.fullmatch, row.values()))
 
 
 def is_note(row: Cells, above: Sequence[Cells]) -> bool:

@@ -61,15 +61,18 @@ def read_table(path: Rows, known: Sequence[str] = ()) -> Table:
     start = stream.read(4096).lstrip()
     stream.seek(0)
     suffix = path.suffix.lower()
+    if not start and len(content) < 4096:
+        raise BadInput(f"{path}: is empty")
+    is_array = re.match(r"\[\s*[{\]]", start)
     if suffix in YAML_SUFFIXES:
         text = stream.read()
         _require_few(path, text.count("\n- ") + text.startswith("- "))
         items = _items(parse_yaml(text, path), path)
         return _object_table(path, "row", lambda: enumerate(items, 1))
-    if suffix in (".jsonl", ".ndjson") or _starts_json_lines(start, suffix):
+    if (suffix in (".jsonl", ".ndjson") and not is_array) or _starts_json_lines(start, suffix):
         _require_few(path, _count_lines(stream, len(content)))
         return _object_table(path, "line", lambda: _json_lines(stream, path))
-    if re.match(r"\[\s*[{\]]", start) or suffix == ".json":
+    if is_array or suffix == ".json":
         text = stream.read()
         pieces = LazyList(text, path) if start.startswith("[") else _items(parse_json(text, path), path)
         _require_few(path, len(pieces))

@@ -42,6 +42,10 @@ def open_text(content: bytes, source: object) -> TextIO:
     match = from_bytes(
         content, steps=1, chunk_size=1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    if match is None or "\0" in str(match):
+    text = str(match or "")
+    if 0 < text.count("\0") < len(text) // 20:  # with more, it is UTF-16 that has no mark, or no text
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadInput(f"{source}, line {line}: has a NUL character, so it is not text; remove that")
+    if match is None or "\0" in text:
         raise BadInput(f"{source}: is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     return io.TextIOWrapper(io.BytesIO(content), "utf_8_sig" if match.encoding == "utf_8" else match.encoding)

@@ -12,6 +12,7 @@ from hpcwdl.errors import BadInput
 from hpcwdl.model import Json
 from hpcwdl.readers.cells import Cell
 from hpcwdl.readers.depth import MAX_DEPTH, too_deep
+from hpcwdl.readers.pasted import paste_advice
 from hpcwdl.units import MIB, show_size
 
 MAX_YAML_BYTES = 128 * MIB  # of the text, and of what its aliases add
@@ -29,7 +30,9 @@ def build_value(text: str, source: object) -> Json:
     try:
         return _Builder(events, source).only_document()
     except yaml.MarkedYAMLError as error:
-        advice = _advice(text.split("\n")[error.problem_mark.line :][:1] if error.problem_mark else [])
+        lines = text.split("\n")[: error.problem_mark.line + 1] if error.problem_mark else []
+        # A key without its space runs on, so the fault shows a line later.
+        advice = _advice(lines[-1:]) or paste_advice("\n".join(reversed(lines[-2:])))
         raise _fault(source, error.problem_mark, f"is not valid YAML: {error.problem}{advice}") from error
     except yaml.YAMLError as error:
         raise BadInput(f"{source}: is not valid YAML: {' '.join(str(error).split())}") from error

@@ -183,5 +183,9 @@ def _column_variables(
     unusable = [column for column, name in names.items() if name not in known and not name.isidentifier()]
     if unusable:
         listed = ", ".join(map(repr, unusable))
+        if len(unusable) == len(columns):
+            raise BadInput(
+                f"{file}: no column names a variable: {listed}; use letters, digits and underscores"
+            )
         notify(f"{file}: ignoring columns whose names cannot be environment variables: {listed}")
     return {column: name for column, name in names.items() if column not in unusable}

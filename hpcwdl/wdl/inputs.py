@@ -284,7 +284,9 @@ def _read(wdl_type: Type.Base) -> Convert:
 
 def _read_text(value: Json) -> Json:
     if isinstance(value, (str, os.PathLike)):
-        return utf8(str(value))
+        if "\0" in (text := str(value)):
+            raise ValueError("has a NUL character, which no command can take")
+        return utf8(text)
     if isinstance(value, (list, dict)):
         raise mismatch(value, "text")
     return str(value).lower()  # a number or a Boolean, as JSON wrote it

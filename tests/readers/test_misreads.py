@@ -88,6 +88,9 @@ def test_a_row_that_is_skipped_is_named(sheet, text, notices):
         ("sample,tumor\nA,tA\nTotal (n=1),\n", "line 3: looks like a total"),
         ('sample\ttumor\nA\ttA\nB\t"\nC\t"\n', '(?s)line 3, column tumor: " is a ditto mark.*line 4'),
         ('sample\tnotes\nA\t"big\nB\tsmall"\n', "line 2: a quote opens here and takes in"),
+        ("sample,depth\n(id),(reads)\nA,1\n", "line 2: looks like a row of units"),
+        ("sample,#NAME?\nA,1\n", "line 1: a column has no name: its formula has failed"),
+        ("sample,notes\nA,a long remark\nB,from a fixed-width export\0\n", "line 3: has a NUL character"),
         ("sample,depth\nA,#DIV/0!\n", "line 2, column depth: its formula has failed"),
         ("sample,depth\n#N/A,\n", "line 2, column sample: its formula has failed"),
     ],
@@ -136,6 +139,27 @@ def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch, nam
 )
 def test_a_number_reads_as_its_format_shows_it_but_unrounded(code, number, text):
     assert shower(code)(float(number)) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.yaml", "- sample:\u00a0a\n  depth: 1\n", "no-break or wide space"),
+        ("t.yaml", "```yaml\n- sample: a\n```\n", "remove Markdown's"),
+        ("t.json", '[{"sample":\u00a0"a"}]', "no-break or wide space"),
+        ("t.json", '[{"depth": NaN}]', "JSON has no NaN"),
+        ("t.jsonl", "\n", "is empty"),
+    ],
+)
+def test_a_syntax_error_that_cannot_be_seen_has_its_cause_named(tmp_path, name, text, message):
+    (tmp_path / name).write_bytes(text.encode())
+    with pytest.raises(BadInput, match=message):
+        read(tmp_path / name)
+
+
+def test_an_array_in_a_json_lines_file_and_full_width_digits(tmp_path):
+    (tmp_path / "t.jsonl").write_bytes('[\n{"depth": "\uff13\uff10"}\n]'.encode())
+    assert [as_int(row["depth"]) for _, row in read_table(tmp_path / "t.jsonl")] == [30]
 
 
 def workbook(path, cells, formats=None):

@@ -11,6 +11,7 @@ import lark
 from WDL import Tree, _grammar
 
 from hpcwdl.errors import BadInput
+from hpcwdl.readers.pasted import paste_advice
 from hpcwdl.wdl.language.transformer import Transformer
 
 _VERSION = re.compile(r"(?:\s|#[^\n]*\n)*version[ \t]+([^\s#]+)")
@@ -93,6 +94,7 @@ def _syntax_error(error: lark.UnexpectedInput, text: str, name: str, declared: s
         return f"{name}:{len(lines)}: syntax error: the document ends too soon; is a }} or >>> missing?"
     found = lines[error.line - 1][error.column - 1 :].strip()[:40]
     advice = "" if declared else " (with no `version` line it is read as draft-2)"
+    advice = paste_advice(lines[error.line - 1][error.column - 1 :][:3]) or advice
     return f"{name}:{error.line}:{error.column}: syntax error at {found!r}{advice}"
 
 
