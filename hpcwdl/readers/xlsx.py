@@ -4,6 +4,7 @@ import io
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import ZipFile
@@ -29,7 +30,7 @@ class Workbook:
 
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
-        self._root = fromstring(archive.read(main := main_part(archive)))
+        self._root = fromstring(_read(archive, main := main_part(archive)))
         self._relations = _relations(archive, main)
         self._from_1904 = self._is_set("workbookPr", "date1904")
         # Programs that cannot calculate set this, and some give every formula the result 0.
@@ -48,7 +49,9 @@ class Workbook:
     def _part(self, kind: str) -> bytes:
         named = (part for its_kind, part in self._relations.values() if its_kind == kind)
         part = next(named, f"xl/{kind}.xml")
-        return self._archive.read(part) if part in self._archive.namelist() else b"<none/>"
+        with suppress(KeyError):
+            return _read(self._archive, part)
+        return b"<none/>"
 
     @cached_property
     def _strings(self) -> list[str]:
@@ -73,7 +76,7 @@ class Workbook:
         }
 
     def _records(self, part: str) -> Iterator[Record]:
-        content = self._archive.read(part)
+        content = _read(self._archive, part)
         merged: dict[int, list[tuple[int, int]]] = {}
         for column, top, bottom in _MERGED.findall(content):
             merged.setdefault(int(top), []).append((_column(column.decode()), int(bottom)))
@@ -114,6 +117,12 @@ class Workbook:
         return value.removesuffix("Z").removesuffix("T00:00:00") if kind == "d" else _unescaped(value)
 
 
+def _read(archive: ZipFile, part: str) -> bytes:
+    """The case of a name does not matter, and some programs on Windows write backslashes."""
+    names = {name.replace("\\", "/").lower(): name for name in archive.namelist()}
+    return archive.read(names.get(part.lower(), part))
+
+
 def _relations(archive: ZipFile, part: str) -> dict[str, tuple[str, str]]:
     """The kind and the name of each part that this one refers to, by id."""
     folder, name = posixpath.split(part)
@@ -122,7 +131,7 @@ def _relations(archive: ZipFile, part: str) -> dict[str, tuple[str, str]]:
             posixpath.basename(each.attrib["Type"]),
             posixpath.normpath(posixpath.join("/", folder, each.attrib["Target"])).lstrip("/"),
         )
-        for each in fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+        for each in fromstring(_read(archive, posixpath.join(folder, "_rels", f"{name}.rels")))
     }
 
 
@@ -139,6 +148,8 @@ def _column(letters: str) -> int:
 
 def _text_in(string: Element) -> str:
     """Plain or in runs of several styles, without its guides to pronunciation."""
+    if len(string) == 1 and string[0].tag.endswith("}t"):
+        return _unescaped(string[0].text or "")
     pieces = (piece for part in string if not part.tag.endswith("}rPh") for piece in part.iter())
     return _unescaped("".join([piece.text or "" for piece in pieces if piece.tag.endswith("}t")]))
 
