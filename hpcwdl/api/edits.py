@@ -15,7 +15,11 @@ from hpcwdl.store.stamps import content_digest, stamp
 from hpcwdl.transfer.urls import redact
 
 _READ_WHOLE_BYTES = 16 << 20
-_FLAGS = {"containers": (False, "--no-container"), "fail_fast": (True, "--fail-fast")}
+_FLAGS = {
+    "containers": (False, "--no-container"),
+    "fail_fast": (True, "--fail-fast"),
+    "overwrite": (True, "--overwrite"),
+}
 _NOT_REPEATED = ("assignments", "dir", "notify", "reuse")
 
 
@@ -29,7 +33,8 @@ class Submitted(Struct):
 
 def record_submission(
     run: RunFolder, files: list[str], inputs: Json, options: Mapping[str, Json], imported: Iterable[str]
-) -> None:
+) -> list[str]:
+    """Gives the paths of the files that the run has a copy of."""
     arguments = [
         *files,
         *(f"{name}={_shown(value)}" for name, value in (options.get("assignments") or {}).items()),
@@ -49,11 +54,12 @@ def record_submission(
             arguments += [word for call in value or () for word in ("--once", call)]
         elif name not in _NOT_REPEATED and value is not None:
             arguments += [f"--{name.replace('_', '-')}", str(value)]
-    paths = (os.path.abspath(path) for path in read if path and os.path.isfile(path))
+    paths = [os.path.abspath(path) for path in read if path and os.path.isfile(path)]
     with suppress(UnicodeError):  # a name that JSON cannot hold; the notice is then given as for format 1
         publish_record(
             run.submission, Submitted(os.getcwd(), arguments, {path: _digest(path) for path in paths})
         )
+    return list(dict.fromkeys(paths))
 
 
 def notice_of_edits(run: RunFolder, info: RunInfo) -> str | None:

@@ -10,22 +10,24 @@ from typing import Literal, TypedDict
 
 from typing_extensions import Unpack
 
+from hpcwdl.api.admission import admit
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
+from hpcwdl.api.provenance import record_provenance
+from hpcwdl.api.publishing import begin_publishing, publishing_folder
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
-from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Watch
-from hpcwdl.errors import BadInput
+from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
-from hpcwdl.readers.paths import not_utf8
+from hpcwdl.readers.paths import not_utf8, sampling_paths
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.loading import Overrides, load_site
@@ -56,9 +58,13 @@ class Options(TypedDict, total=False):
     partition: str | None
     account: str | None
     qos: str | None
+    reservation: str | None
+    clusters: str | None
     time: str | None
     max_parallel: int | None
     reuse: PathLike | Run | Sequence[PathLike | Run] | None  # or "all"
+    publish: PathLike | None
+    overwrite: bool
     fail_fast: bool
     notify: Notify | None  # is given each message meant for the user
 
@@ -73,10 +79,11 @@ def submit(
 ) -> Run:
     """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
     with _new_folder(file, options) as (folder, discard):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False)
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False, attended=wait)
         run = Run(folder)
 
         def accept() -> None:
+            begin_publishing(folder, run.info.publish)
             discard.clear()
             _register(context)
 
@@ -93,7 +100,7 @@ def submit(
 def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[Script]:
     """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
     with _new_folder(file, options) as (folder, _):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True)
+        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True, attended=True)
         return control.rehearse(context, prepared.foreseen)
 
 
@@ -118,7 +125,7 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise FileExistsError
-        # Private, as inputs may be signed URLs. Of two that are given the same folder, one fails here.
+        # Private, as inputs may be secrets: others read shared/. Of two given one folder, one fails here.
         os.mkdir(run.state, 0o700)
         os.mkdir(run.documents, 0o700)
     except FileExistsError:
@@ -153,7 +160,7 @@ def _remove(run: RunFolder, made: list[Path]) -> None:
 
 
 def _prepare(
-    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool, attended: bool
 ) -> tuple[Context, Prepared]:
     notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
     overrides = Overrides(
@@ -161,6 +168,8 @@ def _prepare(
         partition=options.get("partition"),
         account=options.get("account"),
         qos=options.get("qos"),
+        reservation=options.get("reservation"),
+        clusters=options.get("clusters"),
         time=read_time(options.get("time")),
     )
     site, max_parallel = load_site(site_file, overrides), options.get("max_parallel")
@@ -168,6 +177,8 @@ def _prepare(
         raise BadInput("--max-parallel: must be at least 1")
     reuse = _runs_to_reuse(options.get("reuse"))
     rows, once = options.get("rows"), options.get("once")
+    overwrite = options.get("overwrite", False)
+    publish = publishing_folder(options.get("publish"), run, overwrite=overwrite)
     kind, submission = identify(
         Submission(
             files=_paths(file),
@@ -182,12 +193,10 @@ def _prepare(
             containers=options.get("containers", True),
         )
     )
-    prepared = front_end(kind).prepare(submission, run, site, notify)
+    with sampling_paths() as paths:
+        prepared = front_end(kind).prepare(submission, run, site, notify)
     for notice in unmatched_tables(site, prepared.calls):
         notify(notice)
-    runtime = site.containers.runtime
-    if prepared.uses_images and submission.containers and not find_runtime(runtime, os.environ):
-        raise BadInput(f"a task names an image, but {missing_runtime(runtime)}")
     info = RunInfo(
         format=FORMAT,
         id=_new_id(file) if options.get("dir") else os.path.basename(run.path),
@@ -200,22 +209,27 @@ def _prepare(
         host=os.uname().nodename,
         user=os.getuid(),
         executor=_choose_executor(site, notify),
-        chained=prepared.chained,
+        chained=prepared.chained or publish is not None,
         totals=prepared.totals,
         containers=submission.containers,
         fail_fast=options.get("fail_fast", False),
         max_parallel=max_parallel,
         reuse=reuse,
         site_file=str(site_file.absolute()) if site_file else None,
+        publish=publish,
+        overwrite=overwrite,
     )
     os.mkdir(run.ledger)
     if reuse:
         mark(run.reuse_log)
-    record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
+    read = record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
+    if not rehearsal:
+        record_provenance(run, info, [*read, *filter(None, [info.site_file])], submission.assignments)
     save_environment(run, os.environ)
     publish_record(run.settings, site)
     publish_record(run.info, info)
-    return Context(run, notify, rehearsal=rehearsal), prepared
+    admit(context := Context(run, notify, rehearsal=rehearsal), prepared, paths.values(), attended=attended)
+    return context, prepared
 
 
 def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> list[str] | None:
@@ -225,10 +239,10 @@ def _runs_to_reuse(given: PathLike | Run | Sequence[PathLike | Run] | None) -> l
             index.catch_up()
             folders.append(ALL_RUNS)
         elif each:
-            earlier = each if isinstance(each, Run) else open_run(each)
-            if moved := earlier.info.displacement(earlier.folder):
-                raise BadInput(f"--reuse: {each} cannot be reused: {moved}")
-            folders.append(earlier.info.folder)
+            try:
+                folders.append((each if isinstance(each, Run) else open_run(each)).path)
+            except HpcwdlError as error:
+                raise BadInput(f"--reuse: {error}") from None
     return list(dict.fromkeys(folders)) or None
 
 

@@ -1,6 +1,8 @@
 """The commands that start, follow and stop runs."""
 
+import os
 import shlex
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hpcwdl.cli import options
+from hpcwdl.cli.naming import open_named
 from hpcwdl.cli.terminal import say, show, show_json, show_path, write_json_file
 from hpcwdl.errors import BadInput
 
@@ -71,6 +74,8 @@ def submit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
+    clusters: options.Clusters = None,
     time: Annotated[
         str | None, typer.Option(metavar="SPAN", help="The time limit of tasks that give none, like 2h.")
     ] = None,
@@ -78,6 +83,15 @@ def submit(
         int | None, typer.Option(metavar="N", help="Run at most N shards at a time.")
     ] = None,
     reuse: options.Reuse = None,
+    publish: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Copy each sample's outputs to DIR/LABEL/ as soon as it has finished."
+        ),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="With --publish, replace the files there that differ.")
+    ] = False,
     fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the sbatch commands and scripts; submit nothing.")
@@ -113,9 +127,13 @@ def submit(
         "partition": partition,
         "account": account,
         "qos": qos,
+        "reservation": reservation,
+        "clusters": clusters,
         "time": time,
         "max_parallel": max_parallel,
         "reuse": reuse,
+        "publish": publish,
+        "overwrite": overwrite,
         "fail_fast": fail_fast,
     }
     if dry_run:
@@ -129,10 +147,10 @@ def submit(
             progress.watch(status := run.status())
         _conclude(run, status)
     else:
-        show_path(str(api.submit(files, inputs, **choices, notify=say).path))
+        _hand_over(api.submit(files, inputs, **choices, notify=say))
 
 
-def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
+def wait(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     """Follow a run to its end.
 
     Prints the outputs JSON or the error JSON, as `submit --wait` does.
@@ -141,33 +159,46 @@ def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
     Example:
       hpcwdl wait RUN > outputs.json
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.cli.progress import following
 
-    opened = open_run(run)
+    opened = open_named(run)
     with following() as progress:
         progress.watch(status := opened.wait(watch=progress.watch, notify=progress.notify))
     _conclude(opened, status)
 
 
-def _conclude(run: "Run", status: "Status") -> None:
-    """The explanation comes after the JSON, so that it is what stays on the screen."""
-    from hpcwdl.report.explanations import explain_failures
-    from hpcwdl.report.status_text import headline
+def _hand_over(run: "Run") -> None:
+    """Print the folder of a run that goes on by itself, unless it has failed already."""
+    show_path(str(run.path))
+    if os.path.exists(run.folder.error):
+        _sum_up(run, run.status())
+        raise typer.Exit(1)
 
+
+def _conclude(run: "Run", status: "Status") -> None:
+    """The error JSON is for programs. A terminal gets only the explanation."""
     succeeded = status.state == "succeeded"
     try:
-        write_json_file(run.folder.outputs if succeeded else run.folder.error)
+        if succeeded or not sys.stdout.isatty():
+            write_json_file(run.folder.outputs if succeeded else run.folder.error)
     finally:
-        why = (
-            "" if succeeded else explain_failures(run.folder, run.info, run.look().state, _GROUPS_AT_THE_END)
-        )
-        say(f"{headline(status)}: {why}" if why else headline(status))
+        _sum_up(run, status)
     raise typer.Exit(0 if succeeded else 1)
 
 
+def _sum_up(run: "Run", status: "Status") -> None:
+    from hpcwdl.report.explanations import explain_failures
+    from hpcwdl.report.status_text import headline
+
+    if status.state == "succeeded":
+        say(headline(status))
+    else:
+        why = explain_failures(run.folder, run.info, run.look().state, _GROUPS_AT_THE_END)
+        say(f"{headline(status)}: {why}")
+
+
 def resubmit(
-    run: options.OptionalRunName = None,
+    run: options.RunName = None,
     every: Annotated[
         bool,
         typer.Option(
@@ -179,7 +210,8 @@ def resubmit(
     ] = None,
     time: Annotated[str | None, typer.Option(metavar="SPAN", help="Their time limit, like 4h.")] = None,
     only: Annotated[
-        str | None, typer.Option(metavar="INDEXES", help="Only the shards with these indexes, like 3,7-9.")
+        str | None,
+        typer.Option(metavar="SHARDS", help="Only these indexes, labels or keys, like 3,7-9 or S07,S12."),
     ] = None,
     keep_finished: Annotated[
         bool,
@@ -190,6 +222,7 @@ def resubmit(
     partition: options.Partition = None,
     account: options.Account = None,
     qos: options.Qos = None,
+    reservation: options.Reservation = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Run again what failed, was lost or was cancelled.
@@ -203,25 +236,22 @@ def resubmit(
       hpcwdl resubmit --all
     """
     choices: dict[str, Any] = {"memory": memory, "time": time, "only": only, "site": site}
-    choices |= {"partition": partition, "account": account, "qos": qos}
+    choices |= {"partition": partition, "account": account, "qos": qos, "reservation": reservation}
     if every and (run or wait or keep_finished or any(choice is not None for choice in choices.values())):
         raise BadInput("--all takes no run and no other option")
     if every:
         return _sweep()
-    if run is None:
-        raise BadInput("name a run, or give --all; `hpcwdl list` shows your runs")
 
-    from hpcwdl.api.run import open_run
     from hpcwdl.cli.progress import following
 
-    opened, choices["keep_finished"] = open_run(run), keep_finished
+    opened, choices["keep_finished"] = open_named(run), keep_finished
     if wait:
         with following() as progress:
             opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)
             progress.watch(status := opened.status())
         return _conclude(opened, status)
     opened.resubmit(**choices, notify=say)
-    return show_path(str(opened.path))
+    return _hand_over(opened)
 
 
 def _sweep() -> None:
@@ -232,7 +262,7 @@ def _sweep() -> None:
         raise typer.Exit(1)
 
 
-def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
+def cancel(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     """Stop every job of a run.
 
     What has finished is kept, and `hpcwdl resubmit` carries the run on.
@@ -241,10 +271,17 @@ def cancel(run: options.RunName, verbose: options.Verbose = False) -> None:
     Example:
       hpcwdl cancel RUN
     """
-    from hpcwdl.api.run import open_run
     from hpcwdl.report.status_text import headline
 
-    say(headline(open_run(run).cancel(notify=say)))
+    try:
+        found = open_named(run)
+    except BadInput:
+        from hpcwdl.api.deleted import cancel_deleted
+
+        if not (run and (done := cancel_deleted(run))):
+            raise
+        return say(done)
+    return say(headline(found.cancel(notify=say)))
 
 
 def check(

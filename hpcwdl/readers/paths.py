@@ -1,9 +1,24 @@
 """Paths that users write in inputs files and tables."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
+
+_sample: ContextVar[dict[str, str] | None] = ContextVar("sample", default=None)
+
+
+@contextmanager
+def sampling_paths() -> Iterator[dict[str, str]]:
+    """Gathers, by folder, one of the paths that are resolved meanwhile."""
+    token = _sample.set(sample := dict[str, str]())
+    try:
+        yield sample
+    finally:
+        _sample.reset(token)
 
 
 class PathResolver:
@@ -32,6 +47,8 @@ class PathResolver:
             raise ValueError(f"{text!r} could be {found[0]} or {found[1]}; write the whole path")
         if not found[0].isascii() and found[0].encode(errors="replace").decode() != found[0]:
             raise ValueError(not_utf8(found[0]))
+        if (sample := _sample.get()) is not None:
+            sample.setdefault(os.path.dirname(found[0]), found[0])
         return found[0]
 
 

@@ -78,7 +78,7 @@ def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) 
     for past in attempts:
         if past.visit and (span := running_span(past, now)):
             if not past.reused:
-                held += (past.visit.allocation or past.placement).cpu * (span[1] - span[0])
+                held += past.visit.held or past.granted.cpu * (span[1] - span[0])
                 waits.append(max(0, span[0] - past.queued))
             if finished := past.visit.finished:
                 used += 0 if past.reused else finished.cpu_seconds

@@ -5,7 +5,7 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.engine.enqueue import make_ticket
+from hpcwdl.engine.enqueue import QueueKind, make_ticket
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
@@ -38,7 +38,7 @@ def test_only_an_attempt_that_was_not_judged_counts(tmp_path_factory, actions):
     def queue(index, serial):
         shard = Shard(f"t[{index}]", "t", "t", "wdl", "t", (index,))
         tickets.append(make_ticket(shard, "", Tries(serial=serial), ()))
-        transaction.enqueue(tickets[-1], PLACEMENT)
+        transaction.enqueue(tickets[-1], QueueKind(PLACEMENT))
         transaction.commit()
 
     queue(0, 0)
