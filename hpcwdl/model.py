@@ -8,6 +8,8 @@ from hpcwdl.errors import ErrorType
 
 Json = Any
 Staging = Literal["link", "copy", "in-place"]  # how a command gets its input files
+Source = tuple[str, str | None]  # a URL, and the AWS profile to fetch it with
+FETCH_CALL = "hpcwdl-fetch"  # of the shards that fetch URLs and images for the others
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -39,7 +41,7 @@ class Shard(Struct, omit_defaults=True):
     key: str  # as in the error JSON: wf.sub[3].align[17]
     call: str  # the key without its indexes: wf.sub.align
     name: str  # the task's name
-    kind: Literal["wdl", "tes"]  # whose runner carries it out
+    kind: Literal["wdl", "tes", "fetcher"]  # whose runner carries it out
     task: str  # tells that runner which task of the run's documents this is
     index: tuple[int, ...] = ()
     inputs: dict[str, Json] = {}  # a large value is a reference: see store.values
@@ -51,6 +53,8 @@ class Shard(Struct, omit_defaults=True):
     problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
     staging: Staging | None = None  # None leaves the choice to the node
     label: str = ""  # the name of the sample that it works on; no part of its identity
+    # Lists of the Sources to fetch before it is queued; a long one is a reference. No ticket has them.
+    downloads: tuple[Json, ...] = ()
 
 
 class Image(Struct, frozen=True):

@@ -65,11 +65,19 @@ WAKE_PAUSE_LONGEST = 60  # helper jobs are further apart as a run ages, so that 
 # Commands.
 PASS = 20  # the most that cron spends on one run, besides waiting for late records
 PASS_PAUSE = 5  # a pass waits for work that is due this soon
-PASS_TIMEOUT = 3600  # long enough to pull a large image
+PASS_TIMEOUT = 3600  # only a hung filesystem holds a pass up this long
 CANCEL_PATIENCE = 120  # for jobs to end; Slurm kills them after 30 by default
 RESUBMIT_PATIENCE = 30  # for what is just dying to be recorded first
 BACKGROUND_PAUSE_LONGEST = 60  # between tries to get the first helper job into a full quota
 BACKGROUND_GIVE_UP = 7 * 86400
+
+# Transfers. A fetcher counts as gone after LEASE_SILENCE.
+FETCHER_NAP = 0.1  # between looks for a signal, or for a fetcher's news
+FETCHER_BEAT = 0.5  # it tells its progress this often, for a bar to move
+FETCHER_BEAT_IN_JOB = 3
+FETCHER_EXIT = 5  # for one that was told to stop to give up its locks
+FETCHING_SHOWN_AFTER = 1  # `submit` shows no progress of what is quicker
+FETCHING_NEWS_READ = 3  # an engine that has held the lease this long has seen a fetcher's news
 
 # Elements. The site file has `pack_window` and `linger`.
 PACKING_SHARE = 0.2  # of the time limit; later, a further shard would be likely to run out of time

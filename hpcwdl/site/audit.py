@@ -89,6 +89,7 @@ def _partitions_named(site: Site) -> Iterator[tuple[tuple[str, ...], str]]:
     choices |= {
         ("defaults", "partition"): site.defaults.partition,
         ("helper", "partition"): site.helper.partition,
+        ("transfers", "partition"): site.transfers.partition,
     }
     return ((key, name) for key, names in choices.items() if names for name in names.split(","))
 

@@ -95,6 +95,20 @@ class Helper(Table):
     time: TimeLimit = 1200
 
 
+class Transfers(Table):
+    """`[transfers]`: where URLs and images are fetched, and the request of a job that does it."""
+
+    on_nodes: bool = False  # true keeps them all off the submitting host
+    at_once: Positive = 8  # on that host, and in each job
+    jobs: Positive = 4  # among which the URLs that come up together are divided
+    cache: LocalPath | None = None  # for `pull`; None is hpcwdl/downloads in the user's cache folder
+    partition: Name | None = None  # these three default to the helper job's
+    account: Name | None = None
+    qos: Name | None = None
+    memory: Bytes = 4 * GIB
+    time: TimeLimit = 4 * 3600
+
+
 class Containers(Table):
     """`[containers]`: the container program, its options, and where images are kept."""
 
@@ -189,6 +203,7 @@ class Site(Table):
     node: Node = field(default_factory=Node)
     retries: Retries = field(default_factory=Retries)
     helper: Helper = field(default_factory=Helper)
+    transfers: Transfers = field(default_factory=Transfers)
     containers: Containers = field(default_factory=Containers)
     partitions: dict[Name, PartitionSettings] = {}  # in order of preference
     gpu_types: dict[str, Name] = {}  # a task's name for a GPU -> Slurm's; "" is any

@@ -12,7 +12,8 @@ from functools import cached_property
 import msgspec
 from msgspec import Struct
 
-from hpcwdl.model import Json
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import Failure, Json, Source
 from hpcwdl.paths import lineage
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
@@ -20,6 +21,14 @@ from hpcwdl.store.values import stow, unstow
 
 _RECENT = 1024
 SIZE_WANTED = -1  # in place of that of an output which is gone, until it is made again
+
+
+class NotFetched(ShardError):
+    """An expression cannot be evaluated until this URL has been fetched."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(ErrorType.INPUT, "a download that it reads is not there")
+        self.source = source
 
 
 class Seen(Struct, omit_defaults=True):
@@ -74,6 +83,9 @@ class SeenFiles:
         self._run = run
         self.gone = {} if gone is None else gone
         self.wanted: set[str] = set()  # those of `gone` that an expression could not do without
+        self.awaited: set[Source] = set()  # the URLs that expressions wait for
+        self.has_news = False  # one of those waits has ended
+        self._unfetchable: dict[Source, Failure] = {}
         self._unsaved: list[Seen] = []
         self._recent: set[tuple[str, str]] = set()
 
@@ -112,6 +124,21 @@ class SeenFiles:
         )
         return text
 
+    def require(self, copies: Mapping[Source, str]) -> None:
+        """Raises NotFetched until the copies of these URLs are there, and ShardError if one never will be."""
+        missing = [url for url, path in copies.items() if url in self.awaited or not _shows(path)]
+        for failure in filter(None, map(self._unfetchable.get, missing)):
+            raise ShardError(failure.error_type, failure.reason)
+        if missing:
+            self.awaited.update(missing)
+            raise NotFetched(missing[-1])
+
+    def end_wait(self, source: Source, failure: Failure | None) -> None:
+        if source in self.awaited:
+            self.awaited.remove(source)
+            self._unfetchable |= {source: failure} if failure else {}
+            self.has_news = True
+
     def save(self) -> None:
         if self._unsaved:
             add_seen(self._run, self._unsaved)
@@ -134,6 +161,16 @@ class SeenFiles:
                 self._recent.clear()
             self._recent.add((path, what))
             self._unsaved.append(seen())
+
+
+def _shows(copy: str) -> bool:
+    """Opening its folders makes an NFS client forget that a name was not there."""
+    if os.path.exists(copy):
+        return True
+    for folder in (os.path.dirname(os.path.dirname(copy)), os.path.dirname(copy)):
+        with suppress(FileNotFoundError):
+            os.scandir(folder).close()
+    return os.path.exists(copy)
 
 
 def gone_around(path: str, gone: Mapping[str, int]) -> Iterator[str]:
