@@ -18,6 +18,7 @@ class Download(Struct):
     place: str  # in the folder of downloads
     version: str  # differs whenever the content does
     members: dict[str, str] = {}  # likewise, for each entry directly in a folder
+    stamp: str = ""  # of a copy in the cache, which runs share through hard links
 
     def save(self, downloads_folder: str) -> None:
         os.makedirs(_records(downloads_folder), exist_ok=True)

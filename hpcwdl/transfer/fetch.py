@@ -1,19 +1,24 @@
 """Bringing URLs in."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
 
+from msgspec.structs import replace
+
 from hpcwdl import log
 from hpcwdl.store.files import read_bytes
-from hpcwdl.store.stamps import content_digest
+from hpcwdl.store.stamps import content_digest, stamp
 from hpcwdl.transfer.downloads import Download, all_downloads, record_of_copy, version_of_copy
+from hpcwdl.transfer.lists import Transfer
 from hpcwdl.transfer.once import digest, make_once
-from hpcwdl.transfer.remote import Remote, open_remote
+from hpcwdl.transfer.remote import Facts, Remote, open_remote
+from hpcwdl.transfer.resume import Meter, PartialFile, read_whole
 from hpcwdl.transfer.trees import inside, walk
-from hpcwdl.transfer.urls import TransferError, local_path, redact
+from hpcwdl.transfer.urls import Outage, TransferError, local_path, redact
 
 DOWNLOADS_AT_ONCE = 8
 UNKNOWN_VERSION = "unknown"
@@ -30,15 +35,84 @@ def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: st
         if (path := local_path(url)) is not None:
             os.stat(path)
             return os.path.abspath(path)
-        remote = open_remote(url, profile)
-        place = _place(remote)
-        if not os.path.exists(f"{downloads_folder}/{place}"):
-            downloads_folder = aside or downloads_folder
-            path = f"{downloads_folder}/{place}"
+    if aside and not os.path.exists(copy_of(url, downloads_folder, profile)):
+        downloads_folder = aside
+    return download(open_remote(url, profile), downloads_folder, Meter())
+
+
+def download(remote: Remote, downloads_folder: str, meter: Meter, cache: str | None = None) -> str:
+    """As `fetch`. A copy that `pull` has put in `cache` will do, unless the server has another version."""
+    path = f"{downloads_folder}/{_place(remote)}"
+
+    def produce(draft: str) -> None:
+        taken = _from_cache(remote, cache, draft) if cache else None
+        (taken or _download(remote, downloads_folder, draft, meter)).save(downloads_folder)
+
+    if not os.path.exists(path):
+        with _explained("fetch", remote.url), log.lasting(f"downloading {redact(remote.url)}"):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with log.lasting(f"downloading {redact(url)}"):
-                make_once(path, lambda draft: _download(remote, draft).save(downloads_folder))
-        return f"{downloads_folder}/{place}"
+            make_once(path, produce)
+    return path
+
+
+def learn_version(remote: Remote, downloads_folder: str, meter: Meter, cache: str | None = None) -> None:
+    """Record which content a URL has. It is downloaded only if the server does not tell."""
+    if record_of_copy(f"{downloads_folder}/{_place(remote)}", downloads_folder):
+        return
+    with _explained("fetch", remote.url):
+        with suppress(TransferError):  # the download reports any fault
+            members = remote.members()
+            told = _told_versions(members or {}, retry=False)
+            version = _told_version(remote, None, retry=False) if members is None else _folder_version(told)
+            if version:
+                known = Download(remote.url, remote.profile, _place(remote), version, _with_digests(told, ""))
+                known.save(downloads_folder)
+                return
+        download(remote, downloads_folder, meter, cache)
+
+
+def pull(remote: Remote, cache: str, meter: Meter) -> str:
+    """See that the cache has the URL's present content, and give the path of that copy."""
+    path = f"{cache}/{_place(remote)}"
+    with _explained("fetch", remote.url):
+        known = _sound_in_cache(path, cache)
+        if not (known and _told_version(remote, remote.members()) == known.version):
+            with _replacing(path) as draft:
+                known = _download(remote, cache, draft, meter)
+            replace(known, stamp=str(stamp(path))).save(cache)
+    return path
+
+
+def _sound_in_cache(path: str, cache: str) -> Download | None:
+    with suppress(PermissionError):  # another user's record
+        known = record_of_copy(path, cache)
+        return known if known and known.stamp == str(stamp(path)) else None
+    return None
+
+
+def _from_cache(remote: Remote, cache: str, draft: str) -> Download | None:
+    if not (known := _sound_in_cache(path := f"{cache}/{_place(remote)}", cache)):
+        return None
+    retries, remote.retries = remote.retries, False
+    try:
+        if _told_version(remote, remote.members()) != known.version:
+            return None
+    except Outage as outage:
+        log.note(f"using the copy that `hpcwdl pull` has made: {outage}")
+    finally:
+        remote.retries = retries
+    if os.path.isdir(path):
+        shutil.copytree(path, draft, copy_function=_link_or_copy)
+    else:
+        _link_or_copy(path, draft)
+    return replace(known, url=remote.url, stamp="")
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # they are on different filesystems
+        shutil.copyfile(source, target)
 
 
 def copy_of(url: str, downloads_folder: str, profile: str | None) -> str:
@@ -46,15 +120,23 @@ def copy_of(url: str, downloads_folder: str, profile: str | None) -> str:
     return f"{downloads_folder}/{_place(open_remote(url, profile))}"
 
 
+def is_there(transfer: Transfer, downloads_folder: str) -> bool:
+    with suppress(TransferError):  # the fetcher will say what is wrong with the URL
+        path = copy_of(transfer.names[0], downloads_folder, transfer.profile)
+        return os.path.exists(path) or bool(
+            transfer.kind == "version" and record_of_copy(path, downloads_folder)
+        )
+    return False
+
+
 def version_of(url: str, downloads_folder: str, profile: str | None) -> str:
-    """What tells this content of a URL from another: of the run's copy, or else of what is there now."""
+    """What tells this content of a URL from another: of the run's copy, or else as the server tells."""
     with _explained("fetch", url):
         remote = open_remote(url, profile)
         path = f"{downloads_folder}/{_place(remote)}"
         if version := version_of_copy(path, downloads_folder) or _told_version(remote, remote.members()):
             return version
-        fetch(url, downloads_folder, profile)
-        return version_of_copy(path, downloads_folder) or content_digest(path)
+        return content_digest(_existing(path, url))
 
 
 def member_versions(url: str, downloads_folder: str, profile: str | None) -> dict[str, str]:
@@ -62,12 +144,16 @@ def member_versions(url: str, downloads_folder: str, profile: str | None) -> dic
     with _explained("fetch", url):
         remote = open_remote(url, profile)
         path = f"{downloads_folder}/{_place(remote)}"
-        if not (known := record_of_copy(path, downloads_folder)):
-            told = _told_versions(remote.members() or {})
-            if all(told.values()):
-                return _with_digests(told, path)
-            known = record_of_copy(fetch(url, downloads_folder, profile), downloads_folder)
-        return known.members if known else _with_digests(told, path)
+        if known := record_of_copy(path, downloads_folder):
+            return known.members
+        told = _told_versions(remote.members() or {})
+        return _with_digests(told, path if all(told.values()) else _existing(path, url))
+
+
+def _existing(copy: str, url: str) -> str:
+    if not os.path.exists(copy):
+        raise TransferError(f"only a download would tell whether {redact(url)} has changed")
+    return copy
 
 
 def adopt(urls: Iterable[tuple[str, str | None]], downloads_folder: str) -> None:
@@ -108,18 +194,26 @@ def _renew(downloads_folder: str, known: Download, missing_too: bool) -> bool:
     present = os.path.exists(path)
     if (present or not missing_too) and _told_version(remote, remote.members()) == known.version:
         return False
+    with _replacing(path) as draft:
+        now = _download(remote, downloads_folder, draft, Meter())
+        same = present and (now.version == known.version or content_digest(draft) == content_digest(path))
+        if same:
+            (shutil.rmtree if os.path.isdir(draft) else os.unlink)(draft)
+    if not same or known.version == UNKNOWN_VERSION:
+        now.save(downloads_folder)
+    return not same and now.version != known.version
+
+
+@contextmanager
+def _replacing(path: str) -> Iterator[str]:
+    """Gives a path, whose content at the end of the block, if it has any, takes the place of this one."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with TemporaryDirectory(prefix=".draft-", dir=os.path.dirname(path)) as drafts:
-        now = _download(remote, draft := f"{drafts}/new")
-        if present and (now.version == known.version or content_digest(draft) == content_digest(path)):
-            if known.version == UNKNOWN_VERSION:
-                now.save(downloads_folder)
-            return False
-        if os.path.isdir(path):
-            os.rename(path, f"{drafts}/old")
-        os.replace(draft, path)
-        now.save(downloads_folder)
-    return now.version != known.version
+        yield (draft := f"{drafts}/new")
+        if os.path.exists(draft):
+            if os.path.isdir(path):
+                os.rename(path, f"{drafts}/old")
+            os.replace(draft, path)
 
 
 def _place(remote: Remote) -> str:
@@ -131,7 +225,11 @@ def _told_version(remote: Remote, members: dict[str, Remote] | None, *, retry: b
     """None where only the content can tell."""
     if members is not None:
         return _folder_version(_told_versions(members, retry=retry))
-    size, etag, modified = remote.facts(retry=retry)
+    return _version(remote.facts(retry=retry))
+
+
+def _version(facts: Facts) -> str | None:
+    size, etag, modified = facts
     if etag and not etag.startswith("W/"):
         return f"{size} {etag}"
     return f"{size} {modified}" if modified and size and size > _COMPARED_BYTES else None
@@ -159,7 +257,7 @@ def _with_digests(told: dict[str, str | None], copy: str) -> dict[str, str]:
 def read_url(url: str) -> bytes:
     with _explained("read", url):
         path = local_path(url)
-        return open_remote(url, None).read() if path is None else read_bytes(path)
+        return read_whole(open_remote(url, None)) if path is None else read_bytes(path)
 
 
 def size_of(url_or_path: str, profile: str | None = None) -> int:
@@ -175,28 +273,21 @@ def size_of(url_or_path: str, profile: str | None = None) -> int:
         return os.path.getsize(path)
 
 
-def _download(remote: Remote, draft: str) -> Download:
-    members, version = remote.members(), None
-    told: dict[str, str | None] = dict.fromkeys(members or ())
-    # Asked first, so that a change during the download shows later. The download reports any fault.
-    with suppress(TransferError):
-        told = _told_versions(members, retry=False) if members else told
-        version = _told_version(remote, None, retry=False) if members is None else _folder_version(told)
-    if members is None:
-        remote.download(draft)
-    else:
-        _download_folder(remote, members, draft)
-    version = version or content_digest(draft)
-    return Download(remote.url, remote.profile, _place(remote), version, _with_digests(told, draft))
-
-
-def _download_folder(remote: Remote, members: dict[str, Remote], draft: str) -> None:
-    paths = {inside(draft, name, redact(remote.url)): member for name, member in members.items()}
-    os.mkdir(draft)
-    for folder in {os.path.dirname(path) for path in paths}:
-        os.makedirs(folder, exist_ok=True)
+def _download(remote: Remote, downloads_folder: str, draft: str, meter: Meter) -> Download:
+    """What an earlier try has left in the folder of downloads is not fetched again."""
+    members, place = remote.members(), _place(remote)
+    partial = f"{downloads_folder}/.partial/{digest(place)}"
+    sources = {"": remote} if members is None else members
+    paths = {name: inside(draft, name, redact(remote.url)) if members else draft for name in sources}
+    files = {name: PartialFile(each, f"{partial}/{digest(name)}", meter) for name, each in sources.items()}
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-        list(pool.map(lambda path: paths[path].download(path), paths))
+        list(pool.map(PartialFile.complete, files.values()))
+    for folder in {draft, *map(os.path.dirname, paths.values())} if members is not None else ():
+        os.makedirs(folder, exist_ok=True)
+    told = {name: _version(file.move_to(paths[name])) for name, file in files.items()}
+    shutil.rmtree(partial, ignore_errors=True)
+    version = (told.pop("") if members is None else _folder_version(told)) or content_digest(draft)
+    return Download(remote.url, remote.profile, place, version, _with_digests(told, draft))
 
 
 @contextmanager

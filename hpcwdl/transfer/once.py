@@ -15,6 +15,8 @@ from hpcwdl import liveness, timing
 from hpcwdl.store.files import mark, unique_name
 from hpcwdl.store.heartbeat import Heartbeat, Listener
 
+_held: set[str] = set()  # this process's own folder in each lock that it holds
+
 
 def digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
@@ -43,6 +45,7 @@ def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None
 
     with suppress(OSError):  # whoever may write beside the lock may clear it
         os.chmod(lock, stat.S_IMODE(os.stat(os.path.dirname(lock)).st_mode))
+    _held.add(own)
     try:
         with suppress(FileNotFoundError):
             os.mkdir(own)
@@ -59,9 +62,20 @@ def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None
         finally:
             heartbeat.stop()
     finally:
-        shutil.rmtree(own, ignore_errors=True)
-        with suppress(OSError):
-            os.rmdir(lock)
+        _release(own)
+
+
+def release_all() -> None:
+    """For a process that ends while its threads are at work, so that other hosts need not wait it out."""
+    for own in list(_held):
+        _release(own)
+
+
+def _release(own: str) -> None:
+    _held.discard(own)
+    shutil.rmtree(own, ignore_errors=True)
+    with suppress(OSError):
+        os.rmdir(os.path.dirname(own))
 
 
 def _wait_for_holder(lock: str) -> None:

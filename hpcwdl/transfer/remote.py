@@ -1,18 +1,29 @@
 """Web servers and S3 behind one interface, with retries and errors that hold no secrets."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from hpcwdl.transfer.urls import REMOTE_SCHEMES, TransferError, choosing_fields, redact, scheme_of
+from hpcwdl.transfer.urls import REMOTE_SCHEMES, Outage, TransferError, choosing_fields, redact, scheme_of
 
 T = TypeVar("T")
 
 RETRY_PAUSES = (0.5, 2.0, 6.0)
+RETRY_SECONDS = 60  # no new try begins this long after the last byte, so a timeout is not repeated
+CONNECT_SECONDS = 20
+SILENCE_SECONDS = 120
 MAX_FOLDER_DEPTH = 40
+REQUESTER_PAYS = "HPCWDL_REQUESTER_PAYS"  # names the buckets whose charges the user accepts
+_CHUNK_BYTES = 1 << 20
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_PARTIAL_CONTENT, _RANGE_NOT_SATISFIABLE = 206, 416
+# The checksums that AWS's library adds by default are refused by Ceph and most other providers.
+_S3_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 
 
 class Facts(NamedTuple):
@@ -23,6 +34,15 @@ class Facts(NamedTuple):
     modified: str
 
 
+class Body(NamedTuple):
+    """A file as a server is sending it."""
+
+    facts: Facts  # of the whole file, as it is sent
+    start: int  # of the first chunk; 0 where the server cannot start elsewhere
+    encoding: str  # its Content-Encoding, if any
+    chunks: Iterator[bytes]
+
+
 class Remote:
     """One file or folder on a server."""
 
@@ -30,6 +50,12 @@ class Remote:
         self.url = url
         self.profile = profile
         self._listed = listed  # what the listing of its folder said of it
+        self.retries = True
+
+    @property
+    def server(self) -> str:
+        """The same for all the URLs that one outage would hit."""
+        return "/".join(redact(self.url).split("/")[:3])
 
     def place(self) -> tuple[str, str]:
         """What identifies its folder, free of secrets, and its own name."""
@@ -45,11 +71,9 @@ class Remote:
     def _is_transient(self, error: Exception) -> bool:
         raise NotImplementedError
 
-    def download(self, path: str) -> None:
-        self._call("fetch", lambda fs: fs.get_file(self.url, path))
-
-    def read(self) -> bytes:
-        return self._call("read", lambda fs: bytes(fs.cat_file(self.url)))
+    def open(self, start: int) -> AbstractContextManager[Body]:
+        """Ask for the file from this byte on. It belongs inside `attempt`."""
+        raise NotImplementedError
 
     def facts(self, *, retry: bool) -> Facts:
         """What the server says of a file without sending it."""
@@ -66,17 +90,40 @@ class Remote:
         return size
 
     def _call(self, verb: str, action: Callable[[Any], T], *, retry: bool = True) -> T:
-        pauses = iter(RETRY_PAUSES if retry else ())
+        return self.attempt(verb, lambda: action(self._filesystem()), retry=retry)
+
+    def attempt(
+        self, verb: str, action: Callable[[], T], *, retry: bool = True, progress: Callable[[], int] = int
+    ) -> T:
+        """Try until it works. A try after which `progress` is higher than ever does not count."""
+        failures, furthest, since = 0, progress(), time.monotonic()
         while True:
             try:
-                return action(self._filesystem())
+                return action()
             except TransferError:
                 raise
             except Exception as raised:  # the client libraries share no base class
                 error = self._root_of(raised)
-                if not (self._is_transient(error) and (pause := next(pauses, None)) is not None):
-                    raise TransferError(f"cannot {verb} {redact(self.url)}: {_describe(error)}") from None
-                time.sleep(pause)
+                cause = self._describe(error)
+                message = f"cannot {verb} {redact(self.url)}: {cause}"
+                if not self._is_transient(error):
+                    raise TransferError(message) from None
+                if progress() > furthest:
+                    failures, furthest, since = 0, progress(), time.monotonic()
+                spent = failures == len(RETRY_PAUSES) or time.monotonic() - since > RETRY_SECONDS
+                if spent or not (retry and self.retries):
+                    raise Outage(message, cause, answered=furthest > 0 or hasattr(error, "status")) from None
+                time.sleep(RETRY_PAUSES[failures])
+                failures += 1
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, FileNotFoundError):
+            return "not found"
+        if status := getattr(error, "status", None):
+            answer = f"the server answered {status} {getattr(error, 'message', '')}".rstrip()
+            return f"not found ({answer})" if status == 404 else answer
+        words = re.sub(r"\w+://[^\s'\"]+", lambda found: redact(found[0]), str(error))
+        return words or type(error).__name__
 
     def _root_of(self, error: Exception) -> Exception:
         return error
@@ -115,6 +162,31 @@ class WebFile(Remote):
             else:
                 yield prefix + unquote(name), member
 
+    @contextmanager
+    def open(self, start: int) -> Iterator[Body]:
+        from fsspec.asyn import sync
+
+        web = self._filesystem()
+        response = sync(web.loop, self._get, web, start)
+        try:
+            headers, start, size = response.headers, 0, response.content_length
+            if response.status == _PARTIAL_CONTENT:
+                start, size = _read_range(headers.get("Content-Range", ""))
+            facts = Facts(size, headers.get("ETag", ""), headers.get("Last-Modified", ""))
+            yield Body(facts, start, headers.get("Content-Encoding", ""), _chunks(web.loop, response.content))
+        finally:
+            web.loop.call_soon_threadsafe(response.release)
+
+    async def _get(self, web: Any, start: int) -> Any:
+        session = await web.set_session()
+        headers = {"Range": f"bytes={start}-"} if start else {}
+        response = await session.get(web.encode_url(self.url), headers=headers)
+        if start and response.status == _RANGE_NOT_SATISFIABLE:  # the file has become shorter
+            response.release()
+            return await self._get(web, 0)
+        response.raise_for_status()
+        return response
+
     def _filesystem(self) -> Any:
         import aiohttp
         from fsspec.implementations.http import HTTPFileSystem
@@ -123,7 +195,9 @@ class WebFile(Remote):
             "trust_env": True,  # proxies and .netrc
             "auto_decompress": False,  # some servers label a .gz file as compressed in transit
             "headers": {"Accept-Encoding": "identity"},
-            "timeout": aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=300),
+            "requote_redirect_url": False,  # or a signature in it would no longer match
+            "read_bufsize": _CHUNK_BYTES,
+            "timeout": aiohttp.ClientTimeout(None, sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
         }
         return HTTPFileSystem(encoded=True, simple_links=False, client_kwargs=client)
 
@@ -133,14 +207,11 @@ class WebFile(Remote):
         return cause if isinstance(error, FileNotFoundError) and isinstance(cause, Exception) else error
 
     def _is_transient(self, error: Exception) -> bool:
-        import asyncio
-
         import aiohttp
 
         if isinstance(error, aiohttp.ClientResponseError):
             return error.status in _TRANSIENT_STATUSES
-        broken = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, asyncio.TimeoutError)
-        return isinstance(error, broken) and not isinstance(error, aiohttp.ClientSSLError)
+        return _is_broken_connection(error)
 
 
 class S3Object(Remote):
@@ -150,6 +221,7 @@ class S3Object(Remote):
         super().__init__("s3://" + url.split("://", 1)[1], profile, listed)
         if redact(self.url) != self.url:
             raise TransferError(f"{redact(url)}: give S3 keys in an AWS profile, not in the URL")
+        self._bucket, _, self._key = self.url.removeprefix("s3://").partition("/")
 
     def place(self) -> tuple[str, str]:
         folder, _, name = self.url.rstrip("/").rpartition("/")
@@ -168,6 +240,24 @@ class S3Object(Remote):
             if key.startswith(prefix) and not key.endswith("/")
         }
 
+    @contextmanager
+    def open(self, start: int) -> Iterator[Body]:
+        from fsspec.asyn import sync
+
+        s3 = self._filesystem()
+        get = partial(s3.call_s3, "get_object", Bucket=self._bucket, Key=self._key, **s3.req_kw)
+        start *= start < (s3.size(self.url) if start else 0)  # the object may have become shorter
+        answer = get(Range=f"bytes={start}-") if start else get()
+        try:
+            start, size = 0, answer["ContentLength"]
+            if "ContentRange" in answer:
+                start, size = _read_range(answer["ContentRange"])
+            chunks = iter(partial(sync, s3.loop, answer["Body"].read, _CHUNK_BYTES), b"")
+            # As with AWS's own tools, an object is what was stored, whatever encoding it is labelled with.
+            yield Body(Facts(size, answer.get("ETag", ""), ""), start, "", chunks)
+        finally:
+            s3.loop.call_soon_threadsafe(answer["Body"].close)
+
     def upload(self, path: str, tagging: str) -> None:
         extra = {"Tagging": tagging} if tagging else {}
         self._call("deliver to", lambda fs: fs.put_file(path, self.url, **extra))
@@ -179,14 +269,32 @@ class S3Object(Remote):
             raise TransferError(f"{self.url} needs S3 support: pip install 'hpcwdl[s3]'") from None
         from fsspec.asyn import sync
 
-        signed = S3FileSystem(profile=self.profile, use_listings_cache=False)
+        config = dict.fromkeys(_S3_CHECKSUM_SETTINGS, "when_required")
+        config = {name: value for name, value in config.items() if f"AWS_{name.upper()}" not in os.environ}
+        options = {"use_listings_cache": False, "config_kwargs": config}
+        signed = S3FileSystem(profile=self.profile, requester_pays=self._is_paid_for, **options)
         signed.connect()
         if sync(signed.loop, signed.session.get_credentials):
             return signed
-        return S3FileSystem(anon=True, use_listings_cache=False)  # public buckets need no account
+        return S3FileSystem(anon=True, **options)  # public buckets need no account
+
+    @property
+    def _is_paid_for(self) -> bool:
+        return self._bucket in os.environ.get(REQUESTER_PAYS, "").replace(",", " ").split()
+
+    def _describe(self, error: Exception) -> str:
+        words = super()._describe(error)
+        if isinstance(error, PermissionError) and not self._is_paid_for:
+            words += f"; if the bucket charges its readers, accept that with {REQUESTER_PAYS}={self._bucket}"
+        return words
 
     def _is_transient(self, error: Exception) -> bool:
-        return False  # s3fs and botocore have already retried
+        from botocore import exceptions
+
+        unreached = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+        if isinstance(error, unreached):
+            return not isinstance(error, exceptions.SSLError)
+        return _is_broken_connection(error)
 
 
 def open_remote(url: str, profile: str | None) -> Remote:
@@ -204,10 +312,34 @@ def open_remote(url: str, profile: str | None) -> Remote:
     return WebFile(url)
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, FileNotFoundError):
-        return "not found"
-    if status := getattr(error, "status", None):
-        return f"the server answered {status} {getattr(error, 'message', '')}".rstrip()
-    words = re.sub(r"\w+://[^\s'\"]+", lambda found: redact(found[0]), str(error))
-    return words or type(error).__name__
+def _chunks(loop: Any, stream: Any) -> Iterator[bytes]:
+    from fsspec.asyn import sync
+
+    try:
+        yield from iter(partial(sync, loop, stream.readany), b"")
+    except Exception:
+        # Once a connection has broken, aiohttp holds back what had come before.
+        yield from getattr(stream, "_buffer", ()) if stream.exception() else ()
+        raise
+
+
+def _read_range(content_range: str) -> tuple[int, int | None]:
+    """The first byte that is sent, and the size of the whole file."""
+    found = re.fullmatch(r"bytes[ =](\d+)-\d+/(?:(\d+)|\*)", content_range.strip())
+    if not found:
+        raise ValueError(f"the server sent a part of the file, labelled {content_range!r}")
+    return int(found[1]), int(found[2]) if found[2] else None
+
+
+def _is_broken_connection(error: Exception) -> bool:
+    import asyncio
+
+    import aiohttp
+
+    broken = (
+        aiohttp.ClientConnectionError,
+        aiohttp.ClientPayloadError,
+        asyncio.TimeoutError,
+        ConnectionError,
+    )
+    return isinstance(error, broken) and not isinstance(error, aiohttp.ClientSSLError)

@@ -20,8 +20,21 @@ class TransferError(HpcwdlError):
     """A file could not be fetched or delivered."""
 
 
+class Outage(TransferError):
+    """A server is busy or out of reach, so a later try may succeed."""
+
+    def __init__(self, message: str, cause: str, *, answered: bool) -> None:
+        super().__init__(message)
+        self.cause = cause  # the message without the URL
+        self.answered = answered
+
+
 def is_url(text: str) -> bool:
     return _SCHEME.match(text) is not None
+
+
+def is_remote(text: str) -> bool:
+    return scheme_of(text) not in ("", "file")
 
 
 def scheme_of(text: str) -> str:

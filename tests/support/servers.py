@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
@@ -18,7 +19,12 @@ class Web:
         self.folder = folder
         self.url = ""
         self.requests = []  # each GET's path and query
-        self.faults = []  # for the next GETs, in turn: a status, or "truncate"
+        self.faults = []  # for the next GETs, in turn: a status, "truncate", or ("cut", bytes to send)
+        self.ranges = False  # whether it can start in the middle of a file
+        self.starts = []  # where each GET that it served began
+        self.sent = []  # each request's method and headers
+        self.redirects = {}  # by path
+        self.gates = {}  # by path: an Event, until which only half of the file is sent
         self.headers = {}  # added to every answer
 
     def put(self, name, content):
@@ -26,6 +32,10 @@ class Web:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return f"{self.url}/{name}"
+
+    def hold(self, name):
+        """Gives the Event that lets the second half of this file go."""
+        return self.gates.setdefault(f"/{name}", threading.Event())
 
 
 class _Handler(SimpleHTTPRequestHandler):
@@ -36,15 +46,48 @@ class _Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         self.web.requests.append(self.path)
         fault = self.web.faults.pop(0) if self.web.faults else None
-        if fault is None:
-            super().do_GET()
-        elif fault == "truncate":
-            with self.send_head() as file:
-                self.wfile.write(file.read()[:-1])
-        else:
+        if isinstance(fault, int):
             self.send_error(fault)
+        elif self.path in self.web.redirects:
+            self.send_response(302)
+            self.send_header("Location", self.web.redirects[self.path])
+            self.end_headers()
+        elif file := self._send_part_head() or self.send_head():
+            with file, suppress(ConnectionError):
+                self._send(file, -1 if fault == "truncate" else fault and fault[1])
+
+    def do_PUT(self):
+        self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n" * ("Expect" in self.headers))
+        self.web.put(self.path[1:], self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        self.send_response(200)
+        self.end_headers()
+
+    def _send(self, file, cut):
+        start = file.tell()
+        self.web.starts.append(start)
+        content, gate = file.read()[:cut], self.web.gates.get(self.path)
+        half = max(0, (start + len(content)) // 2 - start)
+        self.wfile.write(content[:half])
+        if gate:
+            gate.wait(300)
+        self.wfile.write(content[half:])
+
+    def _send_part_head(self):
+        path, asked = self.translate_path(self.path), self.headers.get("Range")
+        start = int(asked.removeprefix("bytes=").rstrip("-")) if asked and self.web.ranges else 0
+        if not 0 < start < (size := os.path.getsize(path) if start else 0):
+            return None
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
+        self.send_header("Content-Length", size - start)
+        self.send_header("Last-Modified", self.date_time_string(os.path.getmtime(path)))
+        self.end_headers()
+        file = open(path, "rb")  # noqa: SIM115 (the caller closes it)
+        file.seek(start)
+        return file
 
     def end_headers(self):
+        self.web.sent.append((self.command, {name.lower(): value for name, value in self.headers.items()}))
         for name, value in self.web.headers.items():
             self.send_header(name, value)
         super().end_headers()
@@ -60,6 +103,8 @@ def web(tmp_path_factory):
         site.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield site
+        for gate in site.gates.values():
+            gate.set()
         server.shutdown()
 
 

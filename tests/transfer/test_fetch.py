@@ -70,11 +70,11 @@ def test_passing_faults_are_retried(web, get):
     assert get(web.put("f", "whole")).read_text() == "whole"
 
 
-def test_a_truncated_download_leaves_nothing(web, get, tmp_path):
+def test_a_truncated_download_is_never_taken_for_the_file(web, get, tmp_path):
     web.faults = ["truncate"] * 4
     with pytest.raises(TransferError, match="cannot fetch"):
         get(web.put("f", "whole"))
-    assert not list((tmp_path / "downloads").glob("*/*"))
+    assert not list((tmp_path / "downloads").glob("[!.]*/*"))
     assert get(f"{web.url}/f").read_text() == "whole"
 
 
