@@ -12,6 +12,7 @@ from hpcwdl.model import CustomError, Json, Shard
 from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
+from hpcwdl.transfer.lists import Transfer
 
 Notify = Callable[[str], None]
 
@@ -43,6 +44,7 @@ class Prepared:
     # A stand-in shard for each later call that is sure to run and whose request needs no result.
     foreseen: list[Shard] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)  # the local files that were read with the documents
+    transfers: list[Transfer] = field(default_factory=list)  # the URLs and images that are known already
 
 
 class Plan(Protocol):
@@ -113,8 +115,8 @@ class FrontEnd(Protocol):
     def template(self, file: Path, task: str | None) -> Json:
         """A skeleton of its inputs."""
 
-    def images(self, submission: Submission, site: Site) -> list[tuple[str, ...]]:
-        """The images that can be told without running, as in `Shard.images`."""
+    def transfers(self, submission: Submission, site: Site) -> list[Transfer]:
+        """The images and URLs that can be told without running. Inputs may be missing."""
 
     def prepare(self, submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
         """Validate everything and copy it into `run.documents`. Raises BadInput."""

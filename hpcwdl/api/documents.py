@@ -2,16 +2,21 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from hpcwdl.errors import BadInput, Problems, ShardError
+from hpcwdl.errors import BadInput
 from hpcwdl.frontend import Notify, Submission
 from hpcwdl.frontends import front_end
-from hpcwdl.model import Image, Json
+from hpcwdl.model import Json
 from hpcwdl.readers.text import read_text
 from hpcwdl.site.loading import load_site
+from hpcwdl.transfer.lists import Fetching, images_named
+
+if TYPE_CHECKING:
+    from hpcwdl.fetcher.pull import Pulled
 
 PathLike = str | os.PathLike[str]
 Kind = Literal["wdl", "tes", "tibanna"]
@@ -89,22 +94,21 @@ def pull(
     file: PathLike,
     inputs: PathLike | dict[str, Json] | None = None,
     *,
+    assignments: dict[str, str] | None = None,
     task: str | None = None,
+    rows: PathLike | None = None,
     site: PathLike | None = None,
+    refresh: bool = False,
     notify: Notify | None = None,
-) -> list[Image]:
-    """Put a document's images into the cache. Tries them all before it raises for those that failed."""
-    from hpcwdl.containers.images import ImageStore
+    watch: Callable[[Fetching], None] | None = None,
+) -> "list[Pulled]":
+    """Put a document's images and URLs into the caches. Tries them all before it raises for any."""
+    from hpcwdl.fetcher.pull import pull_all
 
     given = inputs if isinstance(inputs, dict) else optional_path(inputs)
-    kind, submission = identify(Submission([Path(file)], inputs=given, task=task))
-    settings, problems, images = load_site(optional_path(site)), Problems(), []
-    store = ImageStore(settings.containers, os.environ, notify or ignore)
-    of_the_site = [(table.container,) for table in settings.tasks.values() if table.container]
-    for names in dict.fromkeys([*front_end(kind).images(submission, settings), *of_the_site]):
-        try:
-            images.append(store.obtain(names))
-        except ShardError as error:
-            problems.add(str(error))
-    problems.raise_any()
-    return images
+    kind, submission = identify(Submission([Path(file)], assignments or {}, given, task, optional_path(rows)))
+    settings = load_site(optional_path(site))
+    of_the_site = images_named((table.container,) for table in settings.tasks.values() if table.container)
+    wanted = dict.fromkeys([*front_end(kind).transfers(submission, settings), *of_the_site])
+    ordered = sorted(wanted, key=lambda transfer: transfer.kind != "image")
+    return pull_all(ordered, settings, notify or ignore, watch, refresh=refresh)

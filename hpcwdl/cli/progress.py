@@ -9,7 +9,8 @@ from typing import Protocol
 
 from hpcwdl.cli.terminal import is_fancy, say
 from hpcwdl.report.status import Status
-from hpcwdl.report.status_text import call_line, headline
+from hpcwdl.report.status_text import call_line, fetching_lines, headline
+from hpcwdl.transfer.lists import Fetching
 
 _LEAST_PAUSE = 5
 _MOST_PAUSE = 900
@@ -20,6 +21,8 @@ class Progress(Protocol):
     """Shows a run's status and notices while a command waits."""
 
     def watch(self, status: Status) -> None: ...
+
+    def watch_fetching(self, fetching: Fetching) -> None: ...
 
     def notify(self, message: str) -> None: ...
 
@@ -48,11 +51,19 @@ class PlainProgress:
         now = self._clock()
         if now < self._due and status.state == "running":
             return
-        lines = [call_line(call) for call in status.calls] + status.notes
+        lines = [call_line(call) for call in status.calls] + status.notes + fetching_lines(status.fetching)
         if news := [f"  {line}" for line in lines if line not in self._said]:
             say("\n".join([headline(status), *news] if status.state == "running" else news))
             self._said = set(lines)
-            self._due = now + min(max((now - self._began) * _PAUSE_SHARE, _LEAST_PAUSE), _MOST_PAUSE)
+            self._pause(now)
+
+    def watch_fetching(self, fetching: Fetching) -> None:
+        if (now := self._clock()) >= self._due:
+            say("\n".join(fetching_lines(fetching)))
+            self._pause(now)
+
+    def _pause(self, now: float) -> None:
+        self._due = now + min(max((now - self._began) * _PAUSE_SHARE, _LEAST_PAUSE), _MOST_PAUSE)
 
     def notify(self, message: str) -> None:
         say(message)

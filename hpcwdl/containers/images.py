@@ -2,11 +2,14 @@
 
 import os
 import re
+import shutil
 import stat
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from tempfile import TemporaryDirectory
 
 from hpcwdl.containers.references import Reference, parse_reference
 from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime, runtime_environment
@@ -23,10 +26,25 @@ class _Unavailable(Exception):
     """Why one name gives no image."""
 
 
+class _NotPulled(Exception):
+    """The image would have to be pulled."""
+
+
 class ImageStore:
     """Finds the local copy of an image, and pulls it into the cache if there is none."""
 
-    def __init__(self, settings: Containers, env: Mapping[str, str], notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Containers,
+        env: Mapping[str, str],
+        notify: Callable[[str], None],
+        *,
+        refresh: bool = False,
+    ) -> None:
+        """With `refresh`, an image that is named by a tag is pulled although the cache has it."""
+        self._refresh = refresh
+        self._pulls: set[subprocess.Popen[bytes]] = set()
+        self._users_layers = threading.Lock()
         self._settings = settings
         self._env = env
         self._notify = notify
@@ -41,44 +59,68 @@ class ImageStore:
 
     def obtain(self, names: tuple[str, ...]) -> Image:
         """The first of these images that can be had."""
+        return self._remembered(names, pull=True)
+
+    def find(self, names: tuple[str, ...]) -> Image | None:
+        """As `obtain`, but None where that would pull."""
+        with suppress(_NotPulled):
+            return self._remembered(names, pull=False)
+        return None
+
+    def stop(self) -> None:
+        """End the pulls that other threads are waiting for."""
+        for pull in list(self._pulls):
+            pull.terminate()
+
+    def _remembered(self, names: tuple[str, ...], *, pull: bool) -> Image:
         outcome, when = self._known.get(names, ("", float("-inf")))
         if isinstance(outcome, str) and time.monotonic() - when > FAILURE_REMEMBERED_SECONDS:
-            outcome = self._first_of(names)
+            outcome = self._first_of(names, pull)
             self._known[names] = outcome, time.monotonic()
         if isinstance(outcome, str):
             raise ShardError(ErrorType.CONTAINER, outcome)
         return outcome
 
-    def _first_of(self, names: tuple[str, ...]) -> Image | str:
+    def _first_of(self, names: tuple[str, ...], pull: bool) -> Image | str:
         causes = []
         for name in names:
             try:
                 reference = parse_reference(name)
                 copy = self._copies.get(reference.key)
-                return Image(reference.shown, self._path_of(parse_reference(copy) if copy else reference))
+                return Image(
+                    reference.shown, self._path_of(parse_reference(copy) if copy else reference, pull)
+                )
             except (ValueError, _Unavailable) as cause:
                 causes.append(f"image {redact(name)}: {cause}")
         return "; ".join(causes) or "the list of images is empty"
 
-    def _path_of(self, reference: Reference) -> str:
+    def _path_of(self, reference: Reference, pull: bool) -> str:
         if reference.is_local:
             if not os.access(reference.source, os.R_OK):
                 raise _Unavailable(f"{reference.source} does not exist or cannot be read")
             return reference.source
-        name = cache_name(reference)
-        for cache in (*self._settings.read_only_caches, self._cache):
+        name, anew = cache_name(reference), self._refresh and "@sha" not in reference.key
+        for cache in (*self._settings.read_only_caches, *[self._cache] * (not anew)):
             if os.access(f"{cache}/{name}", os.R_OK):
+                if anew:
+                    raise _Unavailable(f"runs take it from the read-only cache {cache}, so replace it there")
                 return os.path.abspath(f"{cache}/{name}")
         if self._settings.offline:
             raise _Unavailable(
                 f"it is not in {self._cache} and this site is offline; run `hpcwdl pull` on the document "
                 "where there is a network, or name a local copy under [containers.images]"
             )
-        return self._pull_once(reference, f"{self._cache}/{name}")
+        if not pull:
+            raise _NotPulled
+        return self._pull_once(reference, f"{self._cache}/{name}", anew)
 
-    def _pull_once(self, reference: Reference, path: str) -> str:
+    def _pull_once(self, reference: Reference, path: str, anew: bool) -> str:
         try:
             os.makedirs(self._cache, exist_ok=True)
+            if anew and os.path.exists(path):
+                with TemporaryDirectory(prefix=".draft-", dir=self._cache) as drafts:
+                    self._pull(reference, f"{drafts}/draft")
+                    os.replace(f"{drafts}/draft", path)
             make_once(
                 path,
                 lambda draft: self._pull(reference, draft),
@@ -97,21 +139,27 @@ class ImageStore:
         if runtime is None:
             raise _Unavailable(missing_runtime(self._settings.runtime))
         self._notify(f"Pulling {reference.shown}")
-        # Layers are kept beside the draft and go with it: the runtime's own cache would fill the user's
-        # home, and is not safe for two pulls at once.
-        layers = os.path.dirname(draft)
+        # Unless the user has named a place for layers, they stay only until the pull ends by itself: the
+        # runtime's default would fill the user's home. One cache of layers is not safe for two pulls at once.
+        users = self._env.get("APPTAINER_CACHEDIR") or self._env.get("SINGULARITY_CACHEDIR")
+        layers = users or f"{self._cache}/.layers-{os.getuid()}-{digest(reference.key)}"
         unpack_in = self._env.get("APPTAINER_TMPDIR") or self._env.get("SINGULARITY_TMPDIR")
         env = runtime_environment(runtime, self._env, unpack_in or self._env.get("TMPDIR") or "/tmp")
         env |= {"APPTAINER_CACHEDIR": layers, "SINGULARITY_CACHEDIR": layers}
-        pull = subprocess.run(
-            [runtime, "--silent", "pull", *self._settings.pull_options, draft, reference.source],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        argv = [runtime, "--silent", "pull", *self._settings.pull_options, draft, reference.source]
+        with (
+            self._users_layers if users else nullcontext(),
+            subprocess.Popen(
+                argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            ) as pull,
+        ):
+            self._pulls.add(pull)
+            said = pull.communicate()[0].decode(errors="replace")
+        self._pulls.discard(pull)
+        if not users and pull.returncode >= 0 and "context canceled" not in said:
+            shutil.rmtree(layers, ignore_errors=True)
         if pull.returncode:
-            words = complaint(pull.stdout.decode(errors="replace")).replace(reference.source, reference.shown)
+            words = complaint(said).replace(reference.source, reference.shown)
             raise _Unavailable(
                 f"the pull failed on {os.uname().nodename} ({words or f'exit code {pull.returncode}'}); "
                 "check the name, or if this host has no network, run `hpcwdl pull` on one that has"

@@ -1,6 +1,6 @@
 """The images of one run's shards. The image store is imported only once a shard names one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -17,27 +17,14 @@ if TYPE_CHECKING:
 
 
 class RunImages:
-    """Gives none unless the run `uses` containers. A `rehearsal` pulls nothing."""
+    """Finds images and never pulls one. `at_hand` gives none unless the run `uses` containers."""
 
-    def __init__(
-        self,
-        site: Site,
-        env: Mapping[str, str],
-        notify: Callable[[str], None],
-        *,
-        uses: bool,
-        rehearsal: bool,
-    ) -> None:
-        self._site, self._env, self._notify, self._uses, self._rehearsal = site, env, notify, uses, rehearsal
+    def __init__(self, site: Site, env: Mapping[str, str], *, uses: bool) -> None:
+        self._site, self._env, self._uses = site, env, uses
 
-    def obtain(self, shard: Shard) -> tuple[Image, ...]:
-        """For a shard that has the site's overrides. Raises ShardError."""
-        if not (shard.images and self._uses):
-            return ()
-        if self._rehearsal:
-            # One that would have to be pulled is no earlier run's.
-            return self.at_hand(shard) or tuple(Image(names[0], "") for names in shard.images)
-        return tuple(map(self._store.obtain, shard.images))
+    def find(self, names: tuple[str, ...]) -> Image | None:
+        """None if it has to be pulled. Raises ShardError if no pull would help."""
+        return self._store.find(names)
 
     def at_hand(self, shard: Shard) -> tuple[Image, ...]:
         """None if one would have to be pulled."""
@@ -58,4 +45,4 @@ class RunImages:
     def _open(self, settings: Containers) -> "ImageStore":
         from hpcwdl.containers.images import ImageStore
 
-        return ImageStore(settings, self._env, self._notify)
+        return ImageStore(settings, self._env, lambda _: None)

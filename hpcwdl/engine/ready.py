@@ -20,6 +20,7 @@ from hpcwdl.store.values import digest
 # Shards queued or running at once. It bounds the engine's memory and the time that `status` takes.
 WINDOW = 20_000
 _TAKE = 1000
+_Saved = tuple[dict[str, str], bytes, list[Shard]]
 
 
 class ReadyShards:
@@ -27,7 +28,7 @@ class ReadyShards:
 
     def __init__(self, context: Context, transaction: Transaction, enqueuer: Enqueuer) -> None:
         self._context, self._transaction, self._state = context, transaction, transaction.state
-        self._enqueuer, self._repair = enqueuer, enqueuer.repair
+        self._enqueuer, self._repair, self._transfers = enqueuer, enqueuer.repair, enqueuer.transfers
         self._unindexed: list[str] = []
         if (saved := transaction.reader.saved_plan()) or not transaction.reader.resumed:
             self._open_plan(saved)
@@ -35,11 +36,12 @@ class ReadyShards:
             self.start_anew()
 
     def _open_plan(self, saved: bytes | None) -> None:
-        context, progress = self._context, None
+        context, progress, waiting = self._context, None, list[Shard]()
         self._owed: dict[str, str] = {}  # the digests of the shards whose results the plan waits for
         if saved:
-            self._owed, progress = msgspec.msgpack.decode(saved, type=tuple[dict[str, str], bytes])
+            self._owed, progress, waiting = msgspec.msgpack.decode(saved, type=_Saved)
         self._seen = SeenFiles(context.run, self._state.repairs.gone)
+        self._transfers.reset(self._seen, waiting)
         self.plan = front_end(context.info.kind).open_plan(context.run, context.site, progress, self._seen)
         self.drained = False  # the plan has nothing ready
         self._outdated = False  # a shard ran with other inputs than the plan now gives it
@@ -56,18 +58,21 @@ class ReadyShards:
     @property
     def has_more(self) -> bool:
         """Whether `pull` would take shards now."""
-        return not self.drained and self._room > 0
+        return bool(self._transfers.released) or (
+            (self._seen.has_news or not self.drained) and self._room > 0
+        )
 
     @property
     def is_done(self) -> bool:
-        return self.drained and self.plan.blocked() is None
+        waits = self._transfers.are_awaited or self._seen.has_news
+        return self.drained and not waits and self.plan.blocked() is None
 
     @property
     def _room(self) -> int:
         return WINDOW - len(self._owed) + len(self._state.failed)
 
     def save(self) -> bytes:
-        return msgspec.msgpack.encode((self._owed, self.plan.save()))
+        return msgspec.msgpack.encode((self._owed, self.plan.save(), self._transfers.waiting()))
 
     def update_index(self) -> None:
         """For `--reuse all`. A home that cannot be written from here is made up for by `index.catch_up`."""
@@ -88,6 +93,9 @@ class ReadyShards:
             self.start_anew()
             self._take(deadline)
         self._seen.save()
+        if self.is_done and all(key in self._state.failed for key in self._owed):
+            self._transfers.call_off()
+        self._transfers.dispatch(more_to_come=self.has_more)
         self._enqueuer.reruns.report()
         self.record_faults()
 
@@ -103,17 +111,28 @@ class ReadyShards:
         self._hand_over([key for key in state.successes if key in self._owed])
         self.drained &= self.plan.blocked() is None
         while self.has_more:
-            limit = min(_TAKE, self._room)
-            shards = self.plan.take(limit)
-            self.drained = len(shards) < limit
+            shards = self._released() if self._transfers.released else self._from_plan()
             repair.need(self._seen.wanted, "the workflow")
             queued = sum(map(self._consider, shards))
             self._hand_over([shard.key for shard in shards if shard.key in state.successes])
             if queued and not repair.is_due and time.monotonic() > deadline:
                 break
-        if self.drained and not (self._owed or repair.is_due or self._end_checked):
+        waits = self._owed or self._seen.awaited or repair.is_due
+        if self.drained and not (waits or self._end_checked):
             self._end_checked = True
             repair.check_end(self.plan.output_paths)
+
+    def _from_plan(self) -> list[Shard]:
+        limit, self._seen.has_news = min(_TAKE, self._room), False
+        shards = self.plan.take(limit)
+        self.drained = len(shards) < limit
+        return shards
+
+    def _released(self) -> list[Shard]:
+        """Those that waited for transfers. One from a snapshot may have run since."""
+        released = self._transfers.released
+        shards = [released.popleft() for _ in range(min(_TAKE, len(released)))]
+        return [shard for shard in shards if shard.key in self._owed]
 
     def _consider(self, shard: Shard) -> bool:
         """True if it has to run."""

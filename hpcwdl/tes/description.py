@@ -13,9 +13,10 @@ from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
-from hpcwdl.tes.task import Input, Task
+from hpcwdl.tes.task import Task
 from hpcwdl.tes.template import read_batch, rows_file, shard_task, task_of
-from hpcwdl.transfer.urls import is_url, unsigned
+from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of
+from hpcwdl.transfer.urls import unsigned
 
 _SEEN_THROUGH = {"cpu": (b"HPCWDL_CPU", b"nproc", b"SLURM_CPUS"), "memory": (b"HPCWDL_MEMORY", b"SLURM_MEM")}
 
@@ -34,12 +35,12 @@ class Describer:
 
     def describe(self, shard: Shard) -> Description:
         task = self.task(shard)
-        local = [entry for entry in task.inputs if not (entry.content or entry.script or _is_remote(entry))]
+        local = [entry for entry in task.inputs if not (entry.content or entry.script or is_fetched(entry))]
         inputs = {"inputs": Given([entry.url or entry.path for entry in local if not entry.pattern], list)}
         if wildcards := [[entry.url, entry.pattern] for entry in local if entry.pattern]:
             inputs["wildcard inputs"] = Given(wildcards, self._matches)
         patterns: dict[str, list[str]] = {}
-        for entry in filter(_is_remote, task.inputs):
+        for entry in filter(is_fetched, task.inputs):
             patterns.setdefault(fetched_url(entry), []).append(entry.pattern or "")
         if sources := [output.source for output in task.outputs if output.source]:
             inputs["results to deliver"] = Given(sources, list)
@@ -53,14 +54,14 @@ class Describer:
         text = msgspec.json.encode(
             replace(task, inputs=entries, root=None, logbook=None, secrets=[], shared_destinations=False)
         )
-        for entry in filter(_is_remote, task.inputs):  # a signature changes from day to day
+        for entry in filter(is_fetched, task.inputs):  # a signature changes from day to day
             text = text.replace(
                 msgspec.json.encode(entry.url), msgspec.json.encode(unsigned(entry.url or ""))
             )
         return Description(
             {"task text": digest(text)},
             inputs,
-            urls=[(fetched_url(entry), entry.profile) for entry in task.inputs if _is_remote(entry)],
+            urls=sources_of(task.inputs),
             url_patterns={url: some for url, some in patterns.items() if all(some)},
             writes=[place for place in (task.root, *(output.url for output in task.outputs)) if place],
             batch_writes=None if "task" in shard.details else self._batch_writes,
@@ -90,12 +91,3 @@ class Describer:
 
     def delivered(self, outputs: dict[str, Json]) -> list[str]:
         return [place for place in outputs.get("outputs", ()) if not place.startswith(f"{self._run.calls}/")]
-
-
-def fetched_url(entry: Input) -> str:
-    url = entry.url or ""
-    return url.rstrip("/") + "/" if entry.type == "DIRECTORY" or entry.pattern else url
-
-
-def _is_remote(entry: Input) -> bool:
-    return not entry.content and is_url(entry.url or "")

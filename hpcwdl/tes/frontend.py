@@ -17,6 +17,8 @@ from hpcwdl.tes.forms import Source, read_source
 from hpcwdl.tes.intake import Intake
 from hpcwdl.tes.plan import BatchPlan, image_choices
 from hpcwdl.tes.template import INDEX, batch_file, labels_file, rows_file
+from hpcwdl.tes.url_inputs import BatchUrls, constant_urls
+from hpcwdl.transfer.lists import Transfer, files_at, images_named
 
 
 def recognises(document: Json) -> bool:
@@ -43,14 +45,15 @@ def template(file: Path, task: str | None) -> Json:
     return {name: "String" for name in _variables(source) if name != INDEX}
 
 
-def images(submission: Submission, site: Site) -> list[tuple[str, ...]]:
+def transfers(submission: Submission, site: Site) -> list[Transfer]:
     source = read_source(submission, site.buckets, _discard)
     if source.awaits_rows or source.batch.form == "task":
         named = [executor.get("image") for executor in source.batch.template.get("executors", ())]
-        return list(image_choices(dict.fromkeys(name for name in named if name and "{%" not in name)))
-    intake = Intake(source, inputs_exist=False)
-    intake.run(_discard, _discard)
-    return list(image_choices(intake.images))
+        images = image_choices(dict.fromkeys(name for name in named if name and "{%" not in name))
+        return images_named(images) + files_at(constant_urls(source.batch))
+    intake, rows = Intake(source, inputs_exist=False), list[bytes]()
+    intake.run(lambda row: rows.append(msgspec.json.encode(row)), _discard)
+    return images_named(image_choices(intake.images)) + files_at(BatchUrls(source.batch).of_all(rows))
 
 
 def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
@@ -71,11 +74,15 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     os.makedirs(run.documents, exist_ok=True)
     with publishing(rows_file(run)) as stream:
         intake.run(lambda row: stream.write(encode(row) + b"\n"), notify)
+    with open(rows_file(run), "rb") as rows:
+        urls = BatchUrls(batch).of_all(rows)
     if labels := source.labels.labels():
         batch.labelled = True
         publish(labels_file(run), encode(labels))
     publish(batch_file(run), encode(batch))
-    return Prepared(batch.name, bool(intake.images), chained=False, totals={batch.name: batch.count})
+    prepared = Prepared(batch.name, bool(intake.images), chained=False, totals={batch.name: batch.count})
+    prepared.transfers.extend(images_named(image_choices(intake.images, batch.folders[0])) + files_at(urls))
+    return prepared
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> Plan:

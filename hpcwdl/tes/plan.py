@@ -14,6 +14,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.resources import read_resources
 from hpcwdl.tes.template import labels_file, read_batch, rows_file, substitute, template_of, variables_of
+from hpcwdl.tes.url_inputs import BatchUrls
 
 Needs = tuple[Request, int, tuple[tuple[str, ...], ...]]  # the request, the retries and the images
 _DELIVERED = "outputs"
@@ -49,6 +50,7 @@ class BatchPlan:
             self._batch.form != "task" and any(variables_used(_needed_fields(self._batch.template)))
         )
         self._output_name = f"{self._batch.name}.{_DELIVERED}"
+        self._urls = BatchUrls(self._batch)
         self._latest: tuple[Json, Needs] | None = None
 
     def take(self, limit: int) -> list[Shard]:
@@ -81,6 +83,7 @@ class BatchPlan:
             request=request,
             images=images,
             max_retries=retries,
+            downloads=(urls,) if (urls := self._urls.of(index, row)) else (),
             label=self._labels[index] if self._labels else "",
         )
 

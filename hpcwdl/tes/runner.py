@@ -18,11 +18,12 @@ from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.refusals import Logs
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.tes.description import Describer, fetched_url
+from hpcwdl.tes.description import Describer
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_of, written_variables
 from hpcwdl.tes.staging import Stage, is_device
 from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
+from hpcwdl.tes.url_inputs import fetched_url
 from hpcwdl.tes.uses import Uses
 from hpcwdl.transfer.urls import is_url
 

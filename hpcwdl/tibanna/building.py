@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,7 +22,9 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.destinations import Destinations, normal_destination
 from hpcwdl.tes.forms import run_name
 from hpcwdl.tes.places import join
+from hpcwdl.tes.plan import image_choices
 from hpcwdl.tes.task import Executor, Input, Logbook, Task
+from hpcwdl.tes.url_inputs import sources_of
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycles
 from hpcwdl.tibanna.description import FieldError, as_list, public_record
@@ -31,6 +34,7 @@ from hpcwdl.tibanna.reading import Draft, reporting
 from hpcwdl.tibanna.sizing import disks, disks_for_inputs, read_disk
 from hpcwdl.tibanna.sources import Workflow
 from hpcwdl.tibanna.targets import path_outputs
+from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.transfer.urls import TransferError, is_url
 
 
@@ -103,7 +107,19 @@ class Builder:
                 *(path for one in workflows for path in one.imported),
                 *(workflow.place(name) for workflow in self._copies for name in workflow.names),
             ],
+            transfers=list(dict.fromkeys(self._transfers(workflows))),
         )
+
+    def _transfers(self, workflows: list[Prepared]) -> Iterator[Transfer]:
+        """What a job depends on may be what makes its inputs, so those are not fetched ahead."""
+        jobs = self._jobs.jobs
+        for job in (job for job in jobs if job.task):
+            assert job.task
+            yield from images_named(image_choices(job.task.images(), self._jobs.folder))
+            yield from files_at(() if job.after_jobs or job.after_runs else sources_of(job.task.inputs))
+        for numbers, workflow in zip(self._jobs.groups, workflows, strict=True):
+            waits = jobs[numbers[0]].after_jobs or jobs[numbers[0]].after_runs
+            yield from (each for each in workflow.transfers if each.kind == "image" or not waits)
 
     def _names(self) -> dict[str, list[int]]:
         names = defaultdict(list)

@@ -11,11 +11,14 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.tes.plan import image_choices
+from hpcwdl.tes.url_inputs import sources_of
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.building import Builder, common_name
+from hpcwdl.tibanna.dependencies import dependency_names
 from hpcwdl.tibanna.plan import JobsPlan
 from hpcwdl.tibanna.reading import is_description, read_drafts, reporting
 from hpcwdl.tibanna.sources import Workflow
+from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.transfer.urls import is_url
 
 
@@ -41,11 +44,14 @@ def template(file: Path, task: str | None) -> Json:
     raise BadInput(f"{file}: a Tibanna job description holds its own inputs, so it has no template")
 
 
-def images(submission: Submission, site: Site) -> list[tuple[str, ...]]:
+def transfers(submission: Submission, site: Site) -> list[Transfer]:
     drafts = read_drafts(submission, site, lambda _: None)
-    found = list(image_choices(filter(None, (draft.description.args.container_image for draft in drafts))))
+    named = filter(None, (draft.description.args.container_image for draft in drafts))
+    found = images_named(image_choices(named))
     for workflow, label in {draft.workflow: draft.label for draft in drafts}.items():
-        found += _workflow_images(workflow, label, site) if workflow else []
+        found += _workflow_transfers(workflow, label, site) if workflow else []
+    for draft in (draft for draft in drafts if not dependency_names(draft.description)):
+        found += files_at(sources_of(list(draft.layout.inputs.values())))
     return list(dict.fromkeys(found))
 
 
@@ -57,7 +63,7 @@ def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles |
     return JobsPlan(run, saved, seen)
 
 
-def _workflow_images(workflow: Workflow, label: str, site: Site) -> list[tuple[str, ...]]:
+def _workflow_transfers(workflow: Workflow, label: str, site: Site) -> list[Transfer]:
     """Reads the workflow's documents, and so raises BadInput for a broken one."""
     problems, found = Problems(), []
     with tempfile.TemporaryDirectory() as copies, reporting(problems, label):
@@ -65,10 +71,10 @@ def _workflow_images(workflow: Workflow, label: str, site: Site) -> list[tuple[s
         if folder == copies:
             workflow.copy_to(copies)
         if workflow.language == "cwl":
-            found = list(image_choices(cwl.images_in(cwl.read_documents(folder, workflow.names))))
+            found = images_named(image_choices(cwl.images_in(cwl.read_documents(folder, workflow.names))))
         elif workflow.language == "wdl":
             from hpcwdl.wdl import frontend as wdl
 
-            found = wdl.images(Submission([Path(folder, workflow.names[0])]), site)
+            found = wdl.transfers(Submission([Path(folder, workflow.names[0])]), site)
     problems.raise_any()
     return found

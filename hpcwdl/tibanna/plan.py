@@ -10,17 +10,19 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.errors import ErrorType, HpcwdlError
+from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.json_values import leaves_of
-from hpcwdl.model import CustomError, Failure, Json, Request, Shard
+from hpcwdl.model import FETCH_CALL, CustomError, Failure, Json, Request, Shard, Source
 from hpcwdl.store.folder import RunFolder, shard_name
-from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest, stow, unstow
 from hpcwdl.tes.plan import image_choices
-from hpcwdl.tes.task import Logbook, Task
+from hpcwdl.tes.task import Input, Logbook, Task
+from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of
 from hpcwdl.tibanna.job import Instance, group_folder, read_jobs
 from hpcwdl.tibanna.sizing import disks_for_inputs
 from hpcwdl.tibanna.targets import Result, named_outputs
+from hpcwdl.transfer.fetch import copy_of
 from hpcwdl.transfer.urls import TransferError
 from hpcwdl.units import GIB
 
@@ -49,7 +51,8 @@ class JobsPlan:
     """A `Plan` for the Tibanna jobs of one run."""
 
     def __init__(self, run: RunFolder, saved: bytes | None, seen: SeenFiles | None) -> None:
-        self._seen = seen
+        self._seen = seen or SeenFiles(run)
+        self._unsized: dict[Source, list[int]] = defaultdict(list)  # jobs, by an input that is being fetched
         self._run = run
         self._all = read_jobs(run)
         self._jobs = self._all.jobs
@@ -70,6 +73,9 @@ class JobsPlan:
     def take(self, limit: int) -> list[Shard]:
         for folder in [folder for folder in self._held if self._has_succeeded(folder)]:
             self._candidates += self._held.pop(folder)
+        for source in self._unsized.keys() - self._seen.awaited:
+            self._candidates += self._unsized.pop(source)
+        self._stirred |= {group: None for group, plan in self._workflows.items() if plan.awaits_files}
         shards: list[Shard] = []
         while len(shards) < limit:
             if self._ready:
@@ -143,14 +149,15 @@ class JobsPlan:
         yield from _paths(list(self._state.delivered.values()))
 
     def custom_errors(self, shard: Shard) -> Iterable[CustomError]:
-        return self._jobs[self._number(shard.key)].custom_errors
+        return () if shard.call == FETCH_CALL else self._jobs[self._number(shard.key)].custom_errors
 
     def stopped(self, read_error: Callable[[], Json]) -> None:
         """Send the logs of the jobs that did not succeed, but for those whose runner said it all."""
         error = read_error()
         failures: dict[int, dict[str, Json]] = defaultdict(dict)
         for key, entry in error["tasks"].items():
-            failures[self._number(key)][key] = entry
+            if entry["name"] != FETCH_CALL:
+                failures[self._number(key)][key] = entry
         unlogged = [
             number
             for number, job in enumerate(self._jobs)
@@ -197,6 +204,14 @@ class JobsPlan:
         if awaited := next((folder for folder in job.after_runs if not self._has_succeeded(folder)), None):
             self._held[awaited].append(number)
             return
+        try:
+            with suppress(TransferError):
+                self._copies_to_measure(number)
+        except NotFetched as missing:
+            self._unsized[missing.source].append(number)
+            return
+        except ShardError:
+            pass  # its first shard needs the same files, and fails for it
         self._state.started.add(number)
         if job.instance and job.task:
             self._ready.append(self._shard(number, STAGE, job.task, replace(job.logbook, closes=False)))
@@ -212,11 +227,21 @@ class JobsPlan:
         job = self._jobs[number]
         if rule := job.disk_rule:
             try:
-                disks = disks_for_inputs(rule.factor, rule.as_is, rule.inputs)
+                disks = disks_for_inputs(rule.factor, rule.as_is, self._copies_to_measure(number))
                 job.request, job.disk_rule = replace(job.request, disks=disks), None
-            except TransferError as error:
+            except (TransferError, ShardError) as error:
                 shard.problem = shard.problem or Failure(ErrorType.INPUT, str(error))
         return job.request
+
+    def _copies_to_measure(self, number: int) -> list[Input]:
+        """The inputs that decide its disk, so that no server is asked. Raises as `SeenFiles.require`."""
+        inputs = rule.inputs if (rule := self._jobs[number].disk_rule) else []
+        copies = {(url, by): copy_of(url, self._run.downloads, by) for url, by in sources_of(inputs)}
+        self._seen.require(copies)
+        return [
+            Input(entry.path, copies[fetched_url(entry), entry.profile]) if is_fetched(entry) else entry
+            for entry in inputs
+        ]
 
     def _shard(self, number: int, step: str, task: Task, book: Logbook) -> Shard:
         suffix = f".{step}" if step else ""
@@ -229,6 +254,7 @@ class JobsPlan:
             index=(number,) if len(self._jobs) > 1 else (),
             inputs={"jobid": self._jobs[number].jobid},
             request=_TRANSFER,
+            downloads=(stow(self._run, urls),) if (urls := sources_of(task.inputs)) else (),
             images=image_choices(task.images(), self._all.folder),
             details={"task": stow(self._run, msgspec.to_builtins(replace(task, logbook=book)))}
             | self._awaited(number),

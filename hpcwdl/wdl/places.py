@@ -4,35 +4,17 @@ import os
 import time
 
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.model import Json
 from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles, disk_size, gone_around, read_text
 from hpcwdl.store.values import digest
-from hpcwdl.transfer.urls import TransferError, is_url, local_path
-from hpcwdl.wdl.coercion import converter
+from hpcwdl.transfer.urls import TransferError, is_remote, is_url, local_path
 from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import paths_in
 from hpcwdl.wdl.language.versions import BEFORE_1_2
 from hpcwdl.wdl.program import Formula
+from hpcwdl.wdl.url_inputs import UrlInputs
 
 _PATIENCE_SECONDS = 10  # in all, for one plan
-
-
-def download(url: str, run: RunFolder) -> str:
-    from hpcwdl.transfer.fetch import fetch
-
-    try:
-        return str(fetch(url, run.downloads))
-    except TransferError as error:
-        raise ShardError(ErrorType.INPUT, str(error)) from None
-
-
-def fetch_within(value: Json, wdl_type: Type.Base, run: RunFolder) -> Json:
-    """The value with local copies in place of its URLs."""
-    if not any(map(is_url, paths_in(value, wdl_type))):
-        return value
-    return converter(wdl_type, lambda path, _: download(path, run) if is_url(path) else path)(value)
 
 
 class BasePlace:
@@ -51,7 +33,16 @@ class BasePlace:
         return os.path.normpath(os.path.join(self.formula.folder, path))
 
     def readable(self, path: str) -> str:
-        return download(path, self.run) if is_url(path) else self.locate(path)
+        return self.copy_of(path) if is_remote(path) else self.locate(path)
+
+    def copy_of(self, url: str) -> str:
+        """A shard fetches for itself only what its own expressions come up with."""
+        from hpcwdl.transfer.fetch import fetch
+
+        try:
+            return fetch(url, self.run.downloads)
+        except TransferError as error:
+            raise ShardError(ErrorType.INPUT, str(error)) from None
 
     def text(self, path: str) -> str:
         return read_text(self.readable(path))
@@ -83,13 +74,23 @@ class PlanPlace(BasePlace):
     A relative path is sought where the run was submitted, then beside its document, then left as it is.
     """
 
-    def __init__(self, run: RunFolder, base: str, seen: SeenFiles) -> None:
+    def __init__(self, run: RunFolder, base: str, seen: SeenFiles, urls: UrlInputs | None = None) -> None:
         super().__init__(run, run.written)
         self.base = base
         self._seen = seen
+        self._urls = urls or UrlInputs(run, seen)
         self._patience = _PATIENCE_SECONDS
 
+    def copy_of(self, url: str) -> str:
+        self._urls.require([url])
+        return self._urls.copy_of(url)
+
+    def write(self, content: bytes, suffix: str) -> str:
+        self._urls.require_mentioned(os.fsdecode(content))  # whatever takes the file may open those
+        return super().write(content, suffix)
+
     def readable(self, path: str) -> str:
+        self._urls.require_mentioned(path)
         path = super().readable(path)
         if any(gone_around(path, self._seen.gone)):
             return path

@@ -134,3 +134,25 @@ def test_find_runtime(tmp_path):
         assert find_runtime(None, env) == str(tmp_path / name)
     assert find_runtime("singularity", env) == find_runtime(f"{tmp_path}/singularity", {}) is not None
     assert find_runtime("podman", env) is None
+
+
+def test_a_tag_is_pulled_anew_on_request_with_layers_in_the_users_cache(registry, tmp_path):
+    settings = Containers(cache=str(tmp_path / "images"), pull_options=["--no-https"])
+    env = os.environ | {"APPTAINER_CACHEDIR": str(tmp_path / "layers")}
+    contents = []
+    for version, refresh in ((1, False), (2, False), (2, True)):
+        name, _ = registry.push("moving:latest", env=[f"TOOL_VERSION={version}"])
+        image = ImageStore(settings, env, print, refresh=refresh).obtain((name,))
+        contents.append(b"TOOL_VERSION=2" in Path(image.path).read_bytes())
+    assert contents == [False, False, True]
+    assert list(tmp_path.glob("layers/cache/blob/blobs/sha256/*"))
+    assert os.listdir(tmp_path / "images") == [Path(image.path).name]
+
+
+def test_finding_an_image_never_pulls(store, tmp_path):
+    (image := tmp_path / "t.sif").touch()
+    images = store(offline=False, runtime="/missing")
+    assert images.find(("/missing.sif", str(image))).path == str(image)
+    assert images.find(("127.0.0.1:1/tool:1", str(image))) is None
+    with pytest.raises(ShardError, match="does not exist"):
+        images.find(("/missing.sif",))

@@ -1,0 +1,105 @@
+"""Lists of transfers as shards, which are queued, retried and cancelled like any other."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from hpcwdl.engine.context import Context
+from hpcwdl.errors import ErrorType
+from hpcwdl.model import FETCH_CALL, Failure, Request, Shard
+from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.site.placement import Placer
+from hpcwdl.site.settings import Helper, PartitionSettings
+from hpcwdl.store.folder import shard_name
+from hpcwdl.store.queue import Ticket
+from hpcwdl.store.transaction import Transaction
+from hpcwdl.transfer.lists import FAULT, Transfer, TransferFolder
+
+_FEWEST_FILES = 32  # of a list, before there is a second
+_RETRIES = 20  # each goes on where the last ran out of time
+
+
+class FetchJobs:
+    """Queues the shards that fetch, and tells what became of them. No plan knows of these shards."""
+
+    def __init__(self, context: Context, transaction: Transaction) -> None:
+        self._context, self._transaction, self._state = context, transaction, transaction.state
+        self._folder = TransferFolder(context.run)
+        self.partitions: dict[Transfer, str] = {}  # of a shard that needs each image
+
+    @property
+    def count(self) -> int:
+        """How many the run has had."""
+        state, count = self._state, 0
+        records = state.open, state.successes, state.failed, state.repairs.redo
+        while FETCH_CALL in state.calls and any(_key(count) in keys for keys in records):
+            count += 1
+        return count
+
+    def queue(self, transfers: list[Transfer]) -> dict[str, list[Transfer]]:
+        """Gives each new shard's list, by its key. Raises ShardError if they have nowhere to run."""
+        lists, epoch = {}, self._state.epoch
+        placed = [(each, request, self.place(request)) for each, request in self._divide(transfers)]
+        for number, (each, request, placement) in enumerate(placed, self.count if placed else 0):
+            shard = Shard(_key(number), FETCH_CALL, FETCH_CALL, "fetcher", "list", (number,), request=request)
+            shard.max_retries, shard.details = _RETRIES, {"list": self._file(shard.key), "epoch": epoch}
+            self._folder.write_list(self._file(shard.key), each, epoch)
+            self._transaction.enqueue(Ticket(shard, "", shard_name(FETCH_CALL, shard.index, 0)), placement)
+            lists[shard.key] = each
+        self._transaction.commit()
+        return lists
+
+    def place(self, request: Request) -> Placement:
+        """As a helper job is placed: --partition is for the tasks. Raises ShardError."""
+        site, own = self._context.site, self._context.site.transfers
+        where = request.partition, request.account, request.qos
+        helper = Helper(True, *where, request.memory or own.memory, request.time or own.time)
+        return Placer(replace(site, helper=helper), self._context.cluster).place_helper()
+
+    def lists(self) -> dict[str, str]:
+        """The file of each list that is under way or whose job has failed, by its shard's key."""
+        files = {}
+        for key in map(_key, range(self.count)):
+            if key in self._state.open:
+                files[key] = self._transaction.reader.ticket(*self._state.open[key]).shard.details["list"]
+            elif self.failure(key):
+                files[key] = self._file(key)
+        return files
+
+    def has_ended(self, key: str) -> bool:
+        if key not in self._state.open:
+            self._folder.remove_beat(self._file(key))
+        return key not in self._state.open
+
+    def failure(self, key: str) -> Failure | None:
+        if failed := self._state.failed.get(key):
+            return failed.failure
+        fault = key in self._state.successes and self._state.successes[key].outputs.get(FAULT)
+        return Failure(ErrorType.INPUT, fault) if fault else None
+
+    def _divide(self, transfers: list[Transfer]) -> Iterator[tuple[list[Transfer], Request]]:
+        site, own = self._context.site, self._context.site.transfers
+        request = Request(
+            cpu=1,
+            memory=own.memory,
+            time=own.time,
+            partition=own.partition or site.helper.partition,
+            account=own.account or site.helper.account,
+            qos=own.qos or site.helper.qos,
+        )
+        files = [each for each in transfers if each.kind != "image"]
+        count = min(own.jobs, -(-len(files) // _FEWEST_FILES))
+        yield from ((files[first::count], request) for first in range(count))
+        for image in (each for each in transfers if each.kind == "image"):
+            # A partition with settings of its own may be the only one that has Apptainer.
+            its = site.partitions.get(partition := self.partitions.get(image, ""), PartitionSettings())
+            follows = not own.partition and (its.container_runtime or its.setup or its.modules)
+            yield [image], replace(request, partition=partition) if follows else request
+
+    def _file(self, key: str) -> str:
+        """A resubmission forgets the failures before it."""
+        return f"{key}-{self._state.epoch}"
+
+
+def _key(number: int) -> str:
+    return f"{FETCH_CALL}[{number}]"

@@ -1,0 +1,91 @@
+"""The fetcher: a process that works through one list of a run's transfers."""
+
+import gc
+import os
+import signal
+import sys
+import time
+
+from msgspec.structs import replace
+
+from hpcwdl import boot, liveness, log, timing
+from hpcwdl.containers.images import ImageStore
+from hpcwdl.fetcher.work import Work, download_cache
+from hpcwdl.site.placement import node_settings
+from hpcwdl.site.settings import Site
+from hpcwdl.store.files import read_record
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.transfer import fetch, once
+from hpcwdl.transfer.lists import Beat, Outcome, Transfer, TransferFolder
+from hpcwdl.transfer.remote import Remote
+from hpcwdl.transfer.resume import Meter
+
+_ON_THE_SUBMITTING_HOST = "-"
+
+
+def command(run: RunFolder, name: str, epoch: int, partition: str | None = None) -> list[str]:
+    """`partition` is that of its job, if it has one."""
+    where = _ON_THE_SUBMITTING_HOST if partition is None else partition
+    return boot.command("hpcwdl.fetcher.main", run.path, name, str(epoch), where)
+
+
+def main(run_path: str, name: str, epoch: str, partition: str) -> int:
+    gc.enable()
+    return _Fetcher(RunFolder(run_path), name, int(epoch), partition).serve()
+
+
+class _Fetcher:
+    """Reports through the run's folder, so it does not matter who started it or whether that one lives."""
+
+    def __init__(self, run: RunFolder, name: str, epoch: int, partition: str) -> None:
+        self._run, self._name, self._epoch = run, name, epoch
+        self._in_job = partition != _ON_THE_SUBMITTING_HOST
+        self._folder, self._process = TransferFolder(run), liveness.own_name()
+        self._site = site = read_record(run.settings, Site)
+        runtime = node_settings(site, partition).runtime if self._in_job else site.containers.runtime
+        self._images = ImageStore(replace(site.containers, runtime=runtime), os.environ, _say)
+        self._signal = 0
+
+    def serve(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda received, _: setattr(self, "_signal", received))
+        transfers, at_once = self._folder.read_list(self._name), self._site.transfers.at_once
+        work = Work(transfers, at_once, self._fetch_file, self._images, self._report)
+        pause, beaten = timing.FETCHER_BEAT_IN_JOB if self._in_job else timing.FETCHER_BEAT, 0.0
+        try:
+            while not (work.has_ended(timing.FETCHER_NAP) or self._signal):
+                if not beaten or time.monotonic() - beaten >= pause:
+                    if self._is_unneeded():
+                        break
+                    beat = Beat(self._process, time.time(), work.fetching())
+                    with log.tolerating("show progress", OSError):
+                        self._folder.write_beat(self._name, beat, first=not beaten)
+                    beaten = time.monotonic()
+        finally:
+            work.stop()
+            once.release_all()
+            self._folder.remove_beat(self._name)
+        return self._signal and 128 + self._signal
+
+    def _is_unneeded(self) -> bool:
+        ends = self._folder.unneeded(self._epoch), self._run.outputs, self._run.error
+        return any(map(os.path.exists, ends)) or not os.path.exists(self._run.info)
+
+    def _fetch_file(self, transfer: Transfer, remote: Remote, meter: Meter) -> None:
+        action = fetch.learn_version if transfer.kind == "version" else fetch.download
+        with log.writing(self._run.log, "fetcher"):
+            log.allow()
+            action(remote, self._run.downloads, meter, download_cache(self._site))
+
+    def _report(self, transfer: Transfer, outcome: Outcome) -> None:
+        if outcome.failure and transfer.kind == "image":
+            time.sleep(timing.TERM_FOLLOWS_CONT)  # the signal that ended the pull may be on its way to us
+        if not (outcome.failure and self._signal):
+            _say(outcome.failure or f"fetched {transfer.shown}")
+            self._folder.add_outcome(replace(outcome, final=outcome.final or self._in_job), self._epoch)
+
+
+def _say(message: str) -> None:
+    with log.tolerating("write to the fetcher's log", OSError):
+        print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)
