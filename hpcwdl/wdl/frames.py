@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec import Struct, field
 
-from hpcwdl.model import Json
+from hpcwdl.model import Json, Source
 from hpcwdl.wdl.graph import Slot
 
 Index = tuple[int, ...]
@@ -47,6 +47,7 @@ class State(Struct):
     running: dict[str, tuple[Frame, int]] = {}
     expansions: dict[tuple[int, Index], Expansion] = {}
     opened: list[Expansion] = []  # those with items left to make, the newest last
+    parked: dict[Source, list[tuple[Frame, int]]] = {}  # the steps that wait for each download
     rows_offset: int = 0
     finished: list[tuple[int, dict[str, Json]]] = []
     faults: list[str] = []

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from hpcwdl.containers.references import anchored
 from hpcwdl.errors import BadInput, ShardError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.model import Json
@@ -15,14 +16,15 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publishing
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
+from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.wdl.graph import Graph, Invoke
 from hpcwdl.wdl.inputs import InputReader
 from hpcwdl.wdl.parameters import Parameters
-from hpcwdl.wdl.places import fetch_within
 from hpcwdl.wdl.plan import WorkflowPlan
 from hpcwdl.wdl.preview import Preview
 from hpcwdl.wdl.program import Program
 from hpcwdl.wdl.stored import Copy, Manifest
+from hpcwdl.wdl.url_inputs import UrlInputs, urls_in
 
 if TYPE_CHECKING:
     from hpcwdl.wdl.loading import Loader
@@ -43,16 +45,21 @@ def template(file: Path, task: str | None) -> Json:
     return Parameters(_loader().load(file).target(task)).template()
 
 
-def images(submission: Submission, site: Site) -> list[tuple[str, ...]]:
+def transfers(submission: Submission, site: Site) -> list[Transfer]:
     program = _loader().load(submission.files[0])
     several = not program.workflow and submission.task is None and len(program.tasks) != 1
     found = []
     for target in program.all_tasks.values() if several else [program.target(submission.task)]:
         reader = InputReader(Parameters(target), check_files=False)
         common = reader.common(submission)
+        urls, columns = _urls_among(common, reader.parameters), list[str]()
+        if submission.rows:
+            columns, rows = reader.rows(submission.rows, RowLabels(None), lambda _: None)
+            urls += [url for row in rows for url in _urls_among(row, reader.parameters)]
         reader.problems.raise_any()
-        unknown = [name for name in reader.parameters.required() if name not in common]
-        found += Preview(Graph(target, common, unknown), common, os.getcwd()).images()
+        unknown = {*columns, *(name for name in reader.parameters.required() if name not in common)}
+        preview = Preview(Graph(target, common, unknown), common, os.getcwd())
+        found += _transfers(preview, urls, os.getcwd())
     return list(dict.fromkeys(found))
 
 
@@ -82,8 +89,10 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     else:
         reader.require(reader.mentioned)
     reader.problems.raise_any()
-    _fetch(common, reader, run)
-    return _store(copy, manifest, program, loader.texts, common)
+    if urls := _localise(common, reader, run):
+        manifest.has_urls = True
+        copy.write_urls(urls)
+    return _store(copy, manifest, program, loader.texts, common, urls.values())
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> WorkflowPlan:
@@ -119,7 +128,7 @@ def prepare_instances(
     reader.problems.raise_any()
     columns = list(dict.fromkeys(name for row in rows for name in row))
     manifest = Manifest(loader.sources, task, os.getcwd(), columns, _store_rows(copy, rows), names, True)
-    return _store(copy, manifest, program, loader.texts, {})
+    return _store(copy, manifest, program, loader.texts, {}, ())
 
 
 def open_instances(
@@ -145,18 +154,47 @@ def _store_rows(copy: Copy, rows: Iterable[dict[str, Json]]) -> int:
     return count
 
 
-def _fetch(common: dict[str, Json], reader: InputReader, run: RunFolder) -> None:
-    for name in common.keys() & reader.parameters.inputs.keys():
+def _localise(common: dict[str, Json], reader: InputReader, run: RunFolder) -> dict[str, str]:
+    """Put the path of its copy in the place of each URL. Gives the URLs by those paths."""
+    inputs, found = UrlInputs(run, SeenFiles(run)), dict[str, str]()
+    for name in (name for name in common if name in reader.parameters.inputs):
         try:
-            common[name] = fetch_within(common[name], reader.parameters.inputs[name].type, run)
+            common[name], urls = inputs.localise(common[name], reader.parameters.inputs[name].type)
+            found |= {inputs.copy_of(url): url for url in urls}
         except ShardError as error:
             reader.problems.add(f"input {name}: {error}")
     reader.problems.raise_any()
+    return found
+
+
+def _urls_among(values: dict[str, Json], parameters: Parameters) -> list[str]:
+    inputs = parameters.inputs
+    return [
+        url for name, value in values.items() if name in inputs for url in urls_in(value, inputs[name].type)
+    ]
+
+
+def _urls_of_rows(copy: Copy, parameters: Parameters) -> Iterable[str]:
+    with open(copy.rows, "rb") as rows:
+        for line in (line for line in rows if b"://" in line):
+            yield from _urls_among(msgspec.json.decode(line), parameters)
+
+
+def _transfers(preview: Preview, given: Iterable[str], base: str) -> list[Transfer]:
+    files = files_at((url, None) for url in dict.fromkeys([*preview.urls(), *given]))
+    return images_named(anchored(tuple(preview.images()), base)) + files
 
 
 def _store(
-    copy: Copy, manifest: Manifest, program: Program, texts: list[str], common: dict[str, Json]
+    copy: Copy,
+    manifest: Manifest,
+    program: Program,
+    texts: list[str],
+    common: dict[str, Json],
+    urls: Iterable[str],
 ) -> Prepared:
+    if manifest.rows:
+        urls = [*urls, *_urls_of_rows(copy, Parameters(program.target(manifest.task)))]
     graph = Graph(program.target(manifest.task), common, None if manifest.rows is None else manifest.columns)
     calls = [step for step in graph.steps if isinstance(step, Invoke)]
     copy.write(manifest, texts, common)
@@ -174,4 +212,5 @@ def _store(
         totals=preview.totals() if named_as_usual else {},
         foreseen=list(preview.foreseen()),
         imported=[f"{each.folder}/{os.path.basename(each.name)}" for each in manifest.sources if each.folder],
+        transfers=_transfers(preview, urls, manifest.base),
     )

@@ -9,19 +9,21 @@ import msgspec
 
 from hpcwdl.errors import PROBLEMS_SHOWN, ShardError
 from hpcwdl.model import CustomError, Failure, Json, Shard
-from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.frames import Expansion, Frame, Index, State
 from hpcwdl.wdl.gathered import origin_of, parallel_arrays, scatter_labels
 from hpcwdl.wdl.graph import Block, Bound, Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language.types import paths_in
-from hpcwdl.wdl.places import PlanPlace, fetch_within
+from hpcwdl.wdl.places import PlanPlace
 from hpcwdl.wdl.shards import ShardMaker
 from hpcwdl.wdl.so_far import OutputsSoFar
 from hpcwdl.wdl.stored import Copy
+from hpcwdl.wdl.url_inputs import UrlInputs
 
 ABSENT = ...  # in the slot of a column that a row leaves empty
+_MOST_AWAITED = 2000  # downloads; further items wait, as they do behind the engine's window of shards
 
 
 class WorkflowPlan:
@@ -33,8 +35,9 @@ class WorkflowPlan:
         self._target = copy.program().target(manifest.task)
         self._common = copy.inputs()
         self._graph = Graph(self._target, self._common, None if manifest.rows is None else manifest.columns)
-        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen))
-        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base, seen)
+        self._seen, self._urls = seen, UrlInputs(copy.run, seen, copy.urls() if manifest.has_urls else {})
+        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen, self._urls))
+        self._maker = ShardMaker(copy.run, self._evaluator, manifest.base, seen, self._urls)
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
         self._row_labels = cache(lambda: copy.labels() if manifest.labelled else [])
@@ -49,17 +52,23 @@ class WorkflowPlan:
 
     def take(self, limit: int) -> list[Shard]:
         state, steps = self._state, self._graph.steps
+        for source in [source for source in state.parked if source not in self._seen.awaited]:
+            state.ready += state.parked.pop(source)
         shards: list[Shard] = []
         while len(shards) < limit:
             if state.ready:
                 frame, number = state.ready.popleft()
                 if shard := self._perform(frame, steps[number]):
                     shards.append(shard)
-            elif state.opened:
+            elif state.opened and len(state.parked) < _MOST_AWAITED:
                 self._make_item(state.opened[-1])
             else:
                 break
         return shards
+
+    @property
+    def awaits_files(self) -> bool:
+        return bool(self._state.parked)
 
     def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         frame, number = self._state.running.pop(key)
@@ -199,6 +208,8 @@ class WorkflowPlan:
                 self._end(frame, step, [self._compute(frame, step)])
             elif isinstance(step, Scatter):
                 self._expand(frame, step)
+        except NotFetched as missing:
+            self._state.parked.setdefault(missing.source, []).append((frame, step.number))
         except ShardError as error:
             if len(self._state.faults) < PROBLEMS_SHOWN:
                 item = "".join(f"[{number}]" for number in frame.index)
@@ -224,7 +235,10 @@ class WorkflowPlan:
         value = ABSENT if step.source is None else self._holder(frame, step.source)[step.source]
         if value is ABSENT or (value is None and not step.optional):
             value = step.bound and self._evaluate(frame, step.bound, step.name)
-        return value if step.result is None else fetch_within(value, step.result, self._copy.run)
+        if step.result is not None:
+            value, urls = self._urls.localise(value, step.result)
+            self._urls.require(urls)
+        return value
 
     def _digest(self, frame: Frame, slots: list[Slot]) -> str:
         return digest(msgspec.json.encode([self._holder(frame, slot)[slot] for slot in slots]))
@@ -318,7 +332,10 @@ class WorkflowPlan:
                 self._maker.complete(shard, task, inputs, self._given(frame, step.overrides))
         except ShardError as error:
             errors.append(error)
-        if errors:
+        if errors and all(isinstance(error, NotFetched) for error in errors):
+            del self._state.running[shard.key]
+            raise errors[-1]
+        if errors := [error for error in errors if not isinstance(error, NotFetched)]:
             shard.problem = Failure(errors[0].error_type, str(errors[0]))
         if step.after:
             shard.details["after"] = self._digest(frame, step.after)

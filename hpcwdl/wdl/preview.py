@@ -16,9 +16,10 @@ from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.gathered import parallel_arrays, scatter_labels
 from hpcwdl.wdl.graph import Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import members_of
+from hpcwdl.wdl.language.types import holds_paths, members_of
 from hpcwdl.wdl.places import PlanPlace
-from hpcwdl.wdl.program import Formula
+from hpcwdl.wdl.program import Declaration, Formula
+from hpcwdl.wdl.url_inputs import urls_in
 
 # Leaving one of these out cannot make a request look impossible that is not.
 _SAFE_TO_OMIT = {
@@ -63,6 +64,24 @@ class Preview:
     def images(self) -> list[tuple[str, ...]]:
         found = [needs.images for step in self._calls if (needs := self._needs(step)[0])]
         return list(dict.fromkeys(names for images in found for names in images))
+
+    def urls(self) -> list[str]:
+        """Those in the calls' inputs, in their tasks' declarations, and in what they are scattered over."""
+        bounds = {scatter.bound: None for step in self._calls for scatter in step.block.path}
+        typed = [
+            (value, bound.formula.type)
+            for bound in bounds
+            if bound and holds_paths(bound.formula.type)
+            for value in self._evaluate(bound.formula, self._values(bound.slots))
+        ]
+        for step in self._calls:
+            task = step.task
+            files = [
+                d for d in task.declarations if d in task.for_paths or (d.is_input and holds_paths(d.type))
+            ]
+            known = self._declared(step, files)
+            typed += [(known[each.name], each.type) for each in files if each.name in known]
+        return [url for value, wdl_type in typed for url in urls_in(value, wdl_type)]
 
     def uses_images(self) -> bool:
         for step in self._calls:
@@ -141,15 +160,14 @@ class Preview:
                 return [self._evaluator.evaluate(formula, values, "")]
         return []
 
-    def _needs(self, step: Invoke) -> tuple[Needs | None, set[str]]:
-        """What a call asks for, and the attributes that had to be left out of that."""
-        task = step.task
+    def _declared(self, step: Invoke, declarations: list[Declaration]) -> dict[str, Json]:
+        """The values of those of a task's declarations that can be told."""
         values = self._values(step.given)
-        for name in step.inputs.keys() & {declaration.name for declaration in task.for_runtime}:
+        for name in step.inputs.keys() & {declaration.name for declaration in declarations}:
             bound = step.inputs[name]
             for value in self._evaluate(bound.formula, self._values(bound.slots)):
                 values[name] = value
-        for declaration in task.for_runtime:
+        for declaration in declarations:
             name = declaration.name
             if name in values and values[name] is None and not declaration.type.optional:
                 del values[name]
@@ -157,6 +175,12 @@ class Preview:
                 continue
             for value in self._evaluate(declaration.formula, values) if declaration.formula else [None]:
                 values[name] = value
+        return values
+
+    def _needs(self, step: Invoke) -> tuple[Needs | None, set[str]]:
+        """What a call asks for, and the attributes that had to be left out of that."""
+        task = step.task
+        values = self._declared(step, task.for_runtime)
         runtime, hints = (
             {name: value for name, formula in formulas.items() for value in self._evaluate(formula, values)}
             for formulas in (task.runtime, task.hints)

@@ -8,11 +8,11 @@ from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import INLINE_BYTES, stow
-from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.places import PrivatePlace, fetch_within
+from hpcwdl.wdl.places import PrivatePlace
 from hpcwdl.wdl.program import Declaration, Task
+from hpcwdl.wdl.url_inputs import UrlInputs
 
 _REMEMBERED = 256
 _UNSET = object()
@@ -21,14 +21,17 @@ _UNSET = object()
 class ShardMaker:
     """Fills in a shard's inputs, request and images from the values of one call."""
 
-    def __init__(self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles) -> None:
+    def __init__(
+        self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles, urls: UrlInputs
+    ) -> None:
         self.run = run
         self.base = base
         self.evaluator = evaluator
-        self._private = Evaluator(PrivatePlace(run, "", seen))
+        self._private = Evaluator(PrivatePlace(run, "", seen, urls))
+        self._urls = urls
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
-        self._packed: dict[tuple[int, Declaration], tuple[Json, Json]] = {}
+        self._packed: dict[tuple[int, Declaration], tuple[Json, Json, Json]] = {}
         self._deciding = cache(_deciding_inputs)
 
     def pack_inputs(self, shard: Shard, task: Task, inputs: dict[str, Json]) -> None:
@@ -38,18 +41,24 @@ class ShardMaker:
                 if inputs[name] is None and not declaration.type.optional:
                     del inputs[name]  # None asks for the default
                 else:
-                    shard.inputs[name] = self.pack(inputs[name], declaration)
+                    shard.inputs[name] = self.pack(shard, inputs[name], declaration)
 
     def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
         """Add its request, its images and its other files. Raises ShardError."""
         needs, declared = self._settle(task, inputs, overrides)
         shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
         shard.hints, shard.details = needs.hints, dict(needs.details)
+        packed = {
+            d.name: self.pack(shard, declared[d.name], d) for d in task.for_runtime if d.name in declared
+        }
         if task.for_paths:
             values = inputs | declared
             self._declare(task.for_paths, values)
-            files = {d.name: self.pack(values[d.name], d) for d in task.for_paths if d.name not in inputs}
-            shard.details["declared"] = needs.details.get("declared", {}) | files
+            packed |= {
+                d.name: self.pack(shard, values[d.name], d) for d in task.for_paths if d.name not in inputs
+            }
+        if packed or task.for_paths:
+            shard.details["declared"] = packed
 
     def _declare(self, declarations: list[Declaration], values: dict[str, Json]) -> None:
         for declaration in declarations:
@@ -70,12 +79,10 @@ class ShardMaker:
             self._declare(task.for_runtime, values)
             needs = self._interpret(task, values, overrides)
             needs.images = anchored(needs.images, self.base)
-            declared = {d: values[d.name] for d in task.for_runtime if d.name not in inputs}
-            if declared:
-                needs.details["declared"] = {d.name: self.pack(value, d) for d, value in declared.items()}
+            declared = {d.name: values[d.name] for d in task.for_runtime if d.name not in inputs}
             if len(self._needs) >= _REMEMBERED:
                 self._needs.clear()
-            self._needs[key] = needs, {d.name: value for d, value in declared.items()}, deciding
+            self._needs[key] = needs, declared, deciding
         return self._needs[key][:2]
 
     def _interpret(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> Needs:
@@ -92,18 +99,19 @@ class ShardMaker:
         except BadAttribute as error:
             raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
 
-    def pack(self, value: Json, declaration: Declaration) -> Json:
-        """A value as a shard carries it: with its URLs fetched, and stored once if it is large."""
+    def pack(self, shard: Shard, value: Json, declaration: Declaration) -> Json:
+        """A value as a shard carries it: with the paths of its downloads, and stored once if it is large."""
         if isinstance(value, str):
-            if len(value) < INLINE_BYTES:
-                return fetch_within(value, declaration.type, self.run) if is_url(value) else value
+            if len(value) < INLINE_BYTES and "://" not in value and self.run.downloads not in value:
+                return value
         elif not isinstance(value, (list, dict)):
             return value
         key = id(value), declaration
-        entry = self._packed.pop(key, None) or (
-            value,
-            stow(self.run, fetch_within(value, declaration.type, self.run)),
-        )
+        if not (entry := self._packed.pop(key, None)):
+            local, urls = self._urls.localise(value, declaration.type)
+            entry = value, stow(self.run, local), urls and stow(self.run, [(url, None) for url in urls])
+        if entry[2]:
+            shard.downloads += (entry[2],)
         self._packed[key] = entry  # last, as the one most recently used
         if len(self._packed) > _REMEMBERED:
             del self._packed[next(iter(self._packed))]

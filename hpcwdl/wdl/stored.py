@@ -30,6 +30,7 @@ class Manifest(Struct):
     reports_instances: bool = False  # see WorkflowPlan.finished
     label: str | None = None  # what --label names
     labelled: bool = False  # the rows have labels
+    has_urls: bool = False  # some inputs of the whole run are the paths of downloads
 
 
 class Copy:
@@ -42,6 +43,7 @@ class Copy:
         self.rows = f"{self.folder}/rows.jsonl"
         self._manifest = f"{self.folder}/manifest.json"
         self._labels = f"{self.folder}/labels.json"
+        self._urls = f"{self.folder}/urls.json"
         self._inputs = f"{self.folder}/inputs.json"
 
     def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
@@ -62,6 +64,16 @@ class Copy:
 
     def labels(self) -> list[str]:
         return read_record(self._labels, list[str])
+
+    def write_urls(self, urls: dict[str, str]) -> None:
+        os.makedirs(self.folder, exist_ok=True)
+        publish(self._urls, msgspec.json.encode(urls), 0o600)  # they may be signed
+
+    def urls(self) -> dict[str, str]:
+        """By the paths of their copies. Only the run's owner can read them, and only the owner fetches."""
+        with suppress(PermissionError):
+            return read_record(self._urls, dict[str, str])
+        return {}
 
     def program(self) -> Program:
         return self._recall(self.name) or self.remember(self.name, self._parse())  # type: ignore[no-any-return]

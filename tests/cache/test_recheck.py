@@ -286,6 +286,7 @@ def test_a_url_that_format_1_fetched_is_fetched_again_if_the_documents_have_it(r
     runs.put("rows.csv", f"f\n{url}\n")
     runs.submit("run", "w.wdl", *(["--rows", "rows.csv"] if recorded else [f"f={url}"]))
     shutil.rmtree(runs.folder / "run/downloads/.sources")
+    runs.put("run/documents/wdl/urls.json", "{}")
     runs.edit("run/run.json", '"format": 2', '"format": 1')
     web.put("in", "repaired")
     runs.resubmit("run")

@@ -11,10 +11,14 @@ import msgspec
 import pytest
 
 from hpcwdl.attempt import Attempt
-from hpcwdl.errors import BadInput, ShardError
+from hpcwdl.errors import BadInput, ErrorType, ShardError
 from hpcwdl.frontend import Submission
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.values import unstow
+from hpcwdl.transfer.fetch import fetch
+from hpcwdl.transfer.urls import TransferError
 from hpcwdl.wdl import frontend
 from hpcwdl.wdl.runner import Runner
 
@@ -35,8 +39,28 @@ def prepare(file, folder, notify=lambda line: None, **submission):
     return run, frontend.prepare(Submission([Path(file)], **submission), run, None, notify)
 
 
-def open_plan(run, saved=None):
-    return frontend.open_plan(run, None, saved)
+def open_plan(run, saved=None, seen=None):
+    return frontend.open_plan(run, None, saved, seen)
+
+
+def _fetch(run, sources):
+    """In the engine's and the fetcher's place. Gives the first failure."""
+    try:
+        for url, _ in sources:
+            fetch(url, run.downloads)
+    except TransferError as error:
+        return Failure(ErrorType.INPUT, str(error))
+    return None
+
+
+def _take(plan, run, seen):
+    while not (shards := plan.take(10)) and seen.awaited:
+        for source in list(seen.awaited):
+            seen.end_wait(source, _fetch(run, [source]))
+    for shard in shards:
+        sources = [source for group in shard.downloads for source in unstow(run, group)]
+        shard.problem = shard.problem or _fetch(run, sources)
+    return shards
 
 
 def new_attempt(run, shard, tmpdir, allocation=ALLOCATION, images=(), number=0):
@@ -53,8 +77,8 @@ def new_attempt(run, shard, tmpdir, allocation=ALLOCATION, images=(), number=0):
 
 
 def drive(run, **conditions):
-    plan, runner, outcome = open_plan(run), Runner(run), Outcome()
-    while shards := plan.take(10):
+    plan, runner, outcome = open_plan(run, None, seen := SeenFiles(run)), Runner(run), Outcome()
+    while shards := _take(plan, run, seen):
         for shard in shards:
             if shard.problem:
                 outcome.failures[shard.key] = shard.problem
@@ -67,7 +91,7 @@ def drive(run, **conditions):
                     outcome.failures[shard.key] = Failure(error.error_type, str(error))
                     continue
             plan.succeeded(shard.key, msgspec.json.decode(msgspec.json.encode(attempt.outputs)))
-        plan = open_plan(run, plan.save())
+        plan = open_plan(run, plan.save(), seen := SeenFiles(run))
     outcome.outputs, outcome.faults = plan.outputs(), plan.faults()
     return outcome
 

@@ -184,9 +184,9 @@ def test_urls_are_fetched_once_wherever_they_turn_up(wdl, web):
     assert sorted(web.requests) == ["/a.txt", "/b.txt", "/c.txt", "/d.txt"]
 
 
-def test_a_url_that_fails_is_bad_input_or_its_shards_problem(wdl, web):
+def test_a_url_that_fails_is_its_shards_problem_and_a_malformed_one_bad_input(wdl, web):
     url = f"{web.url}/absent.txt?signature=secret"
-    message = wdl.refusal(CAT, inputs={"file": url})
+    message = wdl.refusal(CAT, inputs={"file": url.replace("127.0.0.1:", "127.0.0.1:x")})
     failure = wdl.run(CAT, rows=wdl.write("rows.jsonl", json.dumps({"file": url}))).failures["cat[0]"]
     assert failure.error_type == ErrorType.INPUT
     for text in (message, failure.reason):

@@ -222,7 +222,11 @@ def test_what_is_known_before_anything_runs(wdl):
     assert wdl.prepared.totals == {"w.a": 1, "w.b": 3}
     assert [(shard.call, shard.request.cpu) for shard in wdl.prepared.foreseen] == [("w.a", 1), ("w.b", 8)]
     submission = Submission([wdl.folder / "main.wdl"], assignments={"tag": "2"})
-    assert frontend.images(submission, None) == [("first:2",), ("second",), ("perhaps",)]
+    assert [each.names for each in frontend.transfers(submission, None)] == [
+        ("first:2",),
+        ("second",),
+        ("perhaps",),
+    ]
     assert json.dumps(frontend.template(submission.files[0], None)) == '{"w.needed": "File"}'
     assert frontend.check(submission.files[0], None, print) == "WDL 1.1, workflow w, 1 task"
 
