@@ -15,6 +15,7 @@ from hpcwdl.api.options import read_memory, read_only, read_time
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
+from hpcwdl.engine.fetching_here import fetching_here
 from hpcwdl.engine.helper_job import wake_helper
 from hpcwdl.engine.policies import Wait, Watch
 from hpcwdl.errors import HpcwdlError
@@ -153,7 +154,7 @@ class Run:
         context.site = self._current_site(site, {name: value for name, value in choices.items() if value})
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
-        with self.interruptible(notify):
+        with self.interruptible(notify), fetching_here(context, (), watch):
             return control.resubmit(context, change, wait=wait, watch=watch)
 
     def _current_site(self, file: PathLike | None, choices: dict[str, str]) -> Site:

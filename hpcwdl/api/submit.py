@@ -18,6 +18,7 @@ from hpcwdl.cache import index
 from hpcwdl.containers.runtime import find_runtime, missing_runtime
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.fetching_here import fetching_here
 from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Watch
 from hpcwdl.errors import BadInput
@@ -78,7 +79,7 @@ def submit(
             _register(context)
 
         try:
-            with run.interruptible(context.notify):
+            with run.interruptible(context.notify), fetching_here(context, prepared.transfers, watch):
                 control.start(context, prepared.foreseen, accept, wait=wait, watch=watch)
         except control.NothingSubmitted:
             registry.forget(run.id)

@@ -64,8 +64,10 @@ def refresh_downloads(run: RunFolder, notify: Callable[[str], None], *, succeede
                 f"hpcwdl 0.1 did not record the URL of {names}, so the run goes on with what it fetched "
                 f"before; if that has changed, submit again with --reuse {run.path}"
             )
-    # A TES shard fetches what it lacks by itself.
-    fetch_changed(run.downloads, notify, missing_too=info.kind != "tes" and not succeeded)
+    # Only format 1 has shards that do not say which downloads they need.
+    fetch_changed(
+        run.downloads, notify, missing_too=info.format == 1 and info.kind != "tes" and not succeeded
+    )
 
 
 class _Check:

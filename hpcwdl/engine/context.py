@@ -3,6 +3,7 @@
 import os
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from hpcwdl import log
 from hpcwdl.frontend import Notify
@@ -16,6 +17,9 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.state import RunState
 
+if TYPE_CHECKING:
+    from hpcwdl.engine.host_fetchers import HostFetchers
+
 JOB_MARK = ".hpcwdl-"
 _HELPERS_A_DESCRIPTION = 8  # the others go by what one of so many has asked the cluster
 
@@ -27,6 +31,7 @@ class Context:
         self.run = run
         self._notify = notify
         self.rehearsal = rehearsal  # a dry run: nothing is pulled or submitted
+        self.host_fetchers: HostFetchers | None = None  # only `submit` and `resubmit` have them
         self.info = read_info(run)
         self.on_slurm = self.info.executor == "slurm"
         self.read_settings()
@@ -42,7 +47,7 @@ class Context:
 
     def notify(self, message: str) -> None:
         log.note(message)
-        log.flush()  # long work may follow, such as pulling an image
+        log.flush()
         self._notify(message)
 
     def logging(self, author: str) -> AbstractContextManager[None]:

@@ -65,6 +65,10 @@ def rehearse(context: Context, foreseen: Sequence[Shard]) -> list[Script]:
         engine.jobs.submit_arrays(not_before=0, gather=False)
         for key, failed in state.failed.items():
             context.notify(f"{key} would fail: {failed.failure.reason}")
+        if engine.awaits_transfers:
+            context.notify(
+                "what depends on the content of a URL is left out, since a dry run fetches nothing"
+            )
         if context.info.reuse:
             reused = sum(call.reused for call in state.calls.values())
             context.notify(f"{reused:,} would be reused and {len(state.open):,} would be ready to run")
@@ -83,16 +87,11 @@ def _validate(engine: Engine, foreseen: Sequence[Shard]) -> None:
     if not context.cluster.max_array_size:
         raise BadInput("this cluster has job arrays switched off (MaxArraySize=0)")
     _require_places(engine, foreseen, Tries())
+    engine.transfers.begin(foreseen)
     engine.ready.pull(timing.STEP)
     failures = ((key, failed.failure) for key, failed in state.failed.items())
     refuse_shards({key: each.reason for key, each in failures if each.error_type is ErrorType.SUBMIT})
     engine.transaction.commit()
-    # Here there is a network, which the helper job that meets these calls may lack.
-    for shard in (later for later in foreseen if later.call not in state.calls):
-        try:
-            engine.enqueuer.images.obtain(override(context.site, shard))
-        except ShardError as error:
-            context.notify(f"{shard.call} will fail unless this is mended: {error}")
 
 
 def _require_places(engine: Engine, shards: Sequence[Shard], tries: Tries) -> None:
@@ -107,7 +106,7 @@ def _require_places(engine: Engine, shards: Sequence[Shard], tries: Tries) -> No
 
 def _submit_first_arrays(engine: Engine) -> None:
     state = engine.state
-    if not (engine.context.on_slurm and (state.open or engine.blocked)):
+    if not (engine.context.on_slurm and (state.open or engine.blocked or engine.awaits_transfers)):
         return
     try:
         engine.helpers.stand_by()
@@ -167,6 +166,7 @@ def resubmit(context: Context, change: Change, *, wait: bool, watch: Watch | Non
         _reopen(engine, keys, findings.gone, change)
         repair.withdraw(findings.stale)
         engine.start_again()
+        engine.transfers.begin()
         counts.append(len(keys) + len(findings.stale))
         engine.enqueuer.reruns.report()
         if findings.stale:

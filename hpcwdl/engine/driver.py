@@ -95,6 +95,7 @@ class Engine:
         self.now = self.transaction.clock.now
         self.poller = Poller(context, reader, self.now())
         self.enqueuer = Enqueuer(context, self.transaction)
+        self.transfers = self.enqueuer.transfers
         self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job)
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
         self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
@@ -134,6 +135,8 @@ class Engine:
             self._read_journals()
             if self.now() >= self.poller.due or self.context.scheduler.has_news():
                 self.poll()
+            if self.transfers.has_news():
+                self.heard, self._due = self.now(), min(self._due, self._advanced + self._pace())
             if self.now() >= self.due:
                 self._advanced, self._due, self._unsaved = self.now(), math.inf, True
                 self._retry()
@@ -224,7 +227,8 @@ class Engine:
     def submit(self, *, gather: bool) -> None:
         self.jobs.submit_arrays(not_before=self.unclear_until, gather=gather)
         quota = self.jobs.held_up and f"more is submitted later: {self.jobs.held_up}"
-        holdups = [holdup for holdup in (self.blocked, quota) if holdup]
+        fetching = self.awaits_transfers and "some shards wait for files or images to be fetched"
+        holdups = [holdup for holdup in (self.blocked, quota, fetching) if holdup]
         if holdups != self.state.holdups:
             self.transaction.decide(
                 ledger.HeldUp(holdups), "; ".join(holdups) or "nothing holds the run up now"
@@ -293,7 +297,8 @@ class Engine:
     @property
     def waits_for_time(self) -> bool:
         """For a span on the run's clock, which may stand still once this process has left."""
-        return self.grace_end < math.inf or self.has_unconfirmed or self.now() < self.unclear_until
+        unsure = self.has_unconfirmed or self.transfers.is_unsure
+        return self.grace_end < math.inf or unsure or self.now() < self.unclear_until
 
     @property
     def is_at_work(self) -> bool:
@@ -304,9 +309,13 @@ class Engine:
         return None if self.state.stopped else self.ready.plan.blocked()
 
     @property
+    def awaits_transfers(self) -> bool:
+        return not self.state.stopped and self.transfers.are_awaited
+
+    @property
     def results_matter(self) -> bool:
         """Whether a shard's success may call for a new submission."""
-        return self.context.info.chained or self.jobs.short or not self.ready.drained
+        return self.context.info.chained or self.jobs.short or not self.ready.drained or self.awaits_transfers
 
     def status(self) -> Status:
         notes = [*filter(None, [self.poller.unreachable]), *self.state.holdups]

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from hpcwdl import log
 from hpcwdl.cache.repair import Repair
 from hpcwdl.cache.reruns import Reruns
 from hpcwdl.containers.run_images import RunImages
 from hpcwdl.engine import retry
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.transfers import Transfers
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import CustomError, Failure, Image, Request, Shard
 from hpcwdl.report.causes import find_custom_error
@@ -37,31 +40,38 @@ class Enqueuer:
         self._context = context
         self._transaction, self._state = transaction, transaction.state
         self._told_of_clamping: set[str] = set()
-        facts = context.site, context.environment, context.notify
-        self.images = RunImages(*facts, uses=context.info.containers, rehearsal=context.rehearsal)
+        self.images = RunImages(context.site, context.environment, uses=context.info.containers)
+        self.transfers = Transfers(context, transaction, self.images)
         self.reruns = Reruns(context.run, context.notify)
         self.repair = Repair(transaction, context.info, self.reruns, self.images.at_hand)
 
     def admit(self, shard: Shard, digest: str) -> bool:
-        """False if an earlier run's result stands in for it, or if it lacks a file that is made again."""
-        repairs = self._state.repairs
-        shard, tries = override(self._context.site, shard), repairs.redo.get(shard.key) or Tries()
+        """False if an earlier run's result stands in for it, or if it lacks a file that is made again.
+
+        One that has to wait for a transfer comes again, from `transfers.released`.
+        """
+        repairs, given = self._state.repairs, override(self._context.site, shard)
+        tries = repairs.redo.get(shard.key) or Tries()
+        shard = replace(given, downloads=()) if given.downloads else given  # URLs may be signed
         asked, shard = shard.request, tries.applied_to(shard) if tries.memory or tries.time else shard
+        reuses = bool(self._context.info.reuse) and shard.key not in repairs.remaking
         try:
             if shard.problem:
                 raise ShardError(shard.problem.error_type, shard.problem.reason)
             placement = self.place(shard, tries)
-            ticket = make_ticket(shard, digest, tries, self.images.obtain(shard), asked)
+            # To be reused, a TES task needs only the versions of its URLs.
+            lacks_files = self.transfers.lacks_files(given, versions_only=reuses and shard.kind == "tes")
+            if (images := self.transfers.images(given, placement.partition)) is None or lacks_files:
+                return True
+            ticket, miss = make_ticket(shard, digest, tries, images, asked), None
+            if reuses and not (miss := self._take_over(ticket)):
+                return False
+            if reuses and self.transfers.lacks_files(given):
+                return True
         except ShardError as error:
+            self.transfers.forget(shard.key)
             self._fail(ledger.Failed(shard, Failure(error.error_type, str(error)), tries))
             return True
-        miss = None
-        if (
-            self._context.info.reuse
-            and shard.key not in repairs.remaking
-            and not (miss := self._take_over(ticket))
-        ):
-            return False
         if self.repair.lacks(shard):
             return False
         if miss and shard.key not in repairs.redo:  # the log has its reason already
@@ -82,6 +92,8 @@ class Enqueuer:
         return None
 
     def place(self, shard: Shard, tries: Tries, *, clamp: bool = False) -> Placement:
+        if shard.kind == "fetcher":
+            return self.transfers.jobs.place(shard.request)
         request, local = shard.request, not self._context.on_slurm
         preemptible = tries.preempted < request.preemptible
         placement = self._context.placer.place(request, preemptible=preemptible, clamp=clamp or local)

@@ -77,7 +77,7 @@ class Wait(Policy):
 
     def stays(self, engine: Engine) -> bool:
         self._keep_standby(engine)
-        self._show(engine.now() - engine.heard, engine.status)
+        self._show(0 if engine.awaits_transfers else engine.now() - engine.heard, engine.status)
         return True
 
     def _keep_standby(self, engine: Engine) -> None:
@@ -187,7 +187,11 @@ def set_next_helper(engine: Engine) -> bool:
     now, held_up = engine.now(), bool(engine.blocked or engine.jobs.held_up)
     due = now if engine.waits_for_time else math.inf if held_up else engine.due
     start = next_start(
-        engine.state, engine.poller.answer, now, due=due, is_held_up=held_up or engine.jobs.short
+        engine.state,
+        engine.poller.answer,
+        now,
+        due=due,
+        is_held_up=held_up or engine.jobs.short or engine.awaits_transfers,
     )
     if not start.after_any:
         return engine.helpers.set(start, "anything", f"to look again in {start.delay} s")
