@@ -10,7 +10,8 @@ from rich.text import Text
 
 from hpcwdl.report.safe_text import one_line, printable
 from hpcwdl.report.status import CallStatus, Status
-from hpcwdl.report.status_text import call_counts, headline, remarks
+from hpcwdl.report.status_text import TRANSFERS_SHOWN, amount, call_counts, fetching_lines, headline, remarks
+from hpcwdl.transfer.lists import Fetching
 
 _STATE_STYLES = {"running": "bold", "succeeded": "bold green", "failed": "bold red", "cancelled": "bold"}
 _COUNT_STYLES = {"running": "cyan", "failed": "red", "retried": "yellow"}
@@ -37,12 +38,18 @@ class LiveProgress:
                 self._live.stop()
                 self._console.print(Group(*_calls(status, self._console, fit=False)))
                 return
-            self._live.update(
-                Group(_headline(status), *_calls(status, self._console, fit=True), *_remarks(status))
-            )
-            self._live.start()
-            self._console.show_cursor()  # a killed process would leave it hidden
-            self._live.refresh()
+            calls = _calls(status, self._console, fit=True)
+            self._draw(_headline(status), *calls, *_transfers(status.fetching), *_remarks(status))
+
+    def watch_fetching(self, fetching: Fetching) -> None:
+        with suppress(OSError):
+            self._draw(*_transfers(fetching))
+
+    def _draw(self, *parts: RenderableType) -> None:
+        self._live.update(Group(*parts))
+        self._live.start()
+        self._console.show_cursor()  # a killed process would leave it hidden
+        self._live.refresh()
 
     def notify(self, message: str) -> None:
         with suppress(OSError):
@@ -55,7 +62,8 @@ class LiveProgress:
 
 def print_status(status: Status) -> None:
     console = Console()
-    console.print(Group(_headline(status), *_calls(status, console, fit=False), *_remarks(status)))
+    calls = _calls(status, console, fit=False)
+    console.print(Group(_headline(status), *calls, *_transfers(status.fetching), *_remarks(status)))
     console.print(Text(printable(f"Folder: {status.folder}"), "dim"), soft_wrap=True)
 
 
@@ -87,6 +95,16 @@ def _calls(status: Status, console: Console, *, fit: bool) -> list[RenderableTyp
     notes = [f"  and {len(calls) - room} more calls"] * (len(calls) > room)
     notes += [f"Pending: {one_line(reason)}" for reason in reasons]
     return [table, *(Text(note, "dim") for note in notes)]
+
+
+def _transfers(fetching: Fetching | None) -> list[RenderableType]:
+    if not fetching:
+        return []
+    table = Table.grid(Column(overflow="fold"), Column(), Column(no_wrap=True), padding=(0, 2))
+    for each in fetching.active[:TRANSFERS_SHOWN]:
+        bar = ProgressBar(each.size, each.done, _BAR_WIDTHS[1], complete_style="cyan")  # no size: it pulses
+        table.add_row(Text(f"  {one_line(each.name)}"), bar, Text(amount(each)))
+    return [Text(fetching_lines(fetching)[0]), table]
 
 
 def _bar(call: CallStatus, width: int) -> ProgressBar:

@@ -122,7 +122,9 @@ def submit(
             progress.watch(status := run.status())
         _conclude(run, status)
     else:
-        show_path(str(api.submit(files, inputs, **choices, notify=say).path))
+        with following() as progress:
+            run = api.submit(files, inputs, **choices, watch=progress.watch, notify=progress.notify)
+        show_path(str(run.path))
 
 
 def wait(run: options.RunName, verbose: options.Verbose = False) -> None:
@@ -213,7 +215,8 @@ def resubmit(
             opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)
             progress.watch(status := opened.status())
         return _conclude(opened, status)
-    opened.resubmit(**choices, notify=say)
+    with following() as progress:
+        opened.resubmit(**choices, watch=progress.watch, notify=progress.notify)
     return show_path(str(opened.path))
 
 
@@ -272,20 +275,46 @@ def check(
 
 
 def pull(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A WDL, TES or Tibanna document.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE [NAME=VALUE ...]", help="A WDL, TES or Tibanna document; then any inputs."
+        ),
+    ],
     inputs: options.Inputs = None,
     task: options.Task = None,
+    rows: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="A table, for the URLs in its rows.")
+    ] = None,
     site: options.SiteFile = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Pull each tag anew, although the cache has it.")
+    ] = False,
 ) -> None:
-    """Fetch a document's container images ahead of time.
+    """Fetch a document's container images and URLs ahead of time.
 
-    Prints each image's name and its local copy.
+    Prints the name of each, and its local copy.
 
     \b
-    Example:
+    Examples:
       hpcwdl pull pipeline.wdl -i inputs.json
+      hpcwdl pull pipeline.wdl --refresh
     """
     from hpcwdl.api import documents
+    from hpcwdl.cli.progress import following
 
-    for image in documents.pull(file, inputs, task=task, site=site, notify=say):
-        show(f"{image.reference}\t{image.path}")
+    files, assignments = options.split_words(words)
+    if len(files) != 1:
+        raise BadInput("pull takes one document; give inputs with -i FILE or NAME=VALUE")
+    choices: dict[str, Any] = {"assignments": assignments, "task": task, "rows": rows, "site": site}
+    with following() as progress:
+        pulled = documents.pull(
+            files[0],
+            inputs,
+            **choices,
+            refresh=refresh,
+            notify=progress.notify,
+            watch=progress.watch_fetching,
+        )
+    for each in pulled:
+        show(f"{each.reference}\t{each.path}")

@@ -13,6 +13,7 @@ from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.state import CallCounts, RunState
+from hpcwdl.transfer.lists import Fetching, TransferFolder
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -48,6 +49,7 @@ class Status(Struct, rename="camel"):
     notes: list[str]  # what else holds the run up
     seconds_left: float | None  # at the present pace
     more_to_come: bool  # there may be work that seconds_left leaves out
+    fetching: Fetching | None = None  # the downloads and pulls that are under way
 
 
 def summarise(
@@ -103,6 +105,7 @@ def summarise(
         notes=list(notes),
         seconds_left=None if state.outcome else _seconds_left(rows, spent),
         more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
+        fetching=None if state.outcome else TransferFolder(run).fetching(),
     )
 
 

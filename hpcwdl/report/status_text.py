@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from hpcwdl.report.safe_text import one_line
 from hpcwdl.report.status import CallStatus, Status
-from hpcwdl.units import show_duration
+from hpcwdl.transfer.lists import Fetching, Progress
+from hpcwdl.units import show_duration, show_size
 
 _LEAST_ESTIMATE = 3  # seconds; starting a job takes as long
+TRANSFERS_SHOWN = 8
 
 
 def elapsed(status: Status) -> str:
@@ -50,9 +52,24 @@ def call_line(call: CallStatus) -> str:
     return one_line(f"{call.name}: {call.succeeded:,}/{call.total:,} done{counts}{why}", 1000)
 
 
+def fetching_lines(fetching: Fetching | None) -> list[str]:
+    """A headline, and a line for each of the first few transfers that are under way."""
+    if not fetching:
+        return []
+    active = (f"Fetching {one_line(each.name)}: {amount(each)}" for each in fetching.active[:TRANSFERS_SHOWN])
+    return [f"Transfers: {fetching.finished:,}/{fetching.total:,} done", *active]
+
+
+def amount(progress: Progress) -> str:
+    if progress.size is None:
+        return show_size(progress.done) if progress.done else "under way"
+    return f"{show_size(progress.done)} of {show_size(progress.size)}"
+
+
 def status_lines(status: Status) -> Iterator[str]:
     yield headline(status)
     yield from (f"  {call_line(call)}" for call in status.calls)
+    yield from (f"  {line}" for line in fetching_lines(status.fetching))
     yield from remarks(status)
     yield f"Folder: {status.folder}"
 
