@@ -3,7 +3,7 @@
 Each of the packages wdl, tes and tibanna has a module `frontend` that is a `FrontEnd`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -25,7 +25,8 @@ class Submission:
     assignments: dict[str, str] = field(default_factory=dict)  # NAME=VALUE, as typed
     inputs: Path | dict[str, Json] | None = None
     task: str | None = None
-    rows: Path | None = None
+    rows: Path | list[Mapping[str, Json]] | None = None  # a table, or from Python its rows
+    once: tuple[str, ...] = ()  # the calls to run a single time for all rows
     repeat: int | None = None
     partials: Path | None = None
     label: str | None = None  # the column or member that labels rows or scatter items
@@ -41,6 +42,7 @@ class Prepared:
     uses_images: bool  # some task that may run names an image
     chained: bool  # a shard's result may make other shards ready
     totals: dict[str, int] = field(default_factory=dict)  # shards per call, where known beforehand
+    calls: list[tuple[str, str]] = field(default_factory=list)  # each one's `Shard.name` and `Shard.call`
     # A stand-in shard for each later call that is sure to run and whose request needs no result.
     foreseen: list[Shard] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)  # the local files that were read with the documents
@@ -86,9 +88,10 @@ class Plan(Protocol):
     def labels(self) -> dict[str, bool]:
         """The labels known so far, in order, each with whether all its work so far known has succeeded."""
 
-    def newly_finished(self) -> list[tuple[str, dict[str, Json]]]:
+    def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         """The labelled rows and items that have finished since the last call, each with its outputs.
 
+        Between the two is an index that tells it from all others, and is the same in every plan of the run.
         The work done is in proportion to the news. `save` remembers what has been told. A label comes once
         for each outermost scatter that has it, with the outputs that are gathered from that one.
         """
@@ -112,8 +115,8 @@ class FrontEnd(Protocol):
     def check(self, file: Path, site: Site, notify: Notify) -> str:
         """Validate a document without inputs and sum it up in a line. Raises BadInput."""
 
-    def template(self, file: Path, task: str | None) -> Json:
-        """A skeleton of its inputs."""
+    def template(self, file: Path, task: str | None, optional: bool = False) -> Json:
+        """A skeleton of its required inputs, and with `optional` of the others too."""
 
     def transfers(self, submission: Submission, site: Site) -> list[Transfer]:
         """The images and URLs that can be told without running. Inputs may be missing."""

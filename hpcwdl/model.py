@@ -10,6 +10,7 @@ Json = Any
 Staging = Literal["link", "copy", "in-place"]  # how a command gets its input files
 Source = tuple[str, str | None]  # a URL, and the AWS profile to fetch it with
 FETCH_CALL = "hpcwdl-fetch"  # of the shards that fetch URLs and images for the others
+PUBLISH_CALL = "hpcwdl-publish"  # of the shards of --publish
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -41,7 +42,7 @@ class Shard(Struct, omit_defaults=True):
     key: str  # as in the error JSON: wf.sub[3].align[17]
     call: str  # the key without its indexes: wf.sub.align
     name: str  # the task's name
-    kind: Literal["wdl", "tes", "fetcher"]  # whose runner carries it out
+    kind: Literal["wdl", "tes", "results", "fetcher"]  # whose runner carries it out
     task: str  # tells that runner which task of the run's documents this is
     index: tuple[int, ...] = ()
     inputs: dict[str, Json] = {}  # a large value is a reference: see store.values
@@ -55,6 +56,11 @@ class Shard(Struct, omit_defaults=True):
     label: str = ""  # the name of the sample that it works on; no part of its identity
     # Lists of the Sources to fetch before it is queued; a long one is a reference. No ticket has them.
     downloads: tuple[Json, ...] = ()
+
+    @property
+    def is_task(self) -> bool:
+        """Else it is one that hpcwdl adds, to move files."""
+        return self.kind in ("wdl", "tes")
 
 
 class Image(Struct, frozen=True):
@@ -75,6 +81,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     node: str = ""
     partition: str = ""
     time_limit: int | None = None  # seconds, where the scheduler tells
+    age: int = 0  # seconds that the job had run when this was read
 
 
 class NodeSettings(Struct, frozen=True, omit_defaults=True):

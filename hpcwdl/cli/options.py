@@ -32,9 +32,14 @@ def _complete_run(incomplete: str) -> list[str]:
     return sorted(name for name, run in runs if name.startswith(incomplete) and os.path.exists(run.info))
 
 
-_RUN = typer.Argument(metavar="RUN", help="A run's folder or its id.", autocompletion=_complete_run)
-RunName = Annotated[str, _RUN]
-OptionalRunName = Annotated[str | None, _RUN]
+RunName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[RUN]",
+        help="A run's folder, its id, or the id's start or last part. Default: your newest run.",
+        autocompletion=_complete_run,
+    ),
+]
 Reuse = Annotated[
     list[str] | None,
     typer.Option(
@@ -49,9 +54,15 @@ Inputs = Annotated[
 ]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="Take this task rather than the workflow.")]
 SiteFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file that wins over the others.")]
-Partition = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm partition.")]
+Partition = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The Slurm partition; '' leaves it to Slurm.")
+]
 Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm account.")]
 Qos = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm quality of service.")]
+Reservation = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm reservation to run in.")]
+Clusters = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The Slurm cluster, if not the one that answers here.")
+]
 Wait = Annotated[
     bool, typer.Option("--wait", help="Stay until the end, then print the outputs JSON or the error JSON.")
 ]

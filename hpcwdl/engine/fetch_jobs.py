@@ -11,7 +11,7 @@ from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import Helper, PartitionSettings
 from hpcwdl.store.folder import shard_name
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import QueueKind, Ticket
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.transfer.lists import FAULT, Transfer, TransferFolder
 
@@ -44,7 +44,9 @@ class FetchJobs:
             shard = Shard(_key(number), FETCH_CALL, FETCH_CALL, "fetcher", "list", (number,), request=request)
             shard.max_retries, shard.details = _RETRIES, {"list": self._file(shard.key), "epoch": epoch}
             self._folder.write_list(self._file(shard.key), each, epoch)
-            self._transaction.enqueue(Ticket(shard, "", shard_name(FETCH_CALL, shard.index, 0)), placement)
+            movable = not (request.partition or request.account or request.qos)
+            ticket = Ticket(shard, "", shard_name(FETCH_CALL, shard.index, 0))
+            self._transaction.enqueue(ticket, QueueKind(placement, movable=movable, timed=True))
             lists[shard.key] = each
         self._transaction.commit()
         return lists
@@ -54,7 +56,12 @@ class FetchJobs:
         site, own = self._context.site, self._context.site.transfers
         where = request.partition, request.account, request.qos
         helper = Helper(True, *where, request.memory or own.memory, request.time or own.time)
-        return Placer(replace(site, helper=helper), self._context.cluster).place_helper()
+        admitted = site.settled.helper
+        found = Placer(replace(site, helper=helper), self._context.cluster).helper_placements(
+            [admitted] if admitted else []
+        )
+        # Slurm has said at submission where it takes a helper job, so that is the safest place.
+        return min(found, key=lambda each: admitted is not None and _terms(each) != _terms(admitted))
 
     def lists(self) -> dict[str, str]:
         """The file of each list that is under way or whose job has failed, by its shard's key."""
@@ -99,6 +106,10 @@ class FetchJobs:
     def _file(self, key: str) -> str:
         """A resubmission forgets the failures before it."""
         return f"{key}-{self._state.epoch}"
+
+
+def _terms(placement: Placement) -> Placement:
+    return replace(placement, memory=0, time=None)
 
 
 def _key(number: int) -> str:

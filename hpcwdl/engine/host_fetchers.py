@@ -4,6 +4,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from hpcwdl import liveness, timing
 from hpcwdl.containers.runtime import find_runtime
@@ -30,9 +31,11 @@ class HostFetchers:
         self.is_open = not self._context.site.transfers.on_nodes
 
     def takes(self, transfer: Transfer) -> bool:
-        if self.is_open and transfer.kind == "image":
-            return find_runtime(self._context.site.containers.runtime, self._context.environment) is not None
-        return self.is_open
+        return self.is_open and (transfer.kind != "image" or self._can_pull)
+
+    @cached_property
+    def _can_pull(self) -> bool:
+        return find_runtime(self._context.site.containers.runtime, self._context.environment) is not None
 
     @property
     def has_room(self) -> bool:

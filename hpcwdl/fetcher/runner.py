@@ -20,8 +20,6 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         """Only a kill fails the attempt, since only then would another get further."""
         details, folder = attempt.shard.details, attempt.folder
-        if details.get("deliver") is False:
-            raise ShardError(ErrorType.INPUT, "it only fetches files for the run; try `hpcwdl pull`")
         argv = command(self._run, details["list"], details["epoch"], attempt.allocation.partition)
         try:
             code = attempt.execute(Command(argv, folder.stdout, folder.stderr))

@@ -1,18 +1,22 @@
 """Every attempt that a run has made, for reports, logs and reuse."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
 from sys import intern
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.model import Allocation, Failure, Shard
+from hpcwdl.model import Allocation, Failure, Image, Request, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.files import Damaged, read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.host_clocks import HostClocks
+from hpcwdl.store.info import read_info
 from hpcwdl.store.queue import Queue, Ticket
 from hpcwdl.store.reader import read_batch
 
@@ -26,6 +30,7 @@ class Visit(Struct, gc=False):
     allocation: Allocation | None = None
     finished: journal.Finished | None = None
     ended: float | None = None  # also where it was killed
+    held: float | None = None  # CPU seconds, with its part of what the run's jobs held idle; None until known
 
 
 class PastAttempt(Struct, gc=False):
@@ -38,6 +43,15 @@ class PastAttempt(Struct, gc=False):
     verdict: ledger.Judged | None  # set if it does not count
     judged: float | None
     reused: bool = False  # it ran in another run
+    origin: str = ""  # its execution there
+
+    @property
+    def granted(self) -> Allocation:
+        """The resources that were its own; until its element has told, those that were asked for."""
+        if self.visit and self.visit.allocation:
+            return self.visit.allocation
+        asked = self.placement
+        return Allocation(asked.cpu, asked.memory, "request", tuple(map(str, range(asked.gpus))))
 
     @property
     def result(self) -> ledger.Result | None:
@@ -66,16 +80,19 @@ class Listed(Struct):
     """An attempt that was queued or reused."""
 
     key: str
+    label: str
     attempt: int
     folder: str
+    is_task: bool
 
 
 class History:
-    """All of a run's records, read at once."""
+    """All of a run's records, read at once, with their times on the clock of the host that submitted it."""
 
     def __init__(self, run: RunFolder, *, brief: bool = False, up_to_damage: bool = False) -> None:
-        """`brief` drops inputs, output values and fingerprints, which are most of a large run's records."""
+        """`brief` drops inputs, output values and most of fingerprints, which are most of the records."""
         self._run = run
+        self.clocks = HostClocks(run, read_info(run).host)
         self._brief = brief
         self._up_to_damage = up_to_damage
         self.reused: list[ledger.Result] = []
@@ -83,24 +100,34 @@ class History:
         self._decisions: list[tuple[ledger.AnyEvent, ledger.Entry]] = []  # on which attempt of a shard counts
         self._verdicts: dict[tuple[int, int], tuple[ledger.Judged, float]] = {}
         self._visits: dict[tuple[int, int], Visit] = {}
+        self._helpers_began: dict[int, float] = {}
+        self._held_for_no_shard = 0.0  # CPU seconds
         with self._stopping_at_damage():
             for entry in ledger.read_entries(run):
                 self._read_entry(entry)
+        held = [visit for visit in self._visits.values() if visit.held]
+        growth = 1 + self._held_for_no_shard / (sum(visit.held or 0 for visit in held) or 1)
+        for visit in held:
+            visit.held = (visit.held or 0) * growth
 
     def _stopping_at_damage(self) -> AbstractContextManager[None]:
         return suppress(*[Damaged] * self._up_to_damage)
 
     def _read_entry(self, entry: ledger.Entry) -> None:
-        bare = ledger.Entry(entry.time, moves=entry.moves)
+        bare = ledger.Entry(entry.time + self.clocks.shift(entry.host), moves=entry.moves)
         for event in entry.events:
             match event:
                 case ledger.QueueOpened():
                     self._placements[event.queue] = event.placement
                 case ledger.Judged():
-                    self._verdicts[event.queue, event.position] = (event, entry.time)
+                    self._verdicts[event.queue, event.position] = (event, bare.time)
                 case ledger.Submitting(queue=int(queue)):
                     for element in journal.list_elements(self._run.job(event.job)):
                         self._read_visits(queue, event.job, element)
+                case ledger.HelperStarted():
+                    self._helpers_began[event.job] = bare.time
+                case ledger.HelperLeft():
+                    self._held_for_no_shard += bare.time - self._helpers_began.pop(event.job, bare.time)
                 case ledger.Reused() if self._brief:
                     ticket, finished = (
                         _brief_ticket(event.result.ticket),
@@ -114,21 +141,33 @@ class History:
                     self._decisions.append((event, bare))
 
     def _read_visits(self, queue: int, job: int, element: str) -> None:
-        allocation = visit = None
-        for record in journal.read_records(self._run.job(job), element)[0]:
+        records = journal.read_records(self._run.job(job), element)[0]
+        allocated = next((each for each in records if isinstance(each, journal.Allocated)), None)
+        allocation = allocated.allocation if allocated else None
+        shift = self.clocks.shift(allocation.node if allocation else "")
+        visits: dict[tuple[int, int], Visit] = {}
+        has_left = False
+        for record in records:
+            record.time += shift
             match record:
                 case journal.Started():
-                    visit = Visit(job, element, record.time, allocation)
-                    self._visits[queue, record.position] = visit
-                case journal.Allocated() if visit:
-                    allocation = visit.allocation = record.allocation
-                case journal.Finished() if visit and self._visits.get((queue, record.position)) is visit:
-                    visit.finished, visit.ended = (
-                        _brief_result(record) if self._brief else record,
-                        record.time,
-                    )
-                case journal.Left() if visit and visit.ended is None:
-                    visit.ended = record.time
+                    place = queue if record.queue is None else record.queue, record.position
+                    visits[place] = Visit(job, element, record.time, record.share or allocation)
+                case journal.Finished():
+                    if visit := visits.get(
+                        (queue if record.queue is None else record.queue, record.position)
+                    ):
+                        visit.finished = _brief_result(record) if self._brief else record
+                        visit.ended = record.time
+                case journal.Left():
+                    has_left = True
+                    for visit in visits.values():
+                        visit.ended = visit.ended or record.time
+        self._visits |= visits
+        if has_left:
+            began = min(records[0].time, allocated.time - allocated.allocation.age if allocated else math.inf)
+            held = (allocation or self._placements[queue]).cpu * (records[-1].time - began)
+            self._held_for_no_shard += _share_out(held, list(visits.values()))
 
     def attempts(self) -> Iterator[PastAttempt]:
         """In the order they were queued, so a shard's last attempt comes last."""
@@ -144,7 +183,7 @@ class History:
                     -1, "", result.started, result.allocation, result.finished, result.finished.time
                 )
                 yield PastAttempt(
-                    result.ticket, result.placement, result.started, visit, None, None, reused=True
+                    result.ticket, result.placement, result.started, visit, None, None, True, result.origin
                 )
 
     def results(self) -> dict[str, ledger.Result]:
@@ -181,6 +220,18 @@ class History:
             yield PastAttempt(kept, placement, entry.time, visit, verdict, judged)
 
 
+def _share_out(held: float, visits: list[Visit]) -> float:
+    """An element's CPU seconds go to its shards, as far as each filled it. Returns what none of them gets."""
+    weights = [
+        (visit.allocation.cpu if visit.allocation else 1) * max((visit.ended or 0) - visit.started, 0.001)
+        for visit in visits
+    ]
+    total = sum(weights)
+    for visit, weight in zip(visits, weights, strict=True):
+        visit.held = held * weight / total
+    return 0 if visits else held
+
+
 # Shared by all brief records, since even empty values add up.
 _BLANK_RESULT = journal.Finished(0, 0)
 _BLANK_TICKET = Ticket(Shard("", "", "", "wdl", ""), "", "")
@@ -189,30 +240,58 @@ _BLANK_TICKET = Ticket(Shard("", "", "", "wdl", ""), "", "")
 def _brief_result(result: journal.Finished) -> journal.Finished:
     blank = _BLANK_RESULT
     result.outputs, result.output_stamps, result.tied = blank.outputs, blank.output_stamps, blank.tied
-    result.fingerprint, result.format_1_fingerprint = None, blank.format_1_fingerprint
+    images = result.fingerprint.files.get("image") if result.fingerprint else None
+    result.fingerprint = _fingerprint_of_images(images) if isinstance(images, str) else None
+    result.format_1_fingerprint = blank.format_1_fingerprint
     result.output_paths = list(map(intern, result.output_paths))
     return result
 
 
+@lru_cache(maxsize=256)
+def _fingerprint_of_images(marks: str) -> journal.Fingerprint:
+    return journal.Fingerprint({}, {"image": marks})
+
+
+@lru_cache(maxsize=256)
+def _shared(request: Request, images: tuple[Image, ...]) -> tuple[Request, tuple[Image, ...]]:
+    return request, images
+
+
 def _brief_ticket(ticket: Ticket) -> Ticket:
     shard, blank = ticket.shard, _BLANK_TICKET
+    request, images = _shared(shard.request, ticket.images)
     names = replace(
-        blank.shard, key=shard.key, call=intern(shard.call), name=intern(shard.name), index=shard.index
+        shard,
+        call=intern(shard.call),
+        name=intern(shard.name),
+        task=intern(shard.task),
+        request=request,
+        images=(),
+        **dict.fromkeys(("inputs", "hints", "details"), blank.shard.inputs),
     )
-    return Ticket(names, "", ticket.folder, blank.tries if ticket.tries == blank.tries else ticket.tries)
+    tries = blank.tries if ticket.tries == blank.tries else ticket.tries
+    return Ticket(names, "", ticket.folder, tries, images)
 
 
 def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
-    """The attempts whose keys contain a text. It reads no journal, and decodes no batch without that text."""
+    """The attempts whose key or label contains a text.
+
+    It reads no journal, and decodes no batch without that text.
+    """
     needle = msgspec.json.encode(containing)[1:-1]
     for entry in reversed(list(ledger.read_entries(run))):
         for event in reversed(entry.events):
-            if isinstance(event, ledger.Reused) and containing in event.result.ticket.shard.key:
-                yield Listed(event.result.ticket.shard.key, 0, event.result.ticket.folder)
-            elif isinstance(event, ledger.Queued) and _may_hold(run, event, needle):
-                for ticket in reversed(read_batch(run, event, entry)):
-                    if containing in ticket.shard.key:
-                        yield Listed(ticket.shard.key, ticket.tries.attempt, ticket.folder)
+            if isinstance(event, ledger.Queued) and not _may_hold(run, event, needle):
+                continue
+            for ticket in reversed(_tickets(run, event, entry)):
+                if containing in ticket.shard.key or containing in ticket.shard.label:
+                    yield Listed(
+                        ticket.shard.key,
+                        ticket.shard.label,
+                        ticket.tries.attempt,
+                        ticket.folder,
+                        ticket.shard.is_task,
+                    )
 
 
 def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:
@@ -220,3 +299,20 @@ def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:
         return needle in read_bytes(Queue(run, event.queue).batch_path(range(event.first, event.end)))
     except FileNotFoundError:
         return True  # it is still a draft
+
+
+def shards_in(run: RunFolder, keys: Container[str]) -> dict[str, Shard]:
+    """Whole, as each was last queued or reused."""
+    tickets = (
+        ticket
+        for entry in ledger.read_entries(run)
+        for event in entry.events
+        for ticket in _tickets(run, event, entry)
+    )
+    return {ticket.shard.key: ticket.shard for ticket in tickets if ticket.shard.key in keys}
+
+
+def _tickets(run: RunFolder, event: ledger.AnyEvent, entry: ledger.Entry) -> list[Ticket]:
+    if isinstance(event, ledger.Queued):
+        return read_batch(run, event, entry)
+    return [event.result.ticket] if isinstance(event, ledger.Reused) else []

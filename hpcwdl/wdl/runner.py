@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from hpcwdl.staging.effects import Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.store.companions import Companions
+from hpcwdl.store.files import absence_hint
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import reference, unstow
 from hpcwdl.wdl.coercion import converter
@@ -60,7 +61,8 @@ class Runner:
         self._tasks: dict[str, Task] = {}
         self._large: dict[tuple[str | None, Declaration], Input] = {}
         self._companions = Companions()
-        self._evaluator = Evaluator(CommandPlace(run, ShardFolder(run.path)))
+        self._idle_place = CommandPlace(run, ShardFolder(run.path))
+        self._evaluator = Evaluator(self._idle_place)
 
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
@@ -74,9 +76,10 @@ class Runner:
 
     def _try(self, task: Task, attempt: Attempt, lessons: Lessons) -> bool:
         """False if the command turned out to need other staging, and is to run again."""
-        command, own, values = self._prepare(task, attempt, lessons)
+        script, command, own, values = self._prepare(task, attempt, lessons)
         try:
-            code, wanted = _execute(command, own, attempt)
+            with _written(attempt.folder.command, script):
+                code, wanted = _execute(command, own, attempt)
             if lessons.start_over(own.refusals(code, wanted)):
                 return False
             if wanted:
@@ -87,23 +90,23 @@ class Runner:
             self._collect(task, attempt, values | provide(task, attempt, code), own)
             return True
         finally:
-            own.tidy(attempt.output_paths)
-            self._evaluator.place = CommandPlace(self._run, attempt.folder)  # lets go of the inputs
+            if own.has_files:
+                own.tidy(attempt.output_paths)
+            self._evaluator.place = self._idle_place  # lets go of the inputs
 
     def _prepare(
         self, task: Task, attempt: Attempt, lessons: Lessons
-    ) -> tuple[Command, OwnInputs, dict[str, Json]]:
-        """The command, its inputs, and the values that the outputs will need."""
+    ) -> tuple[str, Command, OwnInputs, dict[str, Json]]:
+        """The script, the command that runs it, its inputs, and the values that the outputs will need."""
         inputs, folder = self._inputs(task, attempt.shard), attempt.folder
         paths = {name: given.paths for name, given in inputs.items()}
         own = OwnInputs(self._run, attempt, paths, lessons, self._companions)
         self._evaluator.place = _StagedPlace(self._run, folder, own.original)
         values, script, effects = self._evaluate(task, attempt, inputs, own)
-        if own.adapt(effects):
+        if own.has_files and own.adapt(effects):
             values, script, effects = self._evaluate(task, attempt, inputs, own)
-        own.make(effects, script)
-        with open(folder.command, "wb") as stream:
-            stream.write(script.encode(errors="surrogateescape"))
+        if own.has_files:
+            own.make(effects, script)
         reads = own.reads() if attempt.images else []
         for declaration in task.declarations:
             if declaration.name not in inputs:
@@ -129,23 +132,22 @@ class Runner:
             modules=attempt.shard.details.get("modules", ()),
         )
         needed = {name for output in task.outputs if output.formula for name in output.formula.needs}
-        return command, own, {name: values[name] for name in needed & values.keys()}
+        return script, command, own, {name: values[name] for name in needed & values.keys()}
 
     def _evaluate(
         self, task: Task, attempt: Attempt, inputs: dict[str, Input], own: OwnInputs
     ) -> tuple[dict[str, Json], str, Effects]:
         """The declarations' values, the command's text, and what that will do to files."""
         values = provide(task, attempt, None)
-        has_files = any(given.paths for given in inputs.values())
         for declaration in (d for d in task.declarations if d.name in inputs):
             name, value = declaration.name, inputs[declaration.name].value
             if own.is_staged(name):
                 values[name] = converter(declaration.type, own.places(name))(value)
-            elif name in attempt.shard.inputs or not (has_files and _is_derived_path(declaration, value)):
+            elif name in attempt.shard.inputs or not (own.has_files and _is_derived_path(declaration, value)):
                 values[name] = value
         self._evaluator.declare(task.declarations, values)
         script = self._evaluator.evaluate(task.command, values, "command")
-        if not has_files:
+        if not own.has_files:
             return values, script, Effects()
         from hpcwdl.staging.forecast import forecast
 
@@ -194,9 +196,23 @@ def _environment(task: Task, attempt: Attempt, values: dict[str, Json]) -> dict[
     return {**attempt.shard.details.get("env", {}), **declared}
 
 
+@contextmanager
+def _written(path: str, script: str) -> Iterator[None]:
+    """The file stays open while bash reads it, so that an NFS server is told of one close and not of two."""
+    content = memoryview(script.encode(errors="surrogateescape"))
+    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        while content:
+            content = content[os.write(file, content) :]
+        os.close(os.dup(file))  # which sends what was written, and reports a full disk
+        yield
+    finally:
+        os.close(file)
+
+
 def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, list[str]]:
     """The exit code, and the originals that the command was stopped from writing to."""
-    if command.image:
+    if command.image or not own.has_files:
         return attempt.execute(command), []
     with closing(own.watch_originals()) as originals:
         command.must_stop = originals.is_write_waiting
@@ -215,7 +231,7 @@ def _checked(declaration: Declaration, value: Json) -> Input:
         except OSError as error:
             if declaration.is_input:  # a private declaration may name what the command will make
                 raise ShardError(
-                    ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}"
+                    ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}{absence_hint(path)}"
                 ) from None
     return Input(value, paths)
 

@@ -1,15 +1,17 @@
 """From the inputs of one call to a shard: its request, its images, and values fit to send to a node."""
 
-from functools import cache
+from functools import cache, partial
 
 from hpcwdl.containers.references import anchored
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
-from hpcwdl.store.values import INLINE_BYTES, stow
+from hpcwdl.store.values import FEW_ITEMS, INLINE_BYTES, ByIdentity, Stower, members, stow, with_members
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.types import holds_paths, members_of, type_at
 from hpcwdl.wdl.places import PrivatePlace
 from hpcwdl.wdl.program import Declaration, Task
 from hpcwdl.wdl.url_inputs import UrlInputs
@@ -22,8 +24,15 @@ class ShardMaker:
     """Fills in a shard's inputs, request and images from the values of one call."""
 
     def __init__(
-        self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles, urls: UrlInputs
+        self,
+        run: RunFolder,
+        evaluator: Evaluator,
+        base: str,
+        seen: SeenFiles,
+        urls: UrlInputs,
+        whole_values: bool,
     ) -> None:
+        """With `whole_values`, the parts of a large value are not stored apart."""
         self.run = run
         self.base = base
         self.evaluator = evaluator
@@ -31,7 +40,9 @@ class ShardMaker:
         self._urls = urls
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
-        self._packed: dict[tuple[int, Declaration], tuple[Json, Json, Json]] = {}
+        self._packed: ByIdentity[tuple[Json, list[Json]]] = ByIdentity()
+        self._localised: ByIdentity[tuple[Json, Json]] = ByIdentity()
+        self._stow = partial(stow, run) if whole_values else Stower(run).stow
         self._deciding = cache(_deciding_inputs)
 
     def pack_inputs(self, shard: Shard, task: Task, inputs: dict[str, Json]) -> None:
@@ -102,20 +113,45 @@ class ShardMaker:
     def pack(self, shard: Shard, value: Json, declaration: Declaration) -> Json:
         """A value as a shard carries it: with the paths of its downloads, and stored once if it is large."""
         if isinstance(value, str):
-            if len(value) < INLINE_BYTES and "://" not in value and self.run.downloads not in value:
+            if len(value) < INLINE_BYTES and not self._urls.may_name_one(value):
                 return value
         elif not isinstance(value, (list, dict)):
             return value
-        key = id(value), declaration
-        if not (entry := self._packed.pop(key, None)):
-            local, urls = self._urls.localise(value, declaration.type)
-            entry = value, stow(self.run, local), urls and stow(self.run, [(url, None) for url in urls])
-        if entry[2]:
-            shard.downloads += (entry[2],)
-        self._packed[key] = entry  # last, as the one most recently used
-        if len(self._packed) > _REMEMBERED:
-            del self._packed[next(iter(self._packed))]
-        return entry[1]
+        packed, downloads = self._packed.get(value, declaration, lambda: self._pack(value, declaration.type))
+        shard.downloads += tuple(downloads)
+        return packed
+
+    def _pack(self, value: Json, wdl_type: Type.Base) -> tuple[Json, list[Json]]:
+        downloads: list[Json] = []
+        return self._stow(self._local(value, wdl_type, downloads)), downloads
+
+    def _local(self, value: Json, wdl_type: Type.Base, downloads: list[Json]) -> Json:
+        """Adds to `downloads`. A long array that many values hold is gone through once."""
+        if not (
+            isinstance(value, (str, list, dict)) and (holds_paths(wdl_type) or self._urls.may_be_in_text)
+        ):
+            return value
+        keyed_by_paths = isinstance(wdl_type, Type.Map) and holds_paths(wdl_type.item_type[0])
+        is_short = isinstance(wdl_type, (Type.Array, Type.Map)) and len(value) <= FEW_ITEMS
+        if isinstance(value, str):
+            local, sources = (
+                self._localise(value, wdl_type) if self._urls.may_name_one(value) else (value, [])
+            )
+        elif keyed_by_paths or not (is_short or members_of(wdl_type)):
+            local, sources = self._localised.get(value, id(wdl_type), lambda: self._localise(value, wdl_type))
+        else:
+            changed = {
+                place: local
+                for place, member in members(value)
+                if (local := self._local(member, type_at(wdl_type, place), downloads)) is not member
+            }
+            return with_members(value, changed)
+        downloads += [sources] if sources else []
+        return local
+
+    def _localise(self, value: Json, wdl_type: Type.Base) -> tuple[Json, Json]:
+        local, urls = self._urls.localise(value, wdl_type)
+        return local, urls and stow(self.run, [(url, None) for url in urls])
 
 
 def _deciding_inputs(task: Task) -> list[str]:

@@ -29,6 +29,7 @@ class UrlInputs:
 
     def __init__(self, run: RunFolder, seen: SeenFiles, given: Mapping[str, str] | None = None) -> None:
         self._run, self._seen, self._given = run, seen, given or {}
+        self.may_be_in_text = bool(given)
         self._lengths = sorted(set(map(len, self._given)), reverse=True)
         self._mention = re.compile(re.escape(f"{run.downloads}/"))
         self._indexes: dict[str, list[str]] = {}  # a command finds these beside their data
@@ -37,6 +38,9 @@ class UrlInputs:
             stems = [name[: dot.start()] for dot in re.finditer(r"\.", name)]
             for data in {*stems, *data_names(name)}:
                 self._indexes.setdefault(f"{folder}/{data}", []).append(url)
+
+    def may_name_one(self, text: str) -> bool:
+        return "://" in text or (self.may_be_in_text and self._run.downloads in text)
 
     def copy_of(self, url: str) -> str:
         from hpcwdl.transfer.fetch import copy_of

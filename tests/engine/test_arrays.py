@@ -94,9 +94,9 @@ def test_submit_leaves_no_process_and_no_helper_sits_idle(hpcwdl, slurm, trial):
     commands = [process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])]
     assert not [argv for argv in commands if {str(trial.run), "hpcwdl.engine.background"} <= set(argv)]
     trial.await_starts(2)
-    asleep = ["Dependency"]
+    asleep = ["BeginTime", "Dependency"]  # one is in reserve
     until(
-        lambda: [job.split()[1] for job in slurm.jobs("%j %r") if "helper" in job] == asleep,
+        lambda: sorted(job.split()[1] for job in slurm.jobs("%j %r") if "helper" in job) == asleep,
         "the helper to go",
     )
     trial.release()
