@@ -137,7 +137,10 @@ class ImageStore:
     def _pull(self, reference: Reference, draft: str) -> None:
         runtime = find_runtime(self._settings.runtime, self._env)
         if runtime is None:
-            raise _Unavailable(missing_runtime(self._settings.runtime))
+            advice = (
+                "" if "SLURM_JOB_ID" in self._env else ". If only the nodes have it, use `srun hpcwdl pull`"
+            )
+            raise _Unavailable(missing_runtime(self._settings.runtime) + advice)
         self._notify(f"Pulling {reference.shown}")
         # Unless the user has named a place for layers, they stay only until the pull ends by itself: the
         # runtime's default would fill the user's home. One cache of layers is not safe for two pulls at once.

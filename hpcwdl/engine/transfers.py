@@ -74,6 +74,11 @@ class Transfers:
     def are_awaited(self) -> bool:
         return bool(self._waiting or self.released or self._seen.awaited)
 
+    @property
+    def depend_on_a_host(self) -> bool:
+        """No job's end would tell that its fetcher has died."""
+        return self.are_awaited and any(name.startswith(HOST_LIST) for name in self._lists or ())
+
     # What a shard needs. Each raises ShardError if that cannot be had.
 
     def images(self, shard: Shard, partition: str) -> tuple[Image, ...] | None:

@@ -51,22 +51,24 @@ class _Fetcher:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda received, _: setattr(self, "_signal", received))
         transfers, at_once = self._folder.read_list(self._name), self._site.transfers.at_once
-        work = Work(transfers, at_once, self._fetch_file, self._images, self._report)
-        pause, beaten = timing.FETCHER_BEAT_IN_JOB if self._in_job else timing.FETCHER_BEAT, 0.0
         try:
-            while not (work.has_ended(timing.FETCHER_NAP) or self._signal):
-                if not beaten or time.monotonic() - beaten >= pause:
-                    if self._is_unneeded():
-                        break
-                    beat = Beat(self._process, time.time(), work.fetching())
-                    with log.tolerating("show progress", OSError):
-                        self._folder.write_beat(self._name, beat, first=not beaten)
-                    beaten = time.monotonic()
+            with Work(transfers, at_once, self._fetch_file, self._images, self._report) as work:
+                self._beat_during(work)
         finally:
-            work.stop()
             once.release_all()
             self._folder.remove_beat(self._name)
         return self._signal and 128 + self._signal
+
+    def _beat_during(self, work: Work) -> None:
+        pause, beaten = timing.FETCHER_BEAT_IN_JOB if self._in_job else timing.FETCHER_BEAT, 0.0
+        while not (work.has_ended(timing.FETCHER_NAP) or self._signal):
+            if not beaten or time.monotonic() - beaten >= pause:
+                if self._is_unneeded():
+                    return
+                beat = Beat(self._process, time.time(), work.fetching())
+                with log.tolerating("show progress", OSError):
+                    self._folder.write_beat(self._name, beat, first=not beaten)
+                beaten = time.monotonic()
 
     def _is_unneeded(self) -> bool:
         ends = self._folder.unneeded(self._epoch), self._run.outputs, self._run.error

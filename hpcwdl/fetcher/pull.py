@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpcwdl import timing
 from hpcwdl.containers.images import ImageStore
+from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.errors import Problems
 from hpcwdl.fetcher.work import Work, download_cache
 from hpcwdl.frontend import Notify
+from hpcwdl.site.placement import node_settings
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer import fetch
 from hpcwdl.transfer.lists import Fetching, Outcome, Transfer
@@ -47,13 +50,14 @@ def pull_all(
         elif outcome.image:
             pulled[transfer] = Pulled(outcome.image.reference, outcome.image.path, "image")
 
-    images = ImageStore(site.containers, os.environ, notify, refresh=refresh)
-    work = Work(transfers, site.transfers.at_once, fetch_file, images, report)
-    try:
+    settings, node = site.containers, node_settings(site, os.environ.get("SLURM_JOB_PARTITION", ""))
+    if any(transfer.kind == "image" for transfer in transfers):
+        runtime = find_runtime(node.runtime, os.environ, node.setup, node.modules)
+        settings = replace(settings, runtime=runtime or settings.runtime)
+    images = ImageStore(settings, os.environ, notify, refresh=refresh)
+    with Work(transfers, site.transfers.at_once, fetch_file, images, report) as work:
         while not work.has_ended(timing.FETCHER_BEAT):
             if watch:
                 watch(work.fetching())
-    finally:
-        work.stop()
     problems.raise_any()
     return [pulled[transfer] for transfer in transfers]

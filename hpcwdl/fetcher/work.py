@@ -83,10 +83,15 @@ class Work:
             raise self._crash
         return ended
 
-    def stop(self) -> None:
+    def __enter__(self) -> "Work":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """Nothing more is begun or reported."""
         with self._reporting:
             self._ended.set()
+        for meter in list(self._active.values()):
+            meter.is_stopped = True
         self._images.stop()
 
     def fetching(self) -> Fetching:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hpcwdl import log
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.stamps import content_digest, stamp
-from hpcwdl.transfer.downloads import Download, all_downloads, record_of_copy, version_of_copy
+from hpcwdl.transfer.downloads import Download, record_of_copy, version_of_copy
 from hpcwdl.transfer.lists import Transfer
 from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.remote import Facts, Remote, open_remote
@@ -76,10 +76,14 @@ def pull(remote: Remote, cache: str, meter: Meter) -> str:
     path = f"{cache}/{_place(remote)}"
     with _explained("fetch", remote.url):
         known = _sound_in_cache(path, cache)
-        if not (known and _told_version(remote, remote.members()) == known.version):
-            with _replacing(path) as draft:
-                known = _download(remote, cache, draft, meter)
-            replace(known, stamp=str(stamp(path))).save(cache)
+        if known and _told_version(remote, remote.members()) == known.version:
+            return path
+        made: list[Download] = []
+        with _replacing(path) as draft:
+            # Two pulls of one URL would take each other's partial file.
+            lock = f"{cache}/.lock-{digest(_place(remote))}"
+            make_once(draft, lambda own: made.append(_download(remote, cache, own, meter)), lock=lock)
+        replace(made[-1], stamp=str(stamp(path))).save(cache)
     return path
 
 
@@ -174,33 +178,19 @@ def remote_version(url: str) -> str | None:
     return None
 
 
-def fetch_changed(downloads_folder: str, notify: Callable[[str], None], *, missing_too: bool) -> None:
-    """Fetch again each download whose URL now has another content. One that is out of reach stays."""
-
-    def renew(known: Download) -> None:
-        try:
-            with _explained("fetch", known.url):
-                if _renew(downloads_folder, known, missing_too):
-                    notify(f"{redact(known.url)} has changed, and was fetched again")
-        except TransferError as error:
-            notify(f"{error}; the run goes on with what it fetched before")
-
-    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-        list(pool.map(renew, all_downloads(downloads_folder)))
-
-
-def _renew(downloads_folder: str, known: Download, missing_too: bool) -> bool:
-    remote, path = open_remote(known.url, known.profile), f"{downloads_folder}/{known.place}"
-    present = os.path.exists(path)
-    if (present or not missing_too) and _told_version(remote, remote.members()) == known.version:
-        return False
-    with _replacing(path) as draft:
-        now = _download(remote, downloads_folder, draft, Meter())
-        same = present and (now.version == known.version or content_digest(draft) == content_digest(path))
-        if same:
-            (shutil.rmtree if os.path.isdir(draft) else os.unlink)(draft)
-    if not same or known.version == UNKNOWN_VERSION:
-        now.save(downloads_folder)
+def renew(remote: Remote, downloads_folder: str, known: Download, meter: Meter, *, missing_too: bool) -> bool:
+    """Fetch a download again unless the server says that it is the same. True if it had changed."""
+    present = os.path.exists(path := f"{downloads_folder}/{known.place}")
+    with _explained("fetch", remote.url):
+        if (present or not missing_too) and _told_version(remote, remote.members()) == known.version:
+            return False
+        with _replacing(path) as draft:
+            now = _download(remote, downloads_folder, draft, meter)
+            same = present and (now.version == known.version or content_digest(draft) == content_digest(path))
+            if same:
+                (shutil.rmtree if os.path.isdir(draft) else os.unlink)(draft)
+        if not same or known.version == UNKNOWN_VERSION:
+            now.save(downloads_folder)
     return not same and now.version != known.version
 
 
@@ -281,7 +271,8 @@ def _download(remote: Remote, downloads_folder: str, draft: str, meter: Meter) -
     paths = {name: inside(draft, name, redact(remote.url)) if members else draft for name in sources}
     files = {name: PartialFile(each, f"{partial}/{digest(name)}", meter) for name, each in sources.items()}
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-        list(pool.map(PartialFile.complete, files.values()))
+        # Python waits for a pool's threads at exit, even for one whose server is silent.
+        list((pool.map if members else map)(PartialFile.complete, files.values()))
     for folder in {draft, *map(os.path.dirname, paths.values())} if members is not None else ():
         os.makedirs(folder, exist_ok=True)
     told = {name: _version(file.move_to(paths[name])) for name, file in files.items()}

@@ -26,6 +26,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.files: dict[str, tuple[int, int | None]] = {}  # the bytes so far, and in all
+        self.is_stopped = False  # nobody waits for it any more
 
     def read(self) -> tuple[int, int | None]:
         files = list(self.files.values())
@@ -94,6 +95,8 @@ class PartialFile:
         with open(self._path, "r+b") as file:
             file.seek(position)
             for chunk in body.chunks:
+                if self._meter.is_stopped:
+                    raise TransferError(f"fetching {redact(self._remote.url)} was stopped")
                 known = file.read(min(len(chunk), self._size - position))
                 if not chunk.startswith(known):
                     return False

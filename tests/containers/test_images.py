@@ -136,6 +136,7 @@ def test_find_runtime(tmp_path):
     assert find_runtime("podman", env) is None
 
 
+@pytest.mark.slow
 def test_a_tag_is_pulled_anew_on_request_with_layers_in_the_users_cache(registry, tmp_path):
     settings = Containers(cache=str(tmp_path / "images"), pull_options=["--no-https"])
     env = os.environ | {"APPTAINER_CACHEDIR": str(tmp_path / "layers")}

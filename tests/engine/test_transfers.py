@@ -91,6 +91,7 @@ def test_a_failed_url_fails_only_its_shards_and_resubmit_tries_again(hpcwdl, web
     assert json.loads(hpcwdl("resubmit", "run", "--wait").stdout) == {"size.n": [1, 2, 2]}
 
 
+@pytest.mark.slow
 def test_expressions_wait_for_the_urls_that_they_read(hpcwdl, web, write):
     listing = web.put("list.txt", "\n".join([web.put("a", "1"), web.put("b", "22")]))
     write(
