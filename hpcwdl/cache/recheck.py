@@ -13,6 +13,7 @@ from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
 from hpcwdl.paths import lineage
+from hpcwdl.site.settings import Site
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
@@ -47,11 +48,11 @@ def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None =
     return _Check(FinishedRun(run), images).findings(suspects)
 
 
-def refresh_downloads(run: RunFolder, notify: Callable[[str], None], *, succeeded: bool) -> None:
+def refresh_downloads(run: RunFolder, site: Site, notify: Callable[[str], None]) -> None:
     """Fetch again each URL that now has another content."""
     if not os.path.exists(run.downloads):
         return
-    from hpcwdl.transfer.fetch import fetch_changed
+    from hpcwdl.fetcher.refresh import fetch_changed
 
     if (info := read_info(run)).format == 1:
         from hpcwdl.cache.format_1 import adopt_downloads
@@ -65,9 +66,8 @@ def refresh_downloads(run: RunFolder, notify: Callable[[str], None], *, succeede
                 f"before; if that has changed, submit again with --reuse {run.path}"
             )
     # Only format 1 has shards that do not say which downloads they need.
-    fetch_changed(
-        run.downloads, notify, missing_too=info.format == 1 and info.kind != "tes" and not succeeded
-    )
+    missing_too = info.format == 1 and info.kind != "tes" and not os.path.exists(run.outputs)
+    fetch_changed(run.downloads, site, notify, missing_too=missing_too)
 
 
 class _Check:

@@ -189,12 +189,17 @@ def resubmit(
     from hpcwdl.cache.recheck import refresh_downloads
 
     counts = []
+    # Before the lease is taken, since it may take long.
+    has_downloads = os.path.exists(context.run.downloads)
+    if has_downloads and not (
+        context.read_only_reason or context.other_cluster(RunReader(context.run).state)
+    ):
+        refresh_downloads(context.run, context.site, context.notify)
 
     def first(engine: Engine) -> bool:
         state, repair = engine.state, engine.enqueuer.repair
         _settle(engine)
         keys = [] if (succeeded := state.outcome == "succeeded") else _chosen(engine, change)
-        refresh_downloads(context.run, context.notify, succeeded=succeeded)
         findings = repair.recheck(() if change.keep_finished else None)
         if succeeded and not repair.outdates_outputs(findings, keep_finished=change.keep_finished):
             context.notify(f"run {context.info.id} has succeeded; there is nothing to run again")

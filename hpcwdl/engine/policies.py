@@ -196,7 +196,7 @@ def set_next_helper(engine: Engine) -> bool:
         engine.poller.answer,
         now,
         due=due,
-        is_held_up=held_up or engine.jobs.short or engine.awaits_transfers,
+        is_held_up=held_up or engine.jobs.short or engine.transfers.depend_on_a_host,
     )
     wake_on: WakeOn = "results" if engine.results_matter else "trouble"
     if start.after_any:

@@ -57,7 +57,7 @@ def transfers(submission: Submission, site: Site) -> list[Transfer]:
         urls, columns = _urls_among(common, reader.parameters), list[str]()
         if submission.rows:
             _, columns, rows = reader.rows(submission.rows, RowLabels(None))
-            urls += [url for row in rows for url in _urls_among(row, reader.parameters)]
+            urls += [url for _, row in rows for url in _urls_among(row, reader.parameters)]
         reader.problems.raise_any()
         unknown = {*columns, *(name for name in reader.parameters.required() if name not in common)}
         preview = Preview(Graph(target, common, unknown), common, os.getcwd())
