@@ -8,13 +8,13 @@ from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import FEW_ITEMS, INLINE_BYTES, ByIdentity, Stower, members, stow, with_members
-from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import holds_paths, members_of, type_at
-from hpcwdl.wdl.places import PrivatePlace, fetch_within
+from hpcwdl.wdl.places import PrivatePlace
 from hpcwdl.wdl.program import Declaration, Task
+from hpcwdl.wdl.url_inputs import UrlInputs
 
 _REMEMBERED = 256
 _UNSET = object()
@@ -24,17 +24,24 @@ class ShardMaker:
     """Fills in a shard's inputs, request and images from the values of one call."""
 
     def __init__(
-        self, run: RunFolder, evaluator: Evaluator, base: str, seen: SeenFiles, whole_values: bool
+        self,
+        run: RunFolder,
+        evaluator: Evaluator,
+        base: str,
+        seen: SeenFiles,
+        urls: UrlInputs,
+        whole_values: bool,
     ) -> None:
         """With `whole_values`, the parts of a large value are not stored apart."""
         self.run = run
         self.base = base
         self.evaluator = evaluator
-        self._private = Evaluator(PrivatePlace(run, "", seen))
+        self._private = Evaluator(PrivatePlace(run, "", seen, urls))
+        self._urls = urls
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
-        self._packed: ByIdentity[Json] = ByIdentity()
-        self._fetched: ByIdentity[Json] = ByIdentity()
+        self._packed: ByIdentity[tuple[Json, list[Json]]] = ByIdentity()
+        self._localised: ByIdentity[tuple[Json, Json]] = ByIdentity()
         self._stow = partial(stow, run) if whole_values else Stower(run).stow
         self._deciding = cache(_deciding_inputs)
 
@@ -45,18 +52,24 @@ class ShardMaker:
                 if inputs[name] is None and not declaration.type.optional:
                     del inputs[name]  # None asks for the default
                 else:
-                    shard.inputs[name] = self.pack(inputs[name], declaration)
+                    shard.inputs[name] = self.pack(shard, inputs[name], declaration)
 
     def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
         """Add its request, its images and its other files. Raises ShardError."""
         needs, declared = self._settle(task, inputs, overrides)
         shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
         shard.hints, shard.details = needs.hints, dict(needs.details)
+        packed = {
+            d.name: self.pack(shard, declared[d.name], d) for d in task.for_runtime if d.name in declared
+        }
         if task.for_paths:
             values = inputs | declared
             self._declare(task.for_paths, values)
-            files = {d.name: self.pack(values[d.name], d) for d in task.for_paths if d.name not in inputs}
-            shard.details["declared"] = needs.details.get("declared", {}) | files
+            packed |= {
+                d.name: self.pack(shard, values[d.name], d) for d in task.for_paths if d.name not in inputs
+            }
+        if packed or task.for_paths:
+            shard.details["declared"] = packed
 
     def _declare(self, declarations: list[Declaration], values: dict[str, Json]) -> None:
         for declaration in declarations:
@@ -77,12 +90,10 @@ class ShardMaker:
             self._declare(task.for_runtime, values)
             needs = self._interpret(task, values, overrides)
             needs.images = anchored(needs.images, self.base)
-            declared = {d: values[d.name] for d in task.for_runtime if d.name not in inputs}
-            if declared:
-                needs.details["declared"] = {d.name: self.pack(value, d) for d, value in declared.items()}
+            declared = {d.name: values[d.name] for d in task.for_runtime if d.name not in inputs}
             if len(self._needs) >= _REMEMBERED:
                 self._needs.clear()
-            self._needs[key] = needs, {d.name: value for d, value in declared.items()}, deciding
+            self._needs[key] = needs, declared, deciding
         return self._needs[key][:2]
 
     def _interpret(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> Needs:
@@ -99,30 +110,48 @@ class ShardMaker:
         except BadAttribute as error:
             raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
 
-    def pack(self, value: Json, declaration: Declaration) -> Json:
-        """A value as a shard carries it: with its URLs fetched, and stored once if it is large."""
+    def pack(self, shard: Shard, value: Json, declaration: Declaration) -> Json:
+        """A value as a shard carries it: with the paths of its downloads, and stored once if it is large."""
         if isinstance(value, str):
-            if len(value) < INLINE_BYTES:
-                return fetch_within(value, declaration.type, self.run) if is_url(value) else value
+            if len(value) < INLINE_BYTES and not self._urls.may_name_one(value):
+                return value
         elif not isinstance(value, (list, dict)):
             return value
-        return self._packed.get(value, declaration, lambda: self._stow(self._local(value, declaration.type)))
+        packed, downloads = self._packed.get(value, declaration, lambda: self._pack(value, declaration.type))
+        shard.downloads += tuple(downloads)
+        return packed
 
-    def _local(self, value: Json, wdl_type: Type.Base) -> Json:
-        """With its URLs fetched. A long array that many values hold is gone through once."""
-        if value is None or not holds_paths(wdl_type):
+    def _pack(self, value: Json, wdl_type: Type.Base) -> tuple[Json, list[Json]]:
+        downloads: list[Json] = []
+        return self._stow(self._local(value, wdl_type, downloads)), downloads
+
+    def _local(self, value: Json, wdl_type: Type.Base, downloads: list[Json]) -> Json:
+        """Adds to `downloads`. A long array that many values hold is gone through once."""
+        if not (
+            isinstance(value, (str, list, dict)) and (holds_paths(wdl_type) or self._urls.may_be_in_text)
+        ):
             return value
-        if isinstance(value, str):
-            return fetch_within(value, wdl_type, self.run) if is_url(value) else value
         keyed_by_paths = isinstance(wdl_type, Type.Map) and holds_paths(wdl_type.item_type[0])
-        if keyed_by_paths or (len(value) > FEW_ITEMS and not members_of(wdl_type)):
-            return self._fetched.get(value, id(wdl_type), lambda: fetch_within(value, wdl_type, self.run))
-        changed = {
-            place: local
-            for place, member in members(value)
-            if (local := self._local(member, type_at(wdl_type, place))) is not member
-        }
-        return with_members(value, changed)
+        is_short = isinstance(wdl_type, (Type.Array, Type.Map)) and len(value) <= FEW_ITEMS
+        if isinstance(value, str):
+            local, sources = (
+                self._localise(value, wdl_type) if self._urls.may_name_one(value) else (value, [])
+            )
+        elif keyed_by_paths or not (is_short or members_of(wdl_type)):
+            local, sources = self._localised.get(value, id(wdl_type), lambda: self._localise(value, wdl_type))
+        else:
+            changed = {
+                place: local
+                for place, member in members(value)
+                if (local := self._local(member, type_at(wdl_type, place), downloads)) is not member
+            }
+            return with_members(value, changed)
+        downloads += [sources] if sources else []
+        return local
+
+    def _localise(self, value: Json, wdl_type: Type.Base) -> tuple[Json, Json]:
+        local, urls = self._urls.localise(value, wdl_type)
+        return local, urls and stow(self.run, [(url, None) for url in urls])
 
 
 def _deciding_inputs(task: Task) -> list[str]:
