@@ -58,7 +58,7 @@ class Enqueuer:
         tries = repairs.redo.get(shard.key) or Tries()
         shard = replace(given, downloads=()) if given.downloads else given  # URLs may be signed
         asked, shard = shard.request, tries.applied_to(shard) if tries.memory or tries.time else shard
-        reuses = bool(self._context.info.reuse) and shard.key not in repairs.remaking
+        reuses = bool(self._context.info.reuse) and shard.is_task and shard.key not in repairs.remaking
         try:
             if shard.problem:
                 raise ShardError(shard.problem.error_type, shard.problem.reason)
@@ -96,7 +96,7 @@ class Enqueuer:
         return None
 
     def place(self, shard: Shard, tries: Tries, *, clamp: bool = False) -> Placement:
-        if shard.kind == "fetcher":
+        if not shard.is_task:
             return self.transfers.jobs.place(shard.request)
         request, local = shard.request, not self._context.on_slurm
         preemptible = tries.preempted < request.preemptible

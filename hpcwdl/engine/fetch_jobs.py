@@ -9,7 +9,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import FETCH_CALL, Failure, Request, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import Placer
-from hpcwdl.site.settings import Helper, PartitionSettings
+from hpcwdl.site.settings import Helper, PartitionSettings, Site
 from hpcwdl.store.folder import shard_name
 from hpcwdl.store.queue import QueueKind, Ticket
 from hpcwdl.store.transaction import Transaction
@@ -17,6 +17,19 @@ from hpcwdl.transfer.lists import FAULT, Transfer, TransferFolder
 
 _FEWEST_FILES = 32  # of a list, before there is a second
 _RETRIES = 20  # each goes on where the last ran out of time
+
+
+def transfer_request(site: Site) -> Request:
+    """Of a shard that only moves files."""
+    own = site.transfers
+    return Request(
+        cpu=1,
+        memory=own.memory,
+        time=own.time,
+        partition=own.partition or site.helper.partition,
+        account=own.account or site.helper.account,
+        qos=own.qos or site.helper.qos,
+    )
 
 
 class FetchJobs:
@@ -86,14 +99,7 @@ class FetchJobs:
 
     def _divide(self, transfers: list[Transfer]) -> Iterator[tuple[list[Transfer], Request]]:
         site, own = self._context.site, self._context.site.transfers
-        request = Request(
-            cpu=1,
-            memory=own.memory,
-            time=own.time,
-            partition=own.partition or site.helper.partition,
-            account=own.account or site.helper.account,
-            qos=own.qos or site.helper.qos,
-        )
+        request = transfer_request(site)
         files = [each for each in transfers if each.kind != "image"]
         count = min(own.jobs, -(-len(files) // _FEWEST_FILES))
         yield from ((files[first::count], request) for first in range(count))
