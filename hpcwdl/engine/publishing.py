@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.fetch_jobs import transfer_request
 from hpcwdl.frontend import Plan
 from hpcwdl.frontends import front_end
 from hpcwdl.json_values import texts_in
@@ -111,5 +112,6 @@ class PublishingPlan:
             key = call + "".join(f"[{number}]" for number in index)
             inputs = {"outputs": stow(self._context.run, by_label)}
             shard = Shard(key, call, PUBLISH_CALL, "results", "publish", index, inputs, label=label)
-            shard.max_retries, shard.details = _RETRIES, {"after": self._progress.executions.pop(label, 0)}
+            shard.request, shard.max_retries = transfer_request(self._context.site), _RETRIES
+            shard.details = {"after": self._progress.executions.pop(label, 0)}
             self._progress.ready.append(shard)
