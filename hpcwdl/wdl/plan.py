@@ -336,6 +336,8 @@ class WorkflowPlan:
         if not step.once:
             shard.index, shard.label = frame.index, frame.label
         self._state.running[shard.key] = frame, step.number
+        if self._copy.run.read_only:  # whoever only looks needs its key, and may not have its inputs
+            return shard
         inputs = self._given(frame, step.given)
         errors = []
         # The inputs that can be had tell `resubmit` whether a finished shard is still the same.
