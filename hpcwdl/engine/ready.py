@@ -9,7 +9,9 @@ from hpcwdl.cache import index
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.enqueue import Enqueuer
 from hpcwdl.engine.publishing import open_plan
+from hpcwdl.masking import mask
 from hpcwdl.model import Shard
+from hpcwdl.report.secrets import run_secrets
 from hpcwdl.store import ledger
 from hpcwdl.store.info import FORMAT
 from hpcwdl.store.reader import RunReader
@@ -102,6 +104,7 @@ class ReadyShards:
     def record_faults(self) -> None:
         known = set(self._state.faults)
         for fault in dict.fromkeys(self.plan.faults()):
+            fault = mask(fault, run_secrets(self._context.run, self._context.info).common)
             if fault not in known:
                 self._transaction.decide(ledger.Faulted(fault), "a part of the workflow cannot be worked out")
 
