@@ -33,6 +33,7 @@ from hpcwdl.store import registry
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
+from hpcwdl.store.ownership import is_own
 from hpcwdl.store.reader import RunReader
 
 if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
@@ -51,7 +52,8 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         self.info = read_info(folder)
-        self.folder = folder if self.info.user == os.getuid() else RunFolder(folder.path, read_only=True)
+        self._is_own = is_own(folder, self.info)
+        self.folder = folder if self._is_own else RunFolder(folder.path, read_only=True)
         if self.folder.is_shared and not os.access(self.folder.ledger, os.R_OK | os.X_OK):
             why = "hpcwdl 0.1 made it" if self.info.format == 1 else f"you may not read {self.folder.shared}"
             raise HpcwdlError(f"only its owner can open the run {folder.path}, since {why}")
@@ -66,7 +68,7 @@ class Run:
 
     def look(self) -> view.View:
         """The run's state, its jobs and what holds it up. It changes nothing."""
-        return view.look(self.folder)
+        return view.look(self.folder) if self._is_own else view.View(RunReader(self.folder).state, [], [])
 
     def status(self) -> Status:
         """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
@@ -74,6 +76,8 @@ class Run:
 
     def wait(self, watch: Watch | None = None, notify: Notify | None = None) -> Status:
         """Stay until the run ends; `watch` is given its status as it changes."""
+        if self.info.user == os.getuid():  # any other user only watches
+            self._require_own()
         with self.interruptible(notify or ignore):
             drive(Context(self.folder, notify or ignore), policy := Wait(watch))
         return policy.status
@@ -182,6 +186,7 @@ class Run:
 
     def cancel(self, notify: Notify | None = None) -> Status:
         """Stop every job of the run, and return once they are gone."""
+        self._require_own()
         return control.cancel(Context(self.folder, notify or ignore))
 
     def resubmit(
@@ -221,7 +226,7 @@ class Run:
             return control.resubmit(context, change, accept, wait=wait, watch=watch)
 
     def _require_own(self) -> None:
-        if self.info.user != os.getuid():
+        if not self._is_own:
             raise BadInput(
                 f"run {self.id} is another user's; you can look at it, or submit anew with --reuse"
             )

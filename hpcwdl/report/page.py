@@ -1,7 +1,6 @@
 """The HTML report: one page with nothing to fetch. Its only script sorts and searches the table of shards."""
 
 import json
-import os
 import shlex
 import time
 from base64 import b64encode
@@ -36,6 +35,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History, PastAttempt, shards_in
 from hpcwdl.store.info import RunInfo, read_info
 from hpcwdl.store.ledger import Failed
+from hpcwdl.store.ownership import is_own
 from hpcwdl.store.state import RunState
 from hpcwdl.units import show_duration, show_size
 
@@ -75,8 +75,8 @@ def render_page(run: RunFolder, state: RunState) -> str:
     figures = work_out(status, with_reused, now)
     trace = Trace(run, info, state, history)
     rows, provenance = trace.rows(with_reused), read_provenance(run, info)
-    is_own = info.user == os.getuid()
-    name = status.id if is_own else run.path
+    is_ours = is_own(run, info)
+    name = status.id if is_ours else run.path
     labelled = list(dict.fromkeys(row.call for row in rows if row.label))
     script = (SHIPPED / "report.js").read_text()
     timeline = Timeline(status.submitted, status.ended or now)
@@ -93,7 +93,7 @@ def render_page(run: RunFolder, state: RunState) -> str:
     page = render(
         "report.html.j2",
         # A template can run any code, so another user's is not used.
-        read_record(run.settings, Site).templates if is_own else None,
+        read_record(run.settings, Site).templates if is_ours else None,
         status=status,
         figures=figures,
         elapsed=elapsed(status),

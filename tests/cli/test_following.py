@@ -92,3 +92,9 @@ def test_a_day_of_waiting_in_a_pipe_takes_few_lines(capsys):
     assert lines[0].endswith(", about 2h left")
     assert sum("43,200/86,400" in line for line in lines) == 1
     assert lines[-1] == "  wf.a: 86,400/86,400 done"
+
+
+def test_submit_fails_for_a_run_that_has_failed_already(hpcwdl, tmp_path):
+    (tmp_path / "w.wdl").write_text("version 1.1\nworkflow w { output { Int n = [1][2] } }")
+    done = hpcwdl("submit", "w.wdl", "--dir", "run", check=1)
+    assert done.stdout == f"{tmp_path}/run\n" and " failed after " in done.stderr

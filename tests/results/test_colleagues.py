@@ -13,9 +13,12 @@ from support.command import SCRIPTS
 from support.needs import require
 from support.recorded_run import EXIT_1, RecordedRun
 
+from hpcwdl.api.run import Run
 from hpcwdl.model import Shard
 from hpcwdl.report.sharing import SharedRecords, begin_sharing
+from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
+from hpcwdl.store.files import publish_record
 from hpcwdl.store.info import read_info
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
@@ -133,6 +136,7 @@ def test_a_colleague_sees_and_reuses_all_but_the_secrets(hpcwdl, colleague, subm
     assert not (tmp_path / "unpickled").exists()
 
 
+@pytest.mark.slow
 def test_a_batchs_variables_stay_with_their_owner(hpcwdl, colleague, tmp_path):
     executor = {
         "command": ["sh", "-c", "test $SAMPLE = S1 && echo made # {% WORD %}"],
@@ -188,3 +192,32 @@ def test_large_values_are_shared_without_their_secrets_where_no_link_can_be_made
     shown = RunReader(run.as_shared()).state.failed["w.t"].shard.inputs["job"]
     plain = [link.partition("?")[0] for link in links]
     assert unstow(run.as_shared(), shown) == {"links": plain, "names": ["a" * 3000], "ssh_key": "***"}
+
+
+@pytest.mark.slow
+def test_signed_urls_of_a_sheet_stay_private_and_looking_fetches_nothing(hpcwdl, colleague, web, tmp_path):
+    url = web.put("reads.fq", "ACGT\n")
+    (tmp_path / "rows.csv").write_text(f"sample,reads\nS1,{url}?key=SECRET-1\nS2,{url}?Signature=SECRET-2\n")
+    (tmp_path / "t.wdl").write_text(
+        "version 1.1\ntask t { input { String sample  File reads } command <<< cat ~{reads} > copy.fq >>>"
+        ' output { File out = "copy.fq" } runtime { memory: "~{ceil(size(reads)) + 256} MiB" } }'
+    )
+    hpcwdl("submit", "t.wdl", "--rows", "rows.csv", "--dir", "run", "--wait")
+    hand_to_another_user(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/downloads")
+    asked = len(web.sent)
+    assert colleague("-rls", "SECRET", "run", program="grep", check=2) == ""
+    colleague("outputs", "run", "--to", "out", "--by-label")
+    assert [(tmp_path / f"out/{name}/copy.fq").read_text() for name in ("S1", "S2")] == ["ACGT\n"] * 2
+    assert len(web.sent) == asked and not (tmp_path / "run/downloads").exists()
+
+
+def test_another_users_templates_are_not_rendered_whomever_the_run_names(tmp_path):
+    if os.getuid():
+        pytest.skip("only root can give a run to another user")
+    run = RecordedRun(tmp_path / "run").end("succeeded")
+    (tmp_path / "report.html.j2").write_text("of the site")
+    publish_record(run.folder.settings, Site(templates=str(tmp_path)))
+    assert Path(run.report(tmp_path / "own.html")).read_text() == "of the site"
+    os.chown(run.folder.info, 4321, 4321)
+    assert "<h2>Timeline</h2>" in Path(Run(run.folder).report(tmp_path / "theirs.html")).read_text()
