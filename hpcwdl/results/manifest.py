@@ -10,6 +10,7 @@ from hpcwdl.store.files import publish
 
 NAME = "manifest.tsv"
 _HEADER = b"label\toutput\tpath\tsize\tchecksum"
+_COLUMNS = 5
 _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
@@ -72,16 +73,23 @@ class ManifestFile:
             content = b""
         # A spreadsheet may have saved it, with a byte order mark and other line ends.
         if content and content.partition(b"\n")[0].removeprefix(b"\xef\xbb\xbf").rstrip() != _HEADER:
-            raise BadInput(
-                f"{self.path} is not a manifest of hpcwdl's; move it away, or choose another folder"
-            )
+            raise self._foreign(1)
         if not (self._read.endswith(b"\n") and content.startswith(self._read)):
             self._lines, self._read = {}, content[: content.find(b"\n") + 1]
-        for text in content[len(self._read) :].splitlines():
+        lines = content[len(self._read) :].splitlines()
+        for number, text in enumerate(lines, self._read.count(b"\n") + 1):
             cells = os.fsdecode(text).split("\t")
-            if len(cells) == len(Line._fields):  # else its writer was killed
-                self._lines.setdefault(cells[0], {})[cells[2]] = Line(*cells)
+            if any(cells[_COLUMNS:]):  # someone's notes, which would be lost
+                raise self._foreign(number)
+            if len(cells) >= _COLUMNS:  # else its writer was killed
+                self._lines.setdefault(cells[0], {})[cells[2]] = Line(*cells[:_COLUMNS])
         self._read = content
+
+    def _foreign(self, line: int) -> BadInput:
+        return BadInput(
+            f"{self.path}, line {line}: it has other columns than {', '.join(Line._fields)}; "
+            "rename the file, and a new one is begun"
+        )
 
 
 def _encode(line: Line) -> bytes:

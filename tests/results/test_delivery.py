@@ -115,10 +115,11 @@ def test_a_manifest_is_mended_after_a_kill_or_a_spreadsheet_and_anothers_is_left
     (out / "manifest.tsv").write_bytes(b"\xef\xbb\xbf" + saved[:-20])
     run.deliver(out, outputs)
     assert len(delivered(out)) == 2
-    (out / "manifest.tsv").write_text("sample\tnotes\n")
-    with pytest.raises(BadInput, match="not a manifest of hpcwdl's"):
-        run.deliver(out, outputs, overwrite=True)
-    assert (out / "manifest.tsv").read_text() == "sample\tnotes\n"
+    for line, theirs in ((1, b"sample\tnotes\n"), (3, saved.rstrip() + b"\tsent on Monday\n")):
+        (out / "manifest.tsv").write_bytes(theirs)
+        with pytest.raises(BadInput, match=f"line {line}: it has other columns"):
+            run.deliver(out, outputs, overwrite=True)
+        assert (out / "manifest.tsv").read_bytes() == theirs
 
 
 def test_runs_that_deliver_at_once_lose_no_line_and_one_wins_each_sample(run, out):
