@@ -129,6 +129,8 @@ def _has_ditto(line: str, separator: str, width: int, following: Iterator[str]) 
 
 
 def _misreading(row: list[str], lines: list[str], separator: str, width: int) -> str | None:
+    if "\ufeff" in row[0]:
+        return "another file starts within this line; end each file with a line break before joining them"
     if width == 1:
         return None
     if separator == "\t" and len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines):

@@ -35,6 +35,7 @@ class Grid:
         self.path = path
         self.unit = unit
         self.known = known
+        self.notice = ""  # for whoever reads the rows
         self.records = records
         self.start, header = top[-1]
         if faults := [
@@ -101,6 +102,8 @@ class Grid:
 
         Only in the `used` columns does it matter that a cell has no value to give; None is all.
         """
+        if self.notice:
+            notify(self.notice)
         return _Pass(self, used, notify).rows()
 
 

@@ -57,8 +57,7 @@ def _cells(row: Element, number: int, merged: dict[int, list[tuple[int, int]]]) 
             if column + count > MOST_COLUMNS:
                 raise ValueError(f"there is no column {column + count}")
             cells += [""] * (column - len(cells)) + [text] * count
-            down, across = (int(cell.get(f"{_TABLE}number-{way}-spanned", 1)) for way in ("rows", "columns"))
-            if down > 1 and across == 1:
+            if (down := int(cell.get(f"{_TABLE}number-rows-spanned", 1))) > 1:
                 merged.setdefault(number, []).append((column, number + down - 1))
         column += count
     return cells

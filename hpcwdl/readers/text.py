@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from pathlib import Path
 from typing import TextIO
 
@@ -10,6 +11,8 @@ from hpcwdl.units import GIB, show_size
 
 MAX_FILE_BYTES = GIB
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# A byte-order mark or an accented letter, as when two files were joined.
+_SURELY_UTF8 = re.compile(rb"\xef\xbb\xbf|\xc3[\xa0-\xbf]")
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -48,4 +51,9 @@ def open_text(content: bytes, source: object) -> TextIO:
         raise BadInput(f"{source}, line {line}: has a NUL character, so it is not text; remove that")
     if match is None or "\0" in text:
         raise BadInput(f"{source}: is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    if match.encoding == "cp1252" and (utf8 := _SURELY_UTF8.search(content)):
+        line = content.count(b"\n", 0, utf8.start()) + 1
+        raise BadInput(
+            f"{source}, line {line}: is UTF-8, but the rest of the file is not; save it all as UTF-8"
+        )
     return io.TextIOWrapper(io.BytesIO(content), "utf_8_sig" if match.encoding == "utf_8" else match.encoding)

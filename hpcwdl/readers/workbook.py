@@ -52,7 +52,10 @@ def read_workbook(content: bytes, path: Path, known: Sequence[str]) -> Grid:
         with _reading(path):
             yield from (record for record in chosen.records() if record[0] > after)
 
-    return Grid(path, "row", top, known, records)
+    grid = Grid(path, "row", top, known, records)
+    if others := [repr(sheet.name) for score, sheet, _ in candidates if score[0] and sheet is not chosen]:
+        grid.notice = f"{path}: reading the sheet {chosen.name!r} alone, and not {' or '.join(others)}"
+    return grid
 
 
 @contextmanager
@@ -96,8 +99,8 @@ def _binary_records(sheet: CalamineSheet) -> Iterator[Record]:
         return iter(())
     merged: dict[int, list[tuple[int, int]]] = {}
     with suppress(CalamineError):  # xlsb
-        for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
-            if left == right >= sheet.start[1]:
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            if left >= sheet.start[1]:
                 merged.setdefault(top + 1, []).append((left - sheet.start[1], bottom + 1))
     rows: Iterator[Sequence[object]] = sheet.iter_rows(**_KEEP_ERRORS)
     texts = ([value if isinstance(value, str) else _text(value) for value in values] for values in rows)

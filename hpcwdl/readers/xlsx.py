@@ -13,7 +13,7 @@ from hpcwdl.readers.number_formats import BUILT_IN, Show, plain_number, shower
 from hpcwdl.readers.odd_rows import UNCALCULATED
 from hpcwdl.readers.sheets import MOST_COLUMNS, Record, Sheet, fill_merged
 
-_MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+)(\d+):\1(\d+)["']""")
+_MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)["']""")
 _ESCAPE = re.compile(r"_x(?![dD][89a-fA-F])([0-9A-Fa-f]{4})_")
 
 

@@ -91,6 +91,7 @@ def test_a_row_that_is_skipped_is_named(sheet, text, notices):
         ("sample,depth\n(id),(reads)\nA,1\n", "line 2: looks like a row of units"),
         ("sample,#NAME?\nA,1\n", "line 1: a column has no name: its formula has failed"),
         ("sample,notes\nA,a long remark\nB,from a fixed-width export\0\n", "line 3: has a NUL character"),
+        ("sample\nA\ufeffsample\nB\n", "line 2: another file starts within this line"),
         ("sample,depth\nA,#DIV/0!\n", "line 2, column depth: its formula has failed"),
         ("sample,depth\n#N/A,\n", "line 2, column sample: its formula has failed"),
     ],
@@ -155,6 +156,21 @@ def test_a_syntax_error_that_cannot_be_seen_has_its_cause_named(tmp_path, name, 
     (tmp_path / name).write_bytes(text.encode())
     with pytest.raises(BadInput, match=message):
         read(tmp_path / name)
+
+
+def test_joined_files_of_two_encodings_are_refused(tmp_path):
+    (tmp_path / "t.csv").write_bytes("sample\nJosé\n".encode("cp1252") + "sample\nMüller\n".encode())
+    with pytest.raises(BadInput, match="line 4: is UTF-8, but the rest of the file is not"):
+        read(tmp_path / "t.csv")
+
+
+def test_a_sheet_of_samples_that_is_left_out_is_named(tmp_path):
+    book = openpyxl.load_workbook(workbook(tmp_path / "t.xlsx", {}))
+    other = book.create_sheet("June")
+    other["A1"], other["A2"] = "sample", "b"
+    book.save(tmp_path / "t.xlsx")
+    assert read(tmp_path / "t.xlsx", said := []) == ["a/-/-/-"]
+    assert said == [f"{tmp_path}/t.xlsx: reading the sheet 'Sheet' alone, and not 'June'"]
 
 
 def test_an_array_in_a_json_lines_file_and_full_width_digits(tmp_path):
