@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from hashlib import blake2b
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from hpcwdl.model import Json
+from hpcwdl.recent import Recent
 from hpcwdl.store.files import publish, read_bytes
 from hpcwdl.store.folder import RunFolder
 
@@ -154,14 +156,7 @@ def map_references(run: RunFolder, value: Json, replace: Callable[[str], Json]) 
 
 
 def unstow(run: RunFolder, value: Json) -> Json:
-    pieces: dict[str, Json] = {}
-
-    def load(name: str) -> Json:
-        if name not in pieces:
-            pieces[name] = stored_value(run, name)
-        return pieces[name]
-
-    return map_references(run, value, load)
+    return map_references(run, value, Recent(partial(stored_value, run)))
 
 
 def whole_text(run: RunFolder, value: Json) -> bytes:

@@ -24,9 +24,9 @@ def shard(tmp_path, monkeypatch):
         real = getattr(os, name)
         monkeypatch.setattr(os, name, lambda path, real=real, **how: looks.append(path) or real(path, **how))
 
-    def shard(command=lambda: None):
+    def shard(command=lambda: None, paths=(str(tmp_path / "in"),)):
         looks.clear()
-        with closing(Originals([str(tmp_path / "in")], (), "/run", strict=True)):
+        with closing(Originals(paths, (), "/run", strict=True)):
             command()
         return set(looks)
 
@@ -46,3 +46,15 @@ def test_its_changes_are_found_and_not_blamed_on_the_next(shard, tmp_path, name,
     with pytest.raises(ShardError, match=f"{name} was {verb}"):
         shard(lambda: (tmp_path / "in" / name).write_text("x"))
     shard()
+
+
+def test_a_long_list_of_files_is_gone_through_once_but_for_a_shard_s_own(shard, tmp_path):
+    shared = [str(tmp_path / f"in/{name}") for name in (*range(140), "link")]
+    for own in (140, 141, 142):
+        looks = shard(paths=[*shared, str(tmp_path / f"in/{own}")])
+    assert looks == {str(tmp_path / "in/142")}
+    shard((tmp_path / "in/141").unlink, shared)
+    for name in ("in/7", "target"):
+        with pytest.raises(ShardError, match="was changed"):
+            shard(lambda name=name: (tmp_path / name).write_text("x"), shared)
+        shard(paths=shared)

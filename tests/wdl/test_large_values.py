@@ -20,7 +20,9 @@ from hpcwdl.store.ledger import Failed
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.state import RunState
 
-INFO = SimpleNamespace(token="t", executor="local", totals={}, reuse=None, source="", site_file=None)
+INFO = SimpleNamespace(
+    token="t", executor="local", totals={}, reuse=None, folder="/run", source="", site_file=None
+)
 
 
 def scatter(wdl, wdl_type, expression, names, count=5):
