@@ -11,7 +11,7 @@ from heapq import nlargest
 from itertools import chain, islice
 
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.staging.surveys import MOST_LEASES, MOST_MEMBERS, State, Survey, state_of, survey
+from hpcwdl.staging.surveys import MOST_LEASES, MOST_MEMBERS, State, Survey, state_of, survey, survey_files
 from hpcwdl.store.files import read_bytes
 
 _MOST_REFUSALS = 8  # in a row, after which the filesystem is taken to grant none
@@ -36,8 +36,12 @@ class Originals:
         self._members: dict[str, State] = {}  # the largest files of those
         self._excused: set[str] = set()  # what happens to these is somebody else's doing
         self._leases: dict[int, str] = {}
-        room = MOST_MEMBERS
-        for path in paths:
+        self._paths = dict.fromkeys(paths)
+        self._files, room = survey_files(list(self._paths)), MOST_MEMBERS
+        self._members |= {
+            path: self._files.states[path] for path in self._files.largest if path in self._paths
+        }
+        for path in [path for path in self._paths if path not in self._files.states]:
             # A folder that holds the run changes all the time.
             if self._note(path) and not f"{run_path}/".startswith(os.path.realpath(path).rstrip("/") + "/"):
                 self._surveys.append(found := survey(path, max(room, 0)))
@@ -64,7 +68,7 @@ class Originals:
                 writers = _waiting_writers()
                 # Some programs give up rather than wait.
                 if any(map(_is_ours, writers)) or (
-                    not writers and (path in self._states or path in self._members)
+                    not writers and (path in self._paths or path in self._members)
                 ):
                     self.wanted.append(path)
                 else:
@@ -85,6 +89,8 @@ class Originals:
     def _check(self) -> None:
         changes = []
         states, names = dict(self._states), dict[str, set[str]]()
+        if not self._files.is_current():
+            states |= {path: state for path, state in self._files.states.items() if path in self._paths}
         for found in self._surveys:
             if not found.is_current():
                 states |= found.states

@@ -10,13 +10,15 @@ from msgspec import Struct
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
+from hpcwdl.recent import Recent
 from hpcwdl.staging.effects import Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
+from hpcwdl.staging.stand_ins import MOST_STAGED
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import absence_hint
 from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.values import reference, unstow
+from hpcwdl.store.values import map_references, reference, stored_value
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type
@@ -60,6 +62,7 @@ class Runner:
         self._run = run
         self._tasks: dict[str, Task] = {}
         self._large: dict[tuple[str | None, Declaration], Input] = {}
+        self._stored: Recent[str, Json] = Recent(lambda name: stored_value(run, name))
         self._companions = Companions()
         self._idle_place = CommandPlace(run, ShardFolder(run.path))
         self._evaluator = Evaluator(self._idle_place)
@@ -72,6 +75,7 @@ class Runner:
 
     def forget(self) -> None:
         self._large.clear()
+        self._stored = Recent(lambda name: stored_value(self._run, name))
         self._companions.forget()
 
     def _try(self, task: Task, attempt: Attempt, lessons: Lessons) -> bool:
@@ -165,11 +169,16 @@ class Runner:
         earlier, self._large, inputs = self._large, {}, {}
         for declaration in (d for d in task.declarations if d.name in given):
             key = reference(given[declaration.name]), declaration
-            inputs[declaration.name] = earlier.get(key) or _checked(
-                declaration, unstow(self._run, given[declaration.name])
-            )
-            if key[0]:
-                self._large[key] = inputs[declaration.name]
+            if not (key[0] and key in earlier):
+                found = {
+                    path for (_, its), one in earlier.items() if its is declaration for path in one.paths
+                }
+                value = map_references(self._run, given[declaration.name], self._stored)
+                earlier[key] = _checked(declaration, value, found)
+            inputs[declaration.name] = earlier[key]
+            if key[0] or len(earlier[key].paths) > MOST_STAGED:
+                self._large[key] = earlier[key]
+        self._stored.forget_unused()
         return inputs
 
     def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json], own: OwnInputs) -> None:
@@ -219,14 +228,15 @@ def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, l
         return attempt.execute(command), originals.wanted
 
 
-def _checked(declaration: Declaration, value: Json) -> Input:
-    """Raises ShardError where an input file is missing."""
+def _checked(declaration: Declaration, value: Json, found: set[str]) -> Input:
+    """Raises ShardError where an input file is missing. Those in `found` were there for the last shard."""
     paths = []
     for path in paths_in(value, declaration.type):
         try:
             if not path.startswith("/"):
                 raise FileNotFoundError(0, "No such file or directory")
-            os.stat(path)
+            if path not in found:
+                os.stat(path)
             paths.append(path)
         except OSError as error:
             if declaration.is_input:  # a private declaration may name what the command will make
