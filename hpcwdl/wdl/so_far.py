@@ -51,7 +51,7 @@ class OutputsSoFar:
 
     def take_news(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         news, self._state.news = self._state.news, {}
-        found = []
+        found: list[tuple[str, tuple[int, ...], dict[str, Json]]] = []
         for number, scatter in enumerate(self._scatters):
             own = [(name, slot, at) for name, slot, at in self._outputs if at and at.scatter is scatter]
             for item in news.get(scatter.number, ()):

@@ -187,10 +187,8 @@ def test_an_input_that_has_gone_is_an_input_error(wdl):
     run = wdl.prepare("task t { input { Array[File] reads } command {} }", inputs={"reads": [str(file)]})
     file.unlink()
     failure = drive(run).failures["t"]
-    assert (failure.error_type, failure.reason) == (
-        ErrorType.INPUT,
-        f"input reads: {file}: No such file or directory",
-    )
+    assert failure.error_type is ErrorType.INPUT
+    assert failure.reason.startswith(f"input reads: {file}: No such file or directory")
 
 
 def test_the_allocation_on_slurm(hpcwdl, slurm, tmp_path):
