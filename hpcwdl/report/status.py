@@ -14,6 +14,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import HostClocks
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.state import CallCounts, OpenAttempt, RunState
+from hpcwdl.transfer.lists import Fetching, TransferFolder
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -52,6 +53,7 @@ class Status(Struct, AsDict, rename="camel"):
     notes: list[str]  # what else holds the run up
     seconds_left: float | None  # at the present pace
     more_to_come: bool  # there may be work that seconds_left leaves out
+    fetching: Fetching | None = None  # the downloads and pulls that are under way
 
 
 def summarise(
@@ -117,6 +119,7 @@ def summarise(
         notes=list(notes),
         seconds_left=None if state.outcome else _seconds_left(rows, spent),
         more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
+        fetching=None if state.outcome else TransferFolder(run).fetching(),
     )
 
 
