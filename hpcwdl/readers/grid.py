@@ -92,6 +92,8 @@ class Grid:
         shared, first = self._by_word.keys() & words, bare(self.columns[0])
         if not all(could_be_name(cell) or bare(cell) in shared for cell in column_names(cells) if cell):
             return False
+        if words and _stem(words[0]) == _stem(first) != "":  # sample, and then sample_id
+            return True
         in_place = {word for word, its in zip(words, own, strict=False) if word == its}
         if first in shared:
             return first in in_place or len(shared | (set(map(bare, self.known)) & set(words))) > 1
@@ -119,7 +121,8 @@ class _Pass:
 
     def rows(self) -> Iterator[Row]:
         grid = self._grid
-        suspect = odd_rows.SUSPECT | {word for name in grid.columns for word in spellings(name)}
+        headings = [*grid.columns, *(f"{_stem(bare(grid.columns[0]))} {end}" for end in ("", "id", "name"))]
+        suspect = odd_rows.SUSPECT | {word for name in headings for word in spellings(name)}
         names, kinds, gaps = self._lay_out(grid.first_names)
         for number, cells in grid.records(grid.start):
             row = {
@@ -128,7 +131,8 @@ class _Pass:
                 if name and (text := cell.strip())
             }
             stray = (gaps or len(cells) > len(names)) and self._stray(cells, len(names), gaps)
-            if stray or not suspect.isdisjoint(map(str.lower, row.values())):
+            words = list(map(str.lower, row.values()))
+            if stray or not suspect.isdisjoint(words) or (words and "total" in words[0]):
                 if header := grid.as_header(cells):
                     yield from self._end_table(number)
                     names, kinds, gaps = self._lay_out(header)
@@ -171,7 +175,7 @@ class _Pass:
             self._problems.add(f"{place}: looks like the header of a table with other columns; {_JOINED}")
         elif stray:
             self._problems.add(f"{place}: {stray}")
-        elif self._is_total(number, row):
+        elif self._is_total(number, row) or (len(self._above) > 1 and self._refuse_total(number, row)):
             return False
         else:
             for column, cell in row.items():
@@ -186,6 +190,11 @@ class _Pass:
         self._notify(f"{self._grid.place(number)}: skipping this row, which sums up those above it")
         return True
 
+    def _refuse_total(self, number: int, row: dict[str, Json]) -> bool:
+        if found := odd_rows.has_total_s_shape(row, self._since_total == len(self._above)):
+            self._problems.add(f"{self._grid.place(number)}: looks like a total; delete it, or {_KEEP}")
+        return found
+
     def _end_table(self, next_header: int | None) -> list[Row]:
         grid = self._grid
         if next_header and len(grid.columns) == 1:
@@ -193,10 +202,8 @@ class _Pass:
         if self._held and self._above:
             number, row = self._held
             is_title = next_header and grid.has_title and len(row) == 1
-            if self._is_total(number, row):
+            if self._is_total(number, row) or self._refuse_total(number, row):
                 self._held = None
-            elif odd_rows.has_total_s_shape(row):
-                self._problems.add(f"{grid.place(number)}: looks like a total; delete it, or {_KEEP}")
             elif is_title or odd_rows.is_note(row, self._above):
                 self._problems.add(
                     f"{grid.place(number)}: looks like a title or a note; delete it, or {_KEEP}"
@@ -204,3 +211,7 @@ class _Pass:
         last = self._release()
         self._above, self._since_total = [], 0
         return last
+
+
+def _stem(word: str) -> str:
+    return word.removesuffix("id").removesuffix("name")

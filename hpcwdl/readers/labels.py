@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hpcwdl.errors import BadInput, did_you_mean
 from hpcwdl.model import Json
+from hpcwdl.readers.cells import Cell
 from hpcwdl.readers.headers import bare
+from hpcwdl.readers.odd_rows import cell_fault
 
 DEFAULT_COLUMNS = ("sample", "sample_id", "sample_name", "name", "id")
 MAX_LENGTH = 200
@@ -20,9 +22,9 @@ def label_of(value: Json) -> str | None:
     if isinstance(value, bool) or not isinstance(value, (str, int)):
         return None
     text = str(value).strip()
+    text = _URL_EXTRAS.sub("", text) if "://" in text else text
     if "/" in text and _FILE.match(text):
-        path = _URL_EXTRAS.sub("", text) if "://" in text else text
-        text = _EXTENSIONS.sub("", path.rstrip("/").rpartition("/")[2])
+        text = _EXTENSIONS.sub("", text.rstrip("/").rpartition("/")[2])
     if not text.isprintable():
         text = " ".join(text.split())
     return text if 0 < len(text) <= MAX_LENGTH and text.isprintable() else None
@@ -46,6 +48,7 @@ class RowLabels:
 
     def __init__(self, chosen: str | None) -> None:
         self._chosen = chosen
+        self._unfit: str | None = None  # why the best column gives no labels
         self._numbers: dict[str, dict[str, int]] = {}  # by column: each label, and the number of its row
 
     def chosen_among(self, columns: Sequence[str]) -> list[str]:
@@ -60,20 +63,22 @@ class RowLabels:
             if not count:
                 self._begin(columns or [str(name) for name in cells], place(number))
             for column, numbers in list(self._numbers.items()):
-                label = label_of(cells.get(column))
+                cell = cells.get(column)
+                flaw = isinstance(cell, Cell) and cell_fault(cell)
+                label = None if flaw else label_of(cell)
                 if label is not None and label not in numbers:
                     numbers[label] = number
                     continue
-                del self._numbers[column]
+                fault = f"{place(number)}, column {column}: " + (
+                    flaw or f"a label must be one line of 1 to {MAX_LENGTH} characters"
+                    if label is None
+                    else f"{label!r} is also the label of {place(numbers[label])}"
+                )
                 if self._chosen:
-                    fault = (
-                        f"a label must be one line of 1 to {MAX_LENGTH} characters"
-                        if label is None
-                        else f"{label!r} is also the label of {place(numbers[label])}"
-                    )
-                    raise BadInput(
-                        f"{place(number)}, column {column}: {fault}; correct it, or choose another --label"
-                    )
+                    raise BadInput(f"{fault}; correct it, or choose another --label")
+                if column == next(iter(self._numbers)):
+                    self._unfit = self._unfit or fault
+                del self._numbers[column]
             yield number, row
 
     def _begin(self, columns: Sequence[str], place: str) -> None:
@@ -82,8 +87,11 @@ class RowLabels:
             near = did_you_mean(self._chosen, columns) or f"; there are {', '.join(columns[:20]) or 'none'}"
             raise BadInput(f"--label: {place} has no column {self._chosen}{near}")
 
-    def labels(self) -> list[str]:
+    def labels(self, notify: Callable[[str], None] = lambda _: None) -> list[str]:
         """One for each row, or none at all."""
+        if self._unfit:
+            instead = next((f"are labelled by {column}" for column in self._numbers), "have no labels")
+            notify(f"{self._unfit}, so the rows {instead}; --label names a column")
         return list(next(iter(self._numbers.values()), ()))
 
 

@@ -9,10 +9,13 @@ from hpcwdl.readers.cells import as_float
 Cells = Mapping[str, str]  # by column, without the empty ones
 
 UNCALCULATED = "#UNCALCULATED!"  # what a workbook's reader gives for a formula that has no result
-# As Excel and LibreOffice show them, also in German, French and Spanish.
+# As Excel and LibreOffice show them, also in other languages.
 _FAILED_FORMULAS = {
     *("#n/a", "#ref!", "#div/0!", "#value!", "#name?", "#num!", "#null!", "#spill!", "#calc!", "#error!"),
     *("#nv", "#wert!", "#bezug!", "#zahl!", "#valeur!", "#nom?", "#nombre!", "#n/d", "#¡valor!", "#¡ref!"),
+    *("#naam?", "#waarde!", "#verw!", "#n/b", "#valore!", "#rif!", "#nome?"),
+    *("#field!", "#blocked!", "#connect!", "#busy!", "#unknown!", "#getting_data"),
+    *("#" * width for width in range(3, 30)),  # a number that was too wide for its column
     *(f"err:{number}" for number in range(501, 541)),
 }
 _DITTOS = {
@@ -33,6 +36,9 @@ _OTHER_SUMMARIES = ("sum", "average", "mean")  # these may as well name a method
 _TOTAL = re.compile(
     rf"({'|'.join(_TOTALS)})( samples| rows)?:?( ?\(?(n ?= ?)?\d+( \w+)?\)?)?(?<![a-z]\d)", re.IGNORECASE
 )
+_PART_S_TOTAL = re.compile(r".+ (sub)?total:?", re.IGNORECASE)  # such as Batch 1 total
+# What a total's row has besides: 30, 30x, 100%, 2 samples, or a mark for nothing.
+_FIGURE = re.compile(r"\d[\d., ]*(%|x|[kmgt]i?b?| [a-z]+)?|[-\u2013]+|n/?a", re.IGNORECASE)
 _NOTE = re.compile(r" .+ |: |^[*(].* |^\d+ (row|sample|record)s", re.IGNORECASE)
 _UNIT = re.compile(r"\([^\d,]+\)|[-\u2013]+")
 _SUMMARY_WORDS = {word + end for word in (*_TOTALS, *_OTHER_SUMMARIES) for end in ("", ":")}
@@ -49,16 +55,18 @@ def cell_fault(text: str) -> str | None:
     return f"{text} is a ditto mark; write the value out" if text.lower() in _DITTOS else None
 
 
-def has_total_s_shape(row: Cells) -> bool:
-    """Whether it starts with a word like Total, and has nothing but numbers besides."""
+def has_total_s_shape(row: Cells, follows_total: bool) -> bool:
+    """Whether it starts with a word like Total, or Mean under a total, and has only figures besides."""
     first, *others = row.values()
-    return bool(_TOTAL.fullmatch(first)) and all(_number(cell) is not None for cell in others)
+    is_named = bool(_TOTAL.fullmatch(first)) or (follows_total and first.lower() in _SUMMARY_WORDS)
+    return is_named and all(_number(cell) is not None or _FIGURE.fullmatch(cell) for cell in others)
 
 
 def sums_up(row: Cells, above: Sequence[Cells]) -> bool:
     """Whether it is named as a total or a mean, and its numbers bear that out."""
     (_, first), *others = row.items()
-    if len(above) < 2 or not (others and (first.lower() in _SUMMARY_WORDS or _TOTAL.fullmatch(first))):
+    is_named = first.lower() in _SUMMARY_WORDS or _TOTAL.fullmatch(first) or _PART_S_TOTAL.fullmatch(first)
+    if len(above) < 2 or not (others and is_named):
         return False
     for column, cell in others:
         number, numbers = _number(cell), [_number(each.get(column, "0")) or 0 for each in above]

@@ -109,7 +109,7 @@ def _prepare_rows(
     reader.problems.raise_any()
     if not manifest.rows:
         raise BadInput(f"{table.source} has no rows")
-    if labels := row_labels.labels():
+    if labels := row_labels.labels(notify):
         manifest.labelled = True
         copy.write_labels(labels)
     graph = Graph(reader.parameters.target, common, manifest.columns)

@@ -61,6 +61,7 @@ def test_read_right(sheet, text, expected):
     [
         ("sample\nA\nsample\nB\n", ["line 3: skipping this row, which repeats the header"]),
         ("sample,depth\nA,10\nB,20\nTotal,30\n", ["line 4: skipping this row, which sums up those above it"]),
+        ("sample,depth\nA,10\nB,20\nBatch 1 total,30\n", ["line 4: skipping"]),
         ("sample,depth\nA,10\nB,20\nSum:,30\nAverage,15\n", ["line 4: skipping", "line 5: skipping"]),
     ],
 )
@@ -85,6 +86,11 @@ def test_a_row_that_is_skipped_is_named(sheet, text, notices):
         ("May\nsample,tumor\nA,tA\nJune\nsample,tumor\nB,tB\n", "line 4: looks like a title"),
         ("sample,tumor\nA,tA\n\nChecked by Kim\n", "line 4: looks like a title or a note"),
         ("sample,depth\nA,10\nB,20\nTotal,31\n", "line 4: looks like a total"),
+        ("sample,tumor,depth\nA,tA,10\nTotal,-,10x\n", "line 3: looks like a total"),
+        ("sample,depth\nA,10\nB,20\nSubtotal,31\nC,5\n", "line 4: looks like a total"),
+        ("sample,depth\nA,10\nB,21\nTotal,31\nMean,16\n", "line 5: looks like a total"),
+        ("sample,tumor,normal\nA,tA,nA\nSampleID,Normal,Tumour\nB,nB,tB\n", "line 3: looks like the header"),
+        ("sample,tumor\nA,#####\n", "line 2, column tumor: its formula has failed"),
         ("sample,tumor\nA,tA\nTotal (n=1),\n", "line 3: looks like a total"),
         ('sample\ttumor\nA\ttA\nB\t"\nC\t"\n', '(?s)line 3, column tumor: " is a ditto mark.*line 4'),
         ('sample\tnotes\nA\t"big\nB\tsmall"\n', "line 2: a quote opens here and takes in"),
