@@ -15,21 +15,22 @@ class Variation:
 
     def __init__(self, columns: Iterable[str], common: dict[str, Json], place: Callable[[int], str]) -> None:
         self.varying: dict[str, str] = {}  # each with the first row in which it differs from those before
-        self._common, self._place = common, place
-        self._columns = list(columns)
-        self._same: dict[str, Json] | None = None
+        self._place = place
+        self._defaults = {name: repr(common.get(name, ...)) for name in columns}
+        self._same: dict[str, str] | None = None
 
     def watch(self, rows: Iterable[tuple[int, dict[str, Json]]]) -> Iterator[dict[str, Json]]:
         for number, row in rows:
             if self._same is None:
-                self._same = {name: self._value(row, name) for name in self._columns}
+                self._same = {name: self._value(row, name) for name in self._defaults}
             for name in [name for name, value in self._same.items() if self._value(row, name) != value]:
                 self.varying[name] = self._place(number)
                 del self._same[name]
             yield row
 
-    def _value(self, row: dict[str, Json], name: str) -> Json:
-        return row[name] if name in row else self._common.get(name, ...)
+    def _value(self, row: dict[str, Json], name: str) -> str:
+        """As text, since two Maps are equal in Python whatever their order."""
+        return repr(row[name]) if name in row else self._defaults[name]
 
 
 def choose_calls(graph: Graph, names: Sequence[str], varying: dict[str, str]) -> list[str]:

@@ -265,3 +265,10 @@ print(sorted({{"lark", "asyncio", "WDL.Tree", "yaml", "fsspec", "regex"}} & sys.
 import WDL
 print(WDL.load.__name__, WDL.StdLib.regex.compile("[[:digit:]]+").findall("a12:"))"""
     assert subprocess.check_output([sys.executable, "-I", "-c", script], text=True) == "[]\nload ['12']\n"
+
+
+def test_a_call_without_the_word_input_is_a_syntax_error_in_1_1(wdl):
+    wdl.write(
+        "old.wdl", "version 1.1\ntask t { input { Int n } command {} }\nworkflow w { call t { n = 1 } }"
+    )
+    assert "old.wdl:3: WDL 1.1 calls require input:" in wdl.refusal('import "old.wdl"\nworkflow v {}')

@@ -107,6 +107,13 @@ def test_once_is_refused_where_the_rows_could_differ(wdl, once, genomes, message
     assert message in wdl.refusal(PIPELINE, rows=rows, once=tuple(once))
 
 
+def test_once_tells_maps_apart_by_their_order(wdl):
+    text = """workflow w { input { Map[String, Int] m } call t { input: m = m } }
+    task t { input { Map[String, Int] m } command {} }"""
+    rows = [{"m": {"a": 1, "b": 2}}, {"m": {"b": 2, "a": 1}}]
+    assert "the column m, which changes" in wdl.refusal(text, rows=rows, once=("t",))
+
+
 def test_a_template_s_optional_inputs_keep_their_defaults_until_they_are_filled_in(wdl):
     text = "workflow w { input { String s  Int n = 2 + 3  File? f } output { Int out = n } }"
     wdl.prepare(text, inputs={"s": ""})

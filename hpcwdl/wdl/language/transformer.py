@@ -58,7 +58,7 @@ class Transformer(_parser._DocTransformer):
         try:
             if build := getattr(self, f"build_{tree.data}", None):
                 return build(tree.meta, new_children)
-        except (Error.ValidationError, ValueError) as error:
+        except (Error.SyntaxError, Error.ValidationError, ValueError) as error:
             raise lark.exceptions.VisitError(tree.data, tree, error) from None
         node = super()._call_userfunc(tree, new_children)
         if type(node) is Expr.Apply:
