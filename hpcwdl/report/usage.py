@@ -62,9 +62,8 @@ def running_span(past: PastAttempt, now: float) -> tuple[float, float] | None:
 
 def time_limit(past: PastAttempt) -> int | None:
     """As requested, or else what the partition's own limit left it."""
-    if past.placement.time or not (past.visit and past.visit.allocation and past.visit.allocation.end_time):
-        return past.placement.time
-    return 60 * max(1, round((past.visit.allocation.end_time - past.visit.started) / 60))
+    allocation = past.visit.allocation if past.visit else None
+    return past.placement.time or (allocation.time_limit if allocation else None)
 
 
 def cores_used(attempts: Iterable[PastAttempt], least_seconds: float) -> list[float]:

@@ -1,14 +1,15 @@
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 from support.recorded_run import EXIT_1, PLACEMENT, RecordedRun
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.model import Failure
+from hpcwdl.model import Allocation, Failure
 from hpcwdl.report.forms import report_text
 from hpcwdl.report.sizing import Suggestion
-from hpcwdl.report.usage import Spread
+from hpcwdl.report.usage import Spread, time_limit
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.loading import load_site
 from hpcwdl.units import GIB, MIB
@@ -99,3 +100,9 @@ def test_two_tasks_of_one_name_are_sized_apart(recorded):
     assert memory == {"wf.bwa.index": 6 * GIB, "wf.tabix.index": 1536 * MIB, "sort": 1536 * MIB}
     rows = csv.DictReader(text_of(run, "tsv").splitlines(), delimiter="\t")
     assert [int(row["memory_suggested_bytes"]) for row in rows] == [6 * GIB, *[1536 * MIB] * 3]
+
+
+def test_a_partitions_time_limit_does_not_depend_on_the_nodes_clock():
+    allocation = Allocation(1, 1, "scontrol", end_time=10_000, time_limit=1800)
+    visit = SimpleNamespace(allocation=allocation, started=4000)
+    assert time_limit(SimpleNamespace(placement=SimpleNamespace(time=None), visit=visit)) == 1800
