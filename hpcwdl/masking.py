@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,6 +18,7 @@ if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
 
 MASK = "***"
 SHORTEST_SECRET = 8  # for a value whose name does not give it away
+UNSEARCHED = stat.S_ISVTX  # in the mode of an attempt's folder that is closed only until it has ended
 _SHORTEST_MASKED = 4  # masking "1" or "no" wherever it stands would garble a log
 _CHUNK_BYTES = 1 << 20
 
@@ -149,6 +151,12 @@ def mask(value: "Json", secrets: Iterable[str]) -> "Json":
     return map_texts(value, masked) if ordered else value
 
 
+def reveals(names: list[str], secrets: list[str]) -> bool:
+    """Whether a name is or was a secret, or holds one that is too long to be there by chance."""
+    text = "\n".join(["", *names, ""])
+    return any((each if len(each) >= SHORTEST_SECRET else f"\n{each}\n") in text for each in (MASK, *secrets))
+
+
 def copy_masked(source: BinaryIO, target: BinaryIO, secrets: Iterable[str]) -> None:
     """Copy a log of any size, replacing also the secrets that lie across two reads."""
     ordered = sorted(map(os.fsencode, secrets), key=len, reverse=True)
@@ -175,7 +183,7 @@ def copy_masked(source: BinaryIO, target: BinaryIO, secrets: Iterable[str]) -> N
 def keeping_private(folder: ShardFolder, secrets: list[str]) -> Iterator[None]:
     """If an attempt has secrets, close its folder to others and keep them out of its failure's reason."""
     if secrets:
-        os.chmod(folder.path, os.stat(folder.path).st_mode & ~0o077)
+        os.chmod(folder.path, os.stat(folder.path).st_mode & ~(0o077 | UNSEARCHED))
         # The logs have modes of their own, since a later run may link them into another folder.
         for log in (folder.stdout, folder.stderr):
             os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))

@@ -1,13 +1,22 @@
 """Closing to other users those of an attempt's files that hold a secret."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from hpcwdl import log
 from hpcwdl.errors import ShardError
-from hpcwdl.masking import credentials_in, keeping_private, mask, secrets_among, secrets_by_name, secrets_in
+from hpcwdl.masking import (
+    UNSEARCHED,
+    credentials_in,
+    keeping_private,
+    mask,
+    secrets_among,
+    secrets_by_name,
+    secrets_in,
+)
 from hpcwdl.model import Shard
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -29,35 +38,57 @@ def _common_secrets(run: RunFolder) -> list[str]:
 
 @contextmanager
 def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None]:
-    """Around an attempt. One that is given a secret has a private command and logs from the start.
-
-    Any attempt could print a secret of the run, so its files are searched for those when it ends.
-    """
+    """Around an attempt. It could print any secret of the run, so its folder is closed until it has ended."""
     common = _common_secrets(run)
-    own = secrets_by_name(shard.inputs) if shard.kind == "wdl" else []
-    if shard.kind == "wdl" and mask(shard.inputs, common) != shard.inputs:
-        own += common
-    for path in (folder.command, folder.stdout, folder.stderr) if own else ():
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    own = _given_secrets(shard, common)
+    if (own or common) and (mode := os.stat(folder.path).st_mode) & 0o077:
+        os.chmod(folder.path, mode & ~0o077 | UNSEARCHED)
     try:
         with keeping_private(folder, secrets_among(shard.details.get("env", {}).items())):
             yield
     except ShardError as error:
         raise ShardError(error.error_type, mask(str(error), own + common)) from None
     finally:
-        if own or common:
-            with log.tolerating("close the files that hold a secret", OSError):
-                _close_telling_files(folder, own + common)
+        open_after_search(folder, shard, common)
 
 
-def _close_telling_files(folder: ShardFolder, secrets: list[str]) -> None:
-    names = os.listdir(folder.path)
-    paths = [f"{folder.path}/{name}" for name in names if name.startswith(("command", "stdout", "stderr"))]
-    if os.path.basename(folder.written) in names:
-        paths += [f"{folder.written}/{name}" for name in os.listdir(folder.written)]
-    for path in paths:
-        status = os.stat(path)
-        if status.st_size and status.st_mode & 0o077:
-            text = os.fsdecode(read_bytes(path)) if status.st_size <= _SEARCHED_BYTES else None
-            if text is None or any(secret in text for secret in secrets) or credentials_in(text):
+def open_after_search(folder: ShardFolder, shard: Shard, common: list[str]) -> None:
+    """Undoes `guarding`, but for the files that hold a secret and the logs of a shard that was given one."""
+    if not ((own := _given_secrets(shard, common)) or common):
+        return
+    with log.tolerating("open an attempt's folder to other users", OSError):
+        names = os.listdir(folder.path)
+        records = [
+            f"{folder.path}/{name}" for name in names if name.startswith(("command", "stdout", "stderr"))
+        ]
+        written = os.listdir(folder.written) if os.path.basename(folder.written) in names else []
+        for path in (*records, *(f"{folder.written}/{name}" for name in written)):
+            status = os.stat(path)
+            if status.st_mode & 0o077 and (
+                (own and path in records) or _tells(path, status.st_size, own + common)
+            ):
                 os.chmod(path, status.st_mode & ~0o077)
+        if is_unsearched(folder):
+            os.chmod(folder.path, stat.S_IMODE(os.stat(os.path.dirname(folder.path)).st_mode))
+
+
+def is_unsearched(folder: ShardFolder) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(os.stat(folder.path).st_mode & UNSEARCHED)
+    return False
+
+
+def holds_secret(content: bytes, secrets: list[str]) -> bool:
+    text = os.fsdecode(content)
+    return any(secret in text for secret in secrets) or bool(credentials_in(text))
+
+
+def _tells(path: str, size: int, secrets: list[str]) -> bool:
+    return size > _SEARCHED_BYTES or (size > 0 and holds_secret(read_bytes(path), secrets))
+
+
+def _given_secrets(shard: Shard, common: list[str]) -> list[str]:
+    if shard.kind != "wdl":
+        return []
+    reached = bool(common) and mask(shard.inputs, common) != shard.inputs
+    return secrets_by_name(shard.inputs) + common * reached

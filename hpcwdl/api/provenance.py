@@ -1,5 +1,6 @@
 """What `submit` leaves for others to read: how the run came about, and its WDL without secrets."""
 
+import json
 import os
 import pwd
 import sys
@@ -108,10 +109,16 @@ def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
             masked = mask_values(content, known if content == inputs else [])
             share_file(path, target, None if masked == content else msgspec.json.encode(masked))
     if secrets:
-        publish_record(run.secrets, list(islice(secrets, _SECRETS_LISTED)), 0o600)
+        spelt = (form for secret in islice(secrets, _SECRETS_LISTED) for form in _spellings(secret))
+        publish_record(run.secrets, list(dict.fromkeys(spelt)), 0o600)
     named = zip(manifest.sources, sources, strict=True)
     fetched = [Document(source.name, sha256_of(path)) for source, path in named if not source.folder]
     return mask_values(inputs, known), fetched
+
+
+def _spellings(secret: str) -> list[str]:
+    """As it is, and as `write_json` or a command may escape it."""
+    return [secret, *(json.dumps(secret, ensure_ascii=only)[1:-1] for only in (False, True))]
 
 
 def _share_rows(path: str, target: str, known: list[str]) -> list[str]:

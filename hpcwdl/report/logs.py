@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from hpcwdl import timing
 from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.privacy import is_unsearched
 from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.keys import Selection, select, split_key
 from hpcwdl.store.folder import RunFolder, ShardFolder, shard_name
@@ -151,8 +152,9 @@ def _require_readable(logs: Logs, streams: Sequence[Stream]) -> None:
             with suppress(FileNotFoundError):
                 os.close(os.open(logs.path(stream), os.O_RDONLY))
     except PermissionError:
+        until = " until it has ended" * is_unsearched(ShardFolder(os.path.dirname(logs.stdout)))
         raise HpcwdlError(
-            f"only the run's owner can read the logs of {logs.key}, since they may hold a secret"
+            f"only the run's owner can read the logs of {logs.key}{until}, since they may hold a secret"
         ) from None
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from hpcwdl import log
 from hpcwdl.masking import MASK, mask_values
 from hpcwdl.model import Failure, Json, Shard
+from hpcwdl.privacy import is_unsearched, open_after_search
 from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import RunSecrets, run_secrets
 from hpcwdl.site.settings import Site
@@ -79,6 +80,10 @@ class SharedRecords:
         for event in entry.events:
             if isinstance(event, ledger.Queued):
                 self._share_batch(event, entry)
+            elif isinstance(event, ledger.Failed) and event.folder:
+                folder, common = self._run.shard(event.folder), self._secrets.common
+                if common and is_unsearched(folder):  # it was killed
+                    open_after_search(folder, event.shard, common)
         events = list(map(self._event, entry.events))
         masked = None if events == entry.events else msgspec.json.encode(replace(entry, events=events))
         share_file(f"{self._run.ledger}/{number}.json", self._place(number), masked)

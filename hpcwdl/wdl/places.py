@@ -2,8 +2,10 @@
 
 import os
 import time
+from functools import cached_property
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.privacy import holds_secret, submitted_secrets
 from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles, disk_size, gone_around, read_text
@@ -58,8 +60,11 @@ class BasePlace:
         path = f"{self.written}/{digest(content)}{suffix}"
         if not (self.run.read_only or os.path.exists(path)):
             os.makedirs(self.written, exist_ok=True)
-            publish(path, content)
+            publish(path, content, 0o600 if self._is_private(content) else 0o666)
         return path
+
+    def _is_private(self, content: bytes) -> bool:
+        return False  # an attempt's files are searched when it ends
 
     def stream(self, name: str) -> str:
         raise NotImplementedError
@@ -88,6 +93,13 @@ class PlanPlace(BasePlace):
     def write(self, content: bytes, suffix: str) -> str:
         self._urls.require_mentioned(os.fsdecode(content))  # whatever takes the file may open those
         return super().write(content, suffix)
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        return submitted_secrets(self.run)
+
+    def _is_private(self, content: bytes) -> bool:
+        return holds_secret(content, self.secrets)
 
     def readable(self, path: str) -> str:
         self._urls.require_mentioned(path)

@@ -8,6 +8,7 @@ from functools import cache
 import msgspec
 
 from hpcwdl.errors import PROBLEMS_SHOWN, ShardError
+from hpcwdl.masking import reveals
 from hpcwdl.model import CustomError, Failure, Json, Shard
 from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest
@@ -38,7 +39,8 @@ class WorkflowPlan:
             self._target, self._common, None if manifest.rows is None else manifest.columns, manifest.once
         )
         self._seen, self._urls = seen, UrlInputs(copy.run, seen, copy.urls() if manifest.has_urls else {})
-        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen, self._urls), remembers=True)
+        self._place = PlanPlace(copy.run, manifest.base, seen, self._urls)
+        self._evaluator = Evaluator(self._place, remembers=True)
         self._maker = ShardMaker(
             copy.run, self._evaluator, manifest.base, seen, self._urls, manifest.whole_values
         )
@@ -276,7 +278,7 @@ class WorkflowPlan:
         chosen = self._manifest.label
         for array in (items, *(self._holder(frame, slot)[slot] for slot in slots)):
             if isinstance(array, list) and (labels := scatter_labels(array, step, chosen)):
-                return labels
+                return [] if reveals(labels, self._place.secrets) else labels
         return []
 
     def _open(self, expansion: Expansion, step: Scatter) -> None:

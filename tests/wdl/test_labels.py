@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from support.wdl_driver import open_plan
 
-from hpcwdl.readers.labels import item_labels
+from hpcwdl.readers.cells import Cell
+from hpcwdl.readers.labels import RowLabels, item_labels
 
 TASK = """
 struct Sample { String sampleId  String group }
@@ -41,6 +42,7 @@ def advance(run, but=()):
         ([1, 2], []),
         (["/d/S1.fq.gz", "/d/S2.5.bam"], ["S1", "S2.5"]),
         (["https://me:secret@host/S1.bam?sig=x/y", "s3://b/S2/"], ["S1", "S2"]),
+        (["jdbc:mysql://me:secret@host/db"], ["jdbc:mysql://host/db"]),
         ([{"name": "a", "sample": "x"}, {"name": "b", "sample": "x"}], ["a", "b"]),
         ([{"id": 1, "Sample ID": "p"}, {"id": 2, "Sample ID": "q"}], ["p", "q"]),
         ([{"id": 1}, {"id": 2}], ["1", "2"]),
@@ -63,6 +65,28 @@ def test_rows_take_the_first_unique_column_and_pass_it_to_what_is_within(wdl):
     assert "no column nme; did you mean 'name'?" in wdl.refusal(text, rows=Path("rows.csv"), label="nme")
     wdl.write("rows.csv", "sample,x\nA,p\nA,q\n")
     assert set(labels_of(wdl.prepare(text, rows=Path("rows.csv"))).values()) == {""}
+
+
+@pytest.mark.parametrize("second", ["A", '"', "#N/A"])
+def test_a_sample_column_that_cannot_label_is_named(second):
+    labels, said = RowLabels(None), []
+    rows = [(2, {"sample": Cell("A"), "id": "1"}), (3, {"sample": Cell(second), "id": "2"})]
+    list(labels.watch(rows, "line {}".format))
+    assert labels.labels(said.append) == ["1", "2"]
+    assert said[0].startswith("line 3, column sample:") and "labelled by id" in said[0]
+
+
+def test_a_secret_is_no_label_and_a_file_written_with_it_is_private(wdl):
+    text = """workflow w {
+      input { Array[String] words }
+      scatter (word in words) { call t { input: text = write_lines([word]) } }
+    }"""
+    run = wdl.prepare(text + TASK, inputs={"words": ["plain", "Bearer hidden-word"]})
+    Path(run.state).mkdir(exist_ok=True)
+    Path(run.secrets).write_text('["hidden-word"]')
+    assert set(labels_of(run).values()) == {""}
+    private = {path.read_text(): not path.stat().st_mode & 0o077 for path in Path(run.written).iterdir()}
+    assert private == {"plain\n": False, "Bearer hidden-word\n": True}
 
 
 def test_a_scatter_takes_the_chosen_member(wdl):
