@@ -87,8 +87,11 @@ class Run:
 
         With `partial`, whatever its state: what is finished so far, with None for the rest.
         """
+        from hpcwdl.results.whereabouts import relocated
+
         try:
-            return dict(msgspec.json.decode(read_bytes(self.folder.outputs)))
+            content = msgspec.json.decode(read_bytes(self.folder.outputs))
+            return dict(relocated(content, self.folder, self.info))
         except FileNotFoundError:
             if partial:
                 return self._so_far(None).outputs

@@ -1,5 +1,6 @@
 """The commands that work with a run's files: gather them, free them, or try a shard again beside them."""
 
+import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -57,11 +58,10 @@ def outputs(
         say(f"Gathered {_files(collected.files)} ({show_size(collected.size)}) in {to}{present}")
         if collected.unfinished:
             say(f"Not finished, so their files are not all there: {show_labels(collected.unfinished)}")
+    elif opened.info.folder == opened.path and os.path.exists(opened.folder.outputs):
+        write_json_file(opened.folder.outputs)
     else:
-        try:
-            write_json_file(opened.folder.outputs)
-        except FileNotFoundError:
-            show_json(opened.outputs(partial=partial))
+        show_json(opened.outputs(partial=partial))
 
 
 def clean(

@@ -34,9 +34,7 @@ def collect_outputs(
     Nothing is overwritten: if another file is in the way, BadInput is raised before anything is copied.
     """
     root = os.path.abspath(to)
-    finder = OutputFinder(run)
-    outputs = finder.relocated(outputs)
-    places = _lay_out(finder.find(outputs))
+    places = _lay_out(OutputFinder(run).find(outputs))
     targets = {source: os.path.join(root, place) for source, place in places.items()}
     folders, files = _expand(targets)
     missing = _not_there_yet([root, *folders], files)

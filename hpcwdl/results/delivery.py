@@ -3,13 +3,14 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from glob import escape, glob
 
 from hpcwdl.cache.origins import sha256_of
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
-from hpcwdl.paths import lineage
+from hpcwdl.paths import is_within, lineage
 from hpcwdl.results import manifest
 from hpcwdl.results.collect import Collected
 from hpcwdl.results.finding import OutputFinder, map_paths, short_name
@@ -21,6 +22,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.transfer.once import make_once
 
 _CONFLICTS_NAMED = 3
+_SUPERSEDED = ".superseded"
 
 
 class InTheWay(HpcwdlError):
@@ -31,8 +33,8 @@ def deliver_by_label(
     run: RunFolder, so_far: SoFar, to: str | os.PathLike[str], *, link: bool, overwrite: bool
 ) -> Collected:
     """Raises HpcwdlError for the labels that could not be delivered, once all the others have been."""
-    finder, problems = OutputFinder(run), Problems()
-    delivery = Delivery(finder, os.path.abspath(to), link=link, overwrite=overwrite)
+    problems = Problems()
+    delivery = Delivery(OutputFinder(run), os.path.abspath(to), link=link, overwrite=overwrite)
     for label in sorted(so_far.by_label, key=lambda label: not label):
         try:
             delivery.deliver(label, so_far.by_label[label])
@@ -46,7 +48,7 @@ def deliver_by_label(
     except BadInput as error:
         raise HpcwdlError(f"{error}\nAll else was delivered to {to}") from None
     delivery.begin()
-    outputs = map_paths(finder.relocated(so_far.outputs), (), lambda path, _: delivery.targets.get(path))
+    outputs = map_paths(so_far.outputs, (), lambda path, _: delivery.targets.get(path))
     return Collected(outputs, delivery.files, delivery.size, delivery.present, so_far.unfinished)
 
 
@@ -71,31 +73,35 @@ class Delivery:
 
     def deliver(self, label: str, outputs: dict[str, Json]) -> None:
         """All of the label's files, or none. "" is the whole run. Raises InTheWay."""
-        found = self._finder.find(self._finder.relocated(outputs))
+        found = self._finder.find(outputs)
         folder = f"{label_folder(label)}/" if label else ""
         while True:
             known = self._manifest.lines_of(label)
-            listed = {
-                path.removeprefix("./").removeprefix(folder): short_name(line.output)
-                for path, line in known.items()
-            }
+            listed = {line.file.removeprefix(folder): short_name(line.output) for line in known.values()}
             reserved = (
                 () if label else [manifest.NAME, *map(label_folder, filter(None, self._manifest.labels))]
             )
             entries = {folder + entry.place: entry for entry in lay_out(found, listed, reserved)}
             os.makedirs(self._drafts)
             try:
-                if self._try(label, entries, known):
+                if self._try(label, outputs.keys(), entries, known):
                     return
             finally:
                 shutil.rmtree(self._drafts)
 
-    def _try(self, label: str, entries: dict[str, Placed], known: dict[str, Line]) -> bool:
+    def _try(
+        self, label: str, outputs: Collection[str], entries: dict[str, Placed], known: dict[str, Line]
+    ) -> bool:
         """False if another process has delivered some of them meanwhile."""
         files = {path: entry for path, entry in entries.items() if not entry.is_folder}
         folders = {above for path, entry in entries.items() for above in lineage(path) if above not in files}
         before = {path: self._state(path) for path in files}
         checksums = self._compare(files, folders, before)
+        differing = [path for path in files if before[path] and path not in checksums]
+        outdated = self._outdated(label, outputs, files, known, bool(differing))
+        left_over = [line.file for line in outdated if self._state(line.file)]
+        if (differing or left_over) and not self._overwrite:
+            raise self._conflict(differing, left_over)
         drafts = {
             path: f"{self._drafts}/{number}" for number, path in enumerate(files) if path not in checksums
         }
@@ -112,6 +118,8 @@ class Delivery:
                     next(listing, None)
             if self._manifest.lines_of(label) != known or any(self._state(p) != before[p] for p in files):
                 return
+            for path in left_over:
+                os.renames(f"{self._root}/{path}", f"{self._root}/{_SUPERSEDED}/{path}")
             for folder in folders:
                 os.makedirs(f"{self._root}/{folder}", exist_ok=True)
             for path, draft in drafts.items():
@@ -126,7 +134,8 @@ class Delivery:
                         checksums[path],
                     )
                     for path, entry in files.items()
-                ]
+                ],
+                outdated,
             )
             placed = True
 
@@ -148,8 +157,8 @@ class Delivery:
     def _compare(
         self, files: dict[str, Placed], folders: set[str], states: dict[str, tuple[int, ...] | None]
     ) -> dict[str, str]:
-        """The checksums of the files that are there already. Raises InTheWay."""
-        same, differing = {}, []
+        """The checksums of the files that are there already."""
+        same = {}
         blocking = [
             path for path in folders if self._state(path) and not os.path.isdir(f"{self._root}/{path}")
         ]
@@ -159,22 +168,49 @@ class Delivery:
                 blocking.append(path)
             elif checksum := _common_checksum(source, target):
                 same[path] = checksum
-            elif not self._overwrite:
-                differing.append(path)
         if blocking:
             raise HpcwdlError(
                 f"{self._root}/{min(blocking)} is in the way; move it, or choose another folder"
             )
-        if differing:
-            named = ", ".join(f"{self._root}/{path}" for path in differing[:_CONFLICTS_NAMED])
-            more = f" and {len(differing) - _CONFLICTS_NAMED:,} more" * (len(differing) > _CONFLICTS_NAMED)
-            verb = (
-                "exists and differs from this run's file"
-                if len(differing) == 1
-                else "exist and differ from this run's"
-            )
-            raise InTheWay(f"{named}{more} {verb}")
         return same
+
+    def _outdated(
+        self,
+        label: str,
+        outputs: Collection[str],
+        files: Collection[str],
+        known: dict[str, Line],
+        differ: bool,
+    ) -> list[Line]:
+        """What an earlier result for this sample had in these outputs, and this one has not.
+
+        Files that meet none of the earlier ones, such as those of a further lane, only add to them.
+        """
+        again = {line.output for line in known.values() if line.file in files}
+        names, folder = set(map(text_cell, outputs)), f"{self._root}/{label_folder(label)}"
+        return [
+            line
+            for line in (known.values() if label else ())
+            if line.output in names
+            and line.file not in files
+            and is_within(os.path.normpath(f"{self._root}/{line.file}"), folder)
+            and (differ or line.output in again or not self._state(line.file))
+        ]
+
+    def _conflict(self, differing: list[str], left_over: list[str]) -> InTheWay:
+        def named(paths: list[str], one: str, several: str) -> list[str]:
+            shown = ", ".join(f"{self._root}/{path}" for path in paths[:_CONFLICTS_NAMED])
+            more = f" and {len(paths) - _CONFLICTS_NAMED:,} more" * (len(paths) > _CONFLICTS_NAMED)
+            return [f"{shown}{more} {one if len(paths) == 1 else several}"] * bool(paths)
+
+        return InTheWay(
+            "; ".join(
+                named(
+                    differing, "exists and differs from this run's file", "exist and differ from this run's"
+                )
+                + named(left_over, "is of an earlier result only", "are of an earlier result only")
+            )
+        )
 
     def _copy(self, source: str, draft: str) -> str:
         """Gives the checksum."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 from hpcwdl.cache.finished_run import FinishedRun
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
-from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
+from hpcwdl.results.whereabouts import as_path, ended_attempts, output_paths, relocated
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
@@ -41,14 +41,6 @@ class OutputFinder:
         """With `just_made`, files outside the run are not compared with their stamps."""
         self._run, self._just_made = RunFolder(run.path, read_only=True), just_made
 
-    def relocated(self, outputs: dict[str, Json]) -> dict[str, Json]:
-        """With the paths that its files have now, if the run was moved."""
-
-        def moved(path: str, _: Trail) -> str | None:
-            return None if os.path.exists(path) else next(iter(counterparts(self._run, path)), None)
-
-        return dict(map_paths(outputs, (), moved))
-
     def find(self, outputs: dict[str, Json]) -> list[OutputFile]:
         """A folder counts only if a shard gave it as an output."""
         found: dict[str, OutputFile] = {}
@@ -68,9 +60,8 @@ class OutputFinder:
     @cached_property
     def _recorded(self) -> set[str]:
         attempts = ended_attempts(self._run, brief=True)
-        paths = {os.path.normpath(path) for attempt in attempts for path in output_paths(*attempt)}
-        home, here = f"{read_info(self._run).folder}/", f"{self._run.path}/"
-        return paths if home == here else paths | {path.replace(here, home, 1) for path in paths}
+        paths = [os.path.normpath(path) for attempt in attempts for path in output_paths(*attempt)]
+        return set(relocated(paths, self._run, read_info(self._run)))
 
     @cached_property
     def _stamps_outside(self) -> dict[str, list[Stamp]]:

@@ -1,7 +1,9 @@
 """manifest.tsv: a line for each file that has been delivered to a folder by label."""
 
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from hpcwdl.errors import BadInput
@@ -11,7 +13,9 @@ from hpcwdl.store.files import publish
 NAME = "manifest.tsv"
 _HEADER = b"label\toutput\tpath\tsize\tchecksum"
 _COLUMNS = 5
-_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
+_END_BYTES = 256
+_ESCAPED = {"\\\\": "\\", "\\t": "\t", "\\n": "\n", "\\r": "\r"}
+_ESCAPES = str.maketrans({character: escape for escape, character in _ESCAPED.items()})
 
 
 class Line(NamedTuple):
@@ -22,6 +26,11 @@ class Line(NamedTuple):
     path: str  # from the manifest's folder
     size: str
     checksum: str  # SHA-256
+
+    @property
+    def file(self) -> str:
+        """The path as it is on the disk."""
+        return re.sub(r"\\[\\tnr]", lambda found: _ESCAPED[found[0]], self.path.removeprefix("./"))
 
 
 def text_cell(text: str) -> str:
@@ -39,7 +48,8 @@ class ManifestFile:
     def __init__(self, root: str) -> None:
         self.path = f"{root}/{NAME}"
         self._lines: dict[str, dict[str, Line]] = {}  # by label, then by path
-        self._read = b""
+        self._inode = self._size = self._count = 0  # of the file, and the bytes and lines read from it
+        self._end = b""  # the last of those bytes
 
     @property
     def labels(self) -> Iterable[str]:
@@ -50,40 +60,61 @@ class ManifestFile:
         self._catch_up()
         return dict(self._lines.get(text_cell(label), {}))
 
-    def add(self, lines: list[Line]) -> None:
+    def add(self, lines: list[Line], outdated: list[Line]) -> None:
         """Each takes the place of any line with its path."""
         self._catch_up()
         new = [line for line in lines if self._lines.get(line.label, {}).get(line.path) != line]
-        replaces = any(line.path in self._lines.get(line.label, {}) for line in new)
-        for line in new:
-            self._lines.setdefault(line.label, {})[line.path] = line
+        replaces = outdated or any(line.path in self._lines.get(line.label, {}) for line in new)
         # A manifest that another user began can only be replaced.
-        if replaces or not (self._read.endswith(b"\n") and os.access(self.path, os.W_OK)):
-            kept = (line for own in self._lines.values() for line in own.values())
-            publish(self.path, b"".join([_HEADER, b"\n", *map(_encode, kept)]))
+        if replaces or not (self._end.endswith(b"\n") and os.access(self.path, os.W_OK)):
+            self._rewrite(lines, outdated)
         elif new:
             with open(self.path, "ab") as stream:
                 stream.write(b"".join(map(_encode, new)))
 
+    def _rewrite(self, lines: list[Line], outdated: list[Line]) -> None:
+        self._end = b""  # so that all is read anew: another's rewriting may have given it the same inode
+        self._catch_up()
+        for line in outdated:
+            self._lines.get(line.label, {}).pop(line.path, None)
+        for line in lines:
+            self._lines.setdefault(line.label, {})[line.path] = line
+        kept = (line for own in self._lines.values() for line in own.values())
+        publish(self.path, b"".join([_HEADER, b"\n", *map(_encode, kept)]))
+
     def _catch_up(self) -> None:
-        try:
-            with open(self.path, "rb") as stream:
-                content = stream.read()
-        except FileNotFoundError:
-            content = b""
-        # A spreadsheet may have saved it, with a byte order mark and other line ends.
-        if content and content.partition(b"\n")[0].removeprefix(b"\xef\xbb\xbf").rstrip() != _HEADER:
-            raise self._foreign(1)
-        if not (self._read.endswith(b"\n") and content.startswith(self._read)):
-            self._lines, self._read = {}, content[: content.find(b"\n") + 1]
-        lines = content[len(self._read) :].splitlines()
-        for number, text in enumerate(lines, self._read.count(b"\n") + 1):
+        content = self._unread()
+        lines = content.splitlines()
+        if lines and not self._count:
+            # A spreadsheet may have saved it, with a byte order mark and other line ends.
+            if lines.pop(0).removeprefix(b"\xef\xbb\xbf").rstrip() != _HEADER:
+                raise self._foreign(1)
+            self._count = 1
+        for number, text in enumerate(lines, self._count + 1):
             cells = os.fsdecode(text).split("\t")
             if any(cells[_COLUMNS:]):  # someone's notes, which would be lost
                 raise self._foreign(number)
             if len(cells) >= _COLUMNS:  # else its writer was killed
                 self._lines.setdefault(cells[0], {})[cells[2]] = Line(*cells[:_COLUMNS])
-        self._read = content
+        self._count, self._size = self._count + len(lines), self._size + len(content)
+        self._end = (self._end + content)[-_END_BYTES:]
+
+    def _unread(self) -> bytes:
+        """What was appended since the last time; else all of it, and what was read is forgotten."""
+        content = b""
+        with suppress(FileNotFoundError), open(self.path, "rb") as stream:
+            status = os.fstat(stream.fileno())
+            stream.seek(self._size - len(self._end))
+            if (
+                status.st_ino == self._inode
+                and self._end.endswith(b"\n")
+                and stream.read(len(self._end)) == self._end
+            ):
+                return stream.read()
+            stream.seek(0)
+            self._inode, content = status.st_ino, stream.read()
+        self._lines, self._size, self._count, self._end = {}, 0, 0, b""
+        return content
 
     def _foreign(self, line: int) -> BadInput:
         return BadInput(

@@ -1,20 +1,26 @@
 """The outputs that a run has so far, worked out from its records without changing anything."""
 
+import os
+from collections.abc import Mapping
+
 from msgspec import Struct
 
-from hpcwdl.errors import HpcwdlError
+from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.frontends import front_end
-from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
+from hpcwdl.paths import is_within
+from hpcwdl.results.whereabouts import relocated
 from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Result
-from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.seen import SIZE_WANTED, SeenFiles
 from hpcwdl.store.state import RunState
+from hpcwdl.store.values import unstow
 
 _TAKE = 1000
+_CHANGED = "the workflow depends on a secret, or has read a file that has changed since"
 
 
 class SoFar(Struct):
@@ -25,42 +31,67 @@ class SoFar(Struct):
     unfinished: list[str]  # labels
 
 
+class _FilesAsSeen(SeenFiles):
+    """Files as the run found them. A list of samples may have been edited since, for the next run."""
+
+    def __init__(self, run: RunFolder, info: RunInfo, gone: Mapping[str, int]) -> None:
+        super().__init__(run, gone)
+        self._info = info
+
+    def text(self, path: str) -> str:
+        if (known := self._known.get(path)) and known.text is not None:
+            return str(unstow(self._run, known.text))
+        path = relocated(path, self._run, self._info)
+        text = super().text(path)
+        # Such a run has recorded neither what it read nor any label to compare with.
+        is_unrecorded = self._info.format == 1 and not is_within(path, self._run.path)
+        if is_unrecorded and os.path.getmtime(path) > self._info.created:
+            raise ShardError(ErrorType.INPUT, f"{path} has changed since the run read it")
+        return text
+
+    def size(self, path: str) -> int:
+        if (known := self._known.get(path)) and known.size is not None and known.size != SIZE_WANTED:
+            return known.size
+        return super().size(relocated(path, self._run, self._info))
+
+
 def outputs_so_far(folder: RunFolder, info: RunInfo, state: RunState, final: dict[str, Json] | None) -> SoFar:
     """`final` is the outputs JSON of a run that has succeeded."""
     run = RunFolder(folder.path, read_only=True)
     results = History(run).results()
     if info.kind == "wdl":
-        return _from_workflow(run, info, state, results)
-    return _from_deliveries(info, state, results, final)
+        found = _from_workflow(run, info, state, results)
+    else:
+        found = _from_deliveries(info, state, results, final)
+    return SoFar(*relocated([found.outputs, found.by_label], run, info), found.unfinished)
 
 
 def _from_workflow(run: RunFolder, info: RunInfo, state: RunState, results: dict[str, Result]) -> SoFar:
-    plan = front_end("wdl").open_plan(run, Site(), None, SeenFiles(run, state.repairs.gone))
-    home = f"{info.folder}/"
-
-    def here(text: str) -> str:
-        return f"{run.path}/{text.removeprefix(home)}" if text.startswith(home) else text
-
+    plan = front_end("wdl").open_plan(run, Site(), None, _FilesAsSeen(run, info, state.repairs.gone))
+    unused = {key: result for key, result in results.items() if result.ticket.shard.kind == "wdl"}
+    may_be_renamed = state.epoch and not run.is_shared  # only the owner has what a resubmission read
     while shards := plan.take(_TAKE):
         for shard in shards:
-            if result := results.get(shard.key):
-                outputs, origin = (
-                    result.finished.outputs,
-                    result.origin or info.execution(result.ticket.folder),
-                )
-                moved = outputs if info.folder == run.path else map_texts(outputs, here, keys=True)
-                plan.succeeded(shard.key, moved, origin)
-    if state.outcome == "succeeded" and plan.outputs() is None:
-        why = next(iter(plan.faults()), "it depends on a secret, or on a file that has changed")
-        raise HpcwdlError(
-            f"the outputs of run {info.id} cannot be sorted by label: {why}; "
-            "`outputs --to DIR` still gathers them"
-        )
+            if result := unused.pop(shard.key, None):
+                label = result.ticket.shard.label
+                if label != shard.label and (label or info.format > 1) and not may_be_renamed:
+                    raise _unsortable(info, _CHANGED)
+                origin = result.origin or info.execution(result.ticket.folder)
+                plan.succeeded(shard.key, result.finished.outputs, origin)
+    if plan.outputs() is None and (state.outcome == "succeeded" or (unused and plan.faults())):
+        raise _unsortable(info, next(iter(plan.faults()), _CHANGED))
     by_label: dict[str, dict[str, Json]] = {}
     for label, name, value in plan.finished_outputs():
         by_label.setdefault(label, {})[name] = value
     return SoFar(
         plan.partial_outputs(), by_label, [label for label, done in plan.labels().items() if not done]
+    )
+
+
+def _unsortable(info: RunInfo, why: str) -> HpcwdlError:
+    return HpcwdlError(
+        f"the outputs of run {info.id} cannot be told sample by sample: {why}; "
+        "`outputs --to DIR` gathers those of a run that has succeeded"
     )
 
 

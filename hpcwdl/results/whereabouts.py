@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
+from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.history import History
+from hpcwdl.store.info import RunInfo
 from hpcwdl.store.journal import Finished
 from hpcwdl.transfer.urls import local_path
 
@@ -29,6 +31,17 @@ def output_paths(folder: ShardFolder, finished: Finished | None) -> list[str]:
 def as_path(value: Json) -> str | None:
     """JSON does not say which strings are paths, so this is any that could be."""
     return local_path(value) if isinstance(value, str) and value.startswith(("/", "file://")) else None
+
+
+def relocated(value: Json, run: RunFolder, info: RunInfo) -> Json:
+    """With the paths that its files have now, if the run was moved. Another may have taken its place."""
+    home = f"{info.folder}/"
+
+    def here(text: str) -> str:
+        is_inside = text.startswith(home) and not text.startswith(f"{run.path}/")
+        return f"{run.path}/{text.removeprefix(home)}" if is_inside else text
+
+    return value if info.folder == run.path else map_texts(value, here, keys=True)
 
 
 def counterparts(run: RunFolder, path: str) -> list[str]:

@@ -13,13 +13,14 @@ from support.command import SCRIPTS
 from support.needs import require
 from support.recorded_run import EXIT_1, RecordedRun
 
-from hpcwdl.api.run import Run
+from hpcwdl.api.run import Run, open_run
 from hpcwdl.model import Shard
+from hpcwdl.privacy import guarding
 from hpcwdl.report.sharing import SharedRecords, begin_sharing
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.files import publish_record
-from hpcwdl.store.info import read_info
+from hpcwdl.store.info import read_info, save_environment
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.transaction import Transaction
@@ -170,6 +171,54 @@ def test_an_archived_run_is_reused_even_in_its_former_place(hpcwdl, submission, 
     shutil.rmtree(tmp_path / "archive")
     assert [Path(path).read_text() for path in outputs["w.last"]] == ["S2\nS2\n", "S1\nS1\n"]
     assert (tmp_path / "run/calls/w.ask/1/work/asked.txt").read_text() == "S1\n"
+
+
+def test_files_go_to_their_samples_after_the_list_and_the_folder_were_used_again(hpcwdl, colleague, tmp_path):
+    (tmp_path / "w.wdl").write_text(
+        """version 1.1
+        task t { input { String s } command <<< echo ~{s} > a.vcf >>> output { File vcf = "a.vcf" } }
+        workflow w {
+          input { File list }
+          scatter (s in read_lines(list)) { call t { input: s } }
+          output { Array[File] vcf = t.vcf  File all = write_lines(t.vcf) }
+        }"""
+    )
+    (tmp_path / "list").write_text("A\nB\n")
+    hpcwdl("submit", "w.wdl", "list=list", "--dir", "run", "--wait")
+    (tmp_path / "list").write_text("C\nD\n")
+    shutil.copytree(tmp_path / "run", tmp_path / "week1", symlinks=True)
+    (tmp_path / "run/calls/w.t/0/work/a.vcf").write_text("C\n")
+    week1, out = open_run(tmp_path / "week1"), tmp_path / "out"
+    assert week1.collect(out, by_label=True).files == 3
+    assert [(out / f"{name}/a.vcf").read_text() for name in "AB"] == ["A\n", "B\n"]
+    assert Path(week1.collect(tmp_path / "plain").outputs["w.vcf"][0]).read_text() == "A\n"
+    hand_to_another_user(tmp_path / "week1")
+    assert "has changed since" in colleague("outputs", "week1", "--to", "theirs", "--by-label", check=1)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_an_attempt_is_closed_until_its_logs_have_been_searched(tmp_path, is_killed):
+    recorded = RecordedRun(tmp_path / "run")
+    run, shard = recorded.folder, Shard("w.t", "w.t", "t", "wdl", "0")
+    publish_record(run.secrets, ["SECRET-printed"])
+    save_environment(run, {})
+    os.makedirs((folder := run.shard("w.t/0")).path)
+
+    def is_open(*paths):
+        return [bool(os.stat(path).st_mode & 0o077) for path in paths]
+
+    with guarding(run, folder, shard):
+        Path(folder.stdout).write_text("SECRET-printed")
+        Path(folder.stderr).write_text("plain")
+        assert is_open(folder.path) == [False]
+        if is_killed:
+            transaction = Transaction(RunReader(run))
+            transaction.decide(ledger.Failed(shard, EXIT_1, Tries(), "w.t/0"))
+            transaction.commit()
+            begin_sharing(run)
+            SharedRecords(run, read_info(run)).update(1)
+            assert is_open(folder.path, folder.stdout) == [True, False]
+    assert is_open(folder.path, folder.stdout, folder.stderr) == [True, False, True]
 
 
 def test_large_values_are_shared_without_their_secrets_where_no_link_can_be_made(tmp_path, monkeypatch):

@@ -170,3 +170,21 @@ def test_no_two_files_meet(items):
     assert len(set(places)) == len(found)
     assert not any(other.startswith(f"{place}/") for place in places for other in places)
     assert not any(place == "a.bam" or place.startswith("p/") or ".." in place.split("/") for place in places)
+
+
+def test_a_sample_made_again_keeps_no_file_of_its_earlier_result(run, out):
+    def parts(*names):
+        return [run.file(name) for name in names]
+
+    run.deliver(
+        out, {"S1": {"w.parts": parts("1", "2"), "w.flag": run.file("flag"), "v.other": run.file("o")}}
+    )
+    run.deliver(out, {"S1": {"w.parts": parts("lane2")}})
+    assert len(delivered(out)) == 5
+    with pytest.raises(HpcwdlError, match=r"S1/2, .*S1/lane2 are of an earlier result only"):
+        run.deliver(out, {"S1": {"w.parts": parts("1")}})
+    (out / "S1/lane2").unlink()
+    run.deliver(out, {"S1": {"w.parts": [run.file("1", "new")], "w.flag": None}}, overwrite=True)
+    aside = (out / ".superseded").rename(out.with_name("aside"))
+    assert delivered(out) == {"S1/1": "new", "S1/o": "x"}
+    assert sorted(os.listdir(aside / "S1")) == ["2", "flag"]
