@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hpcwdl.containers.references import Reference, parse_reference
@@ -142,7 +143,7 @@ class ImageStore:
             )
             raise _Unavailable(missing_runtime(self._settings.runtime) + advice)
         self._notify(f"Pulling {reference.shown}")
-        # Unless the user has named a place for layers, they stay only until the pull ends by itself: the
+        # Unless the user has named a place for layers, they stay only until a pull has succeeded: the
         # runtime's default would fill the user's home. One cache of layers is not safe for two pulls at once.
         users = self._env.get("APPTAINER_CACHEDIR") or self._env.get("SINGULARITY_CACHEDIR")
         layers = users or f"{self._cache}/.layers-{os.getuid()}-{digest(reference.key)}"
@@ -159,7 +160,7 @@ class ImageStore:
             self._pulls.add(pull)
             said = pull.communicate()[0].decode(errors="replace")
         self._pulls.discard(pull)
-        if not users and pull.returncode >= 0 and "context canceled" not in said:
+        if not (users or (pull.returncode and any(Path(layers).glob("cache/blob/blobs/*/*")))):
             shutil.rmtree(layers, ignore_errors=True)
         if pull.returncode:
             words = complaint(said).replace(reference.source, reference.shown)

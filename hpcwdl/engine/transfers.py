@@ -155,7 +155,12 @@ class Transfers:
         # A list's end is seen first, so that all its outcomes are read with it.
         ended = [name for name in self._lists if self._has_ended(name)]
         outcomes, self._offset = self._folder.read_outcomes(self._epoch, self._offset)
-        self._outcomes |= {outcome.id: outcome for outcome in outcomes}
+        for outcome in outcomes:
+            earlier = self._outcomes.get(outcome.id)
+            # A node with no network could not tell that the file is missing.
+            if outcome.failure and earlier and not earlier.final and earlier.failure != outcome.failure:
+                outcome.failure += f"; at submission: {earlier.failure}"
+            self._outcomes[outcome.id] = outcome
         stirred = [outcome.id for outcome in outcomes]
         for name in ended:
             failure = self.jobs.failure(name)
@@ -198,7 +203,7 @@ class Transfers:
             return
         (transfer, needs), outcome = self._wanted[transfer_id], self._outcomes.get(transfer_id)
         kind = ErrorType.CONTAINER if transfer.kind == "image" else ErrorType.INPUT
-        # A server that was down at submission may be back by the time that a later call needs it.
+        # What could not be had at submission may be there by the time that a later call needs it.
         if outcome and (outcome.final or not self._context.on_slurm or (self._here and self._here.is_open)):
             failure = Failure(kind, outcome.failure) if outcome.failure else None
         elif failure := self._job_failures.get(transfer):

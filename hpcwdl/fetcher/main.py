@@ -85,7 +85,7 @@ class _Fetcher:
             time.sleep(timing.TERM_FOLLOWS_CONT)  # the signal that ended the pull may be on its way to us
         if not (outcome.failure and self._signal):
             _say(outcome.failure or f"fetched {transfer.shown}")
-            self._folder.add_outcome(replace(outcome, final=outcome.final or self._in_job), self._epoch)
+            self._folder.add_outcome(replace(outcome, final=self._in_job or not outcome.failure), self._epoch)
 
 
 def _say(message: str) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from hpcwdl.containers.images import ImageStore
-from hpcwdl.errors import HpcwdlError, ShardError
+from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer.lists import Fetching, Outcome, Progress, Transfer
@@ -35,6 +35,7 @@ class Outages:
 
     def __init__(self) -> None:
         self._failures: dict[str, tuple[int, Outage, float]] = {}  # how many in a row, the last, and when
+        self._active: set[Remote] = set()
 
     def guard(self, remote: Remote, action: Callable[[], object]) -> None:
         count, last, when = self._failures.get(remote.server, (0, None, 0))
@@ -42,12 +43,17 @@ class Outages:
             if not last.answered:
                 raise Outage(f"cannot fetch {redact(remote.url)}: {last.cause}", last.cause, answered=False)
             remote.retries = False  # one question is cheap, and this file may be there
+        self._active.add(remote)
         try:
             action()
         except Outage as outage:
             count = self._failures.get(remote.server, (0,))[0]
             self._failures[remote.server] = count + 1, outage, time.monotonic()
+            for other in list(self._active) if count + 1 >= _FAILURES_OF_AN_OUTAGE else ():
+                other.retries &= other.server != remote.server
             raise
+        finally:
+            self._active.discard(remote)
         self._failures.pop(remote.server, None)
 
 
@@ -128,9 +134,9 @@ class Work:
                 self._outages.guard(remote, lambda: self._fetch_file(transfer, remote, meter))
         except Outage as outage:
             where = "" if outage.answered else f" (tried from {os.uname().nodename})"
-            return Outcome(transfer.id, f"{outage}{where}", final=False)
+            return Outcome(transfer.id, f"{outage}{where}")
         except HpcwdlError as error:
-            return Outcome(transfer.id, str(error), final=not isinstance(error, ShardError))
+            return Outcome(transfer.id, str(error))
         return Outcome(transfer.id, image=image)
 
 

@@ -49,7 +49,7 @@ def download(remote: Remote, downloads_folder: str, meter: Meter, cache: str | N
         (taken or _download(remote, downloads_folder, draft, meter)).save(downloads_folder)
 
     if not os.path.exists(path):
-        with _explained("fetch", remote.url), log.lasting(f"downloading {redact(remote.url)}"):
+        with _explained("fetch", remote.url):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             make_once(path, produce)
     return path

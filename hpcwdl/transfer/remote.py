@@ -108,10 +108,10 @@ class Remote:
                 message = f"cannot {verb} {redact(self.url)}: {cause}"
                 if not self._is_transient(error):
                     raise TransferError(message) from None
-                if progress() > furthest:
+                if got_further := progress() > furthest:
                     failures, furthest, since = 0, progress(), time.monotonic()
                 spent = failures == len(RETRY_PAUSES) or time.monotonic() - since > RETRY_SECONDS
-                if spent or not (retry and self.retries):
+                if spent or not (retry and (self.retries or got_further)):
                     raise Outage(message, cause, answered=furthest > 0 or hasattr(error, "status")) from None
                 time.sleep(RETRY_PAUSES[failures])
                 failures += 1

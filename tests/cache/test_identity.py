@@ -246,6 +246,7 @@ def test_a_task_on_s3_is_reused_while_its_input_and_its_output_are_unchanged(run
     )
     submit("a")
     assert submit("b", "--reuse", "a") == ([], b"one")
+    assert not list(runs.folder.glob("b/downloads/*/set"))
     s3.put("out", b"bad")
     assert submit("c", "--reuse", "b") == (["t"], b"one")
     s3.put("set/in", b"two")

@@ -157,3 +157,16 @@ def test_finding_an_image_never_pulls(store, tmp_path):
     assert images.find(("127.0.0.1:1/tool:1", str(image))) is None
     with pytest.raises(ShardError, match="does not exist"):
         images.find(("/missing.sif",))
+
+
+@pytest.mark.slow
+def test_a_pull_that_fails_late_keeps_its_layers_for_the_next(registry, apptainer, tmp_path):
+    name, _ = registry.push("resumed:1")
+    (failing := tmp_path / "apptainer").write_text(f'#!/bin/sh\n{apptainer} "$@"; exit 1')
+    failing.chmod(0o755)
+    settings = {"cache": str(tmp_path / "images"), "pull_options": ["--no-https"]}
+    with pytest.raises(ShardError):
+        ImageStore(Containers(runtime=str(failing), **settings), os.environ, print).obtain((name,))
+    image = ImageStore(Containers(**settings), os.environ, print).obtain((name,))
+    assert registry.layer_downloads("resumed") == 1
+    assert os.listdir(tmp_path / "images") == [Path(image.path).name]

@@ -203,3 +203,14 @@ def test_an_image_is_pulled_by_a_job_where_only_nodes_have_apptainer(
         "submit", "w.wdl", "--site", "site.toml", "--dir", "run", "--wait", env={"PATH": ":".join(path)}
     )
     assert (json.loads(done.stdout), calls(hpcwdl)["hpcwdl-fetch"]["succeeded"]) == ({"t.s": "2.0"}, 1)
+
+
+@pytest.mark.slow
+def test_a_url_that_an_earlier_call_makes_is_asked_for_again(hpcwdl, slurm, web, write, tmp_path):
+    making = FIRST.replace("<<< >>>", f"<<< until test -e {tmp_path}/go; do sleep 0.1; done >>>")
+    done = hpcwdl(
+        "submit", write(LATER, making, SIZE), f"db={web.url}/db", "--dir", "run", "--publish", "out"
+    )
+    assert "404" in done.stderr
+    web.put("db", "123"), write(name="go")
+    assert result(tmp_path) == {"w.n": 3}

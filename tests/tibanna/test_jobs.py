@@ -6,6 +6,7 @@ import io
 import json
 import zipfile
 
+import pytest
 from support.batches import IMAGE, job
 from support.cluster import until
 
@@ -342,3 +343,25 @@ def test_an_earlier_outcome_is_withdrawn_when_a_job_starts(lab):
     marker = lab.put("buckets/my-logs/again.success", "")
     lab.succeed(job(f"test ! -e {marker}", top={"jobid": "again"}))
     assert marker.exists()
+
+
+@pytest.mark.slow
+def test_a_tibanna_job_gets_what_another_has_put_on_s3(lab, slurm, s3):
+    lab.command.env |= s3.env
+    s3.put("first", b"stale")
+    first = job(
+        "echo 1 > a",
+        {"run_name": "one"},
+        output_S3_bucket=s3.bucket,
+        output_target={"file:///data1/shell/a": "first"},
+    )
+    second = job(
+        "cat /data1/input/first > b",
+        {"ebs_size": "3x"},
+        input_files={"file:///data1/input/first": f"{s3.url}/first"},
+        output_target={"file:///data1/shell/b": "second"},
+        dependency={"job_id": ["one"]},
+    )
+    lab.succeed([first, second])
+    assert lab.read("buckets/my-results/second") == "1\n"
+    assert (lab.run / "calls/hpcwdl-fetch/0").exists()
