@@ -11,6 +11,7 @@ from hpcwdl.errors import HpcwdlError
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.journal import Finished
+from hpcwdl.store.outages import outlast
 from hpcwdl.store.queue import Ticket
 from hpcwdl.store.stamps import Stamp
 
@@ -39,18 +40,21 @@ class Recorder:
         shard, self._description = ticket.shard, None
         # The runner meets the same fault, and knows better what to say of it.
         with suppress(HpcwdlError, OSError, ValueError):
-            self._description = self._fingerprinter.describe(shard)
+            self._description = outlast(self._fingerprinter.describe, shard)
         if self._description is None or shard.details.get("deliver") is False:  # `debug` records nothing
             return
         if self._reuses and not ticket.images:
             self._reused_files.protect(self._description)
-        result.fingerprint = self._fingerprinter.take(
-            shard, self._description, ticket.images, ticket.requested
+        result.fingerprint = outlast(
+            self._fingerprinter.take, shard, self._description, ticket.images, ticket.requested
         )
         self._began = time.monotonic()
 
     def end(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
         """After a success."""
+        outlast(self._end, ticket, folder, result)
+
+    def _end(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
         if self._description and result.fingerprint:
             self._fingerprinter.add_urls(result.fingerprint, self._description)
             rate = _READ_PER_SECOND_SCATTERED if ticket.shard.index else _READ_PER_SECOND_ALONE

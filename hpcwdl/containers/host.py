@@ -12,6 +12,7 @@ from hpcwdl.attempt import Command
 from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.containers.runtime import is_program
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 
 _STOPPED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
@@ -90,7 +91,7 @@ class Host:
             streams = None if interactive else command
             return self._supervisor.run(argv, streams, executable=program, cwd=workdir, env=whole)
         except OSError as error:
-            if error.filename != program or error.errno == errno.E2BIG:
+            if error.filename != program or error.errno == errno.E2BIG or outages.is_outage(error):
                 raise
             # As a shell reports it, here and in a container.
             with open(os.dup(2) if interactive else command.stderr, "ab") as log:

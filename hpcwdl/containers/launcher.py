@@ -12,6 +12,7 @@ from hpcwdl.containers.processes import Finished, Supervisor
 from hpcwdl.containers.scratch import Scratch, remove
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import NodeSettings
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, ShardFolder
 
 if TYPE_CHECKING:
@@ -83,6 +84,8 @@ class Launcher:
             finally:
                 signal.signal(signal.SIGINT, handler)
         except OSError as error:
+            if outages.is_outage(error):
+                raise outages.node_failure(error) from None
             cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
             kind = ErrorType.CONTAINER if command.image else ErrorType.COMMAND_FAILED
             if command.stdin is not None and error.filename == command.stdin:

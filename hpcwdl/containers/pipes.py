@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store import outages
+from hpcwdl.store.own_file import OwnFile
 
 _CHUNK = 1 << 16
 _LARGE_PIPE = 1 << 20
@@ -20,11 +22,12 @@ class Pipes:
     """Copies what arrives on some pipes to the end of their files, whenever it is asked to wait."""
 
     def __init__(self) -> None:
-        self._open: dict[int, tuple[int, str]] = {}  # a pipe's reading end -> its file and that file's path
+        self._open: dict[int, OwnFile] = {}  # by the pipe's reading end
         self._enlarged: set[int] = set()
         self._pipes: list[int] = []
-        self._files: dict[int, str] = {}
-        self._problem = ""
+        self._files: list[OwnFile] = []
+        self._broken: set[OwnFile] = set()  # what arrives for these is dropped
+        self._problem: ShardError | None = None
 
     @property
     def ended(self) -> bool:
@@ -34,9 +37,8 @@ class Pipes:
     def add(self, pipe: int, path: str) -> None:
         """Take over the reading end of a pipe."""
         self._pipes.append(pipe)
-        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        self._files[file] = path
-        self._open[pipe] = file, path
+        self._files.append(file := OwnFile(path))
+        self._open[pipe] = file
 
     def wait(self, descriptor: int | None, timeout: float) -> bool:
         """Copy until `descriptor` is readable, and say whether it is. With None, until the pipes end."""
@@ -65,14 +67,17 @@ class Pipes:
         while self._pipes:
             os.close(self._pipes.pop())
         while self._files:
-            self._close_file(*self._files.popitem())
+            try:
+                (file := self._files.pop()).close()
+            except OSError as error:  # NFS reports a full quota only now
+                self._note(error, file)
         if self._problem:
-            raise ShardError(ErrorType.OUTPUT, self._problem)
+            raise self._problem
 
     def _copy(self, pipe: int) -> None:
-        file, path = self._open[pipe]
+        file = self._open[pipe]
         try:
-            data = memoryview(os.read(pipe, _LARGE_PIPE if pipe in self._enlarged else _CHUNK))
+            data = os.read(pipe, _LARGE_PIPE if pipe in self._enlarged else _CHUNK)
         except BlockingIOError:  # a named pipe has found a new writer
             return
         if not data:
@@ -82,16 +87,15 @@ class Pipes:
             with suppress(OSError, AttributeError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
         try:
-            while data:
-                data = data[os.write(file, data) :]
+            if data and file not in self._broken:
+                file.write(data)
         except OSError as error:
-            self._problem = f"cannot write {path}: {error.strerror}"
+            self._note(error, file)
 
-    def _close_file(self, file: int, path: str) -> None:
-        try:
-            os.close(file)
-        except OSError as error:  # NFS reports a full quota only now
-            self._problem = f"cannot write {path}: {error.strerror}"
+    def _note(self, error: OSError, file: OwnFile) -> None:
+        self._broken.add(file)
+        plain = ShardError(ErrorType.OUTPUT, f"cannot write {file.path}: {error.strerror}")
+        self._problem = outages.node_failure(error) if outages.is_outage(error) else plain
 
 
 @contextmanager

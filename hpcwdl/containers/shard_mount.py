@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from hpcwdl.attempt import Mount
 from hpcwdl.containers.scratch import remove
+from hpcwdl.store import outages
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import ShardFolder
 
@@ -55,12 +56,16 @@ class ShardMount:
                     os.symlink(f"{CALL}{index}/{entry.name}", f"{inside}/{entry.name}")
             yield
         finally:
-            for name in moved:
-                with suppress(FileNotFoundError):
-                    os.unlink(f"{folder.path}/{name}")
-            _move_back(inside, folder.path)
-            os.rename(running, self._path)
+            outages.outlast(self._give_back, folder, running, inside, moved)
             self.is_clean = _holds_only(self._path, index)
+
+    def _give_back(self, folder: ShardFolder, running: str, inside: str, moved: list[str]) -> None:
+        """May be repeated, also where a step that gave an error took effect."""
+        for link in filter(outages.islink, [f"{folder.path}/{name}" for name in moved]):
+            os.unlink(link)
+        _move_back(inside, folder.path)
+        if not outages.lexists(self._path):
+            os.rename(running, self._path)
 
     def close(self) -> None:
         remove(self._path)
@@ -87,7 +92,7 @@ def _holds_only(folder: str, below: str) -> bool:
 def _move_back(inside: str, folder: str) -> None:
     """The command may have added to what was there, or removed all of it."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        if not os.path.islink(inside):
+        if not outages.islink(inside):
             for entry in list(os.scandir(inside)):
                 if entry.is_symlink():
                     os.unlink(entry.path)

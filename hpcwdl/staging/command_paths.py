@@ -4,8 +4,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hpcwdl.attempt import Attempt, Mount
-from hpcwdl.links import link_text, resolve
+from hpcwdl.links import resolve
 from hpcwdl.paths import lineage
+from hpcwdl.store.outages import link_text
 
 
 class Found(NamedTuple):

@@ -12,6 +12,7 @@ from itertools import chain, islice
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store.files import read_bytes
+from hpcwdl.store.outages import outlast
 
 _MOST_LEASES = 400  # each takes a file descriptor
 _MOST_REFUSALS = 8  # in a row, after which the filesystem is taken to grant none
@@ -76,7 +77,7 @@ class Originals:
         """Raises ShardError if any has changed."""
         self.is_write_waiting()
         try:
-            self._check()
+            outlast(self._check)
         finally:
             while self._leases:
                 os.close(self._leases.popitem()[0])

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 from hpcwdl.store.folder import ShardFolder
+from hpcwdl.store.outages import outlast
 
 _HEAD_AND_TAIL = 1 << 20
 _STDOUT_TAIL = 1 << 14
@@ -30,7 +31,9 @@ class Logs:
     """The parts of a shard's logs where a program would have complained."""
 
     def __init__(self, folder: ShardFolder) -> None:
-        self._text = _ends(folder.stderr, _HEAD_AND_TAIL) + "\n" + _ends(folder.stdout, _STDOUT_TAIL)
+        self._text = "\n".join(
+            [outlast(_ends, folder.stderr, _HEAD_AND_TAIL), outlast(_ends, folder.stdout, _STDOUT_TAIL)]
+        )
 
     def lines(self, sign: re.Pattern[str]) -> list[str]:
         found = dict.fromkeys(line[:4000] for line in self._text.split("\n") if sign.search(line))
@@ -48,7 +51,7 @@ def names_a_full_path(line: str) -> bool:
 
 
 def _ends(path: str, size: int) -> str:
-    with suppress(OSError):
+    with suppress(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
         # This host wrote it and knows its size, whereas opening it would ask the file server.
         if length := os.path.getsize(path):
             with open(path, "rb") as stream:

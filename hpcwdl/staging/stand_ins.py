@@ -12,6 +12,7 @@ from typing import Literal
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.staging.effects import Effect
 from hpcwdl.store.files import read_bytes, unique_name
+from hpcwdl.store.outages import reraise_outage
 
 # What is this small is copied whatever the command says, which makes any use of it safe.
 SMALL_BYTES = 1 << 20  # for all of a shard's inputs together
@@ -203,6 +204,7 @@ def copy_file(original: str, path: str) -> None:
     except OSError as error:
         with suppress(OSError):
             os.unlink(path)
+        reraise_outage(error)
         raise ShardError(ErrorType.INPUT, f"cannot copy the input {original}: {error.strerror}") from None
 
 

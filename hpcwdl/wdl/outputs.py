@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from stat import S_ISREG
 
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.containers.scratch import remove
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.staging.command_paths import CommandPaths, Found
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
@@ -19,6 +21,7 @@ from hpcwdl.wdl.places import WorkPlace
 
 # What bash must take as it is: a character after a backslash, and any that is not part of a pattern.
 _LITERAL = re.compile(r"\\(.)|[^\w*?\[\]{},.^!:/-]", re.DOTALL)
+_PLAIN_PATTERN = re.compile(r"[\w.*-]+", re.ASCII)
 _WITH_ANY_SHELL = 'export LC_ALL=C; command -v bash >/dev/null && exec bash --norc -c "$0"; eval "$0"'
 
 
@@ -40,6 +43,15 @@ class OutputPlace(WorkPlace):
         return self.folder.stdout if name == "stdout" else self.folder.stderr
 
     def glob(self, pattern: str) -> list[str]:
+        work = self.folder.work
+        if _PLAIN_PATTERN.fullmatch(pattern) and outages.isdir(work):
+            listed = _matching_names(pattern, work)
+        else:
+            listed = outages.matched_twice(lambda: self._ask_bash(pattern), work)
+        found = (self._on_host(path, files_only=True) for path in dict.fromkeys(map(self.locate, listed)))
+        return [utf8(self._lasting(path)) for path in found if outages.isfile(path)]
+
+    def _ask_bash(self, pattern: str) -> list[str]:
         word = _LITERAL.sub(lambda match: "'" + (match[1] or match[0]).replace("'", "'\\''") + "'", pattern)
         # Through a link, any folder may be one that only the container has.
         if self._attempt.images and "/" in pattern:
@@ -47,9 +59,7 @@ class OutputPlace(WorkPlace):
             listed = self._in_container(["sh", "-c", _WITH_ANY_SHELL, script])
         else:
             listed = _expand(word, self.folder.work)
-        matches = dict.fromkeys(map(self.locate, os.fsdecode(listed).split("\0")[:-1]))
-        found = (self._on_host(path, files_only=True) for path in matches)
-        return [utf8(self._lasting(path)) for path in found if os.path.isfile(path)]
+        return os.fsdecode(listed).split("\0")[:-1]
 
     def readable(self, path: str) -> str:
         if is_url(path):
@@ -60,7 +70,7 @@ class OutputPlace(WorkPlace):
         if found := self._on_host(path):
             return found
         # The command may have moved or unpacked an input whose size is asked for.
-        if (original := self._original(path)) != path and os.path.exists(original):
+        if (original := self._original(path)) != path and outages.exists(original):
             return original
         raise ShardError(ErrorType.OUTPUT, f"the command did not make {path}")
 
@@ -77,10 +87,10 @@ class OutputPlace(WorkPlace):
             if wdl_type.optional:
                 return None
             raise
-        if isinstance(wdl_type, Type.Directory) and not os.path.isdir(found):
+        if isinstance(wdl_type, Type.Directory) and not outages.isdir(found):
             raise ShardError(ErrorType.OUTPUT, f"{found} is not a folder")
         found = self._lasting(found)
-        if os.path.isdir(found):
+        if outages.isdir(found):
             self._settle_links(found)
         return found
 
@@ -91,30 +101,27 @@ class OutputPlace(WorkPlace):
             self.folder.stderr,
         ):
             return False
-        try:
-            return S_ISREG(os.lstat(path).st_mode)
-        except (FileNotFoundError, ValueError):
-            return False
+        return (found := outages.status(path, follow=False)) is not None and S_ISREG(found.st_mode)
 
     def _on_host(self, path: str, files_only: bool = False) -> str:
         """A path at which the host has what the command had at `path`. Empty if there is nothing."""
-        if os.path.dirname(path) == self.folder.work and not os.path.islink(path):
-            return path if os.path.exists(path) else ""
+        if os.path.dirname(path) == self.folder.work and not outages.islink(path):
+            return path if outages.exists(path) else ""
         found = self._paths.find(path)
-        if found.real and not os.path.exists(found.real):
+        if found.real and not outages.exists(found.real):
             return ""
-        if found.is_direct or (files_only and os.path.isdir(found.real)):
+        if found.is_direct or (files_only and outages.isdir(found.real)):
             return path if found.is_direct else ""
         # A link of the shard's own makes way for what it meant, so that what is beside it stays so.
         parent = self._paths.find(os.path.dirname(path))
         own = f"{parent.real}/{os.path.basename(path)}"
-        if own.startswith(f"{self.folder.path}/") and os.path.islink(own):
+        if own.startswith(f"{self.folder.path}/") and outages.islink(own):
             return own if self._paths.find(own).is_direct or self._put(path, found, own, files_only) else ""
         if found.real and not found.is_temporary and os.path.basename(found.real) == os.path.basename(path):
             return found.real
         if self._attempt.images or not found.is_temporary:
             kept = self._keeping_place(path)
-            return kept if os.path.exists(kept) or self._put(path, found, kept, files_only) else ""
+            return kept if outages.exists(kept) or self._put(path, found, kept, files_only) else ""
         return path
 
     def _lasting(self, path: str) -> str:
@@ -123,7 +130,7 @@ class OutputPlace(WorkPlace):
             return path
         if self._attempt.images or not (found := self._paths.find(path)).is_temporary:
             return path
-        if not os.path.exists(kept := self._keeping_place(path)):
+        if not outages.exists(kept := self._keeping_place(path)):
             self._put(path, found, kept)
         return kept
 
@@ -134,12 +141,19 @@ class OutputPlace(WorkPlace):
 
     def _put(self, path: str, found: Found, place: str, files_only: bool = False) -> bool:
         """Put at `place` a link to what the command had at `path`, or a copy if that will not last."""
+        draft = f"{self.folder.work}/.draft-{unique_name()}"
+        try:
+            return self._put_through(draft, path, found, place, files_only)
+        except OSError:
+            remove(draft)  # a glob must not find it when the outputs are read again
+            raise
+
+    def _put_through(self, draft: str, path: str, found: Found, place: str, files_only: bool) -> bool:
         import shutil
 
-        draft = f"{self.folder.work}/.draft-{unique_name()}"
         if found.real and not found.is_temporary:
             os.symlink(found.real, draft)
-        elif os.path.isfile(found.real):
+        elif outages.isfile(found.real):
             shutil.copy2(found.real, draft)
         elif self._attempt.images:
             script = f'[ {"-f" if files_only else "-e"} "$0" ] && cp -RL -- "$0" "$1" && echo copied'
@@ -148,9 +162,7 @@ class OutputPlace(WorkPlace):
                 return False
         else:
             shutil.copytree(found.real, draft)
-        os.makedirs(os.path.dirname(place), exist_ok=True)
-        remove(place)
-        shutil.move(draft, place)
+        outages.outlast(_replace, draft, place)
         return True
 
     def _settle_links(self, top: str) -> None:
@@ -170,9 +182,9 @@ class OutputPlace(WorkPlace):
     def _settle_link(self, link: str) -> None:
         path = self._paths.as_seen(link)
         found = self._paths.find(path)
-        if found.is_direct and os.path.realpath(link) == found.real and os.path.exists(link):
+        if found.is_direct and os.path.realpath(link) == found.real and outages.exists(link):
             return
-        if (found.real and not os.path.exists(found.real)) or not self._put(path, found, link):
+        if (found.real and not outages.exists(found.real)) or not self._put(path, found, link):
             cause = f"{link} is a link to {os.readlink(link)}, which does not exist"
             raise ShardError(ErrorType.OUTPUT, f"{cause}; remove the link or copy the file")
 
@@ -194,6 +206,21 @@ class OutputPlace(WorkPlace):
             return read_bytes(printed)
         finally:
             remove(printed)
+
+
+def _replace(draft: str, place: str) -> None:
+    import shutil
+
+    if outages.lexists(draft):  # else an earlier try took effect, although it gave an error
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        remove(place)
+        shutil.move(draft, place)
+
+
+def _matching_names(pattern: str, folder: str) -> list[str]:
+    """What bash would give for a pattern with no other wildcard than `*`, without the cost of starting it."""
+    names = (name for name in os.listdir(folder) if pattern.startswith(".") or not name.startswith("."))
+    return sorted((name for name in names if fnmatchcase(name, pattern)), key=os.fsencode)
 
 
 def _expand(word: str, folder: str) -> bytes:

@@ -15,6 +15,7 @@ from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.refusals import MISSING, READ_ONLY, REFUSED, Logs, names_a_full_path, words_in
 from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, can_hard_link, members, safe_name, small_text
 from hpcwdl.store.companions import Companions, data_names
+from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder
 
 FEW_NEIGHBOURS = 16  # the rest of a folder this small is linked unasked
@@ -171,8 +172,8 @@ class OwnInputs:
         for link in filter(os.path.islink, outputs if self._planned else ()):
             target = os.readlink(link)
             if os.path.dirname(link) == self._attempt.folder.work and self._passed_on(target) != target:
-                os.unlink(link)
-                os.symlink(self._passed_on(target), link)
+                os.symlink(self._passed_on(target), draft := f"{self._attempt.folder.path}/.{unique_name()}")
+                os.replace(draft, link)
         self._stand_ins.free_space()
         unasked = [path for path in self._neighbours if not self._is_around(os.path.dirname(path))]
         if unasked and not any(

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from msgspec import Struct
 
@@ -13,9 +13,11 @@ from hpcwdl.model import Json, Shard
 from hpcwdl.staging.effects import Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
+from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import reference, unstow
+from hpcwdl.store.visibility import refresh_way_to
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type
@@ -66,8 +68,11 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
         lessons = Lessons(self._run, attempt)
-        while not self._try(task, attempt, lessons):
-            continue
+        try:
+            while not self._try(task, attempt, lessons):
+                continue
+        except OSError as error:
+            raise (outages.node_failure(error) if outages.is_outage(error) else error) from None
 
     def forget(self) -> None:
         self._large.clear()
@@ -85,12 +90,11 @@ class Runner:
                 raise Originals.refusal(wanted)
             _judge(code, attempt)
             lessons.keep()
-            self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
-            self._collect(task, attempt, values | provide(task, attempt, code), own)
+            outages.outlast(self._collect, task, attempt, command, values | provide(task, attempt, code), own)
             return True
         finally:
             if own.has_files:
-                own.tidy(attempt.output_paths)
+                outages.outlast(own.tidy, attempt.output_paths)
             self._evaluator.place = self._idle_place  # lets go of the inputs
 
     def _prepare(
@@ -171,7 +175,11 @@ class Runner:
                 self._large[key] = inputs[declaration.name]
         return inputs
 
-    def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json], own: OwnInputs) -> None:
+    def _collect(
+        self, task: Task, attempt: Attempt, command: Command, known: dict[str, Json], own: OwnInputs
+    ) -> None:
+        self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
+        values, attempt.output_paths = dict(known), []
         for output in task.outputs:
             assert output.formula
             value = self._evaluator.evaluate(
@@ -206,7 +214,8 @@ def _written(path: str, script: str) -> Iterator[None]:
         os.close(os.dup(file))  # which sends what was written, and reports a full disk
         yield
     finally:
-        os.close(file)
+        with suppress(OSError):  # any error in writing it has been raised
+            os.close(file)
 
 
 def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, list[str]]:
@@ -225,9 +234,13 @@ def _checked(declaration: Declaration, value: Json) -> Input:
         try:
             if not path.startswith("/"):
                 raise FileNotFoundError(0, "No such file or directory")
-            os.stat(path)
+            if not outages.exists(path):
+                # It may be new, as after a repair. A private declaration mostly names no file yet.
+                refresh_way_to([path] * declaration.is_input)
+                os.stat(path)
             paths.append(path)
         except OSError as error:
+            outages.reraise_outage(error)
             if declaration.is_input:  # a private declaration may name what the command will make
                 raise ShardError(
                     ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}"
@@ -252,5 +265,5 @@ def _judge(code: int, attempt: Attempt) -> None:
     if accepted != "*" and code not in accepted:
         expected = "" if accepted == [0] else f", but its return codes are {', '.join(map(str, accepted))}"
         raise ShardError(ErrorType.COMMAND_FAILED, f"exited with code {code}{expected}")
-    if details.get("fail_on_stderr") and os.path.getsize(attempt.folder.stderr):
+    if details.get("fail_on_stderr") and outages.outlast(os.path.getsize, attempt.folder.stderr):
         raise ShardError(ErrorType.COMMAND_FAILED, "wrote to stderr, and the task sets failOnStderr")

@@ -1,0 +1,97 @@
+"""Getting past the errors that a file server gives for a while: ESTALE and EIO.
+
+`os.path` answers False on any error, which would turn an outage into a missing file. The tests here do not.
+"""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from hpcwdl import log
+from hpcwdl.errors import ErrorType, ShardError
+
+PATIENCE = 180  # seconds; a file server's failover and grace period take about this long
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 5
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO)
+
+
+def reraise_outage(error: BaseException) -> None:
+    """For a handler that takes other errors to mean that a file is missing or wrong."""
+    if is_outage(error):
+        raise error
+
+
+def node_failure(error: OSError) -> ShardError:
+    """For an outage that has lasted. It is no fault of the task, which may succeed on another node."""
+    where = f" for {error.filename}" if isinstance(error.filename, str) else ""
+    reason = f"the filesystem failed on {os.uname().nodename}{where}: {error.strerror}"
+    return ShardError(ErrorType.NODE_FAILURE, reason)
+
+
+def outlast(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+    """Do something that may safely be repeated, again and again while there is an outage."""
+    began, pause = time.monotonic(), _FIRST_PAUSE
+    while True:
+        try:
+            return action(*arguments, **options)
+        except OSError as error:
+            if not is_outage(error) or time.monotonic() - began >= PATIENCE:
+                raise
+            if pause == _FIRST_PAUSE:
+                log.note(f"trying again after an error of the filesystem: {error}")
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _unless_absent(look: Callable[[str], T], path: str) -> T | None:
+    try:
+        return outlast(look, path)
+    except (OSError, ValueError) as error:
+        reraise_outage(error)
+        return None
+
+
+def status(path: str, *, follow: bool = True) -> os.stat_result | None:
+    """None where `os.path.exists` would rightly say no."""
+    return _unless_absent(os.stat if follow else os.lstat, path)
+
+
+def exists(path: str) -> bool:
+    return status(path) is not None
+
+
+def lexists(path: str) -> bool:
+    return status(path, follow=False) is not None
+
+
+def isdir(path: str) -> bool:
+    return (found := status(path)) is not None and stat.S_ISDIR(found.st_mode)
+
+
+def isfile(path: str) -> bool:
+    return (found := status(path)) is not None and stat.S_ISREG(found.st_mode)
+
+
+def islink(path: str) -> bool:
+    return (found := status(path, follow=False)) is not None and stat.S_ISLNK(found.st_mode)
+
+
+def link_text(path: str) -> str | None:
+    return _unless_absent(os.readlink, path)
+
+
+def matched_twice(match: Callable[[], list[str]], folder: str) -> list[str]:
+    """The answer of a glob below `folder`. Globs pass over what they cannot read, and say nothing."""
+    first = match()
+    _unless_absent(os.listdir, folder)
+    return max(first, match(), key=len)

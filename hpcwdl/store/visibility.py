@@ -1,0 +1,36 @@
+"""Making this host see the files that another has just made or replaced.
+
+An NFS client remembers for up to a minute what a name led to, or that it led nowhere. It forgets that on
+finding that the name's folder has changed, and it asks the server about a folder whenever that is opened.
+"""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from hpcwdl.paths import ancestors
+from hpcwdl.store import outages
+
+
+def refresh_folder(folder: str) -> None:
+    with suppress(OSError):  # it may not be there, or not be ours to read
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def refresh_way_to(paths: Iterable[str]) -> None:
+    """Refresh each folder above these, from the top down, since any of them may be new too."""
+    folders: set[str] = set()
+    for path in paths:
+        for folder in ancestors(path.rstrip("/")):
+            if folder in folders:
+                break
+            folders.add(folder)
+    for folder in sorted(folders):
+        refresh_folder(folder)
+
+
+def really_missing(paths: Iterable[str]) -> list[str]:
+    """Those that the file server does not have either."""
+    missing = [path for path in paths if not outages.exists(path)]
+    refresh_way_to(missing)
+    return [path for path in missing if not outages.exists(path)]
