@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hpcwdl.attempt import Mount
+from hpcwdl.store import outages
 from hpcwdl.store.files import unique_name
 
 MOST_ENTRIES_MOVED = 64  # past this, starting a container is cheaper
@@ -68,10 +69,10 @@ def _exchange(folder: str, spare: str) -> bool:
         os.chmod(spare, stat.S_IMODE(os.stat(folder).st_mode))
         moves = [(f"{folder}/{name}", f"{spare}/{name}") for name in names]
         for old, new in (*moves, (folder, f"{spare}~"), (spare, folder), (f"{spare}~", spare)):
-            os.rename(old, new)
+            outages.rename(old, new)
             done.append((old, new))
     except OSError:
         for old, new in reversed(done):
-            os.rename(new, old)
+            outages.rename(new, old)
         return False
     return True

@@ -39,7 +39,7 @@ class ShardMount:
         entries = list(os.scandir(folder.path))
         running = f"{folder.path}/running"
         inside = running + index
-        os.rename(self._path, running)
+        outages.rename(self._path, running)
         moved = []
         try:
             if self.is_clean:
@@ -64,8 +64,7 @@ class ShardMount:
         for link in filter(outages.islink, [f"{folder.path}/{name}" for name in moved]):
             os.unlink(link)
         _move_back(inside, folder.path)
-        if not outages.lexists(self._path):
-            os.rename(running, self._path)
+        outages.rename(running, self._path)
 
     def close(self) -> None:
         remove(self._path)
@@ -73,7 +72,7 @@ class ShardMount:
 
 def _rename_below(folder: str, old: str, new: str) -> None:
     if os.path.dirname(old) == os.path.dirname(new):
-        os.rename(folder + old, folder + new)
+        outages.rename(folder + old, folder + new)
     else:
         remove(f"{folder}/{old.split('/')[1]}")
         os.makedirs(folder + new)
@@ -102,7 +101,7 @@ def _move_back(inside: str, folder: str) -> None:
 
 def _move(old: str, new: str) -> None:
     try:
-        os.rename(old, new)
+        outages.rename(old, new)
     except PermissionError:  # a folder must be writable to get another parent
         mode = os.stat(old).st_mode
         os.chmod(old, 0o700)

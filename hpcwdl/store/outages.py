@@ -7,7 +7,8 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import ParamSpec, TypeVar
 
 from hpcwdl import log
@@ -31,6 +32,15 @@ def reraise_outage(error: BaseException) -> None:
         raise error
 
 
+@contextmanager
+def passing_over_absence() -> Iterator[None]:
+    """Like `suppress(OSError)` for a file that may be missing or unreadable, but an outage is raised."""
+    try:
+        yield
+    except OSError as error:
+        reraise_outage(error)
+
+
 def node_failure(error: OSError) -> ShardError:
     """For an outage that has lasted. It is no fault of the task, which may succeed on another node."""
     where = f" for {error.filename}" if isinstance(error.filename, str) else ""
@@ -51,6 +61,17 @@ def outlast(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> 
                 log.note(f"trying again after an error of the filesystem: {error}")
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def rename(old: str, new: str) -> None:
+    """A request that ends in an error may still have been carried out."""
+    try:
+        os.rename(old, new)
+    except OSError as error:
+        if not is_outage(error):
+            raise
+        with suppress(FileNotFoundError):
+            outlast(os.rename, old, new)
 
 
 def _unless_absent(look: Callable[[str], T], path: str) -> T | None:

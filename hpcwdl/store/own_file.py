@@ -18,19 +18,18 @@ class OwnFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor: int | None = None  # None after an error
-        self._unconfirmed: list[bytes] = []
-        self._start = self._end = outages.outlast(self._open_at_end)  # of what is unconfirmed
+        self._unconfirmed = bytearray()
+        self._start = outages.outlast(self._open_at_end)  # of what is unconfirmed
 
     def write(self, content: bytes) -> None:
         """After an OSError the content is still held, for the next `flush` or `close`."""
-        self._unconfirmed.append(content)
-        self._end += len(content)
+        self._unconfirmed += content
         try:
             if self._descriptor is not None:
                 _write_all(self._descriptor, content)
         except OSError:
             self._drop_descriptor()
-        if self._descriptor is None or self._end - self._start > _MOST_UNCONFIRMED:
+        if self._descriptor is None or len(self._unconfirmed) > _MOST_UNCONFIRMED:
             self.flush()
 
     def flush(self) -> None:
@@ -62,7 +61,8 @@ class OwnFile:
         except OSError:
             self._drop_descriptor()
             raise
-        self._unconfirmed, self._start = [], self._end
+        self._start += len(self._unconfirmed)
+        self._unconfirmed.clear()
         return None
 
     def _rewritten(self) -> int:
@@ -73,8 +73,7 @@ class OwnFile:
             raise OSError(0, "it has become shorter than what was written to it", self.path)
         if self._start or found.st_size:  # else it may be a device, which has no positions
             os.lseek(self._descriptor, self._start, os.SEEK_SET)
-        for content in self._unconfirmed:
-            _write_all(self._descriptor, content)
+        _write_all(self._descriptor, bytes(self._unconfirmed))
         return self._descriptor
 
     def _drop_descriptor(self) -> None:
