@@ -11,8 +11,8 @@ from heapq import nlargest
 from itertools import chain, islice
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
-from hpcwdl.store.outages import outlast
 
 _MOST_LEASES = 400  # each takes a file descriptor
 _MOST_REFUSALS = 8  # in a row, after which the filesystem is taken to grant none
@@ -77,10 +77,11 @@ class Originals:
         """Raises ShardError if any has changed."""
         self.is_write_waiting()
         try:
-            outlast(self._check)
+            outages.outlast(self._check)
         finally:
             while self._leases:
-                os.close(self._leases.popitem()[0])
+                with suppress(OSError):  # nothing was written through it
+                    os.close(self._leases.popitem()[0])
 
     def _check(self) -> None:
         changes = []
@@ -110,9 +111,7 @@ class Originals:
         """Whether it is a folder that is new to us."""
         if path in self._states:
             return False
-        try:
-            status = os.stat(path)
-        except OSError:
+        if (status := outages.status(path)) is None:
             return False
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return False

@@ -11,8 +11,8 @@ from typing import Literal
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.staging.effects import Effect
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes, unique_name
-from hpcwdl.store.outages import reraise_outage
 
 # What is this small is copied whatever the command says, which makes any use of it safe.
 SMALL_BYTES = 1 << 20  # for all of a shard's inputs together
@@ -78,7 +78,8 @@ class StandIns:
                 names = self._names[path]
                 return set(os.listdir(path)) == names and all(self.is_untouched(f"{path}/{n}") for n in names)
             return path in self._states and _state(os.lstat(path)) == self._states[path]
-        except OSError:
+        except OSError as error:
+            outages.reraise_outage(error)
             return False
 
     def free_space(self) -> None:
@@ -90,7 +91,7 @@ class StandIns:
                     and self.is_untouched(path)
                     and os.path.realpath(path).startswith(f"{self._folder}/")
                 ):
-                    os.symlink(self.originals[path], draft := f"{os.path.dirname(path)}/.{unique_name()}")
+                    os.symlink(self.originals[path], draft := f"{self._folder}/.{unique_name()}")
                     os.replace(draft, path)
                     self._states[path] = _state(os.lstat(path))
 
@@ -128,7 +129,7 @@ class StandIns:
         else:
             ways = ["hard link" if effect & Effect.SCRIPTED and self._on_host else usual, "link"]
         for way in ways[:-1]:
-            with suppress(OSError, ShardError):
+            with suppress(ShardError), outages.passing_over_absence():
                 return self._make(original, path, way)
         return self._make(original, path, ways[-1])
 
@@ -157,7 +158,8 @@ def members(folder: str, most: int = MOST_MEMBERS) -> list[os.DirEntry[str]] | N
                         return None
                     if entry.is_dir(follow_symlinks=False):
                         pending.append(entry.path)
-        except OSError:
+        except OSError as error:
+            outages.reraise_outage(error)
             return None
     return found
 
@@ -180,8 +182,8 @@ def safe_name(folder: str, link: str, originals: Iterable[str] = ("/",)) -> str:
 
 
 def small_text(path: str, most: int = 1 << 18) -> str | None:
-    with suppress(OSError):
-        if os.path.isfile(path) and os.path.getsize(path) <= most:
+    with outages.passing_over_absence():
+        if outages.isfile(path) and os.path.getsize(path) <= most:
             return os.fsdecode(read_bytes(path))
     return None
 
@@ -204,7 +206,7 @@ def copy_file(original: str, path: str) -> None:
     except OSError as error:
         with suppress(OSError):
             os.unlink(path)
-        reraise_outage(error)
+        outages.reraise_outage(error)
         raise ShardError(ErrorType.INPUT, f"cannot copy the input {original}: {error.strerror}") from None
 
 

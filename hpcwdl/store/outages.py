@@ -111,6 +111,15 @@ def link_text(path: str) -> str | None:
     return _unless_absent(os.readlink, path)
 
 
+def make_folders(path: str) -> None:
+    """`os.makedirs` takes a folder that it cannot look at for a file that is in the way."""
+    try:
+        os.makedirs(path, exist_ok=True)
+    except FileExistsError:
+        if not isdir(path):
+            raise
+
+
 def matched_twice(match: Callable[[], list[str]], folder: str) -> list[str]:
     """The answer of a glob below `folder`. Globs pass over what they cannot read, and say nothing."""
     first = match()

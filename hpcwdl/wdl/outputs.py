@@ -211,9 +211,13 @@ class OutputPlace(WorkPlace):
 def _replace(draft: str, place: str) -> None:
     import shutil
 
-    if outages.lexists(draft):  # else an earlier try took effect, although it gave an error
-        os.makedirs(os.path.dirname(place), exist_ok=True)
-        remove(place)
+    outages.make_folders(os.path.dirname(place))
+    with outages.passing_over_absence():
+        outages.outlast(os.unlink, place)
+    remove(place)  # if it is a folder
+    try:
+        outages.rename(draft, place)
+    except PermissionError:  # a folder must be writable to get another parent
         shutil.move(draft, place)
 
 

@@ -14,6 +14,7 @@ from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.refusals import MISSING, READ_ONLY, REFUSED, Logs, names_a_full_path, words_in
 from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, can_hard_link, members, safe_name, small_text
+from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder
@@ -97,7 +98,7 @@ class OwnInputs:
     def make(self, effects: Effects, script: str) -> None:
         self._effects, self._script = effects, script
         for folder in self._sources:
-            os.makedirs(folder, exist_ok=True)
+            outages.make_folders(folder)
         staged = [
             (name, path) for name in self._paths if name not in self._in_place for path in self._paths[name]
         ]
@@ -169,7 +170,7 @@ class OwnInputs:
 
     def tidy(self, outputs: Sequence[str]) -> None:
         """An output that links to an input is led past its stand-in. Those stay, as a list may name them."""
-        for link in filter(os.path.islink, outputs if self._planned else ()):
+        for link in filter(outages.islink, outputs if self._planned else ()):
             target = os.readlink(link)
             if os.path.dirname(link) == self._attempt.folder.work and self._passed_on(target) != target:
                 os.symlink(self._passed_on(target), draft := f"{self._attempt.folder.path}/.{unique_name()}")
@@ -177,7 +178,7 @@ class OwnInputs:
         self._stand_ins.free_space()
         unasked = [path for path in self._neighbours if not self._is_around(os.path.dirname(path))]
         if unasked and not any(
-            p.startswith(self._root) or os.path.islink(p) or os.path.isdir(p) for p in outputs
+            p.startswith(self._root) or outages.islink(p) or outages.isdir(p) for p in outputs
         ):
             for path in filter(self._stand_ins.is_untouched, unasked):
                 with suppress(OSError):
@@ -251,7 +252,7 @@ class OwnInputs:
             return True
         if not self._on_host:  # where a write is refused, and then tried again
             return bool(effect & ~Effect.SCRIPTED) or any(
-                os.path.isdir(path) and not self._is_small(path) for path in own
+                outages.isdir(path) and not self._is_small(path) for path in own
             )
         if effect & Effect.ARCHIVE and sum(map(_size, own)) > _LARGEST_COPIED_TO_ARCHIVE:
             return True
@@ -264,7 +265,7 @@ class OwnInputs:
         return self._stand_ins.has_room_for([entry.stat().st_size for entry in inside if entry.is_file()])
 
     def _is_awkward(self, path: str, effect: Effect) -> bool:
-        if os.path.isdir(path) and members(path) is None:
+        if outages.isdir(path) and members(path) is None:
             return True
         if effect & Effect.INSPECT and not can_hard_link(path, self._attempt.folder.path):
             return True
@@ -298,11 +299,11 @@ class OwnInputs:
     def _add_beside(self, original: str, beside: str, key: str, is_companion: bool) -> None:
         place = f"{os.path.dirname(beside)}/{os.path.basename(original)}"
         effect = self._effects.on(place) | self._effects.below(place) | self._lessons[key]
-        if place in self._keys or effect & Effect.MAKE or not os.path.exists(original):
+        if place in self._keys or effect & Effect.MAKE or not outages.exists(original):
             return
-        if effect & CHANGES or (is_companion and os.path.isfile(original)):
+        if effect & CHANGES or (is_companion and outages.isfile(original)):
             self._add(original, place, key)
-        elif self._on_host and not self._mode and os.path.isdir(original):
+        elif self._on_host and not self._mode and outages.isdir(original):
             self._add_neighbouring_folder(original, place, key, is_asked=is_companion or bool(effect))
         else:
             self._keys[place] = key
@@ -338,9 +339,9 @@ class OwnInputs:
         real = os.path.realpath(path) if "\0" not in path and len(word) > 1 else ""
         for place, original in self._stand_ins.exposed.items() if real else ():
             same = path in (place, original) or place.endswith(f"/{word}")
-            if same or (os.path.lexists(path) and real == os.path.realpath(original)):
+            if same or (outages.lexists(path) and real == os.path.realpath(original)):
                 if os.access(original, os.R_OK):
-                    yield self._key_of(place), Effect.EDIT if os.path.isfile(original) else Effect.MOVE
+                    yield self._key_of(place), Effect.EDIT if outages.isfile(original) else Effect.MOVE
             elif path.startswith(f"{place}/") or word.startswith(f"{os.path.basename(place)}/"):
                 yield self._key_of(place), Effect.MOVE
             elif word.startswith(f"{os.path.realpath(original)}."):  # a program that looks through links
@@ -363,7 +364,7 @@ class OwnInputs:
             folder = os.path.dirname(place)
             inside = [word[len(folder) :] for word in words if word.startswith(f"{folder}/")]
             if any(
-                rest.startswith("/../") and os.path.exists(self._sources[folder] + rest) for rest in inside
+                rest.startswith("/../") and outages.exists(self._sources[folder] + rest) for rest in inside
             ):
                 yield name, Effect.ABOVE
             sought = {rest.split("/")[1] for rest in inside} | (names if failed else set())
@@ -383,12 +384,12 @@ def _from_folder(effects: Effects, folder: str) -> Effect:
 
 def _size(path: str) -> int:
     inside = (entry.path for entry in members(path) or () if entry.is_file())
-    return sum(map(os.path.getsize, inside)) if os.path.isdir(path) else os.path.getsize(path)
+    return sum(map(os.path.getsize, inside)) if outages.isdir(path) else os.path.getsize(path)
 
 
 def _names(folder: str, most: int | None) -> list[str] | None:
     """None if there are more than `most`."""
-    with suppress(OSError), os.scandir(folder) as entries:
+    with outages.passing_over_absence(), os.scandir(folder) as entries:
         names = [entry.name for entry in islice(entries, most and most + 1)]
         return sorted(names) if most is None or len(names) <= most else None
     return []

@@ -68,11 +68,8 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
         lessons = Lessons(self._run, attempt)
-        try:
-            while not self._try(task, attempt, lessons):
-                continue
-        except OSError as error:
-            raise (outages.node_failure(error) if outages.is_outage(error) else error) from None
+        while not self._try(task, attempt, lessons):
+            continue
 
     def forget(self) -> None:
         self._large.clear()
