@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from hpcwdl.cache.identity import Identities, spellings
 from hpcwdl.model import Json
+from hpcwdl.store import outages
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.files import read_bytes
 
@@ -71,8 +72,8 @@ def listed_paths(identities: Identities, lines: Iterable[str]) -> list[str]:
 
 def listed_in(identities: Identities, path: str, searched: int = SEARCHED_BYTES) -> Iterator[str]:
     """The paths of the run that a file lists. A text that starts as a list is read to its end."""
-    with suppress(OSError):
-        if os.path.isfile(path):
+    with outages.passing_over_absence():
+        if outages.isfile(path):
             start = read_start(path, searched)
             listed = listed_paths(identities, telling_lines(identities, path, start))
             if listed and start.is_plain and os.path.getsize(path) > searched:

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from itertools import islice
 
 from hpcwdl.cache import mentions
 from hpcwdl.cache.identity import Identities
+from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.folder import SHARD_NAME, ShardFolder
 from hpcwdl.store.journal import Finished
@@ -86,7 +86,7 @@ def _undeclared(folder: ShardFolder, declared: dict[str, None]) -> Iterator[tupl
         while (place := os.path.dirname(place)) not in parents:
             parents.add(place)
     for parent in sorted(parents):
-        with suppress(OSError), os.scandir(f"{folder.path}/{parent}") as listing:
+        with outages.passing_over_absence(), os.scandir(f"{folder.path}/{parent}") as listing:
             for entry in listing:
                 if (place := f"{parent}/{entry.name}") not in declared and place not in parents:
                     yield place, entry.is_symlink()
@@ -99,13 +99,13 @@ def _is_index(place: str, declared: Container[str]) -> bool:
 
 def _with_link_target(folder: ShardFolder, place: str) -> list[str]:
     path = f"{folder.path}/{place}"
-    if os.path.islink(path) and (real := os.path.realpath(path)).startswith(f"{folder.work}/"):
+    if outages.islink(path) and (real := os.path.realpath(path)).startswith(f"{folder.work}/"):
         return [place, real.removeprefix(f"{folder.path}/")]
     return [place]
 
 
 def _listed_by(identities: Identities, path: str) -> Iterator[str]:
     members = (member for _, member, _ in islice(entries(path, None), _MEMBERS_READ))
-    for file in members if os.path.isdir(path) else [path]:
+    for file in members if outages.isdir(path) else [path]:
         listed = mentions.listed_in(identities, file, mentions.FIRST_BYTES)
         yield from (each for each in listed if not is_working_folder(each))

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import takewhile
 
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder
 
 # Added to the data's whole name: reads.bam.bai, ref.fa.bwt.2bit.64.
@@ -81,7 +82,8 @@ class Companions:
         if self._on_disk and (began := time.monotonic()) >= expiry:
             try:
                 names = sorted(os.listdir(folder))
-            except OSError:
+            except OSError as error:
+                outages.reraise_outage(error)
                 names = []
             if len(self._listings) >= _LISTINGS:
                 self.forget()

@@ -3,13 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
 
 import hpcwdl
 from hpcwdl.errors import BadInput
+from hpcwdl.store import outages
 from hpcwdl.store.files import Damaged, publish, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 
@@ -49,7 +49,7 @@ class RunInfo(Struct):
 
     def displacement(self, run: RunFolder) -> str | None:
         """Says so if `run` is not the folder that was submitted."""
-        with suppress(OSError):
+        with outages.passing_over_absence():
             if os.path.samefile(self.folder, run.path):
                 return None
         return f"it was moved or copied from {self.folder}, where its jobs and paths belong"

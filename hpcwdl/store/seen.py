@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from hpcwdl.model import Json
 from hpcwdl.paths import lineage
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import stow, unstow
@@ -57,10 +58,11 @@ def changed_since_seen(run: RunFolder) -> Iterator[str]:
 
 
 def disk_size(path: str) -> int:
-    if not os.path.isdir(path):
+    if not outages.isdir(path):
         return os.path.getsize(path)
-    members = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-    return sum(map(os.path.getsize, filter(os.path.exists, members)))
+    walk = os.walk(path, onerror=outages.reraise_outage)
+    members = (f"{folder}/{name}" for folder, _, names in walk for name in names)
+    return sum(map(os.path.getsize, filter(outages.exists, members)))
 
 
 def read_text(path: str) -> str:
@@ -79,7 +81,7 @@ class SeenFiles:
 
     def exists(self, path: str) -> bool:
         """Or existed, when it was last looked for."""
-        if os.path.exists(path):
+        if outages.exists(path):
             self._note(path, "exists", lambda: Seen(path))
             return True
         return path in self._known
@@ -146,7 +148,7 @@ def lacking(path: str, gone: Mapping[str, int]) -> list[str]:
 
     An output that is all there counts as gone only for a command, as when it names another run's files.
     """
-    if os.path.isfile(path):
+    if outages.isfile(path):
         return []
     around = gone_around(path, gone)
-    return [each for each in around if not os.path.exists(each) or disk_size(each) < gone[each]]
+    return [each for each in around if not outages.exists(each) or disk_size(each) < gone[each]]

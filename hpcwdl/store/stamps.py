@@ -9,6 +9,7 @@ from stat import S_ISDIR, S_ISLNK, S_ISREG
 from msgspec import Struct
 
 from hpcwdl.paths import lineage
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 
@@ -42,9 +43,7 @@ def stamp(path: str, follow: str | None = ANYWHERE, without: Collection[str] = (
 
     `without` has the relative names of entries in the folder that do not count.
     """
-    try:
-        status = os.stat(path)
-    except OSError:
+    if (status := outages.status(path)) is None:
         return None
     if S_ISDIR(status.st_mode):
         return _stamp_folder(path, follow, set(without))
@@ -58,7 +57,7 @@ def content_digest(path: str, follow: str | None = ANYWHERE) -> str:
     """Of every byte of a file, or of every file of a folder."""
     total = blake2b(digest_size=10)
     files = ((name, entry) for name, entry, status in entries(path, follow) if S_ISREG(status.st_mode))
-    for name, file in files if os.path.isdir(path) else [("", path)]:
+    for name, file in files if outages.isdir(path) else [("", path)]:
         with open(file, "rb") as stream:
             total.update(os.fsencode(f"{name}\0{os.fstat(stream.fileno()).st_size}\0"))
             while piece := stream.read(1 << 20):
@@ -74,7 +73,8 @@ def entries(folder: str, follow: str | None = ANYWHERE) -> Iterator[tuple[str, s
         try:
             with os.scandir(parent) as listing:
                 found = sorted(listing, key=lambda entry: entry.name)
-        except OSError:
+        except OSError as error:
+            outages.reraise_outage(error)
             continue
         for entry in found:
             if (status := _status(entry, follow, visited)) is None:
@@ -89,7 +89,7 @@ def entries(folder: str, follow: str | None = ANYWHERE) -> Iterator[tuple[str, s
 def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> os.stat_result | None:
     """Of what a link leads to, or of the link itself where it is not followed."""
     try:
-        if follow is None or not entry.is_symlink() or not os.path.exists(entry.path):
+        if follow is None or not entry.is_symlink() or not outages.exists(entry.path):
             return entry.stat(follow_symlinks=False)
         if entry.is_dir():
             target = os.path.realpath(entry.path)
@@ -100,7 +100,8 @@ def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> o
                 return entry.stat(follow_symlinks=False)
             visited.add(target)
         return entry.stat()
-    except OSError:
+    except OSError as error:
+        outages.reraise_outage(error)
         return None
 
 
@@ -135,7 +136,8 @@ def _sample(path: str, status: os.stat_result) -> str:
 def _read_sample(path: str, size: int, _version: tuple[int, ...]) -> str:
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
+    except OSError as error:
+        outages.reraise_outage(error)
         return ""
     try:
         if size <= 3 * PIECE_BYTES:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hpcwdl.attempt import Attempt
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 from hpcwdl.tes.links import CopyOut, settle_links
@@ -32,16 +33,18 @@ def deliver_outputs(
     task: Task, stage: Stage, attempt: Attempt, run: RunFolder, copy_out: CopyOut | None
 ) -> None:
     """Nothing is sent unless every output is there."""
-    parcels = [
-        parcel for output in task.outputs for parcel in _parcels(output, stage, attempt.tmpdir, copy_out)
-    ]
+    parcels = outages.outlast(
+        lambda: [
+            each for output in task.outputs for each in _parcels(output, stage, attempt.tmpdir, copy_out)
+        ]
+    )
     senders: dict[str, str] = {}
     for parcel in parcels:
-        for target, file in _files(parcel).items() if _is_unforeseen(parcel.output) else ():
+        for target, file in outages.outlast(_files, parcel).items() if _is_unforeseen(parcel.output) else ():
             if senders.setdefault(target, file) != file:
                 raise ShardError(ErrorType.OUTPUT, f"two outputs would be delivered to {redact(target)}")
             if task.shared_destinations:
-                _claim(run, target, attempt.shard.key)
+                outages.outlast(_claim, run, target, attempt.shard.key)
     delivered = attempt.outputs.setdefault("outputs", [])
     for source, place, output in parcels:
         if place:
@@ -61,7 +64,7 @@ def _files(parcel: Parcel) -> dict[str, str]:
     """The source of each place."""
     if parcel.place is None:
         return {}
-    if not os.path.isdir(parcel.source):
+    if not outages.isdir(parcel.source):
         return {parcel.place: parcel.source}
     return {join(parcel.place, name): entry.path for name, entry in walk(parcel.source) if not entry.is_dir()}
 
@@ -80,7 +83,7 @@ def _parcels(output: Output, stage: Stage, tmpdir: str, copy_out: CopyOut | None
             "; the host's own file of that name does not count, so spell the path out in the command" * stray
         )
         raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is missing{advice}")
-    is_folder = os.path.isdir(source)
+    is_folder = outages.isdir(source)
     if output.type and is_folder != (output.type == "DIRECTORY"):
         raise ShardError(ErrorType.OUTPUT, f"the output {output.path} is not a {output.type.lower()}")
     place = output.url
@@ -94,7 +97,8 @@ def _parcels(output: Output, stage: Stage, tmpdir: str, copy_out: CopyOut | None
 def _matches(output: Output, stage: Stage, copy_out: CopyOut | None) -> Iterator[Parcel]:
     stage.for_host()
     prefix = (output.path_prefix or "").rstrip("/")
-    for match in sorted(glob.glob(declared_path(output.path).lstrip("/"), root_dir=stage.work)):
+    pattern = declared_path(output.path).lstrip("/")
+    for match in sorted(outages.matched_twice(lambda: glob.glob(pattern, root_dir=stage.work), stage.work)):
         source = f"{stage.work}/{match}"
         settle_links(stage, source, copy_out)
         relative = f"/{match}".removeprefix(prefix) or os.path.basename(match)
@@ -126,7 +130,7 @@ def _claim(run: RunFolder, place: str, key: str) -> None:
     """Of the shards that turn out to deliver to one place, the first keeps it."""
     folder = f"{run.state}/delivered"
     claim = f"{folder}/{digest(os.fsencode(os.path.normpath(place)))}"
-    os.makedirs(folder, exist_ok=True)
+    outages.make_folders(folder)
     with suppress(FileExistsError):
         os.symlink(key, claim)
     if (owner := os.readlink(claim)) != key:

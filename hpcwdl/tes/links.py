@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.paths import ancestors
+from hpcwdl.store import outages
 from hpcwdl.store.files import unique_name
 from hpcwdl.tes.staging import Stage
 
@@ -24,7 +25,7 @@ def settle_links(stage: Stage, source: str, copy_out: CopyOut | None) -> None:
     while pending:
         for link in _links(stage, pending.pop()):
             target = _repointed(stage, link)
-            if not (target.startswith(f"{stage.work}/") and os.path.lexists(target)):
+            if not (target.startswith(f"{stage.work}/") and outages.lexists(target)):
                 strays[link] = None
             elif target not in seen:
                 seen.add(target)
@@ -39,7 +40,7 @@ def _repointed(stage: Stage, link: str) -> str:
     written = os.readlink(link)
     target = os.path.normpath(os.path.join(os.path.dirname(link), written))
     staged = stage.work + target
-    if written[0] == "/" and staged != link and stage.holds(target) and os.path.lexists(staged):
+    if written[0] == "/" and staged != link and stage.holds(target) and outages.lexists(staged):
         os.unlink(link)
         os.symlink(staged, link)
         return staged
@@ -50,15 +51,15 @@ def _links(stage: Stage, path: str) -> Iterator[str]:
     """The outermost links above, at or under a path, but for those that stand for inputs."""
     declared = path.removeprefix(stage.work)
     on_the_way = (stage.work + above for above in reversed([declared, *ancestors(declared)]))
-    pending = [next(filter(os.path.islink, on_the_way), path)]
+    pending = [next(filter(outages.islink, on_the_way), path)]
     while pending:
         path = pending.pop()
         if stage.is_input(path.removeprefix(stage.work)):
             continue
-        if os.path.islink(path):
+        if outages.islink(path):
             stage.for_host()
             yield path
-        elif os.path.isdir(path):
+        elif outages.isdir(path):
             stage.for_host()
             with os.scandir(path) as entries:
                 pending += [entry.path for entry in entries if not entry.is_file(follow_symlinks=False)]
@@ -67,7 +68,7 @@ def _links(stage: Stage, path: str) -> Iterator[str]:
 def _replace_by_copy(stage: Stage, link: str, copy_out: CopyOut) -> None:
     declared, copy = link.removeprefix(stage.work), f"{stage.work}/.copy-{unique_name()}"
     copy_out(declared, copy)
-    if not os.path.exists(copy):
+    if not outages.exists(copy):
         raise ShardError(
             ErrorType.OUTPUT,
             f"{declared} is a link to {os.readlink(link)}, which did not outlast the command; copy the file",

@@ -16,8 +16,10 @@ from hpcwdl.model import Image
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.refusals import Logs
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.visibility import really_missing
 from hpcwdl.tes.description import Describer, fetched_url
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_of, written_variables
@@ -101,13 +103,14 @@ class Runner:
             from hpcwdl.transfer.fetch import fetch
 
             return fetch(fetched_url(entry), self._run.downloads, entry.profile, aside)
-        if not os.path.exists(entry.url):
+        if really_missing([entry.url]):
             raise ShardError(ErrorType.INPUT, f"the input {entry.url} does not exist")
         return entry.url
 
     def _deliver(self, task: Task, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
         if task.manifest:
-            listed = msgspec.json.decode(read_bytes(stage.host_path(task.manifest)), type=list[Output] | str)
+            manifest = outages.outlast(read_bytes, stage.host_path(task.manifest))
+            listed = msgspec.json.decode(manifest, type=list[Output] | str)
             if isinstance(listed, str):
                 raise ShardError(ErrorType.OUTPUT, listed)
             task.outputs += listed
@@ -116,7 +119,7 @@ class Runner:
 
             deliver_outputs(task, stage, attempt, self._run, copy_out)
         if task.root:
-            stage.for_host()
+            outages.outlast(stage.for_host)
 
 
 def _emptied(folder: str) -> str:
@@ -234,6 +237,7 @@ def _failing_as(error_type: ErrorType) -> Iterator[None]:
     except ShardError:
         raise
     except (HpcwdlError, OSError, ValueError) as error:
+        outages.reraise_outage(error)
         raise ShardError(error_type, str(error)) from None
 
 
@@ -258,4 +262,5 @@ def _logged(book: Logbook | None, attempt: Attempt) -> Iterator[None]:
         raise
     if book.closes:
         with _failing_as(ErrorType.OUTPUT):
-            logbook.record_end(book, logs, facts | {"Output files": attempt.outputs.get("outputs", [])}, None)
+            facts |= {"Output files": attempt.outputs.get("outputs", [])}
+            outages.outlast(logbook.record_end, book, logs, facts, None)

@@ -16,6 +16,7 @@ from hpcwdl.paths import ancestors, has_wildcard, is_within
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, copy_file, members, safe_name
+from hpcwdl.store import outages
 from hpcwdl.tes.copies import copy_input, is_small
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.task import Executor, Input, Output, Task
@@ -363,11 +364,8 @@ def is_device(path: str) -> bool:
 
 
 def was_written(path: str) -> bool:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return False
-    return status.st_size > 0 or status.st_mtime != UNWRITTEN
+    status = outages.status(path)
+    return status is not None and (status.st_size > 0 or status.st_mtime != UNWRITTEN)
 
 
 def _ordinary_parents(paths: set[str]) -> set[str]:

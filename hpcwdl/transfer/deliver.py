@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from hpcwdl.store import outages
 from hpcwdl.store.files import unique_name
 from hpcwdl.transfer import urls
 from hpcwdl.transfer.trees import walk
@@ -24,12 +25,13 @@ def deliver(
     target = urls.local_path(url_or_path)
     try:
         if target is not None:
-            _deliver_locally(local_path, os.path.abspath(target), spent)
+            outages.outlast(_deliver_locally, local_path, os.path.abspath(target), spent)
         elif scheme_of(url_or_path) == "s3":
-            _upload(local_path, url_or_path, tags or {})
+            outages.outlast(_upload, local_path, url_or_path, tags or {})
         else:
             raise TransferError(f"cannot deliver to {redact(url_or_path)}: use a path, file:// or s3://")
     except OSError as error:
+        outages.reraise_outage(error)
         cause = f"{error.strerror}: {error.filename2 or error.filename}" if error.filename else error.strerror
         raise TransferError(f"cannot deliver {local_path} to {redact(url_or_path)}: {cause}") from None
 
@@ -40,7 +42,7 @@ def _upload(source: str, url: str, tags: Mapping[str, str]) -> None:
     from hpcwdl.transfer.remote import S3Object
 
     tagging = urlencode(tags, quote_via=quote)
-    if os.path.isdir(source):
+    if outages.isdir(source):
         files = {
             f"{url.rstrip('/')}/{name}": entry.path for name, entry in walk(source) if not entry.is_dir()
         }
@@ -55,19 +57,19 @@ def _upload(source: str, url: str, tags: Mapping[str, str]) -> None:
 
 
 def _deliver_locally(source: str, target: str, spent: bool) -> None:
-    if not os.path.isdir(source):
+    if not outages.isdir(source):
         _require_regular(source)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        outages.make_folders(os.path.dirname(target))
         _place(source, target, spent)
         return
     entries = list(walk(source))
     for _, entry in entries:
         if not entry.is_dir():
             _require_regular(entry.path)
-    os.makedirs(target, exist_ok=True)
+    outages.make_folders(target)
     for name, entry in entries:
         if entry.is_dir():
-            os.makedirs(f"{target}/{name}", exist_ok=True)
+            outages.make_folders(f"{target}/{name}")
         else:
             _place(entry.path, f"{target}/{name}", spent)
 
@@ -88,7 +90,7 @@ def _place(source: str, target: str, spent: bool) -> None:
         os.replace(draft, target)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(draft)
+            outages.outlast(os.unlink, draft)
 
 
 def _link(source: str, draft: str) -> bool:
@@ -99,6 +101,7 @@ def _link(source: str, draft: str) -> bool:
         return False
     try:
         os.link(source, draft)
-    except OSError:
+    except OSError as error:
+        outages.reraise_outage(error)
         return False
     return True

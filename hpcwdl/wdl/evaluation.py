@@ -5,6 +5,7 @@ from typing import Protocol
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
+from hpcwdl.store import outages
 from hpcwdl.wdl.coercion import Convert, converter, floats_as_text
 from hpcwdl.wdl.language import Error, Expr, Type, Value
 from hpcwdl.wdl.language.functions import Files, Library
@@ -102,6 +103,7 @@ def _explained(error: Exception, formula: Formula, what: str) -> ShardError:
     cause: BaseException = error
     while cause.__cause__ and not isinstance(cause, ShardError):  # miniwdl wraps whatever a function raises
         cause = cause.__cause__
+    outages.reraise_outage(cause)  # it says nothing of the formula, which is to be evaluated again
     if isinstance(cause, ShardError):
         return ShardError(cause.error_type, f"{where}: {what}: {cause}")
     if isinstance(cause, OSError) and cause.filename:

@@ -5,10 +5,12 @@ import time
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
+from hpcwdl.store import outages
 from hpcwdl.store.files import publish
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles, disk_size, gone_around, read_text
 from hpcwdl.store.values import digest
+from hpcwdl.store.visibility import really_missing
 from hpcwdl.transfer.urls import TransferError, is_url, local_path
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.language import Type
@@ -65,7 +67,7 @@ class BasePlace:
     def write(self, content: bytes, suffix: str) -> str:
         """Named by content, so that evaluating again gives the same value."""
         path = f"{self.written}/{digest(content)}{suffix}"
-        if not os.path.exists(path):
+        if not outages.exists(path):
             os.makedirs(self.written, exist_ok=True)
             publish(path, content)
         return path
@@ -94,7 +96,7 @@ class PlanPlace(BasePlace):
         if any(gone_around(path, self._seen.gone)):
             return path
         # On NFS a shard's files may show here a moment after its result does.
-        while self._patience and path.startswith(self.run.calls) and not os.path.exists(path):
+        while self._patience and path.startswith(self.run.calls) and really_missing([path]):
             self._patience -= 1
             time.sleep(1)
         return path
@@ -143,7 +145,7 @@ class CommandPlace(WorkPlace):
             self.formula.version not in BEFORE_1_2
             and path
             and os.path.isabs(beside)
-            and os.path.exists(beside)
+            and outages.exists(beside)
         ):
             return beside
         return super().locate(path)
