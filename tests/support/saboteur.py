@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-MOST_STRIKES = 12
+MOST_STRIKES = int(os.environ.get("MOST_STRIKES", "12"))
 STALL_SECONDS = 2
 EVENTS = {"open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.listdir", "subprocess.Popen"}
 

@@ -1,8 +1,8 @@
 """A cluster with real NFS, real cgroups, several hosts and ordinary users, inside one emulated machine.
 
-hosts       server (NFS and the controller), login, n1, n2. Each has its own NFS client, caches and /tmp
+hosts       server (NFS and the controller), login, n1, n2, n3. Each has its own NFS client, caches and /tmp
 users       ada and bob, both in the group lab; the server squashes root
-partitions  main, the default, and whole, which is exclusive. A node has 2 CPUs and 2,000 MiB
+partitions  main, the default: n1 and n2, with 2 CPUs and 4,000 MiB. whole, exclusive: n3, with 600 MiB
 
 Programs are 10 to 20 times slower there, so it shows behaviour and counts requests, but times nothing.
 """
@@ -22,7 +22,7 @@ from support.command import SCRIPTS
 from support.needs import require
 from support.nfs.machine import CHECKOUT, HERE, KERNEL, Machine
 
-NODES = ("n1", "n2")
+NODES = ("n1", "n2", "n3")
 CLIENTS = ("login", *NODES)
 USERS = {"ada": 5001, "bob": 5002}
 PATIENCE = 900  # seconds, for any one command
@@ -66,13 +66,14 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SchedulerParameters={QUICK_SCHEDULING}
 MpiDefault=none
-DefMemPerCPU=500
+DefMemPerCPU=250
 MessageTimeout=60
 BatchStartTimeout=180
 ReturnToService=2
-NodeName={",".join(NODES)} CPUs=2 RealMemory=2000
-PartitionName=main Nodes=ALL MaxTime=1-0 Default=YES
-PartitionName=whole Nodes=ALL MaxTime=1-0 OverSubscribe=EXCLUSIVE
+NodeName=n1,n2 CPUs=2 RealMemory=4000
+NodeName=n3 CPUs=2 RealMemory=600
+PartitionName=main Nodes=n1,n2 MaxTime=1-0 Default=YES
+PartitionName=whole Nodes=n3 MaxTime=1-0 OverSubscribe=EXCLUSIVE
 """,
 }
 
@@ -100,7 +101,7 @@ class NfsCluster:
             for name, text in ETC.items():
                 self.as_root(f"cat >/etc/{name}", stdin=text.encode())
             checked(self.machine.start(["bash", HERE / "hosts.sh", KERNEL, *CLIENTS]))
-            self.as_root(f'until [ "$(sinfo -h -p main -t idle -o %D)" = {len(NODES)} ]; do sleep 0.5; done')
+            self.as_root(f'until [ "$(sinfo -h -N -t idle | wc -l)" = {len(NODES)} ]; do sleep 0.5; done')
             self._stack = stack.pop_all()
         return self
 
@@ -116,17 +117,18 @@ class NfsCluster:
         """What a script prints."""
         return checked(self.start(["bash", "-ec", script], host, stdin)).stdout
 
-    def login(self, user="ada", *, version="4.2", whole_seconds=False):
-        """A user on the login node, in a new home on a mount with the usual options."""
+    def login(self, user="ada", *, version="4.2", whole_seconds=False, long_caches=False):
+        """A user on the login node, in a new home. With `long_caches` that node trusts its caches an hour."""
         disk = "coarse" if whole_seconds else "fine"
-        mount = f"/nfs/{disk}-{version}"
-        if mount not in self._mounted:
-            source, options = (
-                (f"/export/{disk}", "vers=3,nolock") if version == "3" else (f"/{disk}", f"vers={version}")
+        mount = f"/nfs/{disk}-{version}{'-cached' * long_caches}"
+        source = f"/export/{disk}" if version == "3" else f"/{disk}"
+        for host in CLIENTS if mount not in self._mounted else ():
+            options = f"vers={version}" + ",nolock" * (version == "3")
+            options += ",actimeo=3600" * (long_caches and host == "login")
+            self.as_root(
+                f"mkdir {mount}; mount -t nfs -o {options},nosharecache files:{source} {mount}", host
             )
-            for host in CLIENTS:
-                self.as_root(f"mkdir -p {mount}; mount -t nfs -o {options} files:{source} {mount}", host)
-            self._mounted.add(mount)
+        self._mounted.add(mount)
         name = f"{user}-{next(self._numbers)}"
         self.as_root(f"install -d -o {user} -g lab /export/{disk}/{name}")
         return User(self, user, PurePosixPath(mount, name))
@@ -137,6 +139,9 @@ class NfsCluster:
             f"for user in {' '.join(USERS)}; do setpriv --reuid $user bash -c 'kill -9 -1' || true; done\n"
             'while jobs=$(squeue -h -o %F) && [ -n "$jobs" ]; do scancel $jobs || true; sleep 1; done'
         )
+
+    def await_idle(self):
+        self.as_root('while [ -n "$(squeue -h)" ]; do sleep 1; done')
 
     @contextmanager
     def server_paused(self):
@@ -162,7 +167,7 @@ class NfsCluster:
         for size in sizes:
             before = self.requests()
             run(size)
-            self.as_root('while [ -n "$(squeue -h)" ]; do sleep 0.5; done')
+            self.await_idle()
             used.append(self.requests() - before)
         used[1].subtract(used[0])
         each = {kind: round(number / (sizes[1] - sizes[0]), 1) for kind, number in used[1].most_common()}
