@@ -30,7 +30,7 @@ class Recorder:
     """Adds a fingerprint and the stamps of the outputs to each result of one element."""
 
     def __init__(self, run: RunFolder) -> None:
-        info = read_info(run)
+        info = outlast(read_info, run)
         self._reuses = bool(info.reuse)
         self._fingerprinter = Fingerprinter(run, info)
         self._description: Description | None = None

@@ -15,6 +15,7 @@ from hpcwdl import log
 from hpcwdl.errors import ErrorType, ShardError
 
 PATIENCE = 180  # seconds; a file server's failover and grace period take about this long
+_BRIEF_PATIENCE = 2  # where a person may be waiting, or the caller will try again
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 5
 
@@ -50,14 +51,23 @@ def node_failure(error: OSError) -> ShardError:
 
 def outlast(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
     """Do something that may safely be repeated, again and again while there is an outage."""
-    began, pause = time.monotonic(), _FIRST_PAUSE
+    return _repeat(PATIENCE, action, *arguments, **options)
+
+
+def outlast_briefly(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+    return _repeat(_BRIEF_PATIENCE, action, *arguments, **options)
+
+
+def _repeat(patience: float, action: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
+    deadline, pause = None, _FIRST_PAUSE
     while True:
         try:
             return action(*arguments, **options)
         except OSError as error:
-            if not is_outage(error) or time.monotonic() - began >= PATIENCE:
+            if not is_outage(error) or (deadline is not None and time.monotonic() >= deadline):
                 raise
-            if pause == _FIRST_PAUSE:
+            if deadline is None:  # counted from here, since the action itself may take hours
+                deadline = time.monotonic() + patience
                 log.note(f"trying again after an error of the filesystem: {error}")
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
@@ -76,7 +86,7 @@ def rename(old: str, new: str) -> None:
 
 def _unless_absent(look: Callable[[str], T], path: str) -> T | None:
     try:
-        return outlast(look, path)
+        return outlast_briefly(look, path)
     except (OSError, ValueError) as error:
         reraise_outage(error)
         return None

@@ -36,6 +36,14 @@ class OwnFile:
         """Have the server confirm all that was written. After an OSError, this may be called again."""
         outages.outlast(self._confirm, keep_open=True)
 
+    def write_through(self, content: bytes) -> None:
+        """Write and flush. After an OSError, the next content takes its place and must begin with it."""
+        try:
+            self.write(content)
+            self.flush()
+        finally:
+            self._unconfirmed.clear()
+
     def close(self) -> None:
         outages.outlast(self._confirm, keep_open=False)
 

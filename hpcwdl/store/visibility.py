@@ -10,11 +10,20 @@ from contextlib import suppress
 
 from hpcwdl.paths import ancestors
 from hpcwdl.store import outages
+from hpcwdl.store.files import read_bytes
 
 
 def refresh_folder(folder: str) -> None:
     with suppress(OSError):  # it may not be there, or not be ours to read
         os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def read_fresh(path: str, offset: int = 0) -> bytes:
+    """For a file that this host may have looked for before it was there."""
+    with suppress(FileNotFoundError):
+        return read_bytes(path, offset)
+    refresh_folder(os.path.dirname(path))
+    return read_bytes(path, offset)
 
 
 def refresh_way_to(paths: Iterable[str]) -> None:

@@ -81,7 +81,7 @@ class Runner:
         try:
             with _written(attempt.folder.command, script):
                 code, wanted = _execute(command, own, attempt)
-            if lessons.start_over(own.refusals(code, wanted)):
+            if lessons.start_over(outages.outlast(own.refusals, code, wanted)):
                 return False
             if wanted:
                 raise Originals.refusal(wanted)
