@@ -12,6 +12,7 @@ from hpcwdl.json_values import texts_in
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
+from hpcwdl.store.info import RunInfo
 from hpcwdl.store.visibility import refresh_way_to
 
 # Each costs the file server a few requests. In a shard's folder, a name is stale only if somebody here has
@@ -20,14 +21,15 @@ _MOST_OWN_OUTPUTS = 200
 _MOST_ENTERED = 10_000  # delivered paths, and entries of those that are folders
 
 
-def refresh_results(run: RunFolder, kind: str, *, succeeded: bool) -> None:
+def refresh_results(run: RunFolder, info: RunInfo, *, succeeded: bool) -> None:
     """Call this once the run has ended."""
     refresh_way_to([run.outputs])
     with log.tolerating("refresh this host's view of the results", OSError, HpcwdlError, ValueError):
-        paths = [path for path in _results(run, kind, succeeded) if path.startswith("/")]
+        paths = [path for path in _results(run, info.kind, succeeded) if path.startswith("/")]
         own = [path for path in paths if path.startswith(f"{run.path}/")]
         # What a WDL workflow lists outside its run are its inputs.
-        delivered = [path for path in paths if not path.startswith(f"{run.path}/")] * (kind != "wdl")
+        delivered = [path for path in paths if not path.startswith(f"{run.path}/")] * (info.kind != "wdl")
+        delivered += [info.publish] if info.publish else []
         refresh_way_to([*own[:_MOST_OWN_OUTPUTS], *delivered])
         for _ in islice(_entered(delivered), _MOST_ENTERED):
             continue

@@ -4,10 +4,10 @@ import os
 import select
 import stat
 import time
-from contextlib import suppress
 from heapq import nlargest
 
 from hpcwdl import log
+from hpcwdl.store.outages import passing_over_absence
 
 MOST_MEMBERS = 20_000
 MOST_LEASES = 400  # each takes a file descriptor
@@ -39,7 +39,7 @@ class Survey:
         for count, entry in enumerate(entries):  # which grows meanwhile
             if count == most:
                 break
-            with suppress(OSError):
+            with passing_over_absence():
                 if entry.is_file() or entry.is_dir():
                     self.states[entry.path] = state_of(entry.stat())
                     if entry.is_symlink():
@@ -50,7 +50,7 @@ class Survey:
         self.largest = nlargest(MOST_LEASES, files, key=lambda path: self.states[path][1])
 
     def _list(self, folder: str) -> list[os.DirEntry[str]]:
-        with suppress(OSError), os.scandir(folder) as listing:
+        with passing_over_absence(), os.scandir(folder) as listing:
             entries = list(listing)
             self.names[folder] = {entry.name for entry in entries}
             return entries

@@ -101,6 +101,13 @@ def exists(path: str) -> bool:
     return status(path) is not None
 
 
+def is_gone(path: str) -> bool:
+    """False also while that cannot be told."""
+    with suppress(OSError):
+        return not exists(path)
+    return False
+
+
 def lexists(path: str) -> bool:
     return status(path, follow=False) is not None
 

@@ -13,6 +13,7 @@ from support.outages import Outage
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, NodeSettings
+from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
@@ -66,7 +67,7 @@ class Replay:
         self._ticket = next(History(run).attempts()).ticket
         self._folder = run.shard(self._ticket.folder)
         self.launcher = Launcher(run, NodeSettings(scratch=str(scratch)), False)
-        self._worker = Worker(run, self.launcher, Allocation(1, 1 << 30, "local"), lambda code: False)
+        self._worker = Worker(run, self.launcher, Allocation(1, 1 << 30, "local"), Termination())
 
     def __call__(self, outage):
         """The result, and all that must come out the same."""

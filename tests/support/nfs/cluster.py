@@ -126,7 +126,7 @@ class NfsCluster:
             options = f"vers={version}" + ",nolock" * (version == "3")
             options += ",actimeo=3600" * (long_caches and host == "login")
             self.as_root(
-                f"mkdir {mount}; mount -t nfs -o {options},nosharecache files:{source} {mount}", host
+                f"mkdir -p {mount}; mount -t nfs -o {options},nosharecache files:{source} {mount}", host
             )
         self._mounted.add(mount)
         name = f"{user}-{next(self._numbers)}"
