@@ -11,6 +11,7 @@ from hpcwdl.masking import credentials_in, keeping_private, mask, secrets_among,
 from hpcwdl.model import Shard
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.outages import outlast
 
 _SEARCHED_BYTES = 64 << 20  # a longer log is closed unread
 
@@ -47,7 +48,7 @@ def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None
     finally:
         if own or common:
             with log.tolerating("close the files that hold a secret", OSError):
-                _close_telling_files(folder, own + common)
+                outlast(_close_telling_files, folder, own + common)
 
 
 def _close_telling_files(folder: ShardFolder, secrets: list[str]) -> None:

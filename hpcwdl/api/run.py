@@ -29,10 +29,11 @@ from hpcwdl.report.status import State, Status, summarise
 from hpcwdl.site.loading import CHOICES, load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
-from hpcwdl.store.files import read_bytes, read_record
+from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.visibility import read_fresh
 
 if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
     from hpcwdl.debug.trial import Trial
@@ -83,7 +84,7 @@ class Run:
         With `partial`, whatever its state: what is finished so far, with None for the rest.
         """
         try:
-            return dict(msgspec.json.decode(read_bytes(self.folder.outputs)))
+            return dict(msgspec.json.decode(read_fresh(self.folder.outputs)))
         except FileNotFoundError:
             if partial:
                 return self._so_far(None).outputs

@@ -1,7 +1,6 @@
 """The processes that move a run on away from any terminal or job."""
 
 import gc
-import os
 import time
 
 from hpcwdl import timing
@@ -10,6 +9,7 @@ from hpcwdl.engine.driver import drive
 from hpcwdl.engine.helper import say
 from hpcwdl.engine.policies import Pass, Wait, has_result, start_in_background
 from hpcwdl.errors import HpcwdlError
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
 
@@ -36,7 +36,7 @@ def _get_a_helper_in(run: RunFolder) -> None:
     began = time.monotonic()
     while (age := time.monotonic() - began) < timing.BACKGROUND_GIVE_UP:
         time.sleep(min(3 + age / 4, timing.BACKGROUND_PAUSE_LONGEST))
-        if has_result(run) or not os.path.exists(run.info):
+        if has_result(run) or outages.is_gone(run.info):
             return
         try:
             drive(Context(run, say), policy := Pass())

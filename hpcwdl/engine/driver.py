@@ -21,7 +21,7 @@ from hpcwdl.report.sharing import SharedRecords
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site.packing import fits
-from hpcwdl.store import journal, ledger
+from hpcwdl.store import journal, ledger, outages
 from hpcwdl.store.lease import Lease
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.tracked_jobs import Phase
@@ -64,8 +64,10 @@ class Policy:
 def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | None = None) -> None:
     """`first` is done once, before the loop. Its errors are the caller's, and False means to stop there."""
     with context.logging(policy.author):
-        while first or policy.awaits_turn(context):
+        while True:
             try:
+                if not (first or policy.awaits_turn(context)):
+                    break
                 reader = RunReader(context.run)
                 if reason := context.read_only_reason or context.other_cluster(reader.state, policy.in_a_job):
                     return (Policy() if first else policy).may_only_look(context, reason)
@@ -84,7 +86,7 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
                 log.note(f"interrupted: {error}")
                 if first and not isinstance(error, ledger.Superseded):
                     raise
-                if not os.path.exists(context.run.info):
+                if outages.is_gone(context.run.info):
                     raise HpcwdlError(f"the run's folder is gone: {context.run.path}") from None
                 if not (first or policy.tries_again(context, error)):
                     break

@@ -17,6 +17,7 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import mark
 from hpcwdl.store.state import RunState
 from hpcwdl.store.transaction import Transaction
+from hpcwdl.store.visibility import really_missing
 
 
 def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -> None:
@@ -41,11 +42,8 @@ def _missing_outputs(context: Context, ready: ReadyShards, state: RunState) -> l
     own, keep_finished = f"{context.run.path}/", state.repairs.keep_finished
     missing = [path for path in ready.plan.output_paths() if path.startswith(own) or not keep_finished]
     deadline = time.monotonic() + context.filesystem_delay
-    while (missing := [path for path in missing if not os.path.exists(path)]) and time.monotonic() < deadline:
+    while (missing := really_missing(missing)) and time.monotonic() < deadline:
         time.sleep(timing.CATCH_UP_PAUSE)
-        for folder in set(map(os.path.dirname, missing)):
-            with suppress(OSError):
-                os.listdir(folder)  # makes an NFS client forget that a name was not there
     return missing
 
 

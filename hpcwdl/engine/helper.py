@@ -1,7 +1,6 @@
 """The helper job: moves a run on while that is worth an allocation, and leaves a successor."""
 
 import gc
-import os
 import sys
 import time
 from contextlib import suppress
@@ -14,7 +13,7 @@ from hpcwdl.engine.policies import hand_over, set_next_helper
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.scheduler.allocation import element_identity, job_name
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
-from hpcwdl.store import ledger
+from hpcwdl.store import ledger, outages
 from hpcwdl.store.files import mark
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
@@ -30,7 +29,7 @@ def main(run_path: str, token: str, number: str) -> int:
     gc.enable()
     run = RunFolder(run_path)
     # Its run may have been deleted, and another submitted in its place.
-    if not os.path.exists(run.info) or (context := Context(run, say)).info.token != token:
+    if outages.is_gone(run.info) or (context := outages.outlast(Context, run, say)).info.token != token:
         return 0
     try:
         drive(context, Helper(context, int(number)))
@@ -112,7 +111,8 @@ class Helper(Policy):
         return False
 
     def tries_again(self, context: Context, error: Exception) -> bool:
-        context.read_settings()
+        with log.tolerating("read the settings again", OSError):
+            context.read_settings()
         if isinstance(error, ledger.Superseded):
             # Whoever took over may be counting on this job, unless it has another in the queue.
             other = pending_helper(RunReader(context.run).state)

@@ -6,9 +6,10 @@ import subprocess
 import time
 from collections.abc import Callable
 
-from hpcwdl import boot, timing
+from hpcwdl import boot, log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy
+from hpcwdl.engine.fresh_view import refresh_results
 from hpcwdl.engine.helper_job import MOST_DEATHS, next_start, pending_helper, wake_helper
 from hpcwdl.errors import BadInput
 from hpcwdl.report.status import Status, summarise
@@ -18,11 +19,13 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.manifest import WakeOn
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.visibility import refresh_folder
 
 Watch = Callable[[Status], None]
 
 
 def has_result(run: RunFolder) -> bool:
+    refresh_folder(run.path)
     return os.path.exists(run.outputs) or os.path.exists(run.error)
 
 
@@ -66,6 +69,7 @@ class Wait(Policy):
                 heard = time.monotonic()
             reader.state.forget_successes()
         self.status = summarise(run, context.info, reader.state)
+        refresh_results(run, context.info, succeeded=reader.state.outcome == "succeeded")
         return False
 
     def begin(self, engine: Engine) -> None:
@@ -90,11 +94,13 @@ class Wait(Policy):
             self._put_off_at = now + (delay - timing.STANDBY_MARGIN if self._armed else timing.STANDBY_MARGIN)
 
     def leave(self, engine: Engine) -> bool:
-        self.status = engine.status()
+        self.status, context = engine.status(), engine.context
+        refresh_results(context.run, context.info, succeeded=engine.state.outcome == "succeeded")
         return False
 
     def tries_again(self, context: Context, error: Exception) -> bool:
-        context.read_settings()  # `resubmit` may have changed them
+        with log.tolerating("read the settings again", OSError):
+            context.read_settings()  # `resubmit` may have changed them
         if not isinstance(error, ledger.Superseded):
             if str(error) != self._complaint:
                 context.notify(f"cannot move the run on for now, and will keep trying: {error}")

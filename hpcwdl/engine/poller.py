@@ -1,6 +1,5 @@
 """When to ask the scheduler, and its last answer."""
 
-import os
 import re
 import time
 from collections import Counter
@@ -12,11 +11,13 @@ from msgspec import Struct
 from hpcwdl import log, timing
 from hpcwdl.engine.context import JOB_MARK, Context
 from hpcwdl.scheduler.protocol import Ending, JobRef, JobState, Unreachable
+from hpcwdl.store import outages
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.state import RunState
 from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.visibility import really_missing
 
 _LOG_BYTES = 4096
 
@@ -175,7 +176,7 @@ class Evidence:
     def log_of(self, job: TrackedJob, index: int) -> str | None:
         """The end of an element's log; None if it has none, and so never started."""
         path = self._context.run.job(job.number).log(index)
-        return read_tail(path, _LOG_BYTES) if os.path.exists(path) else None
+        return read_tail(path, _LOG_BYTES) if outages.exists(path) else None
 
     def ending_in(self, text: str | None) -> Ending | None:
         return self._context.scheduler.read_ending(text or "")
@@ -199,7 +200,7 @@ class Evidence:
 
     def was_trimmed(self, job: TrackedJob) -> bool:
         """Nobody else cancels a local job."""
-        return not self._context.on_slurm or os.path.exists(self._context.run.job(job.number).trimmed)
+        return not self._context.on_slurm or not really_missing([self._context.run.job(job.number).trimmed])
 
     def has_restarted_since(self, job: TrackedJob) -> bool:
         """The controller, that is. When in doubt, it has."""

@@ -16,7 +16,7 @@ from hpcwdl.node.shares import Room, ShardShare, assign, with_spare
 from hpcwdl.node.signals import Termination
 from hpcwdl.scheduler.allocation import element_identity, job_name, node_client, node_name, read_allocation
 from hpcwdl.scheduler.protocol import JobRef
-from hpcwdl.store import journal
+from hpcwdl.store import journal, outages
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.manifest import Manifest, WaitingWork
@@ -36,7 +36,7 @@ class Element:
         self._job_id, self._index, restart = element_identity(manifest.executor)
         name = journal.element_name(self._job_id, self._index, restart)
         self._reporter = Reporter(run, job, manifest, name, self._is_stopped)
-        self._claims, self._health = Claims(run, manifest, self._node), Health()
+        self._claims, self._health = outages.outlast(Claims, run, manifest, self._node), Health()
         self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
         self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
         self._tried_trimming = False
@@ -206,7 +206,7 @@ class Element:
         elif self._claims.is_exhausted and not is_troubled:
             self._trim()
         # An engine counts on an idle element, and the last one may have ended the run.
-        leaves_work = self._idle_since is not None and self._claims.has_own_left()
+        leaves_work = self._idle_since is not None and outages.outlast(self._claims.has_own_left)
         is_last = reporter.attend(b"-") and (os.path.exists(self._job.trimmed) or self._has_all_started())
         has_told_all = self._pool is not None and reporter.work.results_matter
         is_urgent = is_troubled or leaves_work or (is_last and not has_told_all)
@@ -237,8 +237,8 @@ class Element:
 def main(run_path: str, token: str, number: str) -> int:
     run = RunFolder(run_path)
     job = run.job(int(number))
-    if os.path.exists(job.closed):
+    if outages.outlast(outages.exists, job.closed):
         return 0
-    manifest = read_record(job.manifest, Manifest)
+    manifest = outages.outlast(read_record, job.manifest, Manifest)
     # The run may have been deleted since, and another submitted in its place.
     return Element(run, int(number), manifest).serve() if token in manifest.name else 0

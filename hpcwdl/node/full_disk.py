@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hpcwdl import timing
+from hpcwdl.store.outages import is_outage
 
 T = TypeVar("T")
 FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -14,13 +15,15 @@ _NEARLY_FULL_BYTES = 1 << 20
 
 
 def with_room(action: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
+    """It also waits for a file server that gives errors."""
     deadline = None
     while True:
         try:
             return action()
         except OSError as error:
             deadline = deadline or time.monotonic() + timing.FULL_DISK_PATIENCE
-            if error.errno not in FULL or is_stopped() or time.monotonic() > deadline:
+            may_pass = error.errno in FULL or is_outage(error)
+            if not may_pass or is_stopped() or time.monotonic() > deadline:
                 raise
             time.sleep(timing.FULL_DISK_PAUSE)
 

@@ -21,6 +21,7 @@ from hpcwdl.node.full_disk import is_full, require_room, with_room
 from hpcwdl.node.own_memory import OwnMemory
 from hpcwdl.node.signals import Termination
 from hpcwdl.privacy import guarding
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import Ticket
@@ -70,7 +71,8 @@ class Worker:
             result.failure = self._minding_the_disk(Failure(error.error_type, str(error)), result, folder)
         except OSError as error:
             kind = ErrorType.OUTPUT if result.duration >= 0 else ErrorType.INPUT
-            result.failure = self._minding_the_disk(Failure(kind, str(error)), result, folder)
+            cause = outages.node_failure(error) if outages.is_outage(error) else ShardError(kind, str(error))
+            result.failure = self._minding_the_disk(Failure(cause.error_type, str(cause)), result, folder)
         except MemoryError:
             result.failure = Failure(ErrorType.OUT_OF_MEMORY, "")
         except Exception as error:

@@ -7,6 +7,7 @@ from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.results import manifest
 from hpcwdl.results.delivery import Delivery, InTheWay
 from hpcwdl.results.finding import OutputFinder
+from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import read_info
 from hpcwdl.store.values import unstow
@@ -20,7 +21,7 @@ class Runner:
 
     def run(self, attempt: Attempt) -> None:
         try:
-            self._publish(attempt)
+            outages.outlast(self._publish, attempt)
         except InTheWay as error:
             advice = f"`hpcwdl outputs {self._run.path} --partial --to {self._info.publish} --by-label --overwrite`"
             raise _failure(
@@ -29,6 +30,7 @@ class Runner:
         except HpcwdlError as error:
             raise _failure(str(error)) from None
         except OSError as error:
+            outages.reraise_outage(error)
             raise _failure(f"{error.filename or self._info.publish}: {error.strerror or error}") from None
 
     def forget(self) -> None:

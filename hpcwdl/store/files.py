@@ -9,6 +9,7 @@ import msgspec
 
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.paths import ancestors, is_within
+from hpcwdl.store.outages import outlast_briefly
 
 T = TypeVar("T")
 
@@ -46,6 +47,10 @@ def publish(path: str, content: bytes, mode: int = 0o666) -> None:
 
 
 def read_bytes(path: str, offset: int = 0) -> bytes:
+    return outlast_briefly(_read_bytes, path, offset)
+
+
+def _read_bytes(path: str, offset: int) -> bytes:
     with open(path, "rb", buffering=0) as stream:
         if offset:
             stream.seek(offset)

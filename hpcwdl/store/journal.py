@@ -11,11 +11,12 @@ from msgspec import Struct, field
 from hpcwdl import log, timing
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Json
-from hpcwdl.store.appending import APPEND, append, append_to
-from hpcwdl.store.files import read_bytes
+from hpcwdl.store.appending import append_to
 from hpcwdl.store.folder import JobFolder, RunFolder
+from hpcwdl.store.own_file import OwnFile
 from hpcwdl.store.stamps import Stamp
 from hpcwdl.store.values import digest
+from hpcwdl.store.visibility import read_fresh
 
 _SUFFIX = ".journal"
 _NODE_FAULTS = (ErrorType.CONTAINER, ErrorType.NODE_FAILURE, ErrorType.COMMAND_FAILED)
@@ -140,7 +141,7 @@ def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[An
     lines, offset = _read_lines(job.journal(element), offset)
     records = []
     for line in filter(None, lines):
-        # A write that a full disk cut short; the writer has said it again, or died.
+        # A write that a full disk cut short; the writer has died since.
         try:
             records.append(_decode(line))
         except msgspec.DecodeError as error:
@@ -157,7 +158,7 @@ def read_bell(run: RunFolder, offset: int) -> tuple[set[tuple[int, str]], int]:
 
 def _read_lines(path: str, offset: int) -> tuple[list[bytes], int]:
     try:
-        content = read_bytes(path, offset)
+        content = read_fresh(path, offset)
     except FileNotFoundError:
         return [], offset
     # NFS shows a page that has not arrived yet as zeros.
@@ -170,16 +171,13 @@ class Journal:
     """An element's way to add to its journal."""
 
     def __init__(self, run: RunFolder, job: int, element: str) -> None:
-        self._file = os.open(run.job(job).journal(element), APPEND, 0o666)
+        self._file = OwnFile(run.job(job).journal(element))
         self._bell = run.bell
         self._ring = f"{job} {element}\n".encode()
-        self._torn = False
 
     def write(self, *records: AnyRecord) -> None:
-        lines = b"\n" * self._torn + _encode_lines(records)
-        self._torn = True
-        append(self._file, lines)
-        self._torn = False
+        """After an OSError, the next call must begin with the same records."""
+        self._file.write_through(_encode_lines(records))
 
     def ring(self) -> int:
         """Returns the bell's offset after the ring."""

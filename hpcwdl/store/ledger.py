@@ -16,10 +16,11 @@ from msgspec import Struct, field
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation, Failure, Image, Shard
 from hpcwdl.scheduler.protocol import Ending, Placement
-from hpcwdl.store.files import Damaged, read_bytes, unique_name
+from hpcwdl.store.files import Damaged, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import QueueKind, Ticket, Tries
+from hpcwdl.store.visibility import read_fresh
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 
@@ -342,7 +343,7 @@ def read_entries(run: RunFolder, first: int = 0) -> Iterator[Entry]:
     while True:
         path = f"{run.ledger}/{first}.json"
         try:
-            entry = _decode_entry(read_bytes(path))
+            entry = _decode_entry(read_fresh(path))
         except FileNotFoundError:
             return
         except msgspec.DecodeError as error:

@@ -155,7 +155,12 @@ class Claimer:
             self._counter = None
         if self._counter is None:
             self._counter = batch, os.open(f"{self._queue.batch_path(batch)}.drawn", APPEND, 0o666)
-        return batch.start + append(self._counter[1], b".") - 1
+        try:
+            return batch.start + append(self._counter[1], b".") - 1
+        except OSError:  # a stale handle stays stale
+            (_, descriptor), self._counter = self._counter, None
+            os.close(descriptor)
+            raise
 
     def _current_batch(self) -> range | None:
         return _find_batch(self._batches, self._position) or self._look()

@@ -16,6 +16,7 @@ from hpcwdl.store.info import release_tag
 from hpcwdl.store.queue import Queue, Ticket
 from hpcwdl.store.state import RunState
 from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.visibility import read_fresh
 
 
 class _Header(Struct):
@@ -127,7 +128,7 @@ def read_batch(run: RunFolder, event: ledger.Queued, entry: ledger.Entry) -> lis
     drafts = [f"{run.path}/{draft}" for draft, target in entry.moves if f"{run.path}/{target}" == place]
     for path in (place, *drafts, place):
         try:
-            tickets = msgspec.json.Decoder(Ticket).decode_lines(read_bytes(path))
+            tickets = msgspec.json.Decoder(Ticket).decode_lines(read_fresh(path))
         except FileNotFoundError:
             continue
         except msgspec.DecodeError as error:

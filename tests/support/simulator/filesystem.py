@@ -138,6 +138,10 @@ class Filesystem:
             append[2], node.listed = min(append[2], soon), min(node.listed, soon)
 
     def open(self, path, flags, mode=0):
+        if flags & os.O_DIRECTORY:
+            self._begin("open")
+            self._missing.pop((self._world.current.host, path), None)
+            return next(self._numbers)
         self._begin("open", changes=True)
         if flags & os.O_EXCL or path not in self.nodes:
             node = self._add(path)
@@ -181,6 +185,7 @@ class Filesystem:
         return len(self._descriptors[descriptor].data)
 
     def fstat(self, node):
+        node = self._descriptors.get(node, node)
         kind = stat.S_IFREG if node.names is None else stat.S_IFDIR
         facts = {"st_size": self._shown(node), "st_mtime_ns": int(node.changed * 1e9), "st_nlink": node.links}
         return SimpleNamespace(st_mode=kind, st_ino=node.number, st_dev=0, **facts)
