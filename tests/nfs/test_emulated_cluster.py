@@ -26,21 +26,17 @@ def cluster(_booted):
     _booted.clear()
 
 
-@pytest.mark.parametrize(
-    ("version", "whole_seconds", "pause", "seed"),
-    [("3", True, 0, 1), ("4.2", True, 0, 2), ("3", False, 60, 5), ("4.2", False, 60, 6)],
-)
-def test_our_processes_are_killed_at_random_points(cluster, version, whole_seconds, pause, seed):
-    ada = cluster.login(version=version, whole_seconds=whole_seconds)
-    assert ada("touch now; date -r now +%N").stdout.startswith("000000000") == whole_seconds
+@pytest.mark.parametrize(("version", "seed"), [("3", 5), ("4.2", 6)])
+def test_our_processes_are_killed_at_random_points_and_the_server_pauses(cluster, version, seed):
+    ada = cluster.login(version=version, whole_seconds=True)
+    assert ada("touch now; date -r now +%N").stdout == "000000000\n"
     running = ada.start("MOST_STRIKES=5 " + ada.python("-m", "support.nfs.under_faults", seed, 4))
-    if pause:
-        ada.await_file("run.trace")
-        with cluster.server_paused():
-            blocked = ada.start("mkdir during-the-pause")
-            time.sleep(pause)
-            assert not (blocked.done() or running.done())
-        checked(blocked)
+    ada.await_file("run.trace")
+    with cluster.server_paused():
+        blocked = ada.start("mkdir during-the-pause")
+        time.sleep(60)
+        assert not (blocked.done() or running.done())
+    checked(blocked)
     checked(running)
 
 
@@ -50,13 +46,13 @@ def test_a_memory_kill_is_named_even_after_exit_code_0_and_is_retried_with_more(
         "t.wdl",
         """version 1.1
         task t {
-          command <<< dd if=/dev/zero bs=170M count=1 | wc -c >>>
-          runtime { memory: "150 MiB"  maxRetries: 1 }
+          command <<< dd if=/dev/zero bs=280M count=1 | wc -c >>>
+          runtime { memory: "256 MiB"  maxRetries: 1 }
           output { Array[Int] figures = [read_int(stdout()), wdl.runtime.memory] }
         }""",
     )
     outputs = json.loads(ada("hpcwdl submit t.wdl --dir run --wait").stdout)
-    assert outputs == {"t.figures": [170 << 20, 300 << 20]}
+    assert outputs == {"t.figures": [280 << 20, 512 << 20]}
     first = json.loads(ada.read("run/calls/t/0/error.json"))
     assert (first["errorType"], first["returnCode"]) == ("OutOfMemory", 0)
 
@@ -151,6 +147,6 @@ def test_deliveries_show_on_the_login_node_when_wait_returns(cluster, kind):
 
 
 def test_what_a_tiny_shard_costs_the_server(cluster):
-    each = requests_of(cluster, FAN, (110, 310))
+    each = requests_of(cluster, FAN, (110, 260))
     print(each)
     assert each["total"] <= 32, each

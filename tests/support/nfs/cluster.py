@@ -91,6 +91,7 @@ class NfsCluster:
         self.machine = Machine([("-I", "256"), ("-I", "128")], tools)
         self._mounted = set()
         self._numbers = count()
+        self._homes = []  # on the server, since the last `clear`
 
     def __enter__(self):
         for folder in ("hpcwdl", "tests/support"):  # nothing can be cached from inside
@@ -131,17 +132,21 @@ class NfsCluster:
         self._mounted.add(mount)
         name = f"{user}-{next(self._numbers)}"
         self.as_root(f"install -d -o {user} -g lab /export/{disk}/{name}")
+        self._homes.append(f"/export/{disk}/{name}")
         return User(self, user, PurePosixPath(mount, name))
 
     def clear(self):
-        """Ends every job, and every process of the users."""
+        """Ends every job and every process of the users, and prints the logs of their runs."""
+        for home in self._homes:
+            print(self.as_root(f"tail -v -n 200 {home}/run*/engine.log || true"))
+        self._homes = []
         self.as_root(
             f"for user in {' '.join(USERS)}; do setpriv --reuid $user bash -c 'kill -9 -1' || true; done\n"
             'while jobs=$(squeue -h -o %F) && [ -n "$jobs" ]; do scancel $jobs || true; sleep 1; done'
         )
 
     def await_idle(self):
-        self.as_root('while [ -n "$(squeue -h)" ]; do sleep 1; done')
+        self.as_root('while [ -n "$(squeue -h)" ]; do sleep 3; done')
 
     @contextmanager
     def server_paused(self):
@@ -206,7 +211,7 @@ class User:
         deadline = time.monotonic() + PATIENCE
         while not self.read(f"{' '.join(names)} 2>/dev/null || true"):
             assert time.monotonic() < deadline, f"gave up waiting for {' or '.join(names)}"
-            time.sleep(2)
+            time.sleep(3)
 
     def python(self, *arguments):
         """The command that runs this Python, with the tests' own modules at hand."""

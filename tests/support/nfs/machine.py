@@ -31,7 +31,7 @@ PROGRAMS = {
 }
 EARLY_MODULES = ("virtio_pci", "virtio_blk", "virtio_console", "9pnet_virtio", "9p")
 # What programs in /usr look for in /etc. Nothing else of it is shown.
-FROM_ETC = ("alternatives", "ld.so.cache", "netconfig", "os-release", "protocols", "rpc", "services")
+FROM_ETC = ("alternatives", "ld.so.cache", "localtime", "netconfig", "protocols", "rpc", "services")
 
 INIT = """#!/busybox sh
 set -e
