@@ -1,74 +1,22 @@
 """The promise, under faults: no finished shard is lost or run again, none counts twice, no run hangs."""
 
 import os
-import random
-import shlex
 import subprocess
-import sys
 import time
-from collections import Counter
-from pathlib import Path
 
 import pytest
 from support.cluster import until
-from support.command import SCRIPTS
+from support.faults import run_under_faults
 from support.needs import lacking
 from support.trial import numbers
 
-from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.history import History
-
 SEEDS = range(int(os.environ.get("FAULT_SEEDS", "4")))
-SABOTEUR = Path(__file__).parents[1] / "support/saboteur.py"
 NO_HELPER = "[helper]\nenabled = false\n"
-SHARDS = 12
-
-
-def sabotage_jobs(trial, seed):
-    """A site file whose templates start every element and helper job through the saboteur."""
-    (trial.folder / "templates").mkdir()
-    (trial.folder / "run.strikes").mkdir()
-    start = shlex.join([sys.executable, "-I", "-S", str(SABOTEUR), str(trial.run), str(seed)])
-    for name in ("array.sbatch.j2", "helper.sbatch.j2"):
-        block = f"exec {start} {{{{ command[3:] | map('quote') | join(' ') }}}}"
-        text = f'{{% extends "hpcwdl/{name}" %}}{{% block before %}}{block}{{% endblock %}}'
-        (trial.folder / "templates" / name).write_text(text)
-    return 'templates = "templates"\n[retries]\ncluster = 50\nnode_failures = 50\n'
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_our_processes_are_killed_at_random_points(hpcwdl, slurm, trial, seed):
-    chance = random.Random(seed)
-    site = sabotage_jobs(trial, seed) + f"[node]\npack_window = '{chance.choice([0, 10, 10])}m'\n"
-    command = (
-        f"sleep 0.$((~{{i}} % 3)); [ ~{{i}}$HPCWDL_ATTEMPT != {chance.randrange(9)}0 ] || exit 1; echo ~{{i}}"
-    )
-    arguments = trial.write(SHARDS, command, "maxRetries: 1", chained=True, site=site)
-    hpcwdl(*arguments, "--max-parallel", chance.choice([2, 4, 12]))
-
-    waiting, deadline = [], time.monotonic() + 240
-    sabotaged_wait = [sys.executable, SABOTEUR, trial.run, str(seed), SCRIPTS / "hpcwdl", "wait", trial.run]
-    try:
-        while not (trial.run / "outputs.json").exists():
-            assert time.monotonic() < deadline, "the run hangs"
-            assert not (trial.run / "error.json").exists(), trial.errors()
-            if chance.random() < 0.5 and sum(process.poll() is None for process in waiting) < 2:
-                waiting.append(subprocess.Popen(sabotaged_wait, env=hpcwdl.env))
-            elif chance.random() < 0.5:
-                assert hpcwdl("resubmit", "--all").stderr == ""
-            time.sleep(chance.random() * 3)
-    finally:
-        for process in waiting:
-            process.kill()
-            process.wait()
-
-    assert trial.said() == numbers(SHARDS, "!")
-    attempts = list(History(RunFolder(str(trial.run))).attempts())
-    reported = Counter(a.ticket.shard.key for a in attempts if a.finished and not a.finished.failure)
-    counted = Counter(a.ticket.shard.key for a in attempts if a.succeeded)
-    assert reported == counted == {f"w.{call}[{i}]": 1 for call in ("t", "after") for i in range(SHARDS)}
-    assert os.listdir(f"{trial.run}.strikes")
-    hpcwdl("resubmit", "--all")
+    run_under_faults(hpcwdl, trial, seed)
     until(lambda: not slurm.jobs(), "the jobs to go", 90)
 
 
