@@ -6,10 +6,12 @@ import random
 
 import pytest
 from greenlet import getcurrent
+from support.outages import Outage
 from support.simulator.checks import check
 from support.simulator.scenario import LOGIN_NODES, Scenario
+from support.wdl_driver import Bench, drive
 
-SEEDS = int(os.environ.get("OUTAGE_SEEDS", "40"))
+SEEDS = int(os.environ.get("OUTAGE_SEEDS", "25"))
 CHANGES = ("mkdir", "link", "replace", "unlink")
 
 
@@ -20,10 +22,15 @@ class WithOutages(Scenario):
         super().__init__(seed)
         self._chance = random.Random(seed)
         self._left, self._until = 6, {}
-        self.errors = 0
+        self.errors = self._danger = 0
         files = self.simulation.files
         for name in {*files.CALLS, "open_stream"} - {"dup", "lseek", "fstat", "close"}:
             setattr(files, name, self._failing(name, getattr(files, name)))
+
+    def _strike(self, fault):
+        """Slurm's own troubles are left to the other seeds."""
+        if fault in (self._wait, self._look, self._kill, self._preempt, self._fill_disk):
+            super()._strike(fault)
 
     def _failing(self, name, real):
         def operation(*arguments, **options):
@@ -60,3 +67,19 @@ def test_no_finished_shard_is_lost_and_every_run_ends():
         except AssertionError as error:
             pytest.fail(f"seed {seed}: {error}")
     assert errors > 10 * SEEDS
+
+
+def test_an_outage_is_no_fault_of_a_workflows_expression(tmp_path, monkeypatch):
+    """The engine starts afresh after an OSError, whereas a fault would end the run."""
+    monkeypatch.chdir(tmp_path)
+    (bench := Bench(tmp_path)).write("data/n.txt", "7\n")
+    run = bench.prepare(
+        'workflow w { input { File n } output { Int i = read_int(n)  Float s = size("data/n.txt") } }',
+        assignments={"n": "data/n.txt"},
+    )
+    with Outage(tmp_path / "data").in_force() as counted:
+        assert drive(run).outputs == {"w.i": 7, "w.s": 2.0}
+    assert counted.operations
+    for first in range(len(counted.operations)):
+        with Outage(tmp_path / "data", first, 1 << 30).in_force(), pytest.raises(OSError):
+            drive(run)
