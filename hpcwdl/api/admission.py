@@ -5,12 +5,11 @@ from collections.abc import Collection, Sequence
 
 import hpcwdl
 from hpcwdl import log
-from hpcwdl.containers.run_images import RunImages
 from hpcwdl.containers.runtime import find_runtime, missing_runtime, too_old
 from hpcwdl.engine.context import Context
 from hpcwdl.errors import BadInput, Problems
 from hpcwdl.frontend import Prepared
-from hpcwdl.model import Request, Shard
+from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import Cluster, Unreachable
 from hpcwdl.site.admission import find_cluster, settle
 from hpcwdl.site.disks import Disks
@@ -25,7 +24,7 @@ _WAYS_ON = "Name a partition, account or qos that admits it under [helper] in th
 def admit(context: Context, prepared: Prepared, inputs: Collection[str], *, attended: bool) -> None:
     """Raises BadInput if the run could not finish. An `attended` one needs no helper job to do so."""
     if prepared.uses_images and context.info.containers:
-        _require_runtime(context, prepared.foreseen)
+        _require_runtime(context)
     if not context.on_slurm:
         return
     context.site, context.cluster = find_cluster(context.site)
@@ -60,26 +59,17 @@ def _settle(context: Context, requests: Sequence[Request]) -> str | None:
     return why
 
 
-def _require_runtime(context: Context, foreseen: Sequence[Shard]) -> None:
-    """The nodes may have one that this machine lacks, which is enough unless an image must be pulled."""
+def _require_runtime(context: Context) -> None:
+    """The nodes may have one that this machine lacks, and then a job pulls the images."""
     site = context.site
     if runtime := find_runtime(site.containers.runtime, os.environ):
         nodes_have_own = context.on_slurm and any(own.container_runtime for own in site.partitions.values())
         if not nodes_have_own and (why := too_old(runtime)):
             raise BadInput(f"a task names an image, but {why}")
         return
-    missing = missing_runtime(site.containers.runtime)
-    if not context.on_slurm:
-        if not find_runtime(site.containers.runtime, os.environ, site.node.setup, site.node.modules):
-            raise BadInput(f"a task names an image, but {missing}")
-        return
-    images = RunImages(site, context.environment, context.notify, uses=True, rehearsal=True)
-    for shard in (override(site, shard) for shard in foreseen):
-        if shard.images and not images.at_hand(shard):
-            raise BadInput(
-                f"the image of {shard.call} is not at hand, and {missing}. "
-                "If only the nodes have the program, run `hpcwdl pull` in a job first"
-            )
+    node = site.node
+    if not (context.on_slurm or find_runtime(site.containers.runtime, os.environ, node.setup, node.modules)):
+        raise BadInput(f"a task names an image, but {missing_runtime(site.containers.runtime)}")
 
 
 def _require_shared(site: Site, cluster: Cluster, run_folder: str, inputs: Collection[str]) -> None:

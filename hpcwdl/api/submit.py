@@ -21,6 +21,7 @@ from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.fetching_here import fetching_here
 from hpcwdl.engine.jobs import Script
 from hpcwdl.engine.policies import Watch
 from hpcwdl.errors import BadInput, HpcwdlError
@@ -88,7 +89,7 @@ def submit(
             _register(context)
 
         try:
-            with run.interruptible(context.notify):
+            with run.interruptible(context.notify), fetching_here(context, prepared.transfers, watch):
                 control.start(context, prepared.foreseen, accept, wait=wait, watch=watch)
         except control.NothingSubmitted:
             registry.forget(run.id)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.fetch_jobs import transfer_request
 from hpcwdl.frontend import Plan
 from hpcwdl.frontends import front_end
 from hpcwdl.json_values import texts_in
@@ -103,7 +104,7 @@ class PublishingPlan:
     def _add(
         self, call: str, index: tuple[int, ...], label: str, by_label: dict[str, dict[str, Json]]
     ) -> None:
-        """Outputs without a path need no shard. One that is gone is made again first, and a new plan follows."""
+        """Outputs without a path need no shard. One that is gone is made again first, for a new plan."""
         paths = [text for text in texts_in(list(by_label.values())) if text.startswith(("/", "file://"))]
         gone = [each for path in paths for each in lacking(path, self._seen.gone)] if self._seen.gone else []
         self._seen.wanted.update(gone)
@@ -111,5 +112,6 @@ class PublishingPlan:
             key = call + "".join(f"[{number}]" for number in index)
             inputs = {"outputs": stow(self._context.run, by_label)}
             shard = Shard(key, call, PUBLISH_CALL, "results", "publish", index, inputs, label=label)
-            shard.max_retries, shard.details = _RETRIES, {"after": self._progress.executions.pop(label, 0)}
+            shard.request, shard.max_retries = transfer_request(self._context.site), _RETRIES
+            shard.details = {"after": self._progress.executions.pop(label, 0)}
             self._progress.ready.append(shard)

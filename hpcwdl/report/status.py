@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -15,6 +14,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import HostClocks
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.state import CallCounts, OpenAttempt, RunState
+from hpcwdl.transfer.lists import Fetching, TransferFolder
 
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
@@ -53,6 +53,7 @@ class Status(Struct, AsDict, rename="camel"):
     notes: list[str]  # what else holds the run up
     seconds_left: float | None  # at the present pace
     more_to_come: bool  # there may be work that seconds_left leaves out
+    fetching: Fetching | None = None  # the downloads and pulls that are under way
 
 
 def summarise(
@@ -64,7 +65,7 @@ def summarise(
     failed_labels: dict[str, list[str]] = {}
     reasons = _pending_reasons(state, jobs)
     waiting_for: dict[str, set[str]] = {}
-    clocks = _clocks(run.path, info.token, info.host)
+    clocks = HostClocks(run, info)
     now, ended = clocks.now(), state.ended and state.ended + clocks.shift(state.last_writer[0])
     for queue in state.queues.values():
         calls = Counter(attempt.call for attempt in queue.waiting.values())
@@ -118,13 +119,8 @@ def summarise(
         notes=list(notes),
         seconds_left=None if state.outcome else _seconds_left(rows, spent),
         more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
+        fetching=None if state.outcome else TransferFolder(run).fetching(),
     )
-
-
-@lru_cache(maxsize=4)
-def _clocks(path: str, token: str, home: str) -> HostClocks:
-    """A command that waits asks several times a second. The token tells runs in one folder apart."""
-    return HostClocks(RunFolder(path), home)
 
 
 def _started(attempt: OpenAttempt, state: RunState, clocks: HostClocks) -> float:

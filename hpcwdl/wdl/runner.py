@@ -10,14 +10,16 @@ from msgspec import Struct
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
+from hpcwdl.recent import Recent
 from hpcwdl.staging.effects import Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
+from hpcwdl.staging.stand_ins import MOST_STAGED
 from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import absence_hint
 from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.values import reference, unstow
+from hpcwdl.store.values import map_references, reference, stored_value
 from hpcwdl.store.visibility import refresh_way_to
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.evaluation import Evaluator
@@ -62,6 +64,7 @@ class Runner:
         self._run = run
         self._tasks: dict[str, Task] = {}
         self._large: dict[tuple[str | None, Declaration], Input] = {}
+        self._stored: Recent[str, Json] = Recent(lambda name: stored_value(run, name))
         self._companions = Companions()
         self._idle_place = CommandPlace(run, ShardFolder(run.path))
         self._evaluator = Evaluator(self._idle_place)
@@ -74,6 +77,7 @@ class Runner:
 
     def forget(self) -> None:
         self._large.clear()
+        self._stored = Recent(lambda name: stored_value(self._run, name))
         self._companions.forget()
 
     def _try(self, task: Task, attempt: Attempt, lessons: Lessons) -> bool:
@@ -166,11 +170,16 @@ class Runner:
         earlier, self._large, inputs = self._large, {}, {}
         for declaration in (d for d in task.declarations if d.name in given):
             key = reference(given[declaration.name]), declaration
-            inputs[declaration.name] = earlier.get(key) or _checked(
-                declaration, unstow(self._run, given[declaration.name])
-            )
-            if key[0]:
-                self._large[key] = inputs[declaration.name]
+            if not (key[0] and key in earlier):
+                found = {
+                    path for (_, its), one in earlier.items() if its is declaration for path in one.paths
+                }
+                value = map_references(self._run, given[declaration.name], self._stored)
+                earlier[key] = _checked(declaration, value, found)
+            inputs[declaration.name] = earlier[key]
+            if key[0] or len(earlier[key].paths) > MOST_STAGED:
+                self._large[key] = earlier[key]
+        self._stored.forget_unused()
         return inputs
 
     def _collect(
@@ -225,14 +234,14 @@ def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, l
         return attempt.execute(command), originals.wanted
 
 
-def _checked(declaration: Declaration, value: Json) -> Input:
-    """Raises ShardError where an input file is missing."""
+def _checked(declaration: Declaration, value: Json, found: set[str]) -> Input:
+    """Raises ShardError where an input file is missing. Those in `found` were there for the last shard."""
     paths = []
     for path in paths_in(value, declaration.type):
         try:
             if not path.startswith("/"):
                 raise FileNotFoundError(0, "No such file or directory")
-            if not outages.exists(path):
+            if path not in found and not outages.exists(path):
                 # It may be new, as after a repair. A private declaration mostly names no file yet.
                 refresh_way_to([path] * declaration.is_input)
                 os.stat(path)

@@ -95,7 +95,7 @@ class NfsCluster:
 
     def __enter__(self):
         for folder in ("hpcwdl", "tests/support"):  # nothing can be cached from inside
-            compileall.compile_dir(CHECKOUT / folder, quiet=1)
+            assert compileall.compile_dir(CHECKOUT / folder, quiet=1)
         with ExitStack() as stack:
             stack.enter_context(self.machine)
             self.as_root("mkdir /etc/slurm")
