@@ -5,6 +5,7 @@ from typing import Protocol
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json
+from hpcwdl.store import outages
 from hpcwdl.store.seen import NotFetched
 from hpcwdl.store.values import FEW_ITEMS, ByIdentity
 from hpcwdl.wdl.coercion import Convert, converter, floats_as_text
@@ -124,6 +125,7 @@ def _explained(error: Exception, formula: Formula, what: str) -> ShardError:
     cause: BaseException = error
     while cause.__cause__ and not isinstance(cause, ShardError):  # miniwdl wraps whatever a function raises
         cause = cause.__cause__
+    outages.reraise_outage(cause)  # it says nothing of the formula, which is to be evaluated again
     if isinstance(cause, NotFetched):
         return cause
     if isinstance(cause, ShardError):
