@@ -20,6 +20,7 @@ from hpcwdl.masking import (
 from hpcwdl.model import Shard
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
+from hpcwdl.store.outages import outlast
 
 _SEARCHED_BYTES = 64 << 20  # a longer log is closed unread
 
@@ -41,8 +42,9 @@ def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None
     """Around an attempt. It could print any secret of the run, so its folder is closed until it has ended."""
     common = _common_secrets(run)
     own = _given_secrets(shard, common)
-    if (own or common) and (mode := os.stat(folder.path).st_mode) & 0o077:
-        os.chmod(folder.path, mode & ~0o077 | UNSEARCHED)
+    if own or common:
+        with log.tolerating("close an attempt's folder to other users", PermissionError):  # as on CIFS
+            outlast(_close, folder)
     try:
         with keeping_private(folder, secrets_among(shard.details.get("env", {}).items())):
             yield
@@ -54,22 +56,28 @@ def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None
 
 def open_after_search(folder: ShardFolder, shard: Shard, common: list[str]) -> None:
     """Undoes `guarding`, but for the files that hold a secret and the logs of a shard that was given one."""
-    if not ((own := _given_secrets(shard, common)) or common):
-        return
-    with log.tolerating("open an attempt's folder to other users", OSError):
-        names = os.listdir(folder.path)
-        records = [
-            f"{folder.path}/{name}" for name in names if name.startswith(("command", "stdout", "stderr"))
-        ]
-        written = os.listdir(folder.written) if os.path.basename(folder.written) in names else []
-        for path in (*records, *(f"{folder.written}/{name}" for name in written)):
-            status = os.stat(path)
-            if status.st_mode & 0o077 and (
-                (own and path in records) or _tells(path, status.st_size, own + common)
-            ):
-                os.chmod(path, status.st_mode & ~0o077)
-        if is_unsearched(folder):
-            os.chmod(folder.path, stat.S_IMODE(os.stat(os.path.dirname(folder.path)).st_mode))
+    if (own := _given_secrets(shard, common)) or common:
+        with log.tolerating("open an attempt's folder to other users", OSError):
+            outlast(_open, folder, own + common, was_given=bool(own))
+
+
+def _close(folder: ShardFolder) -> None:
+    if (mode := os.stat(folder.path).st_mode) & 0o077:
+        os.chmod(folder.path, mode & ~0o077 | UNSEARCHED)
+
+
+def _open(folder: ShardFolder, secrets: list[str], *, was_given: bool) -> None:
+    names = os.listdir(folder.path)
+    records = [f"{folder.path}/{name}" for name in names if name.startswith(("command", "stdout", "stderr"))]
+    written = os.listdir(folder.written) if os.path.basename(folder.written) in names else []
+    for path in (*records, *(f"{folder.written}/{name}" for name in written)):
+        status = os.stat(path)
+        if status.st_mode & 0o077 and (
+            (was_given and path in records) or _tells(path, status.st_size, secrets)
+        ):
+            os.chmod(path, status.st_mode & ~0o077)
+    if is_unsearched(folder):
+        os.chmod(folder.path, stat.S_IMODE(os.stat(os.path.dirname(folder.path)).st_mode))
 
 
 def is_unsearched(folder: ShardFolder) -> bool:

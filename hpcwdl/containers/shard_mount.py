@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from hpcwdl.attempt import Mount
 from hpcwdl.containers.scratch import remove
+from hpcwdl.store import outages
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import ShardFolder
 
@@ -38,7 +39,7 @@ class ShardMount:
         entries = list(os.scandir(folder.path))
         running = f"{folder.path}/running"
         inside = running + index
-        os.rename(self._path, running)
+        outages.rename(self._path, running)
         moved = []
         try:
             if self.is_clean:
@@ -55,12 +56,15 @@ class ShardMount:
                     os.symlink(f"{CALL}{index}/{entry.name}", f"{inside}/{entry.name}")
             yield
         finally:
-            for name in moved:
-                with suppress(FileNotFoundError):
-                    os.unlink(f"{folder.path}/{name}")
-            _move_back(inside, folder.path)
-            os.rename(running, self._path)
+            outages.outlast(self._give_back, folder, running, inside, moved)
             self.is_clean = _holds_only(self._path, index)
+
+    def _give_back(self, folder: ShardFolder, running: str, inside: str, moved: list[str]) -> None:
+        """May be repeated, also where a step that gave an error took effect."""
+        for link in filter(outages.islink, [f"{folder.path}/{name}" for name in moved]):
+            os.unlink(link)
+        _move_back(inside, folder.path)
+        outages.rename(running, self._path)
 
     def close(self) -> None:
         remove(self._path)
@@ -68,7 +72,7 @@ class ShardMount:
 
 def _rename_below(folder: str, old: str, new: str) -> None:
     if os.path.dirname(old) == os.path.dirname(new):
-        os.rename(folder + old, folder + new)
+        outages.rename(folder + old, folder + new)
     else:
         remove(f"{folder}/{old.split('/')[1]}")
         os.makedirs(folder + new)
@@ -87,7 +91,7 @@ def _holds_only(folder: str, below: str) -> bool:
 def _move_back(inside: str, folder: str) -> None:
     """The command may have added to what was there, or removed all of it."""
     with suppress(FileNotFoundError, NotADirectoryError):
-        if not os.path.islink(inside):
+        if not outages.islink(inside):
             for entry in list(os.scandir(inside)):
                 if entry.is_symlink():
                     os.unlink(entry.path)
@@ -97,7 +101,7 @@ def _move_back(inside: str, folder: str) -> None:
 
 def _move(old: str, new: str) -> None:
     try:
-        os.rename(old, new)
+        outages.rename(old, new)
     except PermissionError:  # a folder must be writable to get another parent
         mode = os.stat(old).st_mode
         os.chmod(old, 0o700)

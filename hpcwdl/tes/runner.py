@@ -16,8 +16,10 @@ from hpcwdl.model import Image
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.refusals import Logs
+from hpcwdl.store import outages
 from hpcwdl.store.files import absence_hint, read_bytes
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.visibility import really_missing
 from hpcwdl.tes.description import Describer
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_of, written_variables
@@ -102,7 +104,7 @@ class Runner:
             from hpcwdl.transfer.fetch import fetch
 
             return fetch(fetched_url(entry), self._run.downloads, entry.profile, aside)
-        if not os.path.exists(entry.url):
+        if really_missing([entry.url]):
             raise ShardError(
                 ErrorType.INPUT, f"the input {entry.url} does not exist{absence_hint(entry.url)}"
             )
@@ -110,7 +112,8 @@ class Runner:
 
     def _deliver(self, task: Task, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
         if task.manifest:
-            listed = msgspec.json.decode(read_bytes(stage.host_path(task.manifest)), type=list[Output] | str)
+            manifest = outages.outlast(read_bytes, stage.host_path(task.manifest))
+            listed = msgspec.json.decode(manifest, type=list[Output] | str)
             if isinstance(listed, str):
                 raise ShardError(ErrorType.OUTPUT, listed)
             task.outputs += listed
@@ -119,7 +122,7 @@ class Runner:
 
             deliver_outputs(task, stage, attempt, self._run, copy_out)
         if task.root:
-            stage.for_host()
+            outages.outlast(stage.for_host)
 
 
 def _emptied(folder: str) -> str:
@@ -237,6 +240,7 @@ def _failing_as(error_type: ErrorType) -> Iterator[None]:
     except ShardError:
         raise
     except (HpcwdlError, OSError, ValueError) as error:
+        outages.reraise_outage(error)
         raise ShardError(error_type, str(error)) from None
 
 
@@ -261,4 +265,5 @@ def _logged(book: Logbook | None, attempt: Attempt) -> Iterator[None]:
         raise
     if book.closes:
         with _failing_as(ErrorType.OUTPUT):
-            logbook.record_end(book, logs, facts | {"Output files": attempt.outputs.get("outputs", [])}, None)
+            facts |= {"Output files": attempt.outputs.get("outputs", [])}
+            outages.outlast(logbook.record_end, book, logs, facts, None)
