@@ -63,7 +63,8 @@ def outputs_so_far(folder: RunFolder, info: RunInfo, state: RunState, final: dic
         found = _from_workflow(run, info, state, results)
     else:
         found = _from_deliveries(info, state, results, final)
-    return SoFar(*relocated([found.outputs, found.by_label], run, info), found.unfinished)
+    outputs, by_label = relocated([found.outputs, found.by_label], run, info)
+    return SoFar(outputs, by_label, found.unfinished)
 
 
 def _from_workflow(run: RunFolder, info: RunInfo, state: RunState, results: dict[str, Result]) -> SoFar:
