@@ -57,12 +57,12 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
     for decisions_from in reconcile.STEPS:
         unsaved.decide_all(decisions_from(state, answer, evidence))
     unsaved.decide_all(bad_nodes.node_faults(state))
+    against_nodes = bad_nodes.NodeEvidence(state, context.node_count)
     for verdict in list(
         retry.verdicts(state, lambda job, name: job.notices[name].ending != reconcile.FORGOTTEN)
     ):
         ticket = unsaved.reader.ticket(verdict.queue.number, verdict.position)
-        nodes = context.node_count(verdict.queue.placement.partition)
-        if not retry.next_attempt(state, ticket, verdict, context.site, nodes):
+        if not retry.next_attempt(ticket, verdict, context.site, against_nodes):
             unsaved.decide(retry.failure_record(ticket, verdict))
     if not deserted:
         return

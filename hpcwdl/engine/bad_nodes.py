@@ -1,9 +1,10 @@
 """Tells a node on which shards fail from a task that fails everywhere. Nothing here changes anything.
 
-Only a try on another node can show which it is. `nodes` is always the number of nodes in the partition.
+Only a try on another node can show which it is.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from hpcwdl import timing
 from hpcwdl.errors import ErrorType
@@ -19,12 +20,6 @@ _MOST_FREE_TRIES = 2
 _PAUSE_AFTER = 100  # failures, with at least as many shards still to come
 
 InARow = list[tuple[ledger.QuickFailure, int, int]]
-
-
-def fails_everywhere(state: RunState, call: str, nodes: int) -> bool:
-    succeeded, records = state.calls[call].succeeded, state.nodes
-    on_many = len(records.suspects.get(call, ())) >= min(nodes, max(_MANY_NODES, succeeded))
-    return on_many or records.failed_elsewhere.get(call, 0) >= FAILURES_IN_A_ROW + succeeded
 
 
 def node_faults(state: RunState) -> Iterator[Decision]:
@@ -53,48 +48,81 @@ def failures_in_a_row(state: RunState) -> Iterator[tuple[Decision, InARow]]:
                 yield Decision(ledger.Suspected(call, node), reason), own
 
 
-def gets_free_try(state: RunState, ticket: Ticket, finished: Finished, node: str, nodes: int) -> bool:
-    """On another node. A shard's own retries come first, unless its command never began."""
-    call, tries = ticket.shard.call, ticket.tries
-    if not (finished.failure and finished.is_quick_failure and node) or fails_everywhere(state, call, nodes):
-        return False
-    if finished.is_node_fault:
-        return len(tries.avoid) < min(_MOST_FREE_TRIES, nodes - 1)
-    lacks_input = finished.duration < 0 and finished.failure.error_type is ErrorType.INPUT
-    is_suspect = node in state.nodes.suspects.get(call, ()) and tries.own >= ticket.shard.max_retries
-    return nodes > 1 and not tries.avoid and (lacks_input or is_suspect)
+class NodeEvidence:
+    """What speaks against nodes at one moment. `node_count` gives the size of a partition."""
 
+    def __init__(self, state: RunState, node_count: Callable[[str], int]) -> None:
+        self._state, self._node_count = state, node_count
 
-def nodes_to_avoid(
-    state: RunState, queue: QueueState, now: float, nodes: int, enough: int
-) -> tuple[str, ...]:
-    """`enough` arrays must have lost elements on a node. A doubtful node is better than none."""
-    records, since = state.nodes, now - timing.NODE_AVOIDED
-    if records.excused_at >= max(0, since):
-        return ()
-    lost = [
-        n
-        for n, times in records.lost_elements.items()
-        if len(times) >= enough and max(times.values()) > since
-    ]
-    suspects = (found for call, found in records.suspects.items() if not fails_everywhere(state, call, nodes))
-    own = {*lost, *queue.kind.avoid}
-    with_suspects = own | {node for found in suspects for node, time in found.items() if time > since}
-    return next((tuple(sorted(each)) for each in (with_suspects, own) if len(each) < nodes), ())
+    def nodes(self, queue: QueueState) -> int:
+        return self._node_count(queue.placement.partition)
 
+    @cached_property
+    def _at_work(self) -> dict[str, set[str]]:
+        """The nodes on which each call is running."""
+        found: dict[str, set[str]] = {}
+        for attempt in (each for queue in self._state.queues.values() for each in queue.started.values()):
+            if not attempt.finished:
+                found.setdefault(attempt.call, set()).add(self._state.node_of(attempt))
+        return found
 
-def pauses(state: RunState, queues: Iterable[tuple[QueueState, int]]) -> Iterator[Decision]:
-    """For the calls of which no shard has got anywhere. Each queue comes with its `nodes`."""
-    for name, call in state.calls.items():
-        if call.quick_failures < _PAUSE_AFTER or call.succeeded or call.was_paused:
-            continue
-        own = [(queue, nodes) for queue, nodes in queues if name in queue.calls]
-        running = sum(each.call == name for queue, _ in own for each in queue.started.values())
-        waiting = sum(each.call == name for queue, _ in own for each in queue.waiting.values())
-        is_hopeless = 2 * running < call.quick_failures and waiting >= _PAUSE_AFTER
-        if is_hopeless and any(fails_everywhere(state, name, nodes) for _, nodes in own):
-            reason = (
-                f"{name} was paused, since {call.quick_failures:,} attempts failed at once and none"
-                " succeeded; mend the cause, or resubmit to try every shard"
-            )
-            yield Decision(ledger.Paused(name, reason), reason)
+    def fails_everywhere(self, call: str, queue: QueueState) -> bool:
+        records = self._state.nodes
+        suspects, elsewhere = records.suspects.get(call, {}), records.failed_elsewhere.get(call, 0)
+        if not (suspects or elsewhere):
+            return False
+        # Long shards succeed late, so each other node on which they run speaks for the call too.
+        good = self._state.calls[call].succeeded + len(self._at_work.get(call, set()) - suspects.keys())
+        on_many = len(suspects) >= min(self.nodes(queue), _MANY_NODES + 2 * good)
+        return on_many or elsewhere >= FAILURES_IN_A_ROW + 2 * good
+
+    def _suspects(self, queue: QueueState) -> Iterator[tuple[str, float]]:
+        for call, found in self._state.nodes.suspects.items():
+            if not self.fails_everywhere(call, queue):
+                yield from found.items()
+
+    def gets_free_try(self, ticket: Ticket, queue: QueueState, finished: Finished, node: str) -> bool:
+        """On another node. A shard's own retries come first, unless its command never began."""
+        tries, nodes = ticket.tries, self.nodes(queue)
+        if not (finished.failure and finished.is_quick_failure and node):
+            return False
+        if self.fails_everywhere(ticket.shard.call, queue):
+            return False
+        if finished.is_node_fault:
+            return len(tries.avoid) < min(_MOST_FREE_TRIES, nodes - 1)
+        if nodes == 1 or tries.avoid:
+            return False
+        lacks_input = finished.duration < 0 and finished.failure.error_type is ErrorType.INPUT
+        is_last = tries.own >= ticket.shard.max_retries
+        return lacks_input or (is_last and any(node == suspect for suspect, _ in self._suspects(queue)))
+
+    def nodes_to_avoid(self, queue: QueueState, now: float, enough: int) -> tuple[str, ...]:
+        """`enough` arrays must have lost elements on a node. A doubtful node is better than none."""
+        records, since = self._state.nodes, now - timing.NODE_AVOIDED
+        if records.excused_at >= max(0, since):
+            return ()
+        lost = ((node, times.values()) for node, times in records.lost_elements.items())
+        own = {
+            *queue.kind.avoid,
+            *(node for node, times in lost if len(times) >= enough and max(times) > since),
+        }
+        with_suspects = own | {node for node, time in self._suspects(queue) if time > since}
+        return next(
+            (tuple(sorted(each)) for each in (with_suspects, own) if len(each) < self.nodes(queue)), ()
+        )
+
+    def pauses(self) -> Iterator[Decision]:
+        """For the calls of which no shard has got anywhere."""
+        for name, call in self._state.calls.items():
+            if call.quick_failures < _PAUSE_AFTER or call.succeeded or call.was_paused:
+                continue
+            own = [queue for queue in self._state.queues.values() if name in queue.calls]
+            running = sum(each.call == name for queue in own for each in queue.started.values())
+            waiting = sum(each.call == name for queue in own for each in queue.waiting.values())
+            is_hopeless = 2 * running < call.quick_failures and waiting >= _PAUSE_AFTER
+            if is_hopeless and any(self.fails_everywhere(name, queue) for queue in own):
+                reason = (
+                    f"{name} was paused, since {call.quick_failures:,} attempts failed at once and none"
+                    " succeeded; mend the cause, or resubmit to try every shard"
+                )
+                yield Decision(ledger.Paused(name, reason), reason)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from hpcwdl import log, timing
-from hpcwdl.engine import bad_nodes, finish, reconcile, retry, submission
+from hpcwdl.engine import finish, reconcile, retry, submission
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.enqueue import Enqueuer
 from hpcwdl.engine.helper_job import HelperJobs
@@ -34,7 +34,7 @@ class Policy:
     author = ""  # in the log
     own_job: int | None = None  # the helper job that this process is
     in_a_job = False  # of this run
-    trusts_refusals = True  # as the last word on an array; a site may refuse everything that a node submits
+    host_array: int | None = None  # the array in one of whose elements this process runs
     gathers = True  # shards that become ready one by one may wait for each other
     submits = True
 
@@ -106,7 +106,7 @@ class Engine:
         self.poller = Poller(context, reader, self.now())
         self.enqueuer = Enqueuer(context, self.transaction)
         self.transfers = self.enqueuer.transfers
-        self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job, policy.trusts_refusals)
+        self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job, policy.host_array)
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
         self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
         self.grace_end = math.inf  # when late records will have shown
@@ -179,7 +179,9 @@ class Engine:
     def _tell_elements(self, *, is_leaving: bool = False) -> None:
         heard = self.state.bell_offset if self._acted_on is None else self._acted_on
         matter = not self.state.outcome and self.results_matter
-        self._waiting_work.update(self.poller.answer, heard, results_matter=matter, is_leaving=is_leaving)
+        self._waiting_work.update(
+            self.poller.answer, heard, self.now(), results_matter=matter, is_leaving=is_leaving
+        )
 
     def _read_journals(self) -> None:
         # Before anything is concluded from silence, every journal is opened, and not just those that rang.
@@ -218,17 +220,11 @@ class Engine:
     def _retry(self) -> None:
         # Silence counts only up to the last reading, since this process may have been stalled after it.
         state, now, delay = self.state, self._read_at, self._delay
-        self.transaction.decide_all(bad_nodes.node_faults(state))
-        for verdict in list(
-            retry.verdicts(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
-        ):
-            self.enqueuer.conclude(verdict, lambda shard: self.ready.plan.custom_errors(shard))
-        self.enqueuer.judge_nodes()
+        verdicts = retry.verdicts(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
+        self.enqueuer.judge(list(verdicts), lambda shard: self.ready.plan.custom_errors(shard))
         self.transaction.decide_all(reconcile.after_grace(state, now, delay, self.context.site))
         self.grace_end = reconcile.next_grace_end(state, now, delay)
-        lately = max(self.now() - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
-        if reconcile.was_all_cancelled(state, self.poller.answer, lately):
-            self.stop(reconcile.SCANCELLED, cancelled=True)
+        self._stop_if_cancelled()
         served = submission.arrays_by_queue(state)
         for queue in [
             queue for queue in state.queues.values() if queue.waiting and queue.number not in served
@@ -241,12 +237,22 @@ class Engine:
                 self.enqueuer.withdraw(queue, list(queue.waiting), queue.halted)
         self.commit()  # a plan that is catching up must find the retries among the open shards
 
+    def _stop_if_cancelled(self) -> None:
+        """A run of which nothing is left to cancel keeps its outputs."""
+        state, is_only_job = self.state, min(self.jobs.limits.quotas, default=0) == 1
+        lately = max(self.now() - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
+        if reconcile.was_all_cancelled(state, self.poller.answer, lately, is_only_job=is_only_job):
+            self.transaction.commit()
+            if state.open or state.failed or self.blocked or self.awaits_transfers:
+                self.stop(reconcile.SCANCELLED, cancelled=True)
+
     def _enqueue(self) -> None:
         state = self.state
         if not state.stopped:
             self.ready.pull(timing.STEP)
             if self.ready.has_more or self.ready.plan.blocked():
                 self._due = self.now() + timing.BLOCKED_PAUSE * (not self.ready.has_more)
+        self._stop_if_cancelled()
         if self.context.info.fail_fast and (len(state.failed) > state.repairs.left_failed or state.faults):
             self.stop("stopped after the first failure, as --fail-fast asks", cancelled=False)
 
@@ -326,6 +332,9 @@ class Engine:
         state = self.state
         moments = [
             moment + timing.SCANCEL_SPREAD for what, moment in state.cancels.items() if what != "helper"
+        ]
+        moments += [
+            job.since + self._delay for job in state.arrays() if reconcile.may_be_cancelled(state, job)
         ]
         elements = ((job, *item) for job in state.arrays() for item in job.elements.items())
         if any(each.left and each.left.troubled and name not in job.notices for job, name, each in elements):

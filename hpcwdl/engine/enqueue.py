@@ -43,6 +43,7 @@ class Enqueuer:
         self._context = context
         self._transaction, self._state = transaction, transaction.state
         self._told_of_clamping: set[str] = set()
+        self._evidence = bad_nodes.NodeEvidence(self._state, context.node_count)
         self._emptied: set[str] = set()  # the paused calls whose waiting shards this process has withdrawn
         self.images = RunImages(context.site, context.environment, uses=context.info.containers)
         self.transfers = Transfers(context, transaction, self.images)
@@ -132,32 +133,39 @@ class Enqueuer:
         judged.quick = retry.quick_failure(ticket, verdict)
         self._transaction.decide(judged, f"{ticket.shard.key} runs again: it {outcome}" if again else "")
         if again:
-            self._transaction.enqueue(again[0], _kind(*again, alone=verdict.alone or queue.kind.alone))
+            kind, quick = _kind(*again, alone=verdict.alone or queue.kind.alone), judged.quick
+            # Retries must not all be spent on one bad node.
+            if quick and again[0].tries.own >= ticket.shard.max_retries and self._evidence.nodes(queue) > 1:
+                kind = replace(kind, avoid=kind.avoid or (quick.node,))
+            self._transaction.enqueue(again[0], kind)
         if failed:
             (self._leave_note if again else self._fail)(failed)
 
-    def judge_nodes(self) -> None:
-        """Give a free try to the shards that a bad node has failed, and pause hopeless calls."""
-        state, transaction, node_count = self._state, self._transaction, self._context.node_count
+    def judge(
+        self, verdicts: list[retry.Verdict], custom_errors: Callable[[Shard], Iterable[CustomError]]
+    ) -> None:
+        """Conclude these, give a free try to those that a bad node has failed, and pause hopeless calls."""
+        state, transaction = self._state, self._transaction
+        transaction.decide_all(bad_nodes.node_faults(state))
+        self._evidence = evidence = bad_nodes.NodeEvidence(state, self._context.node_count)
+        for verdict in verdicts:
+            self.conclude(verdict, custom_errors)
         found = list(bad_nodes.failures_in_a_row(state))
         transaction.decide_all(suspicion for suspicion, _ in found)
-        for _, in_a_row in found:
-            for failure, number, position in in_a_row:
-                queue, failed = state.queues[number], state.failed.get(failure.key)
-                is_final = failed and failed.tries == failure.tries and not state.stopped
-                nodes = node_count(queue.placement.partition)
-                if is_final and not bad_nodes.fails_everywhere(state, failure.call, nodes):
-                    ticket = transaction.reader.ticket(number, position)
-                    ticket = _again(ticket, ticket.shard, retry.elsewhere(ticket, failure.node))
-                    transaction.enqueue(ticket, replace(queue.kind, avoid=ticket.tries.avoid))
-        queues = [(queue, node_count(queue.placement.partition)) for queue in state.queues.values()]
-        for pause in list(bad_nodes.pauses(state, queues)):
+        for failure, number, position in (each for _, in_a_row in found for each in in_a_row):
+            queue, failed = state.queues[number], state.failed.get(failure.key)
+            is_final = failed and failed.tries == failure.tries and not state.stopped
+            if is_final and not evidence.fails_everywhere(failure.call, queue):
+                ticket = transaction.reader.ticket(number, position)
+                ticket = _again(ticket, ticket.shard, retry.elsewhere(ticket, failure.node))
+                transaction.enqueue(ticket, replace(queue.kind, avoid=ticket.tries.avoid))
+        for pause in list(evidence.pauses()):
             transaction.decide(pause.event)
             self._context.notify(pause.reason)
         if paused := {name for name, call in state.calls.items() if call.paused} - self._emptied:
             transaction.commit()
             self._emptied |= paused
-            for queue, _ in queues:
+            for queue in list(state.queues.values()):
                 positions = [position for position, each in queue.waiting.items() if self._is_paused(each)]
                 self.withdraw(queue, positions, _PAUSED)
 
@@ -173,8 +181,7 @@ class Enqueuer:
 
     def _next_ticket(self, ticket: Ticket, verdict: retry.Verdict) -> tuple[Ticket, Placement] | None:
         placement = verdict.queue.placement
-        nodes = self._context.node_count(placement.partition)
-        following = retry.next_attempt(self._state, ticket, verdict, self._context.site, nodes)
+        following = retry.next_attempt(ticket, verdict, self._context.site, self._evidence)
         if following is None or self._state.stopped or (verdict.failure and verdict.element is None):
             return None  # the last is one that never started, in a queue that was halted
         shard, tries = following

@@ -11,7 +11,7 @@ from hpcwdl.engine.driver import Engine, Policy, drive
 from hpcwdl.engine.helper_job import MOST_DEATHS, pending_helper
 from hpcwdl.engine.policies import hand_over, set_next_helper
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.scheduler.allocation import element_identity, job_name
+from hpcwdl.scheduler.allocation import cpus_on_node, element_identity, job_name
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
 from hpcwdl.store import ledger, outages
 from hpcwdl.store.files import mark
@@ -64,7 +64,8 @@ class Helper(Policy):
         self._limit = context.placer.place_helper().time or self._limit
         if not self._has_started:
             engine.transaction.decide(
-                ledger.HelperStarted(self.own_job), f"helper job {self._me.id} has started"
+                ledger.HelperStarted(self.own_job, cpus_on_node() or 1),
+                f"helper job {self._me.id} has started",
             )
             engine.transaction.commit()
             self._has_started = True

@@ -15,12 +15,12 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
 
 
-def main(run_path: str, stay: str) -> int:
+def main(run_path: str, job: str, stay: str) -> int:
     """After a failure, the element wakes the helper job."""
     gc.enable()
     try:
         context = Context(RunFolder(run_path), lambda _: None)
-        drive(context, InElement(float(stay)))
+        drive(context, InElement(int(job), float(stay)))
     except (HpcwdlError, OSError) as error:
         say(f"left the run to others: {error}")
         return 1
@@ -35,9 +35,10 @@ def is_hurried() -> bool:
 class InElement(Policy):
     """Stays for as long as shards are gathering, unless the element has one to run."""
 
-    author, in_a_job, trusts_refusals = "element", True, False
+    author, in_a_job = "element", True
 
-    def __init__(self, stay: float) -> None:
+    def __init__(self, job: int, stay: float) -> None:
+        self.host_array = job
         self._stay, self._deadline = stay, time.monotonic() + timing.TURN_LONGEST
 
     def awaits_turn(self, context: Context) -> bool:

@@ -45,9 +45,9 @@ class Jobs:
         transaction: Transaction,
         poller: Poller,
         own_job: int | None,
-        trusts_refusals: bool,
+        host_array: int | None,
     ) -> None:
-        self._trusts_refusals = trusts_refusals
+        self._host_array = host_array
         self._context, self._transaction, self._poller, self._own_job = context, transaction, poller, own_job
         self._state, self._now = transaction.state, transaction.clock.now
         self.limits = submission.Limits.of(context)
@@ -67,7 +67,21 @@ class Jobs:
         self.due, self.short, self.held_up = math.inf, False, None
         gather &= any(queue.started for queue in state.queues.values()) or state.has_idle_element
         earlier, self._wanting_since = self._wanting_since, {}
-        for queue, wanted in list(submission.wanting_queues(state, self._poller.answer)):
+        wanting = list(submission.wanting_queues(state, self._poller.answer))
+        # A whole node with room to spare can take shards of other queues, if it has their time.
+        wanting.sort(
+            key=lambda each: -(each[0].placement.time or math.inf) if self._gets_nodes(each[0]) else 0
+        )
+        promised = 0.0
+        for queue, wanted in wanting:
+            if self._gets_nodes(queue) and not self.limits.max_parallel:
+                slots = self._element_size(queue).slots
+                if (
+                    wanted % slots / slots
+                    <= submission.spare_nodes(state, self._poller.answer, queue) - promised
+                ):
+                    promised, self.short = promised + wanted % slots / slots, True
+                    wanted -= wanted % slots
             since = self._wanting_since[queue.number] = earlier.get(queue.number, self._now())
             gathers = gather and wanted < self.limits.array_size
             due = max(not_before, self._full_until, submission.gathered_at(queue, since) if gathers else 0)
@@ -111,18 +125,25 @@ class Jobs:
             wanted -= self._submit_array(queue, element.placement, size) * size.slots
         return wanted
 
+    def _gets_nodes(self, queue: QueueState) -> bool:
+        """Whether its elements are whole nodes, on which shards run side by side."""
+        partition = self._context.partition(name := queue.placement.partition)
+        return bool(partition and partition.exclusive and node_settings(self._context.site, name).pack_window)
+
     def _element_size(self, queue: QueueState) -> packing.ElementSize:
         """A request is passed as asked, unless more would let other shards run in the same allocation."""
         context, size, alone = self._context, packing.ElementSize(queue.placement), queue.kind.alone
-        window = node_settings(context.site, queue.placement.partition).pack_window
-        partition = context.partition(queue.placement.partition)
-        if window and partition and partition.exclusive and (queue.end > 1 or alone or context.info.chained):
+        chained, partition = context.info.chained, context.partition(queue.placement.partition)
+        if partition and self._gets_nodes(queue) and (len(self._state.open) > 1 or alone or chained):
             size = packing.whole_node(context.placer, partition, queue.placement)
-        if context.info.chained and not alone:
-            size = size._replace(
-                placement=packing.with_time_for_later_steps(context.placer, size.placement, window)
-            )
-        return size._replace(slots=1) if alone else size
+        limit, more = queue.placement.time or 0, 0
+        if limit <= timing.SHORT_SHARD and chained:
+            more = min(node_settings(context.site, queue.placement.partition).pack_window, timing.SHORT_SHARD)
+        if size.slots > 1 and (chained or self.limits.max_parallel):
+            more = max(more, limit)  # so that a shard can follow on the CPUs of one that has ended
+        if alone:
+            return size._replace(slots=1)
+        return size._replace(placement=packing.with_more_time(context.placer, size.placement, more))
 
     @property
     def needs_fresh_count(self) -> bool:
@@ -135,7 +156,7 @@ class Jobs:
         settings, call = node_settings(context.site, placement.partition), queue.waiting[home].call
         settings = replace(settings, pack_window=settings.pack_window * (not queue.kind.alone))
         settings = replace(settings, linger=settings.linger * context.info.chained)
-        partition, nodes = context.partition(placement.partition), context.node_count(placement.partition)
+        evidence = self._node_evidence()
         return Manifest(
             context.job_name(plain_name(call), state.job_count),
             context.info.executor,
@@ -146,27 +167,31 @@ class Jobs:
             placement,
             settings,
             queue.kind,
-            whole_node=bool(partition and partition.exclusive and settings.pack_window),
+            whole_node=self._gets_nodes(queue) and not queue.kind.alone,
             most_shards=size.slots if self.limits.max_parallel else None,
             epoch=state.epoch,
             may_submit=self.limits.uses_helper,
-            leaves_bad_nodes=nodes > 1 and not bad_nodes.fails_everywhere(state, call, nodes),
+            leaves_bad_nodes=evidence.nodes(queue) > 1 and not evidence.fails_everywhere(call, queue),
         )
+
+    def _node_evidence(self) -> bad_nodes.NodeEvidence:
+        return bad_nodes.NodeEvidence(self._state, self._context.node_count)
 
     def _submit_array(self, queue: QueueState, placement: Placement, array: submission.ArraySize) -> int:
         """Returns how many elements went in."""
         context, state, (size, throttle, slots) = self._context, self._state, array
         manifest, folder = self._manifest(queue, placement, array), context.run.job(state.job_count)
-        name, nodes = manifest.name, context.node_count(placement.partition)
-        avoid = bad_nodes.nodes_to_avoid(state, queue, self._now(), nodes, context.site.retries.node_failures)
+        name, evidence = manifest.name, self._node_evidence()
+        avoid = evidence.nodes_to_avoid(queue, self._now(), context.site.retries.node_failures)
         job = Job(name, folder.script, folder.path, placement, size, throttle, avoid_nodes=avoid)
         why = f"{size:,} elements for {len(queue.waiting):,} waiting shards of queue {queue.number}"
         intent = ledger.Submitting(state.job_count, name, queue.number, size, throttle, manifest.home)
         intent.slots, intent.avoids_nodes = slots, bool(avoid)
+        intent.avoids_many = 4 * len(avoid) >= evidence.nodes(queue)
         try:
             self._submit(intent, job, why, manifest)
         except Refused as error:
-            if not self._trusts_refusals:
+            if self._host_array is not None:  # a site may refuse everything that a node submits
                 self._transaction.commit()
                 raise
             halted = ledger.Halted(queue.number, Failure(ErrorType.SUBMIT, str(error)))
@@ -246,7 +271,8 @@ class Jobs:
     def enforce(self, *, after_poll: bool) -> None:
         """After a commit, bring the scheduler and the elements in line with the jobs' phases."""
         state, answer = self._state, self._poller.answer
-        for job in state.jobs.values():
+        # Cancelling the array in which this process runs ends it.
+        for job in sorted(state.jobs.values(), key=lambda job: job.number == self._host_array):
             if job.phase is Phase.QUEUED and not state.stopped:
                 continue
             folder, is_array = self._context.run.job(job.number), job.intent.queue is not None

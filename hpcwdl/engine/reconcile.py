@@ -71,8 +71,8 @@ def _was_cancelled_by_a_fault(
         return False
     if (text := evidence.log_of(job, row.index)) is not None:
         return _cause(evidence.ending_in(text)) is ErrorType.NODE_FAILURE
-    running = {each.index for each in rows if each.phase == "running"}
-    others_go_on = any(_index(name) in running for name in job.alive())
+    # A cancel of the array ends all its elements at once.
+    others_go_on = any(each.phase != "ended" and not each.is_ending for each in rows)
     return others_go_on or evidence.is_node_out(row.node) or evidence.was_cancelled_by_slurm(job, row.index)
 
 
@@ -95,6 +95,7 @@ def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Itera
             # That the controller forgot a job says nothing about its node.
             node = element.node if ending != FORGOTTEN else ""
             noticed = ledger.Noticed(job.number, name, ending, node, at_work=element.shards > 0)
+            noticed.elapsed = row.running_for if row else 0
             yield Decision(noticed, f"element {index} of {_named(job)} {_ended(ending, node)}")
 
 
@@ -106,7 +107,9 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
             row for row in rows if _cause(row.ending) is ErrorType.CANCELLED and row.index not in begun
         ]
         pending = [row for row in rows if row.phase == "pending" and not row.held]
-        if job.intent.avoids_nodes and any(row.stuck or row.lacks_nodes for row in pending):
+        is_starved = job.intent.avoids_many and _has_waited_in_vain(state, job, answer.time)
+        lacks_nodes = any(row.stuck or row.lacks_nodes or (is_starved and not begun) for row in pending)
+        if job.intent.avoids_nodes and lacks_nodes:
             if job.phase is Phase.QUEUED:
                 yield Decision(
                     ledger.Excused(), f"{_named(job)} can get none of the nodes that are not avoided"
@@ -117,7 +120,7 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
                 state, job, Failure(ErrorType.SUBMIT, f"its job would never start: {stuck.waiting_for}")
             )
             yield Decision(ledger.Trimmed(job.number))
-        elif _cancelled_at_work(job) > 1 and not answer.live(job):
+        elif job.cancelled_at_work - job.cancels_outlived > 1 and not answer.live(job):
             yield from _halt_as_cancelled(state, job)
         elif cancelled and job.phase is Phase.QUEUED:
             if evidence.was_trimmed(job):
@@ -126,6 +129,14 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
                 yield Decision(ledger.PartlyCancelled(job.number), f"the rest of {_named(job)} was cancelled")
             else:
                 yield from _halt_as_cancelled(state, job)
+
+
+def _has_waited_in_vain(state: RunState, job: TrackedJob, now: float) -> bool:
+    """For another node. If its calls have got on elsewhere, the avoided nodes are bad and it waits on."""
+    calls = state.queue_of(job).calls
+    if now - job.submitted < timing.NODE_AVOIDED or any(state.calls[call].succeeded for call in calls):
+        return False
+    return not any(queue.started for queue in state.queues.values() if calls & queue.calls)
 
 
 def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
@@ -183,7 +194,7 @@ def _ending_of_silent(job: TrackedJob, listed: list[JobState] | None, evidence: 
     if evidence.log_of(job, first) is not None:
         return _find_ending(job, first, None, evidence)
     # It never started. Only a controller that lost its state drops a pending job unasked.
-    by_a_person = rows or _cancelled_at_work(job) or not evidence.has_restarted_since(job)
+    by_a_person = rows or job.cancelled_at_work or not evidence.has_restarted_since(job)
     return CANCELLED if by_a_person else FORGOTTEN
 
 
@@ -243,10 +254,20 @@ def _close(state: RunState, job: TrackedJob, silent: Ending | None, site: Site) 
     yield Decision(ledger.Closed(job.number, nothing), f"{_named(job)} started no shard" * nothing)
 
 
-def was_all_cancelled(state: RunState, answer: Answer, since: float) -> bool:
-    """Whether a person's scancel was meant for the whole run, after which nothing may be submitted."""
+def may_be_cancelled(state: RunState, job: TrackedJob) -> bool:
+    """By a person, which only waiting for late records will show."""
+    has_ended_so = job.phase is Phase.ENDED and job.end and _cause(job.end.ending) is ErrorType.CANCELLED
+    return bool(state.queue_of(job).waiting and (has_ended_so or job.phase is Phase.PARTLY_CANCELLED))
+
+
+def was_all_cancelled(state: RunState, answer: Answer, since: float, *, is_only_job: bool = False) -> bool:
+    """Whether a person's scancel was meant for the whole run, after which nothing may be submitted.
+
+    Under a quota of one, an element `is_only_job` that the run has.
+    """
     recent = {target for target, moment in state.cancels.items() if moment >= since}
-    return ("array" in recent or {"element", "helper"} <= recent) and not answer.has_elements(state)
+    of_all = "array" in recent or ("element" in recent and ("helper" in recent or is_only_job))
+    return of_all and not answer.has_elements(state)
 
 
 def _halt_as_cancelled(state: RunState, job: TrackedJob) -> Iterator[Decision]:
@@ -258,11 +279,6 @@ def _halt(state: RunState, job: TrackedJob, failure: Failure) -> Iterator[Decisi
     if not (queue := state.queue_of(job)).halted:
         reason = f"queue {queue.number} gets no more arrays after {_named(job)}: {failure.reason}"
         yield Decision(ledger.Halted(queue.number, failure), reason)
-
-
-def _cancelled_at_work(job: TrackedJob) -> int:
-    at_work = (notice for name, notice in job.notices.items() if job.elements[name].shards)
-    return sum(_cause(notice.ending) is ErrorType.CANCELLED for notice in at_work)
 
 
 def _cause(ending: Ending | None) -> ErrorType | None:

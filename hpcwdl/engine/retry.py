@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.engine.bad_nodes import gets_free_try
+from hpcwdl import timing
+from hpcwdl.engine.bad_nodes import NodeEvidence
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.report.causes import explain
@@ -86,8 +87,8 @@ def _on_death(
     own, limit = attempt.finished and attempt.finished.failure, _time_limit(verdict)
     verdict.ended = element.left.time if element.left else attempt.finished.time if attempt.finished else None
     had = verdict.ended - attempt.started if verdict.ended else 0
-    lacked_time = attempt.started > element.first_started and had < (limit or math.inf)
-    is_not_to_blame = {ErrorType.TIMEOUT: lacked_time, ErrorType.OUT_OF_MEMORY: has_company}
+    lacked_time = attempt.started > element.first_started and had < (limit or math.inf) - timing.LIMIT_GRACE
+    is_not_to_blame = {ErrorType.TIMEOUT: lacked_time, ErrorType.OUT_OF_MEMORY: has_company or attempt.share}
     if own and ending.cause is not ErrorType.OUT_OF_MEMORY and not state.stopped:
         verdict.failure = own
     elif state.stopped and ending.cause in (None, ErrorType.LOST, ErrorType.CANCELLED):
@@ -112,15 +113,15 @@ def elsewhere(ticket: Ticket, node: str) -> Tries:
 
 
 def next_attempt(
-    state: RunState, ticket: Ticket, verdict: Verdict, site: Site, nodes: int
+    ticket: Ticket, verdict: Verdict, site: Site, evidence: NodeEvidence
 ) -> tuple[Shard, Tries] | None:
-    """None once the budget that the cause draws on is spent. The partition has so many `nodes`."""
+    """None once the budget that the cause draws on is spent."""
     shard, tries, placement = ticket.shard, ticket.tries, verdict.queue.placement
     if verdict.failure is None:
         return shard, replace(tries, serial=tries.serial + 1)
     cause, node = verdict.failure.error_type, verdict.element.node if verdict.element else ""
     attempt = verdict.queue.started.get(verdict.position)
-    if attempt and attempt.finished and gets_free_try(state, ticket, attempt.finished, node, nodes):
+    if attempt and attempt.finished and evidence.gets_free_try(ticket, verdict.queue, attempt.finished, node):
         return shard, elsewhere(ticket, node)
     after = replace(tries, attempt=tries.attempt + 1, serial=tries.serial + 1)
     if cause is ErrorType.PREEMPTED and placement.preemptible and tries.preempted < shard.request.preemptible:

@@ -81,6 +81,17 @@ def _about_to_claim(job: TrackedJob) -> int:
     return sum(element.idle or not element.shards for element in job.alive().values())
 
 
+def spare_nodes(state: RunState, answer: Answer, guest: QueueState) -> float:
+    """What the whole nodes in sight for other queues will have free, in nodes."""
+    spare, time = 0.0, guest.placement.time or math.inf
+    for number, jobs in arrays_by_queue(state).items():
+        host, slots = state.queues[number], jobs[-1].intent.slots
+        if host is not guest and host.kind.may_host(guest.kind) and (host.placement.time or math.inf) >= time:
+            in_sight = sum(job.intent.slots * answer.coming(job) for job in jobs)
+            spare += max(0, in_sight - len(host.waiting)) / slots * (slots > 1)
+    return spare
+
+
 def may_be_hosted(state: RunState, queue: QueueState) -> bool:
     """Whether an element of another queue may have claimed one of its shards."""
     return any(state.queue_of(job).kind.may_host(queue.kind) for job in state.arrays())

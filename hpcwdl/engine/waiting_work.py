@@ -9,6 +9,7 @@ from hpcwdl.node.own_memory import resident_memory
 from hpcwdl.store.files import publish_record
 from hpcwdl.store.manifest import WaitingQueue, WaitingWork
 from hpcwdl.store.state import QueueState, RunState
+from hpcwdl.store.tracked_jobs import Phase
 
 _ELEMENTS_OWN_MEMORY = 64 << 20
 
@@ -20,7 +21,9 @@ class WaitingWorkFile:
         self._context, self._state = context, state
         self._told: WaitingWork | None = None
 
-    def update(self, answer: Answer, heard: int, *, results_matter: bool, is_leaving: bool = False) -> None:
+    def update(
+        self, answer: Answer, heard: int, now: float, *, results_matter: bool, is_leaving: bool = False
+    ) -> None:
         state, told = self._state, self._told or WaitingWork()
         queues = (
             each for each in state.queues.values() if each.waiting and not (each.halted or each.kind.alone)
@@ -28,7 +31,7 @@ class WaitingWorkFile:
         work = replace(
             told,
             epoch=state.epoch,
-            queues=list(map(self._describe, queues)),
+            queues=[self._describe(queue, now) for queue in queues],
             results_matter=results_matter,
             has_ended=state.outcome is not None,
         )
@@ -42,13 +45,17 @@ class WaitingWorkFile:
                 publish_record(self._context.run.waiting_work, work)
                 self._told = work
 
-    def _describe(self, queue: QueueState) -> WaitingQueue:
+    def _describe(self, queue: QueueState, now: float) -> WaitingQueue:
         calls = [self._state.calls[name] for name in queue.calls]
         # The first to finish are the quick ones, so they must outnumber those that still run.
-        is_quick = all(0 < call.longest <= timing.QUICK_SHARD for call in calls) and sum(
-            call.succeeded - call.reused for call in calls
-        ) >= len(queue.started)
+        is_quick = (
+            sum(call.succeeded - call.reused for call in calls) >= len(queue.started)
+            and all(call.succeeded > call.reused and call.longest <= timing.QUICK_SHARD for call in calls)
+            and all(now - attempt.seen <= timing.QUICK_SHARD for attempt in queue.started.values())
+        )
+        own = (job for job in self._state.arrays() if job.intent.queue == queue.number)
+        arrays = [job.ref for job in own if job.ref and job.phase is not Phase.TRIMMED][-1:]
         partition = self._context.partition(queue.placement.partition)
         limit = queue.placement.time or (partition.max_time if partition else None)
         start = queue.batch_of(next(iter(queue.waiting))).start
-        return WaitingQueue(queue.number, queue.kind, start, queue.end, limit, is_quick)
+        return WaitingQueue(queue.number, queue.kind, start, queue.end, limit, is_quick, *arrays)

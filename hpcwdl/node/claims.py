@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hpcwdl import timing
 from hpcwdl.node.shares import Room
+from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.manifest import Manifest, WaitingQueue, WaitingWork
 from hpcwdl.store.queue import Claimer, QueueKind, Ticket
@@ -31,6 +32,7 @@ class Timing(NamedTuple):
     first_ended: float  # its age when its first shard ended, or else its age
     job_limit: int | None
     left: float  # of that limit
+    holds_a_node: bool = False  # a whole one, on which shards are running
 
 
 def is_short(kind: QueueKind, is_quick: bool) -> bool:
@@ -38,12 +40,15 @@ def is_short(kind: QueueKind, is_quick: bool) -> bool:
     return (kind.placement.time or math.inf) <= timing.SHORT_SHARD or (is_quick and not kind.timed)
 
 
-def is_in_time(kind: QueueKind, limit: int | None, is_quick: bool, now: Timing, pack_window: int) -> bool:
+def is_in_time(kind: QueueKind, limit: int | None, is_quick: bool, now: Timing, pack_window: float) -> bool:
     """A shard that lacked part of its time might be stopped, and have to run twice."""
-    short = is_short(kind, is_quick)
-    shortfall = timing.QUICK_TIME_SHORTFALL if short and is_quick else timing.TIME_SHORTFALL
-    is_open = now.age < pack_window + now.first_ended * short
-    return is_open and pack_window > 0 and now.left >= (limit or _NO_LIMIT) * (1 - shortfall)
+    short, limit = is_short(kind, is_quick), limit or _NO_LIMIT
+    shortfall = limit * (timing.QUICK_TIME_SHORTFALL if short and is_quick else timing.TIME_SHORTFALL)
+    if kind.timed and not is_quick:
+        shortfall = min(shortfall, timing.LIMIT_GRACE)
+    # A whole node is held for as long as any shard runs there, so its free CPUs cost nothing.
+    is_open = now.age < pack_window + now.first_ended * short or now.holds_a_node
+    return is_open and pack_window > 0 and now.left >= limit - shortfall
 
 
 def may_take(manifest: Manifest, other: WaitingQueue, node: str, now: Timing) -> bool:
@@ -62,7 +67,11 @@ def may_take(manifest: Manifest, other: WaitingQueue, node: str, now: Timing) ->
 class Claims:
     """Claims shards for one element. After an OSError, a call may be repeated."""
 
-    def __init__(self, run: RunFolder, manifest: Manifest, node: str) -> None:
+    def __init__(
+        self, run: RunFolder, manifest: Manifest, node: str, is_queued: Callable[[JobRef], bool]
+    ) -> None:
+        self._is_queued = is_queued
+        self._asked: dict[JobRef, tuple[float, bool]] = {}  # when, and the answer
         self._run, self._manifest, self._node = run, manifest, node
         self._kind = manifest.kind or QueueKind(manifest.placement)
         self._size = Room.of(self._kind.placement)
@@ -113,11 +122,20 @@ class Claims:
         ]
         for other in sorted(others, key=lambda each: Room.of(each.kind.placement), reverse=True):
             size = Room.of(other.kind.placement)
-            if room.holds(size) and may_take(manifest, other, self._node, now):
+            if room.holds(size) and may_take(manifest, other, self._node, now) and self._is_wanted(other):
                 if other.number not in self._others:
                     self._others[other.number] = Claimer(self._run, other.number, other.start)
                 if claimed := self._others[other.number].claim_next(other.end):
                     yield Claim(*claimed, size, other.limit, other.number)
+
+    def _is_wanted(self, other: WaitingQueue) -> bool:
+        """What a person has cancelled must not run here, and no engine may have seen that yet."""
+        if other.array is None:
+            return True
+        asked, is_queued = self._asked.get(other.array, (-math.inf, True))
+        if is_queued and time.monotonic() > asked + timing.QUEUED_TRUSTED:
+            self._asked[other.array] = time.monotonic(), (is_queued := self._is_queued(other.array))
+        return is_queued
 
 
 class ElementClock:
@@ -135,7 +153,7 @@ class ElementClock:
     def note_end(self) -> None:
         self._first_ended = min(self._first_ended, time.monotonic() - self._began)
 
-    def now(self) -> Timing:
+    def now(self, holds_a_node: bool = False) -> Timing:
         now, limit = time.monotonic(), self._job_limit
         age, left = now - self._began, self._job_began + limit - now if limit else math.inf
-        return Timing(age, min(age, self._first_ended), limit, left)
+        return Timing(age, min(age, self._first_ended), limit, left, holds_a_node)

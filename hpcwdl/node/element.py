@@ -6,6 +6,8 @@ import time
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from hpcwdl import timing
 from hpcwdl.model import Allocation
 from hpcwdl.node.claims import Claim, Claims, ElementClock
@@ -14,7 +16,14 @@ from hpcwdl.node.health import Health
 from hpcwdl.node.reporter import Reporter
 from hpcwdl.node.shares import Room, ShardShare, assign, with_spare
 from hpcwdl.node.signals import Termination
-from hpcwdl.scheduler.allocation import element_identity, job_name, node_client, node_name, read_allocation
+from hpcwdl.scheduler.allocation import (
+    cpus_on_node,
+    element_identity,
+    job_name,
+    node_client,
+    node_name,
+    read_allocation,
+)
 from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store import journal, outages
 from hpcwdl.store.files import mark, read_record
@@ -23,8 +32,6 @@ from hpcwdl.store.manifest import Manifest, WaitingWork
 
 if TYPE_CHECKING:
     from hpcwdl.node.pool import Pool, Work
-
-_OWN_MEMORY = 128 << 20  # a shard that would leave less than this free gets the whole allocation
 
 
 class Element:
@@ -36,16 +43,19 @@ class Element:
         self._job_id, self._index, restart = element_identity(manifest.executor)
         name = journal.element_name(self._job_id, self._index, restart)
         self._reporter = Reporter(run, job, manifest, name, self._is_stopped)
-        self._claims, self._health = outages.outlast(Claims, run, manifest, self._node), Health()
+        self._claims, self._health = (
+            outages.outlast(Claims, run, manifest, self._node, self._is_queued),
+            Health(),
+        )
         self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
         self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
         self._tried_trimming = False
         self._idle_since: float | None = None
-        self._ended_at = time.monotonic()
+        self._ended_at = self._heard_at = time.monotonic()
 
     def serve(self) -> int:
         """The element's exit status: 0 unless it was stopped."""
-        self._reporter.add(journal.Began(time.time()))
+        self._reporter.add(journal.Began(time.time(), cpus_on_node()))
         self._reporter.flush()
         self._reporter.attend(b"+")
         # A trim may yet hit an element that was pending a moment ago.
@@ -93,7 +103,8 @@ class Element:
         if not self._may_claim():
             return []
         claims: list[Claim] = []
-        room, now, take = self._free(), self._clock.now(), self._claims.next
+        room, take = self._free(), self._claims.next
+        now = self._clock.now(self._manifest.whole_node and room != self._whole)
         most = (self._manifest.most_shards or self._whole.cpu) - len(self._pool.shares if self._pool else ())
         while len(claims) < most and room.cpu > 0:
             if first and not self._manifest.whole_node:
@@ -116,13 +127,26 @@ class Element:
 
     def _read_work(self) -> WaitingWork:
         self._reporter.flush()
-        return self._reporter.read_work()
+        work = self._reporter.read_work()
+        if self._reporter.is_heard:
+            self._heard_at = time.monotonic()
+        if time.monotonic() > self._heard_at + timing.QUICK_SHARD:  # a sibling may have proved long since
+            return replace(work, queues=[replace(queue, is_quick=False) for queue in work.queues])
+        return work
+
+    def _is_queued(self, job: JobRef) -> bool:
+        with self._reporter.logging_errors(f"ask about job {job.id}"):
+            return node_client(self._manifest.executor).has_any(job)
+        return False
 
     def _share_out(self, claims: list[Claim]) -> list[ShardShare] | None:
         """None if there is one shard, which gets the whole allocation."""
         whole, free, sizes = self._whole, self._free(), [claim.size for claim in claims]
         if len(claims) == 1 and free == whole:
-            needs_all = whole.is_mostly_filled_by(sizes[0]) or whole.memory - sizes[0].memory < _OWN_MEMORY
+            needs_all = whole.is_mostly_filled_by(sizes[0]) and (whole.cpu, whole.gpus) == (
+                sizes[0].cpu,
+                sizes[0].gpus,
+            )
             if self._manifest.whole_node or claims[0].queue is None or needs_all:
                 return None
         sizes = with_spare(sizes, free) if self._manifest.whole_node else sizes

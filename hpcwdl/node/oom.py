@@ -51,6 +51,7 @@ class MemoryKills:
         self._counter = counter or OomCounter()
         self._exposed: set[str] = set()  # the shards that were running at a kill
         self._unexplained = 0
+        self._guilty_peak = 0
         self.count = 0
 
     def look(self, running: Iterable[str]) -> None:
@@ -63,8 +64,13 @@ class MemoryKills:
         if shard not in self._exposed:
             return
         was_killed = result.killed or result.return_code == 128 + signal.SIGKILL
-        is_guilty = share is None or (result.failure is not None and result.peak_memory > share)
-        # Even exit code 0 clears no shard, since the killed process may have been part of a pipe.
-        if is_guilty or was_killed or self._unexplained > 0:
+        peak = result.peak_memory
+        # A sum over processes may count shared pages twice, so a success must be well over its share.
+        is_guilty = share is None or peak > share * (1 if result.failure else 1.5)
+        # Exit code 0 clears no shard, since the killed process may have been part of a pipe. But the kernel
+        # kills the largest process first.
+        may_be_hit = self._unexplained > 0 and 4 * peak >= self._guilty_peak
+        if is_guilty or was_killed or may_be_hit:
             result.failure, result.is_suspect = Failure(ErrorType.OUT_OF_MEMORY, ""), not is_guilty
         self._unexplained -= is_guilty or was_killed
+        self._guilty_peak = max(self._guilty_peak, peak * is_guilty)

@@ -31,7 +31,7 @@ class Reporter:
         self, run: RunFolder, job: int, manifest: Manifest, name: str, is_stopped: Callable[[], bool]
     ) -> None:
         self._run, self._job, self._manifest, self._name = run, run.job(job), manifest, name
-        self._is_stopped = is_stopped
+        self._number, self._is_stopped = job, is_stopped
         self._journal = with_room(lambda: journal.Journal(run, job, name), is_stopped)
         self._lease, self._helper = LeaseWatch(run), Listener()
         self._held: list[journal.AnyRecord] = []
@@ -104,7 +104,7 @@ class Reporter:
         with self.logging_errors("move the run on"):
             if mark(self._run.turn_taken):
                 stay = min(max(1, (now - self._began) * timing.TURN_STAY_SHARE), timing.HELPER_STAY)
-                self.turn, self._turn_at = Turn(self._run, stay), now
+                self.turn, self._turn_at = Turn(self._run, self._number, stay), now
             return True
         return False
 

@@ -12,8 +12,8 @@ from hpcwdl.store.folder import RunFolder
 class Turn:
     """The engine's process, as the element sees it. It waits `stay` seconds for more news."""
 
-    def __init__(self, run: RunFolder, stay: float) -> None:
-        argv = boot.command("hpcwdl.engine.in_element", run.path, str(stay))
+    def __init__(self, run: RunFolder, job: int, stay: float) -> None:
+        argv = boot.command("hpcwdl.engine.in_element", run.path, str(job), str(stay))
         self._process = subprocess.Popen(argv, stdin=subprocess.PIPE)
 
     def has_ended(self) -> bool:

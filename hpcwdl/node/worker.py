@@ -40,6 +40,7 @@ class Worker:
     ) -> None:
         self._termination = termination
         self._deadline, self._is_overdue = math.inf, False
+        self._looked = 0.0
         self._meanwhile: Callable[[], None] | None = None
         self._run = run
         self._launcher = launcher
@@ -62,6 +63,7 @@ class Worker:
             self._runners[ticket.shard.kind] = load_runner(self._run, ticket.shard.kind)
         result, allocation = Finished(0, position), self._allocation
         self._deadline, self._is_overdue, self._meanwhile = math.inf, False, meanwhile
+        self._looked = time.monotonic()
         if limit:
             self._deadline = time.monotonic() + limit + timing.LIMIT_GRACE
             allocation = replace(allocation, end_time=int(time.time()) + limit, time_limit=limit)
@@ -108,7 +110,9 @@ class Worker:
     def _must_stop(self, command: Command) -> bool:
         if self._meanwhile:
             self._meanwhile()
-        if time.monotonic() > self._deadline:
+        gap, self._looked = time.monotonic() - self._looked, time.monotonic()
+        self._deadline += gap * (gap > timing.SUSPENDED)
+        if self._looked > self._deadline:
             self._is_overdue = True
             self._launcher.interrupt()
         return command.must_stop is not None and command.must_stop()

@@ -22,6 +22,8 @@ class NodeClient(Protocol):
 
     def reschedule(self, job: JobRef, start: Start) -> bool: ...
 
+    def has_any(self, job: JobRef) -> bool: ...
+
 
 class _LocalClient:
     """A `NodeClient` that does nothing, for the local executor.
@@ -34,6 +36,9 @@ class _LocalClient:
 
     def reschedule(self, job: JobRef, start: Start) -> bool:
         return False
+
+    def has_any(self, job: JobRef) -> bool:
+        return True
 
 
 def node_client(executor: str) -> NodeClient:
@@ -52,6 +57,11 @@ def element_identity(executor: str) -> tuple[str, int, int]:
 
 def node_name(env: Mapping[str, str] = os.environ) -> str:
     return env.get("SLURMD_NODENAME") or os.uname().nodename
+
+
+def cpus_on_node() -> int:
+    """0 outside Slurm."""
+    return int(os.environ.get("SLURM_CPUS_ON_NODE") or 0)
 
 
 def job_name() -> str | None:

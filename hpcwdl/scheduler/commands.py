@@ -66,13 +66,15 @@ class Commands:
     def requeue(self, job: JobRef) -> bool:
         return self._change(job, "RUNNING", "requeue", job.id)
 
+    def has_any(self, job: JobRef, states: str = "PENDING,CONFIGURING,RUNNING,SUSPENDED") -> bool:
+        """Whether some element of the job is in one of these states."""
+        filters = (f"--jobs={job.id}", f"--name={job.name}", f"--states={states}")
+        listed = self._ask_about_job("squeue", "--noheader", "--format=%i", *filters)
+        return re.search(r"^\d", listed or "", re.MULTILINE) is not None  # a cluster's name may come first
+
     def _change(self, job: JobRef, state: str, *arguments: str) -> bool:
         # scontrol goes by id alone, which may by now be another job's.
-        filters = (f"--jobs={job.id}", f"--name={job.name}", f"--states={state}")
-        listed = self._ask_about_job("squeue", "--noheader", "--format=%i", *filters)
-        if not re.search(r"^\d", listed or "", re.MULTILINE):  # another cluster's name comes first
-            return False
-        return self._ask_about_job("scontrol", *arguments) is not None
+        return self.has_any(job, state) and self._ask_about_job("scontrol", *arguments) is not None
 
     def _ask_about_job(self, *argv: str) -> str | None:
         """None where the job has left the state that the command needs."""

@@ -155,7 +155,8 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     held: bool = False  # since Slurm failed to launch it; another job may well start
     lacks_nodes: bool = False  # all that it could use are down, drained or reserved
     ending: Ending | None = None
-    running_for: int = 0  # seconds
+    running_for: int = 0  # seconds; in all, once it has ended
+    is_ending: bool = False  # it has been stopped, and is not gone yet
 
 
 class Refused(HpcwdlError):

@@ -40,10 +40,12 @@ def job_state(
         held, lacks_nodes = (bool(re.match(pattern, reason)) for pattern in (HELD, LACKS_NODES))
         return JobState(job, "pending", index, count, "", waiting_for, stuck, held, lacks_nodes)
     if word not in FINAL_STATES:
-        return JobState(job, "running", index, count, node, running_for=used)
+        return JobState(job, "running", index, count, node, running_for=used, is_ending=word == "COMPLETING")
     if word == "CANCELLED" and indexes is None and not node:
         index, count = None, 0  # the cancelled rest of an array looks like a job that is no array
-    return JobState(job, "ended", index, count, node, ending=state_ending(state, code, signal))
+    return JobState(
+        job, "ended", index, count, node, ending=state_ending(state, code, signal), running_for=used
+    )
 
 
 def count_indexes(ranges: str) -> int:

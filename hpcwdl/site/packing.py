@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hpcwdl import timing
 from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import NodeShape, Partition, Placement
 from hpcwdl.site.features import satisfies
@@ -26,11 +25,11 @@ def fits(placer: Placer, placement: Placement) -> bool:
     return cut is not None and (cut.memory, cut.time) == (placement.memory, placement.time)
 
 
-def with_time_for_later_steps(placer: Placer, placement: Placement, pack_window: int) -> Placement:
-    """A short limit would leave no room for the short steps that follow. Each shard keeps its own limit."""
-    if not placement.time or placement.time > timing.SHORT_SHARD:
+def with_more_time(placer: Placer, placement: Placement, more: int) -> Placement:
+    """For shards that follow in the same job, as far as the partition allows. Each keeps its own limit."""
+    if not (placement.time and more):
         return placement
-    longer = replace(placement, time=placement.time + min(pack_window, timing.SHORT_SHARD) // 60 * 60)
+    longer = replace(placement, time=placement.time + more // 60 * 60)
     cut = _cut_to_limits(placer, longer)
     return replace(placement, time=cut.time) if cut and (cut.time or 0) > placement.time else placement
 

@@ -100,7 +100,8 @@ class History:
         self._decisions: list[tuple[ledger.AnyEvent, ledger.Entry]] = []  # on which attempt of a shard counts
         self._verdicts: dict[tuple[int, int], tuple[ledger.Judged, float]] = {}
         self._visits: dict[tuple[int, int], Visit] = {}
-        self._helpers_began: dict[int, float] = {}
+        self._helpers_began: dict[int, tuple[float, int]] = {}  # when, and with how many CPUs
+        self._killed: dict[tuple[int, str], tuple[int, list[Visit]]] = {}  # elements, with their CPUs
         self._held_for_no_shard = 0.0  # CPU seconds
         with self._stopping_at_damage():
             for entry in ledger.read_entries(run):
@@ -125,9 +126,15 @@ class History:
                     for element in journal.list_elements(self._run.job(event.job)):
                         self._read_visits(queue, event.job, element)
                 case ledger.HelperStarted():
-                    self._helpers_began[event.job] = bare.time
+                    self._helpers_began[event.job] = bare.time, event.cpus
                 case ledger.HelperLeft():
-                    self._held_for_no_shard += bare.time - self._helpers_began.pop(event.job, bare.time)
+                    began, cpus = self._helpers_began.pop(event.job, (0, 0))
+                    self._held_for_no_shard += cpus * (bare.time - began)
+                case ledger.Noticed() if event.elapsed and (event.job, event.element) in self._killed:
+                    cpus, visits = self._killed.pop((event.job, event.element))
+                    for visit in visits:
+                        visit.ended = visit.ended or min(bare.time, visits[0].started + event.elapsed)
+                    self._held_for_no_shard += _share_out(cpus * event.elapsed, visits)
                 case ledger.Reused() if self._brief:
                     ticket, finished = (
                         _brief_ticket(event.result.ticket),
@@ -164,9 +171,13 @@ class History:
                     for visit in visits.values():
                         visit.ended = visit.ended or record.time
         self._visits |= visits
-        if has_left:
+        told = next((each.cpus for each in records[:1] if isinstance(each, journal.Began)), 0)
+        cpus = allocation.cpu if allocation else told or self._placements[queue].cpu
+        if not has_left:
+            self._killed[job, element] = cpus, list(visits.values())
+        else:
             began = min(records[0].time, allocated.time - allocated.allocation.age if allocated else math.inf)
-            held = (allocation or self._placements[queue]).cpu * (records[-1].time - began)
+            held = cpus * (records[-1].time - began)
             self._held_for_no_shard += _share_out(held, list(visits.values()))
 
     def attempts(self) -> Iterator[PastAttempt]:

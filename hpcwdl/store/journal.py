@@ -32,6 +32,8 @@ class Record(Struct, omit_defaults=True):
 class Began(Record, tag="Began"):
     """The element's first record."""
 
+    cpus: int = 0  # as Slurm's variables have it
+
 
 class Allocated(Record, tag="Allocated"):
     """What the scheduler has granted it."""

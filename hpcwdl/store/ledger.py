@@ -83,6 +83,7 @@ class Submitting(JobEvent, tag="Submitting"):
     booted: int = 0  # as in Cluster; if that differs later, the controller may have lost the job
     slots: int = 1  # shards of its queue that one element runs at once
     avoids_nodes: bool = False
+    avoids_many: bool = False  # a quarter of its partition or more
     in_reserve: bool = False  # a helper job that comes by a timer, in case the pending one cannot start
 
 
@@ -114,6 +115,7 @@ class Noticed(JobEvent, tag="Noticed"):
     node: str = ""
     at_work: bool = False  # the element had started a shard
     started: int = -1  # how many of the array's elements did start, if that is known
+    elapsed: int = 0  # the seconds that the element ran, if that is known
 
 
 class Closed(JobEvent, tag="Closed"):
@@ -125,6 +127,8 @@ class Closed(JobEvent, tag="Closed"):
 
 class HelperStarted(JobEvent, tag="Woke"):
     """A helper job has begun its work."""
+
+    cpus: int = 1
 
 
 class HelperLeft(JobEvent, tag="Rested"):

@@ -39,6 +39,7 @@ class WaitingQueue(Struct, omit_defaults=True):
     end: int  # what follows is said of the shards before this position
     limit: int | None  # the seconds that a shard would have in a job of its own
     is_quick: bool = False  # going by the shards of the same calls that have finished
+    array: JobRef | None = None  # its newest, which a person may have cancelled since
 
 
 class WaitingWork(Struct, omit_defaults=True):

@@ -32,6 +32,7 @@ class OpenAttempt(Struct, array_like=True, gc=False):
     element: str = ""
     started: float = 0  # on its node's clock
     finished: journal.Finished | None = None
+    seen: float = 0  # on the run's clock, it had not started before this
     share: Allocation | None = None  # None is its element's whole allocation
     label: str = ""
 
@@ -84,7 +85,7 @@ class CallCounts(Struct):
     reused: int = 0
     retries: int = 0
     seconds: float = 0  # taken by those that succeeded, here or in the run that they came from
-    longest: float = 0  # of those that succeeded here
+    longest: float = 0  # of those that ran here
     quick_failures: int = 0
     paused: bool = False
     was_paused: bool = False  # a user who resubmits after that wants every shard to be tried
@@ -273,6 +274,7 @@ class RunState(Struct):
                     self.nodes.lost_elements.setdefault(event.node, {})[event.job] = now
                 if cause is ErrorType.CANCELLED and event.at_work:
                     self.cancels["element"] = now
+                    job.cancelled_at_work += 1
             case ledger.Closed():
                 job.enter(Phase.CLOSED, now)
                 if job.intent.queue is not None and job.id:
@@ -402,10 +404,12 @@ class RunState(Struct):
                     element.shards += 1
                     if attempt := queue.waiting.pop(record.position, None):
                         attempt.job, attempt.element, attempt.started = job.number, name, record.time
-                        attempt.share = record.share
+                        attempt.share, attempt.seen = record.share, self.clock
                         queue.started[record.position] = attempt
                 case journal.Finished() if queue := self._queue_in(record, job):
                     self._finish(queue, record, element.node)
+                    if not (record.failure or name in job.notices):
+                        job.cancels_outlived = job.cancelled_at_work
                 case journal.Allocated():
                     element.allocation = record.allocation
                 case journal.Idle():
@@ -433,7 +437,8 @@ class RunState(Struct):
                 call.longest = max(call.longest, seconds)
                 self.nodes.add_success(done.call, node, done.started)
         elif attempt := queue.started.get(record.position):
-            attempt.finished = record
+            attempt.finished, call = record, self.calls[attempt.call]
+            call.longest = max(call.longest, record.duration)
             self.unjudged.add((queue.number, record.position))
 
     def add_rings(self, offset: int) -> None:

@@ -58,6 +58,8 @@ class TrackedJob(Struct):
     elements: dict[str, ElementState] = {}
     notices: dict[str, Notice] = {}  # of its elements
     end: ledger.Noticed | None = None
+    cancelled_at_work: int = 0  # elements
+    cancels_outlived: int = 0  # of those, the ones after which a shard of this array still succeeded
     bytes_read: int = 0  # of its journals
     bytes_known: int = 0  # as many had been read when the last decision was taken
 

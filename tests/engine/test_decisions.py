@@ -37,6 +37,12 @@ class NoEvidence:
     def accounting(self, job):
         return []
 
+    def is_node_out(self, node):
+        return False
+
+    def was_cancelled_by_slurm(self, job, index):
+        return False
+
     def was_trimmed(self, job):
         return False
 
@@ -57,6 +63,7 @@ class Case:
         self.state.add_tickets(ledger.Queued(0, 0, shards), [ticket(index) for index in range(shards)])
         self.apply(*[ledger.Submitted(0, ARRAY.id)] * confirmed)
         self.job, self.queue = self.state.jobs[0], self.state.queues[0]
+        self.against_nodes = bad_nodes.NodeEvidence(self.state, lambda _: 9)
 
     def apply(self, *events, at=0):
         for event in events:
@@ -124,7 +131,7 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
     case.poll(ended(0, ErrorType.TIMEOUT))
     [verdict] = case.verdicts(0)
     assert (verdict.position, verdict.failure, verdict.alone) == (1, None, True)
-    assert retry.next_attempt(case.state, ticket(1), verdict, Site(), 2)[1] == Tries(serial=1)
+    assert retry.next_attempt(ticket(1), verdict, Site(), case.against_nodes)[1] == Tries(serial=1)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +149,7 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
 def test_each_cause_draws_on_its_own_budget(cause, tries, expected):
     case = Case()
     verdict = retry.Verdict(case.queue, 0, Failure(cause, ""))
-    following = retry.next_attempt(case.state, ticket(0, tries, max_retries=1), verdict, Site(), 2)
+    following = retry.next_attempt(ticket(0, tries, max_retries=1), verdict, Site(), case.against_nodes)
     assert (following and following[0].request) == expected
 
 
@@ -164,6 +171,28 @@ def test_a_pending_array_that_vanished_was_cancelled_unless_the_controller_resta
     case.pass_time(DELAY)
     assert reconcile.was_all_cancelled(case.state, case.answer(), 0) != restarted
     assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [2] * restarted
+
+
+@pytest.mark.parametrize("is_ending", [False, True])
+def test_an_element_cancelled_in_its_prolog_ends_nothing_while_others_go_on(is_ending):
+    case = Case(3, 3)
+    case.poll(ended(0, ErrorType.CANCELLED), JobState(ARRAY, "running", 1, node="c1", is_ending=is_ending))
+    assert reconcile.may_be_cancelled(case.state, case.job) == is_ending
+    case.pass_time(DELAY)
+    assert (case.queue.halted is not None) == is_ending
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_two_cancelled_elements_mean_their_array_only_if_it_did_no_work_in_between(together):
+    case = Case(9, 3)
+    for index in range(3):
+        case.report(index, journal.Started(1, index))
+    running = [JobState(ARRAY, "running", index, node="c1") for index in (1, 2)]
+    if not together:
+        case.poll(ended(0, ErrorType.CANCELLED), *running)
+    case.report(2, journal.Finished(2, 2), journal.Left(2))
+    case.poll(ended(0, ErrorType.CANCELLED), ended(1, ErrorType.CANCELLED), ended(2), at=900)
+    assert (case.queue.halted is not None) == together
 
 
 def test_an_array_that_would_never_start_halts_its_queue():
@@ -196,8 +225,8 @@ def test_a_quota_keeps_room_for_helper_jobs(quota, used, room):
 def test_a_node_is_avoided_for_a_while_after_two_arrays_lost_elements_there():
     case = Case()
     case.state.nodes.lost_elements = {"c1": {0: 5, 1: 10}, "c2": {0: 10}}
-    assert bad_nodes.nodes_to_avoid(case.state, case.queue, 20, 9, 2) == ("c1",)
-    assert bad_nodes.nodes_to_avoid(case.state, case.queue, 20 + timing.NODE_AVOIDED, 9, 2) == ()
+    assert case.against_nodes.nodes_to_avoid(case.queue, 20, 2) == ("c1",)
+    assert case.against_nodes.nodes_to_avoid(case.queue, 20 + timing.NODE_AVOIDED, 2) == ()
 
 
 def test_the_helper_job_waits_for_running_elements_and_else_for_a_timer():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 from support.trial import numbers
@@ -72,6 +73,28 @@ def test_a_memory_kill_on_a_whole_node_fails_only_its_own_shard(hpcwdl, slurm, t
     hpcwdl(*trial.write(2, command, runtime, site=site), "--wait", check=1)
     assert trial.causes() == {"w.t[1]": "OutOfMemory"}
     assert trial.errors()["tasks"]["w.t[1]"]["attempt"] == 0
+
+
+def test_a_few_shards_of_different_sizes_share_one_whole_node(hpcwdl, slurm, trial):
+    runtime = 'partition: "whole" cpu: 1 + i memory: "~{1 + 2 * i} GiB"'
+    waiting = hpcwdl.popen(*trial.write(4, "until_released; echo ~{i}", runtime), "--wait")
+    trial.await_starts(4)
+    trial.release()
+    assert waiting.wait(60) == 0
+    assert len({trial.element(i)[0] for i in range(4)}) == 1
+
+
+@pytest.mark.slow
+def test_time_in_suspension_does_not_count_against_a_shard(hpcwdl, slurm, trial):
+    waiting = hpcwdl.popen(
+        *trial.write(1, "until_released; sleep 1; echo 0", "time_minutes: 1", chained=True), "--wait"
+    )
+    trial.await_starts(1)
+    slurm.run("scontrol", "suspend", trial.element(0)[0])
+    time.sleep(95)
+    trial.release()
+    slurm.run("scontrol", "resume", trial.element(0)[0])
+    assert waiting.wait(60) == 0
 
 
 def test_computed_requests_share_few_arrays(hpcwdl, slurm, trial):

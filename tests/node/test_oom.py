@@ -39,7 +39,8 @@ def ending(code, peak):
     [
         ([(137, 200), (0, 50)], ["blamed", "succeeded"]),
         ([(1, 200), (2, 50)], ["blamed", "exited"]),
-        ([(137, 90), (0, 200)], ["again alone", "succeeded"]),  # the kernel chose the larger, not the guilty
+        ([(137, 90), (0, 140)], ["again alone", "succeeded"]),  # the kernel chose the larger, not the guilty
+        ([(0, 400), (0, 50)], ["blamed", "succeeded"]),
         ([(0, 50), (0, 50)], ["again alone", "again alone"]),  # either may have lost a part of a pipe
         ([(1, 50), (137, 200)], ["again alone", "blamed"]),
     ],
@@ -59,3 +60,11 @@ def test_a_shard_with_the_whole_allocation_is_blamed_even_after_exit_code_0():
     kills.look(["0"])
     kills.judge("0", result := ending(0, 0), None)
     assert (result.failure.error_type, result.is_suspect) == (ErrorType.OUT_OF_MEMORY, False)
+
+
+def test_a_hog_that_lost_two_processes_costs_its_small_neighbours_nothing():
+    kills = MemoryKills(SimpleNamespace(new_kills=lambda: 2))
+    kills.look("012")
+    for shard, result in enumerate(results := [ending(137, 900), ending(0, 20), ending(0, 300)]):
+        kills.judge(str(shard), result, 400)
+    assert [(bool(each.failure), each.is_suspect) for each in results] == [(1, 0), (0, 0), (1, 1)]

@@ -68,6 +68,8 @@ def test_a_gpu_is_not_kept_for_another_partitions_shard():
         (300, True, 55, 245, True),
         (300, True, 70, 230, False),
         (3600, True, 300, 3300, False),
+        (3600, True, 100, 3500, True),
+        (3600, False, 100, 3500, False),
         (3600, False, 700, DAY, False),  # the window has closed
         (300, False, 4000, DAY, True),  # for a short step it opens again after the first shard
     ],

@@ -96,3 +96,56 @@ def test_a_run_outlives_its_element_and_its_helper_job():
 
     simulation = play(Workflow(1, 1, lambda: Command(HOUR), time=2 * HOUR), before=before, wait=0)
     assert (simulation.errors, simulation.slurm.failing_prologs) == (None, 0)
+
+
+def test_a_rack_of_bad_nodes_fails_nothing_while_long_shards_run_on_the_others():
+    def spoil(simulation):
+        simulation.bad_nodes.update({f"node{number}": ErrorType.CONTAINER for number in range(6)})
+
+    workflow = Workflow(120, 1, lambda: Command(HOUR), time=2 * HOUR)
+    assert play(workflow, before=spoil, nodes=20, slots=2, wait=0).errors is None
+
+
+def test_the_last_retry_is_not_spent_on_the_node_of_the_others():
+    def spoil(simulation):
+        simulation.bad_nodes.update(node0=ErrorType.COMMAND_FAILED)
+
+    workflow = Workflow(2, 3, lambda: Command(MINUTE), time=HOUR, max_retries=2)
+    assert play(workflow, before=spoil, nodes=2, wait=0).errors is None
+
+
+def test_a_long_shard_that_needs_all_its_time_runs_once():
+    seconds = iter([5 * MINUTE, 24 * HOUR - MINUTE, 1])
+    simulation = play(Workflow(1, 2, lambda: Command(next(seconds)), time=24 * HOUR), wait=0)
+    assert (simulation.errors, len(simulation.executions)) == (None, 3)
+
+
+def test_a_slow_shard_does_not_keep_its_nodes_other_cpus_idle():
+    commands = (Command(10 * HOUR if i % 16 == 0 else 20 * MINUTE) for i in range(64))
+    workflow = Workflow(64, 1, commands.__next__, time=12 * HOUR)
+    assert play(workflow, node_cpus=16, nodes=9, slots=1, max_parallel=16, wait=0).world.now < 12 * HOUR
+
+
+def test_steps_that_become_ready_one_by_one_stay_on_their_whole_node():
+    commands = iter([*(Command(HOUR + MINUTE * i) for i in range(16)), *[Command(2 * HOUR)] * 16, Command(1)])
+    simulation = play(
+        Workflow(16, 2, commands.__next__, time=3 * HOUR), node_cpus=16, nodes=9, slots=1, wait=MINUTE
+    )
+    assert sum(bool(each.job.spec.elements) for each in simulation.slurm.started.values()) <= 2
+
+
+def test_no_element_runs_the_shards_of_an_array_that_a_person_has_cancelled():
+    def cancel(simulation):
+        [array] = [job for job in simulation.slurm.jobs.values() if job.spec.elements and job.pending]
+        simulation.slurm.cancel(array.ref)
+
+    commands = iter([Command(1), Command(5 * MINUTE), Command(1), Command(1), Command(1)])
+    workflow = Workflow(2, 2, commands.__next__, time=8 * MINUTE, cpus=(4, 1))
+
+    def before(simulation):
+        # With its other element gone, the small step has to be submitted.
+        simulation.site.node.linger = 0
+        simulation.world.after(HOUR + 2 * MINUTE, cancel, simulation)
+
+    simulation = play(workflow, before=before)
+    assert simulation.errors["tasks"]["step1[0]"]["errorType"] == "Cancelled"

@@ -61,12 +61,12 @@ def with_answers(world, processes, timeout):
 class Turn:
     """As node.turn.Turn, with the real engine."""
 
-    def __init__(self, simulation, run, stay):
+    def __init__(self, simulation, run, job, stay):
         self._world, self._status = simulation.world, []
 
         def main():
             self._world.sleep(0.3)
-            self._status.append(simulation.run_python(in_element.main, (run.path, str(stay))))
+            self._status.append(simulation.run_python(in_element.main, (run.path, str(job), str(stay))))
 
         self._process = spawn_child(self._world, "turn", main)
         self._process.dies_of_term = True

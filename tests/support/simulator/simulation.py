@@ -200,7 +200,7 @@ class Simulation:
             (element, "job_name", lambda: world.current.element.job.ref.name),
             (helper, "job_name", lambda: world.current.element.job.ref.name),
             (reporter, "node_client", lambda _: slurm),
-            (reporter, "Turn", lambda run, stay: children.Turn(self, run, stay)),
+            (reporter, "Turn", lambda *arguments: children.Turn(self, *arguments)),
             (in_element, "is_hurried", lambda: world.current.is_hurried),
             (in_element, "say", _ignore),
             (waiting_work, "resident_memory", lambda: 50 << 20),

@@ -173,6 +173,10 @@ class SimulatedSlurm:
         self._request("sinfo")
         return node in self._failed_nodes
 
+    def has_any(self, job):
+        self._request("squeue")
+        return bool((found := self._named(job)) and found.live and found.listed <= self._world.now)
+
     def has_news(self):
         return False
 
@@ -239,7 +243,15 @@ class SimulatedSlurm:
         for index, element in job.elements.items():
             if not element.ending:
                 seconds = int(self._world.now - element.began)
-                yield JobState(job.ref, "running", index, 1, element.node, running_for=seconds)
+                yield JobState(
+                    job.ref,
+                    "running",
+                    index,
+                    1,
+                    element.node,
+                    running_for=seconds,
+                    is_ending=bool(element.fate),
+                )
             elif now < element.forgotten and index not in job.pending:
                 yield JobState(job.ref, "ended", index, 1, element.node, ending=element.ending)
         if job.pending:
