@@ -16,7 +16,16 @@ def command(module: str, *arguments: str) -> list[str]:
     # The first entry is the calling script's folder or the current one.
     folders += [os.path.abspath(folder) for folder in sys.path[1:] if os.path.isdir(folder)]
     own = [folder for folder in dict.fromkeys(folders) if not _is_standard(folder)]
-    return [sys.executable, "-I", "-S", script, *own, "--", module, *arguments]
+    python, script, *own = map(_through_home, (sys.executable, script, *own))
+    return [python, "-I", "-S", script, *own, "--", module, *arguments]
+
+
+def _through_home(path: str) -> str:
+    """Where $HOME is a link, the nodes may know only the link's name."""
+    from hpcwdl.links import renamed  # as a script, this file cannot find the package yet
+
+    home = os.path.abspath(os.path.expanduser("~"))
+    return renamed(path, os.path.realpath(home), home)
 
 
 def _is_standard(folder: str) -> bool:

@@ -6,6 +6,36 @@ from typing import TypeVar
 
 MOST_LINKS = 40  # in one path, as on Linux
 Place = TypeVar("Place")
+_unchecked: set[str] = set()
+_kept_names: dict[str, str] = {}  # by the folder's real path
+
+
+def keep_name(folder: str) -> None:
+    """Have `real_path` and `resolve` call a folder by this name, even if there is a link in it.
+
+    A run's folder is named as the nodes know it, and its paths are compared as text on every machine.
+    """
+    _unchecked.add(folder)  # looking costs trips to a file server, and is often never needed
+
+
+def real_path(path: str) -> str:
+    """As os.path.realpath, but for the names that are kept."""
+    return _by_kept_name(os.path.realpath(path))
+
+
+def renamed(path: str, folder: str, name: str) -> str:
+    """`path`, with `folder` called `name` if it lies there."""
+    return name + path[len(folder) :] if path == folder or path.startswith(f"{folder}/") else path
+
+
+def _by_kept_name(path: str) -> str:
+    for folder in list(_unchecked):
+        if (real := os.path.realpath(folder)) != folder:
+            _kept_names[real] = folder
+        _unchecked.discard(folder)
+    for real, name in list(_kept_names.items()):
+        path = renamed(path, real, name)
+    return path
 
 
 def walk(
@@ -36,7 +66,7 @@ def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
     def step(folder: str, name: str) -> tuple[str, str | None]:
         if name == "..":
             return folder.rpartition("/")[0], None
-        entry = f"{folder}/{name}"
+        entry = _by_kept_name(f"{folder}/{name}")
         return entry, read_link(entry)
 
     return walk(path, "", "", step)

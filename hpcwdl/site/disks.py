@@ -27,9 +27,8 @@ class Disks:
 
         With `may_have_copies`, only temporary places count: each node may have its own /usr or /opt.
         """
-        real = os.path.realpath(path)
-        above = [*lineage(real), "/"]
-        root, kind = next((self._mounts[folder] for folder in above if folder in self._mounts), ("/", ""))
+        above = [*lineage(real := os.path.realpath(path)), "/"]
+        root, kind = self._mount_of(real)
         if kind not in _ON_ONE_MACHINE or not (self._shared | self._exports).isdisjoint(above):
             return None
         if not _TEMPORARY.isdisjoint(above):
@@ -38,6 +37,13 @@ class Disks:
         is_served = _device(real) in map(_device, self._exports) or os.path.exists("/etc/ganesha")
         is_volume = root != "/"  # which containers that stand for nodes may share
         return None if may_have_copies or is_served or is_volume else kind
+
+    def is_local(self, real: str) -> bool:
+        """Whether or not this machine serves it to others."""
+        return self._mount_of(real)[1] in _ON_ONE_MACHINE
+
+    def _mount_of(self, real: str) -> tuple[str, str]:
+        return next((self._mounts[top] for top in (*lineage(real), "/") if top in self._mounts), ("/", ""))
 
     @cached_property
     def _mounts(self) -> dict[str, tuple[str, str]]:

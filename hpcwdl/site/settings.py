@@ -80,6 +80,7 @@ class Node(Table):
     pack_window: Seconds = 600
     linger: Seconds = 2
     shared: list[LocalPath] = []  # folders that the nodes have, though they look like this machine's own
+    keep_home_link: bool | None = None  # None keeps it if it leads to a disk of the submitting machine
 
 
 class Retries(Table):
