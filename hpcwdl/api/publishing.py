@@ -4,6 +4,7 @@ import os
 
 from hpcwdl.api.documents import PathLike
 from hpcwdl.errors import BadInput
+from hpcwdl.links import real_path
 from hpcwdl.paths import is_within
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.transfer.urls import is_url
@@ -17,7 +18,7 @@ def publishing_folder(given: PathLike | None, run: RunFolder, *, overwrite: bool
     # pathlib has made s3:/ of s3://.
     if not os.fspath(given) or is_url(os.fspath(given).replace(":/", "://", 1)):
         raise BadInput("--publish takes a folder that the nodes can write to, not a URL or an empty name")
-    folder = os.path.realpath(os.path.expanduser(given))
+    folder = real_path(os.path.expanduser(given))
     if is_within(folder, run.path):
         raise BadInput(f"--publish: {given} lies in the run's folder; choose a place outside it")
     return folder

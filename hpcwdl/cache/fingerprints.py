@@ -16,6 +16,7 @@ from hpcwdl.cache.identity import Identities
 from hpcwdl.cache.mentions import paths_in_value
 from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Describer, Description, Given
+from hpcwdl.links import real_path
 from hpcwdl.model import Image, Json, Request, Shard
 from hpcwdl.store import values
 from hpcwdl.store.companions import Companions, is_index_of
@@ -166,7 +167,7 @@ class Fingerprinter:
         for place, found in sorted(result.output_stamps.items(), key=lambda item: item[1].size):
             if found.whole or place.startswith("/") or is_url(place):
                 continue
-            real = os.path.realpath(f"{folder.path}/{place}")
+            real = real_path(f"{folder.path}/{place}")
             if not real.startswith(f"{folder.path}/"):  # a link to an input, which the fingerprint covers
                 result.output_stamps[place] = replace(found, whole=self._digest(real))
             elif (readable := readable - found.size) >= 0:
@@ -219,9 +220,9 @@ class Fingerprinter:
     def _state(self, path: str, shard: Shard, description: Description) -> str | None:
         downloads, staged = self.run.downloads, self.identities.staging_folder_of(path)
         if self.identities.is_own(path):
-            path = os.path.realpath(path)
+            path = real_path(path)
         if staged and not self.identities.is_own(path):  # in a dry run, it is a link to an earlier run's
-            downloads = os.path.dirname(os.path.realpath(staged))
+            downloads = os.path.dirname(real_path(staged))
         if self.identities.is_own(path) or _is_within(path, downloads):
             # Its time says only when this run got it.
             if version := version_of_copy(path, downloads):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from hpcwdl.json_values import texts_in
-from hpcwdl.links import link_text, resolve
+from hpcwdl.links import link_text, real_path, resolve
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import SHARD_NAME, RunFolder
 from hpcwdl.store.info import RunInfo
@@ -70,7 +70,7 @@ class Identities:
     def real(self, path: str) -> str:
         """As `realpath`, but a link to the run's former place leads to its present one."""
         if not self.is_moved:
-            return os.path.realpath(path)
+            return real_path(path)
         return resolve(path, lambda entry: (text := link_text(entry)) and self.here(text))
 
     def neutral(self, text: str) -> str:

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from hpcwdl.cache import mentions
 from hpcwdl.cache.fingerprints import Fingerprinter
 from hpcwdl.description import Description, Given
+from hpcwdl.links import real_path
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.stamps import entries
@@ -60,7 +61,7 @@ class ReusedFiles:
 
     def _protect_files(self, paths: Iterable[str]) -> None:
         """A copy takes a link's place. A file too large for that is made read-only, in both runs."""
-        for path in map(os.path.realpath, paths):
+        for path in map(real_path, paths):
             folder = self._identities.shard_of(path)
             if not (folder and self._is_reused(folder) and os.path.isfile(path)):
                 continue

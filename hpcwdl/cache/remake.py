@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from hpcwdl.cache import mentions
 from hpcwdl.cache.fingerprints import Fingerprinter
 from hpcwdl.cache.side_files import companions_by_output
+from hpcwdl.links import real_path
 from hpcwdl.model import Shard
 from hpcwdl.store import ledger
 from hpcwdl.store.companions import data_names
@@ -57,10 +58,10 @@ class Needs:
         elif self._identities.shard_of(path):
             for file in [member for _, member, _ in entries(path, None)] or [path]:
                 for listed in mentions.listed_in(self._identities, file):
-                    for each in {listed, os.path.realpath(listed)}:
+                    for each in {listed, real_path(listed)}:
                         yield from self._missing(each)
         if not missing and os.path.islink(path):  # an output that passes on another shard's
-            yield from self._missing(os.path.realpath(path))
+            yield from self._missing(real_path(path))
         yield from self._indexes_of(path)
 
     def _missing(self, path: str) -> list[str]:
@@ -154,9 +155,9 @@ def _put_back(source: str, target: str) -> None:
     os.makedirs(os.path.dirname(target), exist_ok=True)
     draft = f"{os.path.dirname(target)}/.draft-{unique_name()}"
     if os.path.isdir(source):
-        os.symlink(os.path.realpath(source), draft)
+        os.symlink(real_path(source), draft)
     else:
-        real = os.path.realpath(source)
+        real = real_path(source)
         try:
             (os.link if real == source else os.symlink)(real, draft)
         except OSError:

@@ -8,6 +8,7 @@ from itertools import islice
 
 from hpcwdl.cache import mentions
 from hpcwdl.cache.identity import Identities
+from hpcwdl.links import real_path
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.folder import SHARD_NAME, ShardFolder
 from hpcwdl.store.journal import Finished
@@ -60,7 +61,7 @@ def find_side_files(
         return found
     named = list(mentions.paths_in_value(identities, finished.outputs))
     if undeclared:
-        among, own = Companions.among(undeclared), f"{os.path.realpath(folder.work)}/"
+        among, own = Companions.among(undeclared), f"{real_path(folder.work)}/"
         for place in declared:
             names = _with_link_target(folder, place)
             beside = undeclared_companions(among, place, declared)
@@ -71,7 +72,7 @@ def find_side_files(
             found += [
                 other
                 for other in beside
-                if not undeclared.get(other) or os.path.realpath(f"{folder.path}/{other}").startswith(own)
+                if not undeclared.get(other) or real_path(f"{folder.path}/{other}").startswith(own)
             ]
             named += _listed_by(identities, f"{folder.path}/{place}")
     inside = (path for path in map(os.path.normpath, named) if f"{path}/".startswith(f"{folder.work}/"))
@@ -99,7 +100,7 @@ def _is_index(place: str, declared: Container[str]) -> bool:
 
 def _with_link_target(folder: ShardFolder, place: str) -> list[str]:
     path = f"{folder.path}/{place}"
-    if os.path.islink(path) and (real := os.path.realpath(path)).startswith(f"{folder.work}/"):
+    if os.path.islink(path) and (real := real_path(path)).startswith(f"{folder.work}/"):
         return [place, real.removeprefix(f"{folder.path}/")]
     return [place]
 

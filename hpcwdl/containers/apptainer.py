@@ -31,6 +31,7 @@ from hpcwdl.containers.sif import recorded_config
 from hpcwdl.containers.tracing import Listings
 from hpcwdl.containers.view import View
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.links import real_path
 from hpcwdl.model import Image, NodeSettings
 from hpcwdl.paths import lineage
 from hpcwdl.store.files import read_bytes
@@ -406,6 +407,6 @@ def _stdin_inside(command: Command, call: str) -> tuple[str, Command]:
     if path is None or path == os.devnull:
         return os.devnull, command
     os.stat(path)
-    if call in lineage(path) and os.path.realpath(path) == path:
+    if call in lineage(path) and real_path(path) == path:
         return CALL + path[len(call) :], command
     return _STDIN, replace(command, mounts=[*command.mounts, Mount(path, _STDIN)])

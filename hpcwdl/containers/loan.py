@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hpcwdl.attempt import Mount
+from hpcwdl.links import real_path
 from hpcwdl.store.files import unique_name
 
 MOST_ENTRIES_MOVED = 64  # past this, starting a container is cheaper
@@ -48,7 +49,7 @@ def can_lend(mounts: Sequence[Mount], shard_folder: str) -> bool:
         mount.source.startswith(f"{shard_folder}/")
         and not mount.as_link
         and os.path.isdir(mount.source)
-        and os.path.realpath(mount.source) == mount.source
+        and real_path(mount.source) == mount.source
         for mount in mounts
         if mount.writable
     )

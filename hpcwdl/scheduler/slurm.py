@@ -81,7 +81,7 @@ class Slurm(Commands):
         found = (
             JobRef(job, name)
             for job, path, name in rows
-            if f"{os.path.realpath(path)}/".startswith(f"{folder}/")
+            if f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder)}/")
         )
         return list(dict.fromkeys(found))
 

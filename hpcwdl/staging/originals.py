@@ -39,7 +39,9 @@ class Originals:
         room = MOST_MEMBERS
         for path in paths:
             # A folder that holds the run changes all the time.
-            if self._note(path) and not f"{run_path}/".startswith(os.path.realpath(path).rstrip("/") + "/"):
+            if self._note(path) and not f"{os.path.realpath(run_path)}/".startswith(
+                os.path.realpath(path).rstrip("/") + "/"
+            ):
                 self._surveys.append(found := survey(path, max(room, 0)))
                 self._members |= {member: found.states[member] for member in found.largest}
                 room -= len(found.states)

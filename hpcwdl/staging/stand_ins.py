@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Literal
 
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.links import real_path
 from hpcwdl.staging.effects import Effect
 from hpcwdl.store.files import read_bytes, unique_name
 
@@ -87,7 +88,7 @@ class StandIns:
                 if (
                     stat.S_ISREG(state[0])
                     and self.is_untouched(path)
-                    and os.path.realpath(path).startswith(f"{self._folder}/")
+                    and real_path(path).startswith(f"{self._folder}/")
                 ):
                     os.symlink(self.originals[path], draft := f"{os.path.dirname(path)}/.{unique_name()}")
                     os.replace(draft, path)
@@ -138,7 +139,7 @@ class StandIns:
             if way == "link":
                 os.symlink(original, path)
             else:
-                os.link(os.path.realpath(original), path)
+                os.link(real_path(original), path)
             self.exposed[path] = original
         self.originals[path], self._states[path] = original, _state(os.lstat(path))
 

@@ -3,8 +3,9 @@
 import os
 from contextlib import suppress
 
-from hpcwdl.errors import BadInput, did_you_mean
+from hpcwdl.errors import BadInput, HpcwdlError, did_you_mean
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.info import read_info
 
 _IDS_NAMED = 3
 
@@ -63,6 +64,9 @@ def find_run(text: str) -> RunFolder:
     """The run with this folder or id, or the only one whose id starts so or ends with this part."""
     run = RunFolder(os.path.realpath(os.path.expanduser(text)))
     if text and os.path.exists(run.info):
+        with suppress(HpcwdlError, OSError):  # whoever reads it next says what is wrong
+            if not (info := read_info(run)).displacement(run):
+                return RunFolder(info.folder)
         return run
     if os.path.isdir(run.path) and not os.access(run.path, os.X_OK):
         raise BadInput(f"you may not read {text}; its owner can allow that with chmod or setfacl")

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from hpcwdl.attempt import UNWRITTEN, Attempt, Mount
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.links import real_path
 from hpcwdl.paths import ancestors, has_wildcard, is_within
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.originals import Originals
@@ -334,7 +335,7 @@ class Stage:
         for path, modified in self._copies.items():
             with suppress(OSError):
                 needed = any(is_within(path, output) for output in keep)
-                if not needed and os.path.realpath(path) == path and os.stat(path).st_mtime_ns == modified:
+                if not needed and real_path(path) == path and os.stat(path).st_mtime_ns == modified:
                     os.unlink(path)
 
     def rewrite(self, text: str) -> str:

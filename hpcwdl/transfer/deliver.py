@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from hpcwdl.links import real_path
 from hpcwdl.store.files import unique_name
 from hpcwdl.transfer import urls
 from hpcwdl.transfer.trees import walk
@@ -94,7 +95,7 @@ def _place(source: str, target: str, spent: bool) -> None:
 def _link(source: str, draft: str) -> bool:
     """Try a hard link, unless the file is also someone else's or a copy would get another group."""
     file, folder = os.stat(source), os.stat(os.path.dirname(draft))
-    shared = file.st_nlink > 1 or os.path.realpath(source) != os.path.abspath(source)
+    shared = file.st_nlink > 1 or real_path(source) != os.path.abspath(source)
     if shared or (folder.st_mode & stat.S_ISGID and folder.st_gid != file.st_gid):
         return False
     try:

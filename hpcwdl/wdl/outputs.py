@@ -8,6 +8,7 @@ from stat import S_ISREG
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.containers.scratch import remove
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.links import real_path
 from hpcwdl.staging.command_paths import CommandPaths, Found
 from hpcwdl.store.files import read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
@@ -155,7 +156,7 @@ class OutputPlace(WorkPlace):
 
     def _settle_links(self, top: str) -> None:
         """Make every link in a folder of the shard's own lead to something that lasts."""
-        pending = [os.path.realpath(top)]
+        pending = [real_path(top)]
         while pending:
             folder = pending.pop()
             if folder in self._settled or not folder.startswith(f"{self.folder.path}/"):
@@ -165,12 +166,12 @@ class OutputPlace(WorkPlace):
                 if entry.is_symlink():
                     self._settle_link(entry.path)
                 if entry.is_dir():
-                    pending.append(os.path.realpath(entry.path))
+                    pending.append(real_path(entry.path))
 
     def _settle_link(self, link: str) -> None:
         path = self._paths.as_seen(link)
         found = self._paths.find(path)
-        if found.is_direct and os.path.realpath(link) == found.real and os.path.exists(link):
+        if found.is_direct and real_path(link) == found.real and os.path.exists(link):
             return
         if (found.real and not os.path.exists(found.real)) or not self._put(path, found, link):
             cause = f"{link} is a link to {os.readlink(link)}, which does not exist"
