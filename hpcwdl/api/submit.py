@@ -5,6 +5,7 @@ import shutil
 import time as clock
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -27,9 +28,10 @@ from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
-from hpcwdl.readers.paths import not_utf8, sampling_paths
+from hpcwdl.readers.paths import for_nodes, not_utf8
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.scheduler.protocol import Unreachable
+from hpcwdl.site.home import name_on_nodes
 from hpcwdl.site.loading import Overrides, load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
@@ -120,6 +122,7 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
     _require_text([os.getcwd(), str(path), *(str(each.absolute()) for each in _paths(file))])
+    path = Path(name_on_nodes(str(path), _load_site(options)))
     made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
     run = RunFolder(str(path))
     try:
@@ -172,10 +175,7 @@ def _remove(run: RunFolder, made: list[Path]) -> None:
             folder.rmdir()
 
 
-def _prepare(
-    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool, attended: bool
-) -> tuple[Context, Prepared]:
-    notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
+def _load_site(options: Options) -> Site:
     overrides = Overrides(
         executor=options.get("executor"),
         partition=options.get("partition"),
@@ -185,7 +185,14 @@ def _prepare(
         clusters=options.get("clusters"),
         time=read_time(options.get("time")),
     )
-    site, max_parallel = load_site(site_file, overrides), options.get("max_parallel")
+    return load_site(optional_path(options.get("site")), overrides)
+
+
+def _prepare(
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool, attended: bool
+) -> tuple[Context, Prepared]:
+    notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
+    site, max_parallel = _load_site(options), options.get("max_parallel")
     if max_parallel is not None and max_parallel < 1:
         raise BadInput("--max-parallel: must be at least 1")
     reuse = _runs_to_reuse(options.get("reuse"))
@@ -207,7 +214,7 @@ def _prepare(
             containers=options.get("containers", True),
         )
     )
-    with sampling_paths() as paths:
+    with for_nodes(partial(name_on_nodes, site=site)) as paths:
         prepared = front_end(kind).prepare(submission, run, site, notify)
     for notice in unmatched_tables(site, prepared.calls):
         notify(notice)
@@ -230,7 +237,7 @@ def _prepare(
         max_parallel=max_parallel,
         reuse=reuse,
         site_file=str(site_file.absolute()) if site_file else None,
-        publish=publish,
+        publish=publish and name_on_nodes(publish, site),
         overwrite=overwrite,
     )
     os.mkdir(run.ledger)

@@ -1,24 +1,25 @@
 """Paths that users write in inputs files and tables."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
-_sample: ContextVar[dict[str, str] | None] = ContextVar("sample", default=None)
+_for_nodes: ContextVar[tuple[Callable[[str], str], dict[str, str]] | None] = ContextVar("nodes", default=None)
 
 
 @contextmanager
-def sampling_paths() -> Iterator[dict[str, str]]:
-    """Gathers, by folder, one of the paths that are resolved meanwhile."""
-    token = _sample.set(sample := dict[str, str]())
+def for_nodes(rename: Callable[[str], str]) -> Iterator[dict[str, str]]:
+    """Meanwhile, paths get the names that the nodes know. Gathers, by folder, one of the resolved paths."""
+    sample: dict[str, str] = {}
+    token = _for_nodes.set((rename, sample))
     try:
         yield sample
     finally:
-        _sample.reset(token)
+        _for_nodes.reset(token)
 
 
 class PathResolver:
@@ -47,7 +48,9 @@ class PathResolver:
             raise ValueError(f"{text!r} could be {found[0]} or {found[1]}; write the whole path")
         if not found[0].isascii() and found[0].encode(errors="replace").decode() != found[0]:
             raise ValueError(not_utf8(found[0]))
-        if (sample := _sample.get()) is not None:
+        if active := _for_nodes.get():
+            rename, sample = active
+            found[0] = rename(found[0])
             sample.setdefault(os.path.dirname(found[0]), found[0])
         return found[0]
 
