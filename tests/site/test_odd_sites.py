@@ -10,7 +10,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from support.cluster import USER, SlurmCluster, until
+from support.cluster import NODES, USER, SlurmCluster, until
 from support.needs import require
 
 WORKFLOW = """version 1.1
@@ -53,7 +53,7 @@ class Runs:
 
     def result(self):
         outputs, error = self.folder / "outputs.json", self.folder / "error.json"
-        until(lambda: outputs.exists() or error.exists(), "the run to end", 180)
+        until(lambda: outputs.exists() or error.exists(), "the run to end", 120)
         assert not error.exists(), error.read_text()
         return json.loads(outputs.read_text())["w.said"].split()
 
@@ -324,3 +324,49 @@ def test_hard_links_only_within_a_folder(plain, tmp_path):
     plain.hpcwdl.env["LD_PRELOAD"] = str(tmp_path / "links.so")
     first = plain.said("file=w.wdl")
     assert plain.said("file=w.wdl", "--reuse", plain.folder) == first
+
+
+def nodes_without(folder, instead=""):
+    """A cluster whose nodes find `folder` empty, once they have run the shell text `instead`."""
+    if os.getuid():
+        pytest.skip("only root can give the nodes mounts of their own")
+    script = f'{instead or ":"} && mount -t tmpfs none {folder} && exec "$@"'
+    command = [
+        require("unshare", "it gives the nodes mounts of their own"),
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "-",
+    ]
+    return SlurmCluster(wrap=dict.fromkeys(NODES, command))
+
+
+@slow
+def test_a_home_that_is_a_link_only_here(hpcwdl, tmp_path):
+    home, disk = tmp_path / "home", tmp_path / "disk"
+    (disk / "ann").mkdir(parents=True)
+    home.mkdir()
+    (home / "ann").symlink_to(disk / "ann")
+    hpcwdl.cwd, hpcwdl.env["HOME"] = disk / "ann", str(home / "ann")
+    mounted = f"mount -t tmpfs none {home} && mkdir {home}/ann && mount --bind {disk}/ann {home}/ann"
+    with nodes_without(disk, mounted) as cluster:
+        runs = Runs(hpcwdl, cluster)
+        first = runs.said("file=w.wdl")
+        assert runs.said("file=w.wdl", "--reuse", runs.folder) == first
+        assert "reused" in hpcwdl("status", "run2").stdout
+        assert "nothing to run again" in hpcwdl("resubmit", "run2").stderr
+
+
+@slow
+def test_what_the_nodes_lack_is_named_as_the_cause(hpcwdl, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (disk / "reads").mkdir()
+    (disk / "reads/a.fq").touch()
+    with nodes_without(disk) as cluster:
+        runs = Runs(hpcwdl, cluster)
+        said = runs.submit(f"file={disk}/reads/a.fq", "--wait", check=1).stdout
+        assert f"has no {disk}/reads: unless it was removed, it is on a disk that only" in said
+        said = hpcwdl("submit", "w.wdl", "--dir", disk / "run", "--wait", check=1, timeout=400)
+        assert "run's folder" in said.stdout
+        print(said.stderr)
