@@ -36,6 +36,7 @@ class OutputPlace(WorkPlace):
         self._original = original
         self._paths = CommandPaths(attempt)
         self._settled: set[str] = set()  # folders whose links have been seen to
+        self._relinked: set[str] = set()  # now lead to the host's paths, which a container may not have had
 
     def stream(self, name: str) -> str:
         return self.folder.stdout if name == "stdout" else self.folder.stderr
@@ -99,7 +100,7 @@ class OutputPlace(WorkPlace):
 
     def _on_host(self, path: str, files_only: bool = False) -> str:
         """A path at which the host has what the command had at `path`. Empty if there is nothing."""
-        if os.path.dirname(path) == self.folder.work and not os.path.islink(path):
+        if path in self._relinked or (os.path.dirname(path) == self.folder.work and not os.path.islink(path)):
             return path if os.path.exists(path) else ""
         found = self._paths.find(path)
         if found.real and not os.path.exists(found.real):
@@ -140,6 +141,7 @@ class OutputPlace(WorkPlace):
         draft = f"{self.folder.work}/.draft-{unique_name()}"
         if found.real and not found.is_temporary:
             os.symlink(found.real, draft)
+            self._relinked.add(place)
         elif os.path.isfile(found.real):
             shutil.copy2(found.real, draft)
         elif self._attempt.images:
@@ -169,6 +171,8 @@ class OutputPlace(WorkPlace):
                     pending.append(real_path(entry.path))
 
     def _settle_link(self, link: str) -> None:
+        if link in self._relinked:
+            return
         path = self._paths.as_seen(link)
         found = self._paths.find(path)
         if found.is_direct and real_path(link) == found.real and os.path.exists(link):

@@ -34,6 +34,14 @@ def test_a_containers_paths_are_its_own(contained, stale):
     assert Path(got["made"], "a").read_text() == "mine\n"
 
 
+def test_an_input_behind_a_linked_folder_may_be_moved_and_globbed(contained, tmp_path):
+    original = contained.put("a.fa")
+    (tmp_path / "linked").symlink_to(contained.data)
+    text = contained.task("t", "mv ~{f} moved.fa", outputs='Array[File] moved = glob("*.fa")')
+    [moved] = contained.submit(text, f"f={tmp_path}/linked/a.fa")["moved"]
+    assert Path(moved).read_text() == original.read_text()
+
+
 def test_what_only_the_node_has_is_no_output(contained, stale):
     for output in (f'File o = "{stale}"', 'String o = read_string("link")', 'Directory o = "out"'):
         text = contained.task("t", f"mkdir out; ln -s {stale} link; ln -s {stale} out/", "", output)
