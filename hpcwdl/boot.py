@@ -11,13 +11,17 @@ import sys
 
 def command(module: str, *arguments: str) -> list[str]:
     """The command line that calls `main` of one of our modules."""
-    script = os.path.abspath(__file__)
-    folders = [os.path.dirname(os.path.dirname(script))]
+    folders = [os.path.dirname(os.path.dirname(os.path.abspath(__file__)))]
     # The first entry is the calling script's folder or the current one.
     folders += [os.path.abspath(folder) for folder in sys.path[1:] if os.path.isdir(folder)]
     own = [folder for folder in dict.fromkeys(folders) if not _is_standard(folder)]
-    python, script, *own = map(_through_home, (sys.executable, script, *own))
-    return [python, "-I", "-S", script, *own, "--", module, *arguments]
+    python, script = installation()
+    return [python, "-I", "-S", script, *map(_through_home, own), "--", module, *arguments]
+
+
+def installation() -> tuple[str, str]:
+    """Python and this file, as the nodes know them."""
+    return _through_home(sys.executable), _through_home(os.path.abspath(__file__))
 
 
 def _through_home(path: str) -> str:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hpcwdl import boot
 from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Scheduler, Unreachable
 from hpcwdl.site.settings import Site
 from hpcwdl.units import MIB
@@ -72,6 +73,6 @@ class Trials:
             if self._templates:  # they may add an option that the site insists on
                 name = "helper.sbatch.j2" if helper else "array.sbatch.j2"
                 values = {"directives": directives, "command": ["true"], "job": job, "placement": placement}
-                script = render(name, self._templates, **values)
+                script = render(name, self._templates, installation=boot.installation(), **values)
             Path(job.script).write_bytes(os.fsencode(script))
             return self._scheduler.test(job)

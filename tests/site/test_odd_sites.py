@@ -368,5 +368,4 @@ def test_what_the_nodes_lack_is_named_as_the_cause(hpcwdl, tmp_path):
         said = runs.submit(f"file={disk}/reads/a.fq", "--wait", check=1).stdout
         assert f"has no {disk}/reads: unless it was removed, it is on a disk that only" in said
         said = hpcwdl("submit", "w.wdl", "--dir", disk / "run", "--wait", check=1, timeout=400)
-        assert "run's folder" in said.stdout
-        print(said.stderr)
+        assert "on a disk that the node does not have" in said.stdout

@@ -1,6 +1,7 @@
 """From Slurm's records to a placement: limits, rights, odd partitions, and when sbatch is asked."""
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from hpcwdl.errors import ShardError
 from hpcwdl.model import Request
 from hpcwdl.scheduler.bounds import QOS_FIELDS, read_bounds
-from hpcwdl.scheduler.protocol import Full, Refused
+from hpcwdl.scheduler.protocol import Full, Placement, Refused
 from hpcwdl.scheduler.rights import read_rights
 from hpcwdl.scheduler.sbatch import Submitter
 from hpcwdl.scheduler.survey import User, survey
@@ -258,6 +259,19 @@ def test_an_ordinary_submission_costs_one_trial_even_under_a_full_quota(settled)
     for answer in ("short", Full("AssocMaxSubmitJobLimit")):
         helper, trials = settled(lambda _, answer=answer: answer)
         assert (helper.partition, trials) == ("short", 1)
+
+
+def test_a_trial_has_what_the_site_s_template_adds(load, write):
+    added = (
+        '{% extends "hpcwdl/NAME" %}{% block directives %}{{ super() }}#SBATCH --comment=x\n{% endblock %}'
+    )
+    for name in ("array.sbatch.j2", "helper.sbatch.j2"):
+        folder = write(added.replace("NAME", name), f"templates/{name}").parent
+    sbatch = Sbatch()
+    sbatch.test = lambda job: "short" if "--comment=x" in Path(job.script).read_text() else ""
+    trials = Trials(load(f'templates = "{folder}"'), sbatch)
+    found = [trials.judge(Placement("short", 1, GIB), helper=helper) for helper in (False, True)]
+    assert [verdict.partition for verdict in found] == ["short", "short"]
 
 
 def test_the_next_way_is_tried_when_sbatch_refuses_a_helper_job(settled):
