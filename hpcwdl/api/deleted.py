@@ -3,7 +3,9 @@
 import os
 
 from hpcwdl.engine.control import cancel_jobs
-from hpcwdl.scheduler.connect import connect, has_slurm
+from hpcwdl.scheduler.connect import has_slurm
+from hpcwdl.site.admission import connect_slurm
+from hpcwdl.site.loading import load_site
 from hpcwdl.store import registry
 from hpcwdl.store.folder import RunFolder
 
@@ -15,5 +17,5 @@ def cancel_deleted(folder_or_id: str) -> str | None:
     )
     if os.path.exists(run.info) or not has_slurm(os.environ):
         return None
-    count = cancel_jobs(connect("slurm", "commands", os.environ, ""), run)
+    count = cancel_jobs(connect_slurm(load_site()), run)
     return f"the folder {run.path} is gone, and its jobs are now cancelled" if count else None

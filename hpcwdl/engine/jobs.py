@@ -4,7 +4,6 @@ import math
 import os
 import shlex
 import shutil
-import sys
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -237,7 +236,7 @@ class Jobs:
             context.site.templates,
             directives=context.scheduler.directives(job),
             command=boot.command(module, context.run.path, context.info.token, str(intent.job)),
-            installation=(sys.executable, boot.__file__),
+            installation=boot.installation(),
             job=job,
             placement=job.placement,
         )

@@ -37,7 +37,10 @@ def state_ending(state: str, code: int, signal: int) -> Ending:
     if state != "FAILED":
         return Ending(FINAL_STATES[state.split()[0]], state)
     if signal == _CANNOT_OPEN_LOG:
-        return Ending(ErrorType.LOST, "FAILED to open its log; is the run's folder writable on that node?")
+        return Ending(
+            ErrorType.LOST,
+            "FAILED to open its log: the run's folder is on a disk that the node does not have or cannot write",
+        )
     return Ending(ErrorType.LOST, f"FAILED on signal {signal}" if signal else f"FAILED with exit code {code}")
 
 
