@@ -19,6 +19,7 @@ from hpcwdl.api.publishing import begin_publishing
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
+from hpcwdl.engine.fetching_here import fetching_here
 from hpcwdl.engine.helper_job import wake_helper
 from hpcwdl.engine.policies import Wait, Watch
 from hpcwdl.errors import BadInput, HpcwdlError
@@ -215,7 +216,7 @@ class Run:
         begin_publishing(self.folder, self.info.publish)
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
-        with self.interruptible(notify):
+        with self.interruptible(notify), fetching_here(context, (), watch):
             accept = partial(record_resubmission, self.folder, self.info)
             return control.resubmit(context, change, accept, wait=wait, watch=watch)
 
