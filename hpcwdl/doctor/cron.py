@@ -15,7 +15,8 @@ def cron_line() -> str:
     values = {name: os.environ.get(name, "") for name in _STARTS_PYTHON}
     values["LD_LIBRARY_PATH"] = _folders_in_use(values["LD_LIBRARY_PATH"])
     settings = [f"{name}={shlex.quote(value)}" for name, value in values.items() if value]
-    command = " ".join([*settings, shlex.quote(sys.executable), "-m hpcwdl resubmit --all"])
+    # From the home folder, Python could take a folder named hpcwdl for the package.
+    command = " ".join(["cd / &&", *settings, shlex.quote(sys.executable), "-m hpcwdl resubmit --all"])
     if "\n" in command or len(command) > _LONGEST_COMMAND:
         raise BadInput(
             f"this does not fit on a line of cron; put it in a script, and let cron run that:\n{command}"

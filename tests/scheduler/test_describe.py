@@ -21,11 +21,11 @@ PartitionName=mixed Nodes=c1,c2,g1 Hidden=YES MaxCPUsPerNode=12 MaxMemPerNode=90
 def test_partitions_and_limits(slurm_jobs):
     cluster = slurm_jobs.scheduler.describe()
     assert cluster.partitions == (
-        Partition("short", (PLAIN,), default=True, max_time=1800),
-        Partition("scavenge", (PLAIN,), preemptible=True),
-        Partition("smt", (THREADED,), max_time=2 * 86400),
-        Partition("whole", (THREADED,), max_time=2 * 86400, exclusive=True),
-        Partition("gpu", (NodeShape(8, 64000 * MIB, (("a100", 4),)),), max_time=86400),
+        Partition("short", (PLAIN,), default=True, max_time=1800, nodes=2),
+        Partition("scavenge", (PLAIN,), preemptible=True, nodes=2),
+        Partition("smt", (THREADED,), max_time=2 * 86400, nodes=1),
+        Partition("whole", (THREADED,), max_time=2 * 86400, exclusive=True, nodes=1),
+        Partition("gpu", (NodeShape(8, 64000 * MIB, (("a100", 4),)),), max_time=86400, nodes=1),
     )
     limits = (cluster.max_array_size, cluster.max_job_count, cluster.max_submit_jobs)
     assert (cluster.name, *limits) == ("lab", 1001, 10000, None)
