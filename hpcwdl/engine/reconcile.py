@@ -155,7 +155,7 @@ def _is_over(job: TrackedJob, answer: Answer) -> bool:
 
 def _find_ending(job: TrackedJob, index: int, row: JobState | None, evidence: Evidence) -> Ending:
     """The scheduler's state, its log and its accounting each know some endings that the others do not."""
-    text = (evidence.log_of(job, index) or "").strip()
+    text = ((logged := evidence.log_of(job, index)) or "").strip()
     ending = row.ending if row else None
     if _cause(ending) in (None, ErrorType.LOST):
         ending = evidence.ending_in(text) or ending
@@ -163,6 +163,10 @@ def _find_ending(job: TrackedJob, index: int, row: JobState | None, evidence: Ev
         ending = next((each.ending for each in evidence.accounting(job) if each.index == index), None)
     if ending and ending.cause is ErrorType.LOST and text:
         return Ending(ending.cause, f"{ending.detail}; its log ends: {text.splitlines()[-1]}")
+    # From 23.02, Slurm makes the log's folder on a node that lacks it.
+    if ending and ending.cause is ErrorType.LOST and logged is None and "exit code" in ending.detail:
+        unshared = "it left no log, so the run's folder may be on a disk that the node does not have"
+        return Ending(ending.cause, f"{ending.detail}; {unshared}")
     return ending or FORGOTTEN
 
 
