@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from msgspec import Struct
 
@@ -15,10 +15,12 @@ from hpcwdl.staging.effects import Effects
 from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.stand_ins import MOST_STAGED
+from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import absence_hint
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import map_references, reference, stored_value
+from hpcwdl.store.visibility import refresh_way_to
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type
@@ -84,18 +86,17 @@ class Runner:
         try:
             with _written(attempt.folder.command, script):
                 code, wanted = _execute(command, own, attempt)
-            if lessons.start_over(own.refusals(code, wanted)):
+            if lessons.start_over(outages.outlast(own.refusals, code, wanted)):
                 return False
             if wanted:
                 raise Originals.refusal(wanted)
             _judge(code, attempt)
             lessons.keep()
-            self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
-            self._collect(task, attempt, values | provide(task, attempt, code), own)
+            outages.outlast(self._collect, task, attempt, command, values | provide(task, attempt, code), own)
             return True
         finally:
             if own.has_files:
-                own.tidy(attempt.output_paths)
+                outages.outlast(own.tidy, attempt.output_paths)
             self._evaluator.place = self._idle_place  # lets go of the inputs
 
     def _prepare(
@@ -181,7 +182,11 @@ class Runner:
         self._stored.forget_unused()
         return inputs
 
-    def _collect(self, task: Task, attempt: Attempt, values: dict[str, Json], own: OwnInputs) -> None:
+    def _collect(
+        self, task: Task, attempt: Attempt, command: Command, known: dict[str, Json], own: OwnInputs
+    ) -> None:
+        self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
+        values, attempt.output_paths = dict(known), []
         for output in task.outputs:
             assert output.formula
             value = self._evaluator.evaluate(
@@ -216,7 +221,8 @@ def _written(path: str, script: str) -> Iterator[None]:
         os.close(os.dup(file))  # which sends what was written, and reports a full disk
         yield
     finally:
-        os.close(file)
+        with suppress(OSError):  # any error in writing it has been raised
+            os.close(file)
 
 
 def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, list[str]]:
@@ -235,10 +241,13 @@ def _checked(declaration: Declaration, value: Json, found: set[str]) -> Input:
         try:
             if not path.startswith("/"):
                 raise FileNotFoundError(0, "No such file or directory")
-            if path not in found:
+            if path not in found and not outages.exists(path):
+                # It may be new, as after a repair. A private declaration mostly names no file yet.
+                refresh_way_to([path] * declaration.is_input)
                 os.stat(path)
             paths.append(path)
         except OSError as error:
+            outages.reraise_outage(error)
             if declaration.is_input:  # a private declaration may name what the command will make
                 raise ShardError(
                     ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}{absence_hint(path)}"
@@ -263,5 +272,5 @@ def _judge(code: int, attempt: Attempt) -> None:
     if accepted != "*" and code not in accepted:
         expected = "" if accepted == [0] else f", but its return codes are {', '.join(map(str, accepted))}"
         raise ShardError(ErrorType.COMMAND_FAILED, f"exited with code {code}{expected}")
-    if details.get("fail_on_stderr") and os.path.getsize(attempt.folder.stderr):
+    if details.get("fail_on_stderr") and outages.outlast(os.path.getsize, attempt.folder.stderr):
         raise ShardError(ErrorType.COMMAND_FAILED, "wrote to stderr, and the task sets failOnStderr")
