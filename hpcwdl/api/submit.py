@@ -28,6 +28,7 @@ from hpcwdl.engine.policies import Watch
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.frontends import front_end
+from hpcwdl.links import keep_name
 from hpcwdl.model import Json
 from hpcwdl.readers.paths import for_nodes, not_utf8
 from hpcwdl.scheduler.connect import has_slurm
@@ -123,6 +124,7 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
     path = Path(name_on_nodes(str(path), _load_site(options)))
+    keep_name(str(path))
     made = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]
     run = RunFolder(str(path))
     try:
@@ -213,6 +215,7 @@ def _prepare(
         kind=kind,
         source=str(submission.files[0].absolute()),
         folder=run.path,
+        through_home=run.path != os.path.realpath(run.path),
         created=clock.time(),
         host=os.uname().nodename,
         user=os.getuid(),

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from hpcwdl.attempt import Command
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.links import keep_name
 from hpcwdl.model import Allocation, NodeSettings
 from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
@@ -64,6 +65,7 @@ class _ShellWorker(Worker):
 def main(run_path: str, folder_path: str) -> int:
     gc.enable()
     run, folder = RunFolder(run_path), ShardFolder(folder_path)
+    keep_name(run_path)
     order = read_record(order_file(folder), Order)
     launcher = Launcher(run, order.settings, bool(order.allocation.gpu_ids))
     termination = Termination()

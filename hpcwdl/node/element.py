@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hpcwdl import timing
+from hpcwdl.links import keep_name
 from hpcwdl.model import Allocation
 from hpcwdl.node.claims import Claim, Claims, ElementClock
 from hpcwdl.node.full_disk import with_room
@@ -242,6 +243,7 @@ class Element:
 
 def main(run_path: str, token: str, number: str) -> int:
     run = RunFolder(run_path)
+    keep_name(run_path)
     job = run.job(int(number))
     if outages.outlast(outages.exists, job.closed):
         return 0

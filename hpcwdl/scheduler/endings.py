@@ -39,7 +39,7 @@ def state_ending(state: str, code: int, signal: int) -> Ending:
     if signal == _CANNOT_OPEN_LOG:
         return Ending(
             ErrorType.LOST,
-            "FAILED to open its log: the run's folder is on a disk that the node does not have or cannot write",
+            "FAILED to open its log: the run is on a disk that the node does not have, or read-only",
         )
     return Ending(ErrorType.LOST, f"FAILED on signal {signal}" if signal else f"FAILED with exit code {code}")
 

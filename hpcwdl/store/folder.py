@@ -4,8 +4,6 @@ import os
 import re
 from zlib import crc32
 
-from hpcwdl.links import keep_name
-
 _FOLDER_WIDTH = 1000
 # What `shard_name` gives.
 SHARD_NAME = r"[\w.-]+(?:/(?:\d+k/)?\d+(?![\w-]))+(?:\.try\d+)?"
@@ -57,8 +55,7 @@ class RunFolder:
     """The names in one run's folder."""
 
     def __init__(self, path: str, *, read_only: bool = False) -> None:
-        self.path = path  # absolute; it has no links, unless the nodes know it only through the home's
-        keep_name(path)
+        self.path = path  # absolute, with links resolved unless RunInfo.through_home
         self.read_only = read_only  # not even its caches are written: it serves another run
         self.info = f"{path}/run.json"
         self.outputs = f"{path}/outputs.json"

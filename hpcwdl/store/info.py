@@ -9,6 +9,7 @@ from msgspec import Struct
 
 import hpcwdl
 from hpcwdl.errors import BadInput
+from hpcwdl.links import keep_name
 from hpcwdl.store import outages
 from hpcwdl.store.files import Damaged, publish, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
@@ -40,6 +41,7 @@ class RunInfo(Struct):
     site_file: str | None
     publish: str | None = None  # the folder
     overwrite: bool = False  # the files there that differ
+    through_home: bool = False  # `folder` keeps the home's link, as the nodes may know no other name
 
     @property
     def reused_runs(self) -> list[str]:
@@ -70,7 +72,10 @@ def read_info(run: RunFolder) -> RunInfo:
         raise BadInput(f"{run.path} is not a run's folder; `hpcwdl list` shows your runs") from None
     if found > FORMAT:
         raise BadInput(f"{run.path} was made by a newer hpcwdl (format {found}); upgrade to open it")
-    return read_record(run.info, RunInfo)
+    info = read_record(run.info, RunInfo)
+    if info.through_home and info.folder == run.path:
+        keep_name(run.path)
+    return info
 
 
 def release_tag() -> str:

@@ -65,7 +65,7 @@ def find_run(text: str) -> RunFolder:
     run = RunFolder(os.path.realpath(os.path.expanduser(text)))
     if text and os.path.exists(run.info):
         with suppress(HpcwdlError, OSError):  # whoever reads it next says what is wrong
-            if not (info := read_info(run)).displacement(run):
+            if (info := read_info(run)).through_home and not info.displacement(run):
                 return RunFolder(info.folder)
         return run
     if os.path.isdir(run.path) and not os.access(run.path, os.X_OK):
