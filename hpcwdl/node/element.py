@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from hpcwdl import timing
+from hpcwdl.links import keep_name
 from hpcwdl.model import Allocation
 from hpcwdl.node.claims import Claim, Claims, ElementClock
 from hpcwdl.node.full_disk import with_room
@@ -266,6 +267,7 @@ class Element:
 
 def main(run_path: str, token: str, number: str) -> int:
     run = RunFolder(run_path)
+    keep_name(run_path)
     job = run.job(int(number))
     if outages.outlast(outages.exists, job.closed):
         return 0

@@ -44,7 +44,9 @@ class Originals:
         }
         for path in [path for path in self._paths if path not in self._files.states]:
             # A folder that holds the run changes all the time.
-            if self._note(path) and not f"{run_path}/".startswith(os.path.realpath(path).rstrip("/") + "/"):
+            if self._note(path) and not f"{os.path.realpath(run_path)}/".startswith(
+                os.path.realpath(path).rstrip("/") + "/"
+            ):
                 self._surveys.append(found := survey(path, max(room, 0)))
                 self._members |= {member: found.states[member] for member in found.largest}
                 room -= len(found.states)

@@ -55,7 +55,7 @@ class RunFolder:
     """The names in one run's folder."""
 
     def __init__(self, path: str, *, read_only: bool = False) -> None:
-        self.path = path  # absolute, with links resolved
+        self.path = path  # absolute, with links resolved unless RunInfo.through_home
         self.read_only = read_only  # not even its caches are written: it serves another run
         self.info = f"{path}/run.json"
         self.outputs = f"{path}/outputs.json"
