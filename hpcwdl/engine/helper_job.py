@@ -133,8 +133,12 @@ class HelperJobs:
         phases = {row.phase for row in self._poller.answer.rows.get(job.number, ())}
         if job.phase is Phase.QUEUED and phases == {"pending"} and not self._poller.unreachable:
             self._may_update = False
-            with log.tolerating("submit another before it is cancelled", Full):
+            try:
                 self._submit(start, why)
+            except Full:
+                # Its place may go to someone else. Only a running helper job can stand in, by requeueing.
+                if not any(each.phase is Phase.RUNNING for each in self._state.helper_jobs()):
+                    raise
             self._close(job, "it cannot be changed, so another takes its place")
             if not pending_helper(self._state):
                 self._poll()  # which shows the place that it has left

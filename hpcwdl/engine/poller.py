@@ -87,11 +87,8 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
         elif row.held and number >= 0:
             answer.left_behind.append(row.job)
     answer.counted = InQueue(*counts)
-    evidence = Evidence(context)
-    for job in state.jobs.values() if context.on_slurm else ():
-        is_new = job.id and job.number not in answer.rows and now - job.submitted < timing.LISTING_LAG
-        if is_new and job.phase is not Phase.CLOSED and not evidence.has_restarted_since(job):
-            answer.unlisted.add(job.number)
+    new = (job for job in state.jobs.values() if job.id and now - job.submitted < timing.LISTING_LAG)
+    answer.unlisted = {job.number for job in new if context.on_slurm} - answer.rows.keys()
     for job in state.arrays():
         rows, started = answer.rows.get(job.number, []), begun_indexes(job)
         ran = (row.index for row in rows if row.phase == "ended" and row.node and row.index is not None)

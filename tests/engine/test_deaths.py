@@ -187,6 +187,7 @@ def test_a_restarted_controller_costs_nothing(hpcwdl, make_cluster, trial):
     assert set(trial.starts().values()) == {1}
 
 
+@pytest.mark.slow
 def test_a_wiped_controller_whose_ids_repeat(hpcwdl, make_cluster, trial):
     cluster = make_cluster()
     hpcwdl.on(cluster)

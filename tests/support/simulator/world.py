@@ -89,7 +89,7 @@ class World:
         return process
 
     def _resume(self, process, turn):
-        if turn == process.turn and not process.thread.dead:
+        if turn == process.turn and process.thread is not None and not process.thread.dead:
             process.turn += 1
             before, self.current = self.current, process
             process.thread.switch()
