@@ -105,18 +105,14 @@ def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -
     refs = dict.fromkeys(row.job for row in listed)
     marked = re.compile(rf"{re.escape(JOB_MARK)}{context.info.token}-(\d+)")
     numbers = {ref: int(found[1]) for ref in refs if (found := marked.search(ref.name))}
-    numbers |= {job.ref: job.number for job in state.jobs.values() if job.ref and job.renamed}
-    listed_jobs = {numbers[ref] for ref in refs if ref in numbers}
-    ids = {ref.id for ref in refs if ref not in numbers}
+    newest = {job.id: job for job in state.jobs.values()}.values()  # with each id
+    numbers |= {job.ref: job.number for job in newest if job.ref in refs and job.ref and job.renamed}
+    found, others = set(numbers.values()), {ref.id for ref in refs if ref not in numbers}
     for job in state.jobs.values():
-        if (
-            job.number not in listed_jobs
-            and (job.id in ids if job.id else ids)
-            and job.phase is not Phase.CLOSED
-        ):
-            numbers |= dict.fromkeys(
-                context.scheduler.jobs_within(context.run.job(job.number).path), job.number
-            )
+        may_be_renamed = job.id in others if job.id else bool(others)
+        if may_be_renamed and job.number not in found and job.phase is not Phase.CLOSED:
+            folder = context.run.job(job.number).path
+            numbers |= dict.fromkeys(context.scheduler.jobs_within(folder), job.number)
     return numbers
 
 
