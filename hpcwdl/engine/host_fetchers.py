@@ -45,8 +45,8 @@ class HostFetchers:
     def are_running(self) -> bool:
         return bool(self._processes)
 
-    def start(self, transfers: list[Transfer], epoch: int) -> str:
-        """Gives the name of the list."""
+    def start(self, transfers: list[Transfer], epoch: int, awaited: int) -> str:
+        """Gives the name of the list. Shards wait for its first `awaited` transfers."""
         from hpcwdl.fetcher.main import command
 
         name, self._epoch, context = f"{HOST_LIST}{unique_name()}", epoch, self._context
@@ -55,7 +55,7 @@ class HostFetchers:
         self._folder.write_beat(name, beat, first=True)
         with open(self._folder.log, "ab") as log:
             self._processes[name] = subprocess.Popen(
-                command(context.run, name, epoch),
+                command(context.run, name, epoch, awaited=awaited),
                 env=context.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -69,10 +69,12 @@ class HostFetchers:
             return False
         ended = [name for name, process in self._processes.items() if process.poll() is not None]
         outcomes, self._offset = self._folder.read_outcomes(self._epoch, self._offset)
-        for failure in (outcome.failure for outcome in outcomes if outcome.failure):
+        for outcome in (outcome for outcome in outcomes if outcome.failure):
             self._failures += 1
             if self._failures <= _FAILURES_TOLD:
-                self._context.notify(failure)
+                self._context.notify(
+                    outcome.failure + "; a job tries again if it is needed" * (not outcome.final)
+                )
         for name in ended:
             self._folder.remove_beat(name)
             if self._processes.pop(name).returncode:

@@ -203,8 +203,7 @@ class Transfers:
             return
         (transfer, needs), outcome = self._wanted[transfer_id], self._outcomes.get(transfer_id)
         kind = ErrorType.CONTAINER if transfer.kind == "image" else ErrorType.INPUT
-        # What could not be had at submission may be there by the time that a later call needs it.
-        if outcome and (outcome.final or not self._context.on_slurm or (self._here and self._here.is_open)):
+        if outcome and outcome.final:
             failure = Failure(kind, outcome.failure) if outcome.failure else None
         elif failure := self._job_failures.get(transfer):
             kind = ErrorType.CANCELLED if failure.error_type is ErrorType.CANCELLED else kind
@@ -281,10 +280,13 @@ class Transfers:
         # What shards wait for comes first. An earlier command may still be fetching some of the rest.
         new = [each for each in self._unlisted if each.id in self._wanted or each not in self._listed]
         new.sort(key=lambda transfer: transfer.id not in self._wanted)
-        self._unlisted = dict.fromkeys(each for each in new if here and here.takes(each))
+        self._unlisted = dict.fromkeys(
+            each for each in new if here and here.takes(each) and each.id not in self._outcomes
+        )
         for_jobs = [each for each in new if each not in self._unlisted]
         if here and self._unlisted and here.has_room:
-            self._add_list(here.start(own := list(self._unlisted), self._epoch), own)
+            awaited = sum(each.id in self._wanted for each in self._unlisted)
+            self._add_list(here.start(own := list(self._unlisted), self._epoch, awaited), own)
         try:
             for key, transfers in self.jobs.queue(for_jobs).items():
                 self._add_list(key, transfers)

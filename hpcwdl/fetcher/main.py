@@ -23,34 +23,38 @@ from hpcwdl.transfer.resume import Meter
 _ON_THE_SUBMITTING_HOST = "-"
 
 
-def command(run: RunFolder, name: str, epoch: int, partition: str | None = None) -> list[str]:
-    """`partition` is that of its job, if it has one."""
+def command(
+    run: RunFolder, name: str, epoch: int, partition: str | None = None, awaited: int = 0
+) -> list[str]:
+    """`partition` is that of its job, if it has one. Shards wait for the list's first `awaited` transfers."""
     where = _ON_THE_SUBMITTING_HOST if partition is None else partition
-    return boot.command("hpcwdl.fetcher.main", run.path, name, str(epoch), where)
+    return boot.command("hpcwdl.fetcher.main", run.path, name, str(epoch), where, str(awaited))
 
 
-def main(run_path: str, name: str, epoch: str, partition: str) -> int:
+def main(run_path: str, name: str, epoch: str, partition: str, awaited: str) -> int:
     gc.enable()
-    return _Fetcher(RunFolder(run_path), name, int(epoch), partition).serve()
+    return _Fetcher(RunFolder(run_path), name, int(epoch), partition, int(awaited)).serve()
 
 
 class _Fetcher:
     """Reports through the run's folder, so it does not matter who started it or whether that one lives."""
 
-    def __init__(self, run: RunFolder, name: str, epoch: int, partition: str) -> None:
+    def __init__(self, run: RunFolder, name: str, epoch: int, partition: str, awaited: int) -> None:
         self._run, self._name, self._epoch = run, name, epoch
         self._in_job = partition != _ON_THE_SUBMITTING_HOST
         self._folder, self._process = TransferFolder(run), liveness.own_name()
         self._site = site = read_record(run.settings, Site)
         runtime = node_settings(site, partition).runtime if self._in_job else site.containers.runtime
         self._images = ImageStore(replace(site.containers, runtime=runtime), os.environ, _say)
+        self._transfers = self._folder.read_list(name)
+        self._awaited = set(self._transfers[:awaited])
         self._signal = 0
 
     def serve(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda received, _: setattr(self, "_signal", received))
-        transfers, at_once = self._folder.read_list(self._name), self._site.transfers.at_once
+        transfers, at_once = self._transfers, self._site.transfers.at_once
         try:
             with Work(transfers, at_once, self._fetch_file, self._images, self._report) as work:
                 self._beat_during(work)
@@ -85,7 +89,9 @@ class _Fetcher:
             time.sleep(timing.TERM_FOLLOWS_CONT)  # the signal that ended the pull may be on its way to us
         if not (outcome.failure and self._signal):
             _say(outcome.failure or f"fetched {transfer.shown}")
-            self._folder.add_outcome(replace(outcome, final=self._in_job or not outcome.failure), self._epoch)
+            # A node may reach what this host cannot, and a file may be there by the time that it is needed.
+            final = self._in_job or not outcome.failure or (outcome.final and transfer in self._awaited)
+            self._folder.add_outcome(replace(outcome, final=final), self._epoch)
 
 
 def _say(message: str) -> None:

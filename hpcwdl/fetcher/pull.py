@@ -7,7 +7,6 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl import timing
 from hpcwdl.containers.images import ImageStore
 from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.errors import Problems
@@ -56,8 +55,6 @@ def pull_all(
         settings = replace(settings, runtime=runtime or settings.runtime)
     images = ImageStore(settings, os.environ, notify, refresh=refresh)
     with Work(transfers, site.transfers.at_once, fetch_file, images, report) as work:
-        while not work.has_ended(timing.FETCHER_BEAT):
-            if watch:
-                watch(work.fetching())
+        work.wait(watch)
     problems.raise_any()
     return [pulled[transfer] for transfer in transfers]

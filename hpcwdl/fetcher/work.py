@@ -2,22 +2,20 @@
 
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from hpcwdl import timing
 from hpcwdl.containers.images import ImageStore
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer.lists import Fetching, Outcome, Progress, Transfer
-from hpcwdl.transfer.remote import Remote, open_remote
+from hpcwdl.transfer.remote import Outages, Remote, open_remote
 from hpcwdl.transfer.resume import Meter
 from hpcwdl.transfer.urls import Outage, redact
 
 _PULLS_AT_ONCE = 2  # each keeps several CPUs busy
-_FAILURES_OF_AN_OUTAGE = 3  # URLs of one server in a row; fewer may be faults of those files
-_OUTAGE_REMEMBERED_SECONDS = 60
 _LONGEST_NAME = 100
 
 FetchFile = Callable[[Transfer, Remote, Meter], object]
@@ -30,33 +28,6 @@ def download_cache(site: Site) -> str:
     return os.path.abspath(site.transfers.cache or f"{user_cache}/hpcwdl/downloads")
 
 
-class Outages:
-    """Spares each further URL of a server that is down its own timeouts and pauses."""
-
-    def __init__(self) -> None:
-        self._failures: dict[str, tuple[int, Outage, float]] = {}  # how many in a row, the last, and when
-        self._active: set[Remote] = set()
-
-    def guard(self, remote: Remote, action: Callable[[], object]) -> None:
-        count, last, when = self._failures.get(remote.server, (0, None, 0))
-        if last and count >= _FAILURES_OF_AN_OUTAGE and time.monotonic() - when < _OUTAGE_REMEMBERED_SECONDS:
-            if not last.answered:
-                raise Outage(f"cannot fetch {redact(remote.url)}: {last.cause}", last.cause, answered=False)
-            remote.retries = False  # one question is cheap, and this file may be there
-        self._active.add(remote)
-        try:
-            action()
-        except Outage as outage:
-            count = self._failures.get(remote.server, (0,))[0]
-            self._failures[remote.server] = count + 1, outage, time.monotonic()
-            for other in list(self._active) if count + 1 >= _FAILURES_OF_AN_OUTAGE else ():
-                other.retries &= other.server != remote.server
-            raise
-        finally:
-            self._active.discard(remote)
-        self._failures.pop(remote.server, None)
-
-
 class Work:
     """Starts when it is made. Its threads never hold the process up: what they leave can be resumed."""
 
@@ -65,7 +36,7 @@ class Work:
         transfers: Sequence[Transfer],
         at_once: int,
         fetch_file: FetchFile,
-        images: ImageStore,
+        images: ImageStore | None,
         report: Report,
     ) -> None:
         """`report` is given each outcome, one at a time."""
@@ -89,6 +60,11 @@ class Work:
             raise self._crash
         return ended
 
+    def wait(self, watch: Callable[[Fetching], None] | None) -> None:
+        while not self.has_ended(timing.FETCHER_BEAT):
+            if watch:
+                watch(self.fetching())
+
     def __enter__(self) -> "Work":
         return self
 
@@ -98,7 +74,8 @@ class Work:
             self._ended.set()
         for meter in list(self._active.values()):
             meter.is_stopped = True
-        self._images.stop()
+        if self._images:
+            self._images.stop()
 
     def fetching(self) -> Fetching:
         active = [Progress(_name(each), *meter.read()) for each, meter in list(self._active.items())]
@@ -128,13 +105,14 @@ class Work:
         image: Image | None = None
         try:
             if transfer.kind == "image":
+                assert self._images
                 image = self._images.obtain(transfer.names)
             else:
-                remote, meter = open_remote(transfer.names[0], transfer.profile), self._active[transfer]
-                self._outages.guard(remote, lambda: self._fetch_file(transfer, remote, meter))
+                remote = open_remote(transfer.names[0], transfer.profile, self._outages)
+                self._fetch_file(transfer, remote, self._active[transfer])
         except Outage as outage:
             where = "" if outage.answered else f" (tried from {os.uname().nodename})"
-            return Outcome(transfer.id, f"{outage}{where}")
+            return Outcome(transfer.id, f"{outage}{where}", final=outage.answered)
         except HpcwdlError as error:
             return Outcome(transfer.id, str(error))
         return Outcome(transfer.id, image=image)

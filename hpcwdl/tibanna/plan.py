@@ -4,12 +4,16 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from threading import Thread
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hpcwdl import log
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.json_values import leaves_of
 from hpcwdl.model import FETCH_CALL, CustomError, Failure, Json, Request, Shard, Source
@@ -23,7 +27,7 @@ from hpcwdl.tibanna.job import Instance, group_folder, read_jobs
 from hpcwdl.tibanna.sizing import disks_for_inputs
 from hpcwdl.tibanna.targets import Result, named_outputs
 from hpcwdl.transfer.fetch import copy_of
-from hpcwdl.transfer.urls import TransferError
+from hpcwdl.transfer.urls import Outage, TransferError, is_url
 from hpcwdl.units import GIB
 
 if TYPE_CHECKING:
@@ -34,6 +38,7 @@ DELIVER = "deliver-outputs"
 _TRANSFER = Request(cpu=1, memory=GIB)
 _LOGGED_CALLS = 200
 _LATE_LOGS = 1000  # the run's end waits for these; jobs that ran come first
+_LATE_LOG_SECONDS = 60
 
 
 class _State(Struct):
@@ -168,9 +173,14 @@ class JobsPlan:
             )
         ]
         unlogged.sort(key=lambda number: not any(one["duration"] >= 0 for one in failures[number].values()))
+        is_reachable = True
         for number in unlogged[:_LATE_LOGS]:
-            with suppress(HpcwdlError, OSError):
-                self._send_log(number, failures[number], error["reason"])
+            send = partial(self._send_log, number, failures[number], error["reason"])
+            if not is_url(self._jobs[number].logbook.stem):
+                with log.tolerating("write a job's log", HpcwdlError, OSError):
+                    send()
+            elif is_reachable and not (is_reachable := _is_answered(send)):
+                log.note("the bucket for logs does not answer, so the other jobs' logs are not sent")
 
     def _send_log(self, number: int, failures: dict[str, Json], run_reason: str) -> None:
         from hpcwdl.tes.logbook import record_end
@@ -328,6 +338,23 @@ class JobsPlan:
         shard = replace(self._shard(number, DELIVER, task, book), problem=problem)
         shard.details["after"] = digest(msgspec.json.encode([output.source for output in task.outputs]))
         return shard
+
+
+def _is_answered(send: Callable[[], None]) -> bool:
+    """An upload has no time limit of its own, so a slow one is left behind."""
+    answers = []
+
+    def try_to_send() -> None:
+        try:
+            send()
+            answers.append(True)
+        except (HpcwdlError, OSError) as error:
+            log.note(f"could not send a job's log: {error}")
+            answers.append(not isinstance(error, Outage))
+
+    (sender := Thread(target=copy_context().run, args=(try_to_send,), daemon=True)).start()
+    sender.join(_LATE_LOG_SECONDS)
+    return any(answers)
 
 
 def _fate(run: RunFolder) -> str | None:

@@ -15,7 +15,7 @@ from hpcwdl.store.stamps import content_digest, stamp
 from hpcwdl.transfer.downloads import Download, record_of_copy, version_of_copy
 from hpcwdl.transfer.lists import Transfer
 from hpcwdl.transfer.once import digest, make_once
-from hpcwdl.transfer.remote import Facts, Remote, open_remote
+from hpcwdl.transfer.remote import Facts, Outages, Remote, open_remote
 from hpcwdl.transfer.resume import Meter, PartialFile, read_whole
 from hpcwdl.transfer.trees import inside, walk
 from hpcwdl.transfer.urls import Outage, TransferError, local_path, redact
@@ -24,6 +24,7 @@ DOWNLOADS_AT_ONCE = 8
 UNKNOWN_VERSION = "unknown"
 # A time of change has whole seconds, so a file without an ETag is compared by content where that is quick.
 _COMPARED_BYTES = 64 << 20
+_OUTAGES = Outages()  # met while asking for versions, which an engine does for each shard in turn
 
 
 def fetch(url: str, downloads_folder: str, profile: str | None = None, aside: str | None = None) -> str:
@@ -62,8 +63,8 @@ def learn_version(remote: Remote, downloads_folder: str, meter: Meter, cache: st
     with _explained("fetch", remote.url):
         with suppress(TransferError):  # the download reports any fault
             members = remote.members()
-            told = _told_versions(members or {}, retry=False)
-            version = _told_version(remote, None, retry=False) if members is None else _folder_version(told)
+            told = _told_versions(members or {})
+            version = _told_version(remote, None) if members is None else _folder_version(told)
             if version:
                 known = Download(remote.url, remote.profile, _place(remote), version, _with_digests(told, ""))
                 known.save(downloads_folder)
@@ -97,14 +98,13 @@ def _sound_in_cache(path: str, cache: str) -> Download | None:
 def _from_cache(remote: Remote, cache: str, draft: str) -> Download | None:
     if not (known := _sound_in_cache(path := f"{cache}/{_place(remote)}", cache)):
         return None
-    retries, remote.retries = remote.retries, False
     try:
         if _told_version(remote, remote.members()) != known.version:
             return None
     except Outage as outage:
+        if outage.answered:  # a busy server may well have another version
+            raise
         log.note(f"using the copy that `hpcwdl pull` has made: {outage}")
-    finally:
-        remote.retries = retries
     if os.path.isdir(path):
         shutil.copytree(path, draft, copy_function=_link_or_copy)
     else:
@@ -136,7 +136,7 @@ def is_there(transfer: Transfer, downloads_folder: str) -> bool:
 def version_of(url: str, downloads_folder: str, profile: str | None) -> str:
     """What tells this content of a URL from another: of the run's copy, or else as the server tells."""
     with _explained("fetch", url):
-        remote = open_remote(url, profile)
+        remote = open_remote(url, profile, _OUTAGES)
         path = f"{downloads_folder}/{_place(remote)}"
         if version := version_of_copy(path, downloads_folder) or _told_version(remote, remote.members()):
             return version
@@ -146,7 +146,7 @@ def version_of(url: str, downloads_folder: str, profile: str | None) -> str:
 def member_versions(url: str, downloads_folder: str, profile: str | None) -> dict[str, str]:
     """As `version_of`, for each entry directly in a folder."""
     with _explained("fetch", url):
-        remote = open_remote(url, profile)
+        remote = open_remote(url, profile, _OUTAGES)
         path = f"{downloads_folder}/{_place(remote)}"
         if known := record_of_copy(path, downloads_folder):
             return known.members
@@ -173,7 +173,7 @@ def adopt(urls: Iterable[tuple[str, str | None]], downloads_folder: str) -> None
 def remote_version(url: str) -> str | None:
     """None if nothing is there, or the server does not tell."""
     with suppress(TransferError):
-        remote = open_remote(url, None)
+        remote = open_remote(url, None, _OUTAGES)
         return _told_version(remote, remote.members())
     return None
 
@@ -211,11 +211,11 @@ def _place(remote: Remote) -> str:
     return inside(digest(folder), name, redact(remote.url))
 
 
-def _told_version(remote: Remote, members: dict[str, Remote] | None, *, retry: bool = True) -> str | None:
+def _told_version(remote: Remote, members: dict[str, Remote] | None) -> str | None:
     """None where only the content can tell."""
     if members is not None:
-        return _folder_version(_told_versions(members, retry=retry))
-    return _version(remote.facts(retry=retry))
+        return _folder_version(_told_versions(members))
+    return _version(remote.facts())
 
 
 def _version(facts: Facts) -> str | None:
@@ -225,9 +225,9 @@ def _version(facts: Facts) -> str | None:
     return f"{size} {modified}" if modified and size and size > _COMPARED_BYTES else None
 
 
-def _told_versions(members: dict[str, Remote], *, retry: bool = True) -> dict[str, str | None]:
+def _told_versions(members: dict[str, Remote]) -> dict[str, str | None]:
     with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-        versions = pool.map(lambda member: _told_version(member, None, retry=retry), members.values())
+        versions = pool.map(lambda member: _told_version(member, None), members.values())
         return dict(zip(members, versions, strict=True))
 
 

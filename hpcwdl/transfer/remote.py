@@ -3,13 +3,22 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from hpcwdl.transfer.urls import REMOTE_SCHEMES, Outage, TransferError, choosing_fields, redact, scheme_of
+from hpcwdl.transfer.index_page import entries_of
+from hpcwdl.transfer.urls import (
+    REMOTE_SCHEMES,
+    Outage,
+    Refusal,
+    TransferError,
+    choosing_fields,
+    redact,
+    scheme_of,
+)
 
 T = TypeVar("T")
 
@@ -17,11 +26,15 @@ RETRY_PAUSES = (0.5, 2.0, 6.0)
 RETRY_SECONDS = 60  # no new try begins this long after the last byte, so a timeout is not repeated
 CONNECT_SECONDS = 20
 SILENCE_SECONDS = 120
+QUESTION_SECONDS = 45  # for what a server tells of a file, with all the tries that its library makes
 MAX_FOLDER_DEPTH = 40
 REQUESTER_PAYS = "HPCWDL_REQUESTER_PAYS"  # names the buckets whose charges the user accepts
 _CHUNK_BYTES = 1 << 20
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+_REFUSING_STATUSES = (401, 403, 404, 410)
 _PARTIAL_CONTENT, _RANGE_NOT_SATISFIABLE = 206, 416
+_FAILURES_OF_AN_OUTAGE = 3  # URLs of one server in a row; fewer may be faults of those files
+_OUTAGE_REMEMBERED_SECONDS = 60
 # The checksums that AWS's library adds by default are refused by Ceph and most other providers.
 _S3_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 
@@ -43,17 +56,38 @@ class Body(NamedTuple):
     chunks: Iterator[bytes]
 
 
+class Outages:
+    """Spares each further URL of a server that is down its own timeouts and pauses."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, tuple[set[str], Outage, float]] = {}  # the URLs, the last cause, and when
+
+    def of(self, server: str) -> Outage | None:
+        urls, last, when = self._failures.get(server, ((), None, 0))
+        is_down = len(urls) >= _FAILURES_OF_AN_OUTAGE and time.monotonic() - when < _OUTAGE_REMEMBERED_SECONDS
+        return last if is_down else None
+
+    def add(self, server: str, url: str, outage: Outage) -> None:
+        urls = self._failures.setdefault(server, (set(), outage, 0))[0]
+        urls.add(url)
+        self._failures[server] = urls, outage, time.monotonic()
+
+    def end(self, server: str) -> None:
+        self._failures.pop(server, None)
+
+
 class Remote:
     """One file or folder on a server."""
 
-    def __init__(self, url: str, profile: str | None, listed: dict[str, Any] | None = None) -> None:
+    def __init__(self, url: str, profile: str | None, outages: Outages | None) -> None:
         self.url = url
         self.profile = profile
-        self._listed = listed  # what the listing of its folder said of it
+        self._outages = outages or Outages()
+        self._listed: dict[str, Any] | None = None  # what the listing of its folder said of it
         self.retries = True
 
     @property
-    def server(self) -> str:
+    def _server(self) -> str:
         """The same for all the URLs that one outage would hit."""
         return "/".join(redact(self.url).split("/")[:3])
 
@@ -65,6 +99,10 @@ class Remote:
         """A folder's files by relative path; None for a file."""
         raise NotImplementedError
 
+    def look(self) -> None:
+        """Raises Refusal if a download would."""
+        self.members()
+
     def _filesystem(self) -> Any:
         raise NotImplementedError
 
@@ -75,10 +113,9 @@ class Remote:
         """Ask for the file from this byte on. It belongs inside `attempt`."""
         raise NotImplementedError
 
-    def facts(self, *, retry: bool) -> Facts:
+    def facts(self) -> Facts:
         """What the server says of a file without sending it."""
-        told = self._listed or self._call("find", lambda fs: fs.info(self.url), retry=retry)
-        told = {name.lower(): value for name, value in told.items()}
+        told = {name.lower(): value for name, value in (self._listed or self._info()).items()}
         return Facts(told.get("size"), str(told.get("etag") or ""), str(told.get("last-modified") or ""))
 
     def size(self) -> int:
@@ -89,32 +126,43 @@ class Remote:
             raise TransferError(f"cannot find the size of {redact(self.url)}: the server does not tell it")
         return size
 
-    def _call(self, verb: str, action: Callable[[Any], T], *, retry: bool = True) -> T:
-        return self.attempt(verb, lambda: action(self._filesystem()), retry=retry)
+    def _info(self) -> dict[str, Any]:
+        return self._call("find", lambda fs: fs.info(self.url, timeout=QUESTION_SECONDS))
 
-    def attempt(
-        self, verb: str, action: Callable[[], T], *, retry: bool = True, progress: Callable[[], int] = int
-    ) -> T:
+    def _call(self, verb: str, action: Callable[[Any], T]) -> T:
+        return self.attempt(verb, lambda: action(self._filesystem()))
+
+    def attempt(self, verb: str, action: Callable[[], T], *, progress: Callable[[], int] = int) -> T:
         """Try until it works. A try after which `progress` is higher than ever does not count."""
         failures, furthest, since = 0, progress(), time.monotonic()
+        server, cannot = self._server, f"cannot {verb} {redact(self.url)}"
+        # A server that answers is still asked once: that is cheap, and this file may be there.
+        if (known := self._outages.of(server)) and not known.answered:
+            raise Outage(f"{cannot}: {known.cause}", known.cause, answered=False)
         while True:
             try:
-                return action()
+                result = action()
             except TransferError:
                 raise
             except Exception as raised:  # the client libraries share no base class
                 error = self._root_of(raised)
-                cause = self._describe(error)
-                message = f"cannot {verb} {redact(self.url)}: {cause}"
+                cause, status = self._describe(error), getattr(error, "status", None)
                 if not self._is_transient(error):
-                    raise TransferError(message) from None
+                    refused = isinstance(error, FileNotFoundError | PermissionError)
+                    kind = Refusal if refused or status in _REFUSING_STATUSES else TransferError
+                    raise kind(f"{cannot}: {cause}") from None
                 if got_further := progress() > furthest:
                     failures, furthest, since = 0, progress(), time.monotonic()
                 spent = failures == len(RETRY_PAUSES) or time.monotonic() - since > RETRY_SECONDS
-                if spent or not (retry and (self.retries or got_further)):
-                    raise Outage(message, cause, answered=furthest > 0 or hasattr(error, "status")) from None
+                if spent or not self.retries or (self._outages.of(server) and not got_further):
+                    outage = Outage(f"{cannot}: {cause}", cause, answered=bool(furthest or status))
+                    self._outages.add(server, self.url, outage)
+                    raise outage from None
                 time.sleep(RETRY_PAUSES[failures])
                 failures += 1
+            else:
+                self._outages.end(server)
+                return result
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, FileNotFoundError):
@@ -123,7 +171,7 @@ class Remote:
             answer = f"the server answered {status} {getattr(error, 'message', '')}".rstrip()
             return f"not found ({answer})" if status == 404 else answer
         words = re.sub(r"\w+://[^\s'\"]+", lambda found: redact(found[0]), str(error))
-        return words or type(error).__name__
+        return words or ("no answer in time" if "Timeout" in (name := type(error).__name__) else name)
 
     def _root_of(self, error: Exception) -> Exception:
         return error
@@ -132,10 +180,10 @@ class Remote:
 class WebFile(Remote):
     """An http or https URL. One that ends in a slash is a folder, read from its index page."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, outages: Outages | None) -> None:
         scheme, rest = url.partition("#")[0].split("://", 1)
         # What is already escaped stays as it is, or a signature would no longer match.
-        super().__init__(f"{scheme.lower()}://" + quote(rest, safe="%/:?@!$&'()*+,;=[]"), None)
+        super().__init__(f"{scheme.lower()}://" + quote(rest, safe="%/:?@!$&'()*+,;=[]"), None, outages)
 
     def place(self) -> tuple[str, str]:
         parts = urlsplit(self.url)
@@ -147,16 +195,37 @@ class WebFile(Remote):
         return f"{server}{unquote(folder)} {inner} {fields}", name or "index"
 
     def members(self) -> dict[str, Remote] | None:
-        return dict(self._walk("")) if self.url.endswith("/") else None
+        return dict(self._walk("")) if self.url.endswith("/") and "?" not in self.url else None
+
+    def look(self) -> None:
+        self._run("fetch", self._look)
+
+    async def _look(self, web: Any) -> None:
+        """A link may be good for one download only. A signed one refuses all but a download."""
+        session = await web.set_session()
+        async with session.head(web.encode_url(self.url), allow_redirects=True) as response:
+            if response.status in _REFUSING_STATUSES:
+                (await self._get(web, 0)).close()
+
+    def _run(self, verb: str, action: Callable[[Any], Awaitable[T]]) -> T:
+        from fsspec.asyn import sync
+
+        result: T = self._call(verb, lambda web: sync(web.loop, action, web))
+        return result
+
+    async def _list(self, web: Any) -> list[str]:
+        session = await web.set_session()
+        async with session.get(web.encode_url(self.url), auto_decompress=True, raise_for_status=True) as page:
+            names = dict.fromkeys(entries_of(await page.text(errors="replace"), self.url, str(page.url)))
+        if not (names or "html" in page.content_type):
+            raise ValueError("it ends in a slash, as a folder does, but the server sends no index page")
+        return list(names)
 
     def _walk(self, prefix: str) -> Iterator[tuple[str, Remote]]:
         if prefix.count("/") > MAX_FOLDER_DEPTH:
             raise TransferError(f"{redact(self.url)} is more than {MAX_FOLDER_DEPTH} folders deep")
-        for link in self._call("list", lambda fs: fs.ls(self.url, detail=False)):
-            name = link.removeprefix(self.url).removeprefix("./")
-            if not re.fullmatch(r"[^/?#:]+/?", name) or name.strip("/") in (".", ".."):
-                continue  # a link for sorting, or to somewhere else
-            member = WebFile(self.url + name)
+        for name in self._run("list", self._list):
+            member = WebFile(self.url + name, self._outages)
             if name.endswith("/"):
                 yield from member._walk(prefix + unquote(name))
             else:
@@ -202,9 +271,14 @@ class WebFile(Remote):
         return HTTPFileSystem(encoded=True, simple_links=False, client_kwargs=client)
 
     def _root_of(self, error: Exception) -> Exception:
-        """fsspec reports some failed requests as missing files."""
-        cause = error.__cause__
-        return cause if isinstance(error, FileNotFoundError) and isinstance(cause, Exception) else error
+        """fsspec reports some failed requests as missing files. What a proxy says is no server's answer."""
+        import aiohttp
+
+        if isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return ConnectionError(f"the proxy answered {error.status} {error.message}")
+        return error
 
     def _is_transient(self, error: Exception) -> bool:
         import aiohttp
@@ -217,8 +291,15 @@ class WebFile(Remote):
 class S3Object(Remote):
     """An s3 URL. Its key is literal: `%`, `?` and `#` are ordinary characters."""
 
-    def __init__(self, url: str, profile: str | None, listed: dict[str, Any] | None = None) -> None:
-        super().__init__("s3://" + url.split("://", 1)[1], profile, listed)
+    def __init__(
+        self,
+        url: str,
+        profile: str | None,
+        outages: Outages | None = None,
+        listed: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__("s3://" + url.split("://", 1)[1], profile, outages)
+        self._listed = listed
         if redact(self.url) != self.url:
             raise TransferError(f"{redact(url)}: give S3 keys in an AWS profile, not in the URL")
         self._bucket, _, self._key = self.url.removeprefix("s3://").partition("/")
@@ -229,13 +310,13 @@ class S3Object(Remote):
 
     def members(self) -> dict[str, Remote] | None:
         prefix = self.url.rstrip("/").removeprefix("s3://") + "/"
-        if not self.url.endswith("/") and self._call("find", lambda fs: fs.info(self.url))["type"] == "file":
+        if not self.url.endswith("/") and self._info()["type"] == "file":
             return None
         keys = self._call("list", lambda fs: fs.find(prefix, detail=True))
         if not keys:
             self._call("find", lambda fs: fs.info(prefix))
         return {
-            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile, facts)
+            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile, self._outages, facts)
             for key, facts in keys.items()
             if key.startswith(prefix) and not key.endswith("/")
         }
@@ -297,10 +378,10 @@ class S3Object(Remote):
         return _is_broken_connection(error)
 
 
-def open_remote(url: str, profile: str | None) -> Remote:
+def open_remote(url: str, profile: str | None, outages: Outages | None = None) -> Remote:
     scheme = scheme_of(url)
     if scheme == "s3":
-        return S3Object(url, profile)
+        return S3Object(url, profile, outages)
     if scheme not in REMOTE_SCHEMES:
         raise TransferError(
             f"{redact(url)}: {scheme}:// is not supported; use http, https, s3, or a path on the cluster"
@@ -309,7 +390,7 @@ def open_remote(url: str, profile: str | None) -> Remote:
         urlsplit(url).port  # noqa: B018 (reading it validates it)
     except ValueError:
         raise TransferError(f"{redact(url)} is not a valid URL") from None
-    return WebFile(url)
+    return WebFile(url, outages)
 
 
 def _chunks(loop: Any, stream: Any) -> Iterator[bytes]:

@@ -134,10 +134,11 @@ def _is_encoded(encoding: str) -> bool:
 
 def _is_packed_for_transit(remote: Remote, encoding: str, sent: BinaryIO) -> bool:
     """Whether the server has compressed the file, although it was asked not to."""
-    if encoding.lower() in ("br", "zstd", "deflate", "compress"):
+    codings = set(encoding.lower().replace(",", " ").split())  # S3 may add aws-chunked, which is undone
+    if codings & {"br", "zstd", "deflate", "compress"}:
         raise TransferError(f"cannot fetch {redact(remote.url)}: the server sends it only as {encoding}")
     try:
-        if encoding.lower() not in ("gzip", "x-gzip") or sent.read(2) != _GZIP_START:
+        if not codings & {"gzip", "x-gzip"} or sent.read(2) != _GZIP_START:
             return False
         sent.seek(0)
         if not remote.place()[1].lower().endswith(_GZIP_FORMATS):

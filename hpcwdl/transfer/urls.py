@@ -8,16 +8,23 @@ REMOTE_SCHEMES = ("http", "https", "s3")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # The second form is a password with an unescaped / ? or # in it.
 _USER = re.compile(r"://(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)")
-# Query fields that grant access (S3, CloudFront, Google, Azure) and do not choose the content.
-_SIGNING_FIELD = re.compile(
-    r"x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
-    r"|sig|s[eprtv]|s[ir]t|spr|ss|sk[a-z]+",
-    re.IGNORECASE,
+# The fields that show a way of signing, and all those that then grant access and do not choose the content.
+# A `signature` or `sig` alone may well name the data.
+_SIGNINGS = (
+    ({"x-amz-signature"}, r"x-amz-.*"),
+    ({"x-goog-signature"}, r"x-goog-.*"),
+    ({"signature", "expires"}, r"signature|expires|key-pair-id|awsaccesskeyid|googleaccessid|x-amz-.*"),
+    ({"signature", "key-pair-id"}, r"signature|policy|key-pair-id"),  # CloudFront
+    ({"sig", "sv"}, r"sig|s[eiprstv]|srt|sip|spr|sk(?:oid|tid|[estv])"),  # Azure
 )
 
 
 class TransferError(HpcwdlError):
     """A file could not be fetched or delivered."""
+
+
+class Refusal(TransferError):
+    """A server says that it has no such file, or none for this user."""
 
 
 class Outage(TransferError):
@@ -59,9 +66,9 @@ def choosing_fields(query: str) -> list[tuple[str, str]]:
     from urllib.parse import parse_qsl
 
     fields = parse_qsl(query, keep_blank_values=True)
-    if any(key.lower().endswith(("signature", "sig")) for key, _ in fields):
-        return [field for field in fields if not _SIGNING_FIELD.fullmatch(field[0])]
-    return fields
+    keys = {key.lower() for key, _ in fields}
+    signing = [pattern for signs, pattern in _SIGNINGS if signs <= keys]
+    return [field for field in fields if not any(re.fullmatch(each, field[0].lower()) for each in signing)]
 
 
 def unsigned(url: str) -> str:

@@ -91,6 +91,24 @@ def test_a_failed_url_fails_only_its_shards_and_resubmit_tries_again(hpcwdl, web
     assert json.loads(hpcwdl("resubmit", "run", "--wait").stdout) == {"size.n": [1, 2, 2]}
 
 
+def test_a_mistyped_input_is_refused_and_leaves_nothing(hpcwdl, web, write, tmp_path):
+    done = hpcwdl("submit", write(SIZE), f"f={web.url}/typo", "--dir", "run", check=2)
+    assert f"input f: cannot fetch {web.url}/typo: not found" in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_a_download_cancels_a_local_run(hpcwdl, web, write, tmp_path):
+    web.ranges, gate = True, web.hold("db")
+    submit = hpcwdl.popen("submit", write(SIZE), f"f={web.put('db', CONTENT)}", "--dir", "run")
+    until(lambda: has_half(tmp_path), "half of the file")
+    submit.send_signal(signal.SIGINT)
+    assert "the local run was cancelled" in submit.communicate(timeout=60)[1]
+    gate.set()
+    assert json.loads(hpcwdl("resubmit", "run", "--wait").stdout) == {"size.n": len(CONTENT)}
+    assert web.starts == [0, 35_000]
+
+
 @pytest.mark.slow
 def test_expressions_wait_for_the_urls_that_they_read(hpcwdl, web, write):
     listing = web.put("list.txt", "\n".join([web.put("a", "1"), web.put("b", "22")]))
@@ -208,9 +226,10 @@ def test_an_image_is_pulled_by_a_job_where_only_nodes_have_apptainer(
 @pytest.mark.slow
 def test_a_url_that_an_earlier_call_makes_is_asked_for_again(hpcwdl, slurm, web, write, tmp_path):
     making = FIRST.replace("<<< >>>", f"<<< until test -e {tmp_path}/go; do sleep 0.1; done >>>")
-    done = hpcwdl(
-        "submit", write(LATER, making, SIZE), f"db={web.url}/db", "--dir", "run", "--publish", "out"
-    )
-    assert "404" in done.stderr
+    write(LATER.replace("File db", f'File db = "{web.url}/db"  File slow'), making, SIZE), web.hold("slow")
+    arguments = f"slow={web.put('slow', CONTENT)}", "--dir", "run", "--publish", "out", "--wait"
+    submit = hpcwdl.popen("submit", "w.wdl", *arguments)
+    assert any("404" in line for line in submit.stderr)
     web.put("db", "123"), write(name="go")
     assert result(tmp_path) == {"w.n": 3}
+    submit.communicate(timeout=60)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpcwdl.transfer import remote
-from hpcwdl.transfer.fetch import fetch, read_url, size_of
+from hpcwdl.transfer.fetch import copy_of, fetch, read_url, size_of
 from hpcwdl.transfer.urls import TransferError, is_url, redact
 
 
@@ -50,6 +50,49 @@ def test_siblings_stay_together_and_namesakes_apart(web, get):
     assert (fasta.name, index, other.read_text()) == ("ref.fa", fasta.with_name("ref.fa.fai"), "b")
     assert "secret" not in str(fasta)
     assert get(f"{web.url}/a/ref.fa?id=1") != get(f"{web.url}/a/ref.fa?id=2")
+
+
+@pytest.mark.parametrize(
+    ("query", "is_one_file"),
+    [
+        ("signature={}", False),
+        ("gene_sig={}&policy=a", False),
+        ("sp={}&sig=1", False),
+        ("sku={}&sv=2024&sig=1", False),
+        ("versionId={}&X-Amz-Signature=1", False),
+        ("X-Goog-Date={0}&X-Goog-Signature={0}", True),
+        ("AWSAccessKeyId={0}&Expires={0}&Signature={0}&x-amz-security-token={0}", True),
+        ("Policy={0}&Key-Pair-Id={0}&Signature={0}", True),
+        ("sv={0}&se={0}&sp={0}&skoid={0}&sig={0}", True),
+    ],
+)
+def test_only_a_known_way_of_signing_makes_two_urls_one_file(query, is_one_file):
+    one, other = (copy_of(f"http://127.0.0.1/q?{query.format(n)}", "/d", None) for n in (1, 2))
+    assert (one == other) == is_one_file
+
+
+def test_a_signature_that_ends_in_a_slash_does_not_make_a_folder(web, get):
+    assert get(web.put("f", "x") + "?Expires=1&Signature=ab/").read_text() == "x"
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_folder_has_all_that_its_index_page_names(web, get, packed):
+    names = ["http_log.txt", "a&b", "it's", "c:d", "plain", "whole", "far"]
+    page = f"""<a href="http_log.txt"> <a href="a&amp;b"> <a href="it's"> <a href="./c:d"> <A HREF=plain>
+        <a href="/set/whole"> <a href="{web.url}/set/far"> <a href="plain">
+        <a href="../"> <a href="."> <a href="?C=N"> <a href="#top"> <a href="/other/x"> <a href="http://[">
+        <a> <a href="mailto:me"> <a href="http://localhost/set/elsewhere">""".encode()
+    for name in names:
+        web.put(f"set/{name}", name)
+    web.put("set/index.html", gzip.compress(page) if packed else page)
+    web.headers |= {"Content-Encoding": "gzip"} if packed else {}
+    assert tree(get(f"{web.url}/set/")) == {name: name for name in names}
+
+
+def test_a_file_behind_a_slash_is_no_empty_folder(web, get):
+    web.redirects["/download/"] = web.put("data.bin", b"\xff\0")
+    with pytest.raises(TransferError, match="no index page"):
+        get(f"{web.url}/download/")
 
 
 def test_names_and_signatures_are_passed_exactly(web, get):

@@ -6,6 +6,7 @@ import random
 import socket
 from pathlib import Path
 
+import aiohttp
 import pytest
 
 from hpcwdl.fetcher.work import Work
@@ -18,6 +19,10 @@ from hpcwdl.transfer.resume import Meter
 from hpcwdl.transfer.urls import Outage, TransferError
 
 CONTENT = random.Random(1).randbytes(80_000)
+ERRORS = {
+    "no route": ConnectionError("no route"),
+    "refusing proxy": aiohttp.ClientHttpProxyError(None, (), status=403, message="Forbidden"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +105,11 @@ def test_compression_in_transit_is_undone_and_no_other(web, get, name, sent_pack
     assert get(url).read_bytes() == fetch.read_url(url) == forms[kept_packed]
 
 
+def test_gzip_is_undone_beside_the_label_that_s3_adds(web, get):
+    web.headers["Content-Encoding"] = "gzip,aws-chunked"
+    assert get(web.put("a.txt", gzip.compress(b"ACGT"))).read_bytes() == b"ACGT"
+
+
 @pytest.mark.parametrize(("encoding", "words"), [("br", "only as br"), ("gzip", "damaged")])
 def test_an_encoding_that_cannot_be_undone_is_an_error(web, get, encoding, words):
     web.headers["Content-Encoding"] = encoding
@@ -133,6 +143,50 @@ def test_a_pulled_copy_serves_unless_it_is_known_to_be_wrong(web, get, tmp_path,
     assert get(url, "d").read_text() == "two"
 
 
+def test_a_busy_server_never_makes_an_old_pulled_copy_serve(web, get, tmp_path):
+    web.headers["ETag"] = '"1"'
+    fetch.pull(open_remote(url := web.put("f", "one"), None), f"{tmp_path}/cache", Meter())
+    web.put("f", "two")
+    web.headers["ETag"], web.head_faults, web.faults = '"2"', [429] * 5, [429] * 5
+    with pytest.raises(Outage, match="429"):
+        get(url)
+    assert get(url).read_text() == "two"
+
+
+@pytest.mark.parametrize("way", ["no route", "refusing proxy"])
+def test_pulled_copies_serve_out_of_reach_after_other_urls_have_failed(web, tmp_path, monkeypatch, way):
+    fetch.pull(open_remote(url := web.put("f", "one"), None), f"{tmp_path}/cache", Meter())
+    asked = []
+
+    def unreachable(self):
+        asked.append(self.url)
+        raise ERRORS[way]
+
+    monkeypatch.setattr(remote.WebFile, "_filesystem", unreachable)
+    *failures, last = failures_of([*(f"{url}{n}" for n in range(3)), url], tmp_path).values()
+    assert all(failures) and not last and url not in asked
+
+
+def test_asking_about_many_outputs_on_a_dead_server_costs_a_few_timeouts(monkeypatch):
+    asked = set()
+
+    def time_out(self):
+        asked.add(self.url)
+        raise ConnectionError("timed out")
+
+    monkeypatch.setattr(remote.S3Object, "_filesystem", time_out)
+    assert not any(fetch.remote_version(f"s3://dead/{n}") for n in range(50))
+    assert len(asked) == 3
+
+
+def test_a_question_to_a_silent_bucket_ends(s3, monkeypatch):
+    monkeypatch.setattr(remote, "QUESTION_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(Outage, match="no answer in time"):
+            open_remote("s3://bucket/f", None).members()
+
+
 def test_an_s3_object_is_resumed_by_its_etag(s3, web, get, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
     web.ranges, web.faults, web.headers["ETag"] = True, [("cut", 6_000_000)], '"1"'
@@ -163,7 +217,7 @@ def failures_of(urls, folder):
     work = Work(
         files_at((url, None) for url in urls),
         1,
-        lambda _, source, meter: fetch.download(source, str(folder), meter),
+        lambda _, source, meter: fetch.download(source, str(folder), meter, f"{folder}/cache"),
         None,
         lambda transfer, outcome: failures.update({transfer.names[0]: outcome.failure}),
     )

@@ -1,0 +1,34 @@
+"""Catching a mistyped or expired URL before anything is submitted."""
+
+from collections.abc import Sequence
+
+from hpcwdl import timing
+from hpcwdl.errors import Problems
+from hpcwdl.fetcher.work import Work
+from hpcwdl.site.settings import Site
+from hpcwdl.transfer.lists import Transfer, files_at
+from hpcwdl.transfer.remote import Remote
+from hpcwdl.transfer.resume import Meter
+from hpcwdl.transfer.urls import Refusal
+
+_MOST_URLS = 200
+
+
+def require_urls(inputs: Sequence[tuple[str, str]], site: Site) -> None:
+    """Each is an input's name and a URL. Raises BadInput only for what a server refuses at once."""
+    names, refusals = {url: name for name, url in inputs[:_MOST_URLS]}, dict[str, str]()
+
+    def look(transfer: Transfer, remote: Remote, meter: Meter) -> None:
+        remote.retries = False
+        try:
+            remote.look()
+        except Refusal as refusal:
+            refusals[transfer.names[0]] = str(refusal)
+
+    transfers = files_at((url, None) for url in names)
+    with Work(transfers, site.transfers.at_once, look, None, lambda *_: None) as work:
+        work.has_ended(timing.URLS_LOOKED_AT)
+    problems = Problems()
+    for url in (url for url in names if url in refusals):
+        problems.add(f"input {names[url]}: {refusals[url]}")
+    problems.raise_any()
