@@ -47,6 +47,7 @@ class Prepared:
     foreseen: list[Shard] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)  # the local files that were read with the documents
     transfers: list[Transfer] = field(default_factory=list)  # the URLs and images that are known already
+    input_urls: list[tuple[str, str]] = field(default_factory=list)  # by input, of those for the whole run
 
 
 class Plan(Protocol):

@@ -79,6 +79,7 @@ FETCHER_NAP = 0.1  # between looks for a signal, or for a fetcher's news
 FETCHER_BEAT = 0.5  # it tells its progress this often, for a bar to move
 FETCHER_BEAT_IN_JOB = 3
 FETCHER_EXIT = 5  # for one that was told to stop to give up its locks
+URLS_LOOKED_AT = 3  # `submit` waits this long for servers to refuse a mistyped URL
 FETCHING_SHOWN_AFTER = 1  # `submit` shows no progress of what is quicker
 FETCHING_NEWS_READ = 3  # an engine that has held the lease this long has seen a fetcher's news
 

@@ -36,6 +36,7 @@ from hpcwdl.store.info import read_info
 from hpcwdl.store.ownership import is_own
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.visibility import read_fresh
+from hpcwdl.transfer.lists import TransferFolder
 
 if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
     from hpcwdl.debug.trial import Trial
@@ -250,7 +251,8 @@ class Run:
             yield
         except KeyboardInterrupt:
             context = Context(self.folder, notify)
-            if not RunReader(self.folder).state.jobs or context.read_only_reason:
+            has_fetched = not context.on_slurm and os.path.exists(TransferFolder(self.folder).path)
+            if not (has_fetched or RunReader(self.folder).state.jobs) or context.read_only_reason:
                 raise
             if context.on_slurm:
                 wake_helper(context)

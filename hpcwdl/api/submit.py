@@ -81,6 +81,10 @@ def submit(
     """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
     with _new_folder(file, options) as (folder, discard):
         context, prepared = _prepare(folder, file, inputs, options, rehearsal=False, attended=wait)
+        if prepared.input_urls and not context.site.transfers.on_nodes:
+            from hpcwdl.fetcher.look import require_urls
+
+            require_urls(prepared.input_urls, context.site)
         run = Run(folder)
 
         def accept() -> None:

@@ -20,6 +20,7 @@ from hpcwdl.store.info import read_info
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import entries
 from hpcwdl.store.values import reference, unstow
+from hpcwdl.transfer.lists import Fetching
 
 FOLLOWS = "an input comes from a shard that runs again"
 _UNTRUSTED = "the result came from hpcwdl 0.1's --reuse, which could confuse samples"
@@ -48,7 +49,9 @@ def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None =
     return _Check(FinishedRun(run), images).findings(suspects)
 
 
-def refresh_downloads(run: RunFolder, site: Site, notify: Callable[[str], None]) -> None:
+def refresh_downloads(
+    run: RunFolder, site: Site, notify: Callable[[str], None], watch: Callable[[Fetching], None] | None
+) -> None:
     """Fetch again each URL that now has another content."""
     if not os.path.exists(run.downloads):
         return
@@ -67,7 +70,7 @@ def refresh_downloads(run: RunFolder, site: Site, notify: Callable[[str], None])
             )
     # Only format 1 has shards that do not say which downloads they need.
     missing_too = info.format == 1 and info.kind != "tes" and not os.path.exists(run.outputs)
-    fetch_changed(run.downloads, site, notify, missing_too=missing_too)
+    fetch_changed(run.downloads, site, notify, watch, missing_too=missing_too)
 
 
 class _Check:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy, drive
@@ -186,15 +188,10 @@ def resubmit(
     context: Context, change: Change, accept: Callable[[], None], *, wait: bool, watch: Watch | None
 ) -> int:
     """Returns how many shards were taken back. `accept` is called once it is known that some will run."""
-    from hpcwdl.cache.recheck import refresh_downloads
-
     counts = []
     # Before the lease is taken, since it may take long.
-    has_downloads = os.path.exists(context.run.downloads)
-    if has_downloads and not (
-        context.read_only_reason or context.other_cluster(RunReader(context.run).state)
-    ):
-        refresh_downloads(context.run, context.site, context.notify)
+    if os.path.exists(context.run.downloads) and not context.read_only_reason:
+        _refresh_downloads(context, watch)
 
     def first(engine: Engine) -> bool:
         state, repair = engine.state, engine.enqueuer.repair
@@ -220,6 +217,15 @@ def resubmit(
     policy.author = "resubmit"
     drive(context, policy, first)
     return sum(counts)
+
+
+def _refresh_downloads(context: Context, watch: Watch | None) -> None:
+    from hpcwdl.cache.recheck import refresh_downloads
+
+    if not context.other_cluster(state := RunReader(context.run).state):
+        status = replace(summarise(context.run, context.info, state), state="running", reason=None)
+        show = (lambda fetching: watch(replace(status, fetching=fetching))) if watch else None
+        refresh_downloads(context.run, context.site, context.notify, show)
 
 
 def _settle(engine: Engine) -> None:

@@ -86,11 +86,14 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     else:
         reader.require(reader.mentioned)
     reader.problems.raise_any()
+    input_urls = [
+        (name, url) for name in common for url in _urls_among({name: common[name]}, reader.parameters)
+    ]
     if urls := _localise(common, reader, run):
         manifest.has_urls = True
         copy.write_urls(urls)
     prepared = _store(copy, manifest, program, loader.texts, common, urls.values())
-    return replace(prepared, imported=[*prepared.imported, *reader.tables])
+    return replace(prepared, imported=[*prepared.imported, *reader.tables], input_urls=input_urls)
 
 
 def _prepare_rows(

@@ -20,6 +20,7 @@ class Web:
         self.url = ""
         self.requests = []  # each GET's path and query
         self.faults = []  # for the next GETs, in turn: a status, "truncate", or ("cut", bytes to send)
+        self.head_faults = []  # statuses for the next HEADs
         self.ranges = False  # whether it can start in the middle of a file
         self.starts = []  # where each GET that it served began
         self.sent = []  # each request's method and headers
@@ -55,6 +56,12 @@ class _Handler(SimpleHTTPRequestHandler):
         elif file := self._send_part_head() or self.send_head():
             with file, suppress(ConnectionError):
                 self._send(file, -1 if fault == "truncate" else fault and fault[1])
+
+    def do_HEAD(self):
+        if self.web.head_faults:
+            self.send_error(self.web.head_faults.pop(0))
+        else:
+            super().do_HEAD()
 
     def do_PUT(self):
         self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n" * ("Expect" in self.headers))
