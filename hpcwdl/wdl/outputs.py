@@ -9,6 +9,7 @@ from stat import S_ISREG
 from hpcwdl.attempt import Attempt, Command, Mount
 from hpcwdl.containers.scratch import remove
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.links import real_path
 from hpcwdl.staging.command_paths import CommandPaths, Found
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes, unique_name
@@ -38,6 +39,7 @@ class OutputPlace(WorkPlace):
         self._original = original
         self._paths = CommandPaths(attempt)
         self._settled: set[str] = set()  # folders whose links have been seen to
+        self._relinked: set[str] = set()  # now lead to the host's paths, which a container may not have had
 
     def stream(self, name: str) -> str:
         return self.folder.stdout if name == "stdout" else self.folder.stderr
@@ -105,7 +107,7 @@ class OutputPlace(WorkPlace):
 
     def _on_host(self, path: str, files_only: bool = False) -> str:
         """A path at which the host has what the command had at `path`. Empty if there is nothing."""
-        if os.path.dirname(path) == self.folder.work and not outages.islink(path):
+        if path in self._relinked or (os.path.dirname(path) == self.folder.work and not outages.islink(path)):
             return path if outages.exists(path) else ""
         found = self._paths.find(path)
         if found.real and not outages.exists(found.real):
@@ -153,6 +155,7 @@ class OutputPlace(WorkPlace):
 
         if found.real and not found.is_temporary:
             os.symlink(found.real, draft)
+            self._relinked.add(place)
         elif outages.isfile(found.real):
             shutil.copy2(found.real, draft)
         elif self._attempt.images:
@@ -167,7 +170,7 @@ class OutputPlace(WorkPlace):
 
     def _settle_links(self, top: str) -> None:
         """Make every link in a folder of the shard's own lead to something that lasts."""
-        pending = [os.path.realpath(top)]
+        pending = [real_path(top)]
         while pending:
             folder = pending.pop()
             if folder in self._settled or not folder.startswith(f"{self.folder.path}/"):
@@ -177,12 +180,14 @@ class OutputPlace(WorkPlace):
                 if entry.is_symlink():
                     self._settle_link(entry.path)
                 if entry.is_dir():
-                    pending.append(os.path.realpath(entry.path))
+                    pending.append(real_path(entry.path))
 
     def _settle_link(self, link: str) -> None:
+        if link in self._relinked:
+            return
         path = self._paths.as_seen(link)
         found = self._paths.find(path)
-        if found.is_direct and os.path.realpath(link) == found.real and outages.exists(link):
+        if found.is_direct and real_path(link) == found.real and outages.exists(link):
             return
         if (found.real and not outages.exists(found.real)) or not self._put(path, found, link):
             cause = f"{link} is a link to {os.readlink(link)}, which does not exist"
