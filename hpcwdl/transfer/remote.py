@@ -127,7 +127,7 @@ class Remote:
         return size
 
     def _info(self) -> dict[str, Any]:
-        return self._call("find", lambda fs: fs.info(self.url, timeout=QUESTION_SECONDS))
+        return dict(self._call("find", lambda fs: fs.info(self.url, timeout=QUESTION_SECONDS)))
 
     def _call(self, verb: str, action: Callable[[Any], T]) -> T:
         return self.attempt(verb, lambda: action(self._filesystem()))
