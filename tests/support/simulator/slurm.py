@@ -372,4 +372,6 @@ class SimulatedSlurm:
     def _retire(self, job):
         self._pass_soon()
         if not job.live:
-            self._world.after(MIN_JOB_AGE, lambda: self._named(job.ref) and self.jobs.pop(job.ref.id))
+            self._world.after(
+                MIN_JOB_AGE, lambda: self.jobs.get(job.ref.id) is job and self.jobs.pop(job.ref.id)
+            )
