@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from hpcwdl import log
 from hpcwdl.api import view
 from hpcwdl.api.admission import admit_again
 from hpcwdl.api.documents import PathLike, ignore
@@ -187,7 +188,7 @@ class Run:
         from hpcwdl.results.clean import clean_run
 
         self._require_own()
-        return clean_run(self.folder, dry_run=dry_run)
+        return clean_run(self.folder, self.look().state.outcome, dry_run=dry_run)
 
     def cancel(self, notify: Notify | None = None) -> Status:
         """Stop every job of the run, and return once they are gone."""
@@ -280,7 +281,7 @@ def list_runs(
     """
     states, candidates, found = [state] if isinstance(state, str) else state, [], list[Status]()
     for run_id, folder in registry.registered().items():
-        with suppress(HpcwdlError, OSError):
+        with log.tolerating(f"list the run {run_id}", HpcwdlError, OSError):
             info = read_info(folder)
             named = any(fnmatchcase(each.casefold(), f"*{name.casefold()}*") for each in (info.id, info.name))
             if info.id == run_id and info.created >= since and named:
@@ -288,7 +289,7 @@ def list_runs(
     for folder, info in sorted(candidates, key=lambda run: -run[1].created):
         if len(found) == limit:
             break
-        with suppress(HpcwdlError, OSError):
+        with log.tolerating(f"list the run {info.id}", HpcwdlError, OSError):
             status = summarise(folder, info, RunReader(folder).state)
             if not states or status.state in states:
                 found.append(status)

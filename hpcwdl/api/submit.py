@@ -4,13 +4,14 @@ import os
 import shutil
 import time as clock
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypedDict
 
 from typing_extensions import Unpack
 
+from hpcwdl import log
 from hpcwdl.api.admission import admit
 from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
 from hpcwdl.api.edits import record_submission
@@ -159,7 +160,7 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
 
 
 def _remove(run: RunFolder, made: list[Path]) -> None:
-    with suppress(OSError):
+    with log.tolerating(f"remove {run.path}", OSError):
         for entry in os.scandir(run.path):
             if entry.is_dir(follow_symlinks=False):
                 shutil.rmtree(entry.path, ignore_errors=True)

@@ -1,10 +1,10 @@
 """Estimating how many of an earlier run's results a new run can take, before its plan has unfolded."""
 
 import os
-from contextlib import suppress
 
 import msgspec
 
+from hpcwdl import log
 from hpcwdl.cache.finished_run import FinishedRun
 from hpcwdl.json_values import leaves_of
 from hpcwdl.model import Json
@@ -18,7 +18,7 @@ def submitted_values(run: RunFolder) -> set[Json]:
     found: set[Json] = set()
     for name, path, _ in entries(run.documents, None):
         if name.endswith((".json", ".jsonl")) and os.path.basename(name) != "manifest.json":
-            with suppress(OSError, msgspec.DecodeError):
+            with log.tolerating(f"read {path}", OSError, msgspec.DecodeError):
                 found.update(leaves_of(msgspec.json.Decoder().decode_lines(read_bytes(path))))
     return found
 

@@ -12,6 +12,7 @@ from stat import S_ISDIR
 import msgspec
 from msgspec.structs import replace
 
+from hpcwdl import log
 from hpcwdl.cache.identity import Identities
 from hpcwdl.cache.mentions import paths_in_value
 from hpcwdl.cache.side_files import find_side_files
@@ -171,7 +172,7 @@ class Fingerprinter:
             if not real.startswith(f"{folder.path}/"):  # a link to an input, which the fingerprint covers
                 result.output_stamps[place] = replace(found, whole=self._digest(real))
             elif (readable := readable - found.size) >= 0:
-                with suppress(OSError):
+                with log.tolerating(f"take a checksum of {real}", OSError):
                     whole = content_digest(real, f"{self.run.path}/")
                     result.output_stamps[place] = replace(found, whole=whole)
 

@@ -9,7 +9,6 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache
 from glob import escape, glob
 from stat import S_ISREG
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, cast
 
 import msgspec
 
+from hpcwdl import log
 from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter
 from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Description, Given
@@ -50,7 +50,9 @@ def bring_up_to_date(fingerprinter: Fingerprinter, results: Iterable[Result]) ->
             and not result.finished.fingerprint
             and result.ticket.shard.task
         ):
-            with suppress(HpcwdlError, OSError, ValueError):
+            with log.tolerating(
+                "give a result of format 1 its fingerprint", HpcwdlError, OSError, ValueError
+            ):
                 converter.convert(result)
 
 

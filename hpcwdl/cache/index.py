@@ -7,9 +7,9 @@ The lines are spread over a fixed number of files of bounded size, which bounds 
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 
+from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store import registry
 from hpcwdl.store.files import mark, publish, read_bytes
@@ -55,10 +55,10 @@ def catch_up() -> None:
     """Add the runs that ended without adding themselves: of format 1, or with a read-only home."""
     from hpcwdl.cache.finished_run import FinishedRun
 
-    with suppress(OSError):
+    with log.tolerating("bring the index for --reuse all up to date", OSError):
         os.makedirs(_completed(), mode=0o700, exist_ok=True)
         for run_id in sorted(registry.ids() - set(os.listdir(_completed()))):
-            with suppress(HpcwdlError, OSError):
+            with log.tolerating(f"add the run {run_id} to that index", HpcwdlError, OSError):
                 run = RunFolder(registry.folder_of(run_id), read_only=True)
                 if os.path.exists(run.outputs) or os.path.exists(run.error):
                     prints = (result.finished.fingerprint for result in FinishedRun(run).results.values())

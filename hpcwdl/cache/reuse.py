@@ -9,6 +9,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from hpcwdl import log
 from hpcwdl.cache.affinity import likely_reusable, submitted_values
 from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter
 from hpcwdl.cache.finished_run import Condition, FinishedRun
@@ -203,7 +204,7 @@ class Reuse:
     def _folder_of(self, run_id: str) -> str | None:
         if run_id not in self._folders:
             self._folders[run_id] = None
-            with suppress(HpcwdlError, OSError):
+            with log.tolerating(f"open the run {run_id} for reuse", HpcwdlError, OSError):
                 run = RunFolder(registry.folder_of(run_id))
                 if run.path != self._run.path and (info := read_info(run)).id == run_id:
                     self._folders[run_id] = run.path

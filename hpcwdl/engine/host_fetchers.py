@@ -3,10 +3,9 @@
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 
-from hpcwdl import liveness, timing
+from hpcwdl import liveness, log, timing
 from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.engine.context import Context
 from hpcwdl.store.files import unique_name
@@ -90,7 +89,7 @@ class HostFetchers:
         for process in self._processes.values():
             process.terminate()
         for name, process in self._processes.items():
-            with suppress(subprocess.TimeoutExpired):
+            with log.tolerating("see the fetcher end", subprocess.TimeoutExpired):
                 process.wait(timing.FETCHER_EXIT)
             self._folder.remove_beat(name)
         self._processes = {}

@@ -21,7 +21,7 @@ from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
-from hpcwdl.store.reader import RunReader
+from hpcwdl.store.ledger import Outcome
 from hpcwdl.store.seen import read_seen
 from hpcwdl.store.stamps import entries
 
@@ -34,12 +34,11 @@ class Cleaned(Struct, AsDict):
     problems: list[str] = []  # what could not be removed
 
 
-def clean_run(run: RunFolder, *, dry_run: bool = False) -> Cleaned:
+def clean_run(run: RunFolder, outcome: Outcome | None, *, dry_run: bool = False) -> Cleaned:
     """Remove what shards left in their folders, but for logs, final outputs and what those rely on.
 
     Of a run that has not succeeded, all shards' outputs stay, since `resubmit` builds on them.
     """
-    outcome = RunReader(run).state.outcome
     if outcome is None:
         raise HpcwdlError(f"run {read_info(run).id} is still going; wait for it or cancel it first")
     folders, declared, kept = [], set(), [read_record(run.outputs, dict)] if outcome == "succeeded" else []

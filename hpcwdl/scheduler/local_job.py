@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
@@ -71,7 +70,7 @@ class LocalJob:
     def load(cls, path: str) -> "LocalJob | None":
         """All up to the first line that was cut short."""
         record = None
-        with suppress(OSError, msgspec.DecodeError):
+        with log.tolerating(f"read all of {path}", OSError, msgspec.DecodeError):
             for event in map(_decode, read_bytes(path).splitlines()):
                 if isinstance(event, Submitted):
                     record = cls(path, event)
@@ -111,7 +110,7 @@ class LocalJob:
     def note_stop(self, index: int, cause: str = "") -> None:
         """In Slurm's wording, so that one reader serves both."""
         words = f"JOB {self.job.id}_{index} ON local CANCELLED AT {time.strftime('%Y-%m-%dT%H:%M:%S')}"
-        with suppress(OSError), open(self.log(index), "a") as stream:
+        with log.tolerating("note why an element was stopped", OSError), open(self.log(index), "a") as stream:
             print("***", *filter(None, [words, cause]), "***", file=stream)
 
     def states(self) -> Iterator[JobState]:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import BinaryIO, TypeVar
 
 import msgspec
 
+from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.paths import ancestors, is_within
 from hpcwdl.store.outages import outlast_briefly
@@ -36,7 +37,7 @@ def publishing(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
             yield stream
         os.replace(draft, path)
     except BaseException:
-        with suppress(OSError):
+        with log.tolerating(f"remove {draft}", OSError):
             os.unlink(draft)
         raise
 

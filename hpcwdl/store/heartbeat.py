@@ -3,28 +3,30 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from hpcwdl import timing
+from hpcwdl import log, timing
 
 
 class Heartbeat:
     """Touches a file or folder every few seconds, until it is stopped or `still_ours` says no."""
 
     def __init__(self, path: str, still_ours: Callable[[], bool] = lambda: True) -> None:
+        import contextvars
         import threading
 
         self._path = path
         self._still_ours = still_ours
         self._stopped = threading.Event()
-        threading.Thread(target=self._keep_beating, daemon=True).start()
+        threading.Thread(
+            target=contextvars.copy_context().run, args=[self._keep_beating], daemon=True
+        ).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _keep_beating(self) -> None:
         while not self._stopped.wait(timing.HEARTBEAT) and self._still_ours():
-            with suppress(OSError):
+            with log.tolerating(f"touch {self._path}", OSError):
                 os.utime(self._path)
 
 

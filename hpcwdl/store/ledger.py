@@ -13,6 +13,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
+from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation, Failure, Image, Shard
 from hpcwdl.scheduler.protocol import Ending, Placement
@@ -365,7 +366,7 @@ def write_draft(run: RunFolder, chunks: Iterable[bytes], folder: str = "") -> st
             stream.flush()
             os.fsync(stream.fileno())
     except BaseException:
-        with suppress(OSError):
+        with log.tolerating(f"remove {path}", OSError):
             os.unlink(path)
         raise
     return os.path.relpath(path, run.path)

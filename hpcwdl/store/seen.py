@@ -12,6 +12,7 @@ from functools import cached_property
 import msgspec
 from msgspec import Struct
 
+from hpcwdl import log
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Json, Source
 from hpcwdl.paths import lineage
@@ -45,7 +46,9 @@ def read_seen(run: RunFolder) -> dict[str, Seen]:
     known: dict[str, Seen] = {}
     with suppress(FileNotFoundError):
         for line in read_bytes(run.seen).splitlines():
-            with suppress(msgspec.DecodeError):  # cut short by a full disk
+            with log.tolerating(
+                f"read a line of {run.seen}", msgspec.DecodeError
+            ):  # cut short by a full disk
                 new = msgspec.json.decode(line, type=Seen)
                 old = known.setdefault(new.path, new)
                 old.size = old.size if new.size is None else new.size
@@ -60,7 +63,7 @@ def add_seen(run: RunFolder, looks: list[Seen]) -> None:
 
 def changed_since_seen(run: RunFolder) -> Iterator[str]:
     for path, seen in read_seen(run).items():
-        with suppress(OSError):
+        with log.tolerating(f"see whether {path} has changed", OSError):
             resized = seen.size not in (None, SIZE_WANTED) and disk_size(path) != seen.size
             if resized or (seen.text is not None and read_text(path) != unstow(run, seen.text)):
                 yield path

@@ -172,7 +172,7 @@ def adopt(urls: Iterable[tuple[str, str | None]], downloads_folder: str) -> None
 
 def remote_version(url: str) -> str | None:
     """None if nothing is there, or the server does not tell."""
-    with suppress(TransferError):
+    with log.tolerating("ask a server about a file", TransferError):
         remote = open_remote(url, None, _OUTAGES)
         return _told_version(remote, remote.members())
     return None

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from hpcwdl import log
 from hpcwdl.model import Image, Source
 from hpcwdl.store.files import mark, publish, read_bytes
 from hpcwdl.store.folder import RunFolder
@@ -110,7 +111,7 @@ class TransferFolder:
             return [], offset
         outcomes = []
         for line in filter(None, whole.split(b"\n")):
-            with suppress(msgspec.DecodeError):  # cut short by a full disk
+            with log.tolerating("read a transfer's outcome", msgspec.DecodeError):  # cut short by a full disk
                 outcomes.append(msgspec.json.decode(line, type=Outcome))
         return outcomes, offset + len(whole)
 

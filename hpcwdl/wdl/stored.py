@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from hpcwdl import log
 from hpcwdl.model import Json
 from hpcwdl.store.files import publish, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
@@ -86,7 +87,7 @@ class Copy:
     def remember(self, key: str, compiled: Program | Task) -> Any:
         if self.run.read_only:
             return compiled
-        with suppress(OSError, RecursionError):
+        with log.tolerating("keep the compiled document", OSError, RecursionError):
             os.makedirs(self.run.cache, exist_ok=True)
             publish(self._cached(key), pickle.dumps(compiled), 0o644)
         return compiled

@@ -136,6 +136,7 @@ def test_cancel_works_on_a_full_disk(hpcwdl, slurm, trial, tmp_path):
         subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], check=False, capture_output=True)
         hpcwdl("cancel", trial.run)
         until(lambda: not slurm.jobs(), "the jobs to go", 30)
+        hpcwdl("clean", trial.run)
         (disk / "filler").unlink()
         hpcwdl("cancel", trial.run)
         assert set(trial.causes().values()) == {"Cancelled"}
