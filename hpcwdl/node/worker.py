@@ -124,7 +124,7 @@ class Worker:
         reason = f"{failure.reason}; the run folder's disk is full, so free some space and resubmit"
         if result.duration >= 0:
             return Failure(failure.error_type, reason)
-        # No command ran, so it is the cluster's failure, and the next attempt should find room.
+        # No command has failed, so it is the cluster's failure, and the next attempt should find room.
         with suppress(OSError):
             with_room(lambda: require_room(folder.path), lambda: self._termination.requested)
         return Failure(ErrorType.LOST, reason)

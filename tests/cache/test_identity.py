@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from support.reruns import ONE_TIME
 from support.wdl_driver import Bench, open_plan
 
@@ -280,6 +281,6 @@ def test_a_folder_that_every_shard_takes_is_looked_at_once(tmp_path, monkeypatch
     run = bench.prepare(text, "1.2", inputs={"d": "d"})
     monkeypatch.setattr(stamps, "_stamp_folder", lambda *_: looks.append(1) or stamps.Stamp(0, "", ""))
     for shard in open_plan(run).take(9):
-        element = Fingerprinter(run, INFO)
+        element = Fingerprinter(run, replace(INFO, folder=run.path))
         assert element.take(shard, element.describe(shard), (), shard.request).files
     assert looks == [1]

@@ -251,11 +251,11 @@ def test_errors_tells_of_a_death_that_nobody_has_seen(hpcwdl, slurm, trial):
 
 def test_a_helper_job_that_dies_before_it_has_a_successor_goes_back_into_the_queue(hpcwdl, slurm, trial):
     hpcwdl(*trial.write(1, "until_released"))
-    [job] = [line.split()[0] for line in slurm.jobs("%i %j") if "helper" in line and line.endswith("-0")]
+    [job] = [line.split()[0] for line in slurm.jobs("%i %j") if line.endswith("-2")]  # in reserve
     slurm.run("scontrol", "hold", job)
     (trial.run / "state/settings.json").unlink()
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now", "Dependency=")
     slurm.run("scontrol", "release", job)
-    until((trial.run / "jobs/0/deaths").exists, "the helper job to die")
+    until((trial.run / "jobs/2/deaths").exists, "the helper job to die")
     until(lambda: job in slurm.jobs(states="pending"), "it to be requeued")
-    assert "settings.json" in (trial.run / "jobs/0/0.log").read_text()
+    assert "settings.json" in (trial.run / "jobs/2/0.log").read_text()

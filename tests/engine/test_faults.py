@@ -69,7 +69,7 @@ def small_disk(tmp_path):
 
 def test_a_full_disk_is_named_and_loses_nothing(hpcwdl, slurm, trial, small_disk):
     trial.run = small_disk / "run"
-    command = "echo ~{i}; until_released; [ ~{i} != 0 ] || head -c 100000 /dev/zero > big || exit 1"
+    command = "echo ~{i}; until_released; [ ~{i} != 0 ] || head -c 100000 /dev/zero > big 2>&- || exit 1"
     waiting = hpcwdl.popen(*trial.write(3, command, chained=True), "--wait")
     until(
         lambda: sum(path.stat().st_size for path in trial.run.glob("calls/w.t/*/stdout")) == 6, "the shards"
@@ -77,6 +77,9 @@ def test_a_full_disk_is_named_and_loses_nothing(hpcwdl, slurm, trial, small_disk
     subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], capture_output=True)
     trial.release()
     until(lambda: "No space left" in waiting.stderr.readline(), "a complaint")
+    until(
+        lambda: any(b"disk is full" in path.read_bytes() for path in trial.run.glob("jobs/*/*.journal")), "it"
+    )
     (small_disk / "filler").unlink()
     assert waiting.wait(100) == 1
     assert list(trial.causes()) == ["w.t[0]"]
@@ -88,7 +91,7 @@ def test_a_full_disk_is_named_and_loses_nothing(hpcwdl, slurm, trial, small_disk
 
 def test_a_helper_job_outlasts_a_full_disk(hpcwdl, slurm, trial, small_disk):
     trial.run = small_disk / "run"
-    hpcwdl(*trial.write(2, "echo ~{i}; until_released"))
+    hpcwdl(*trial.write(2, "echo ~{i}; until_released", site="[node]\npack_window = 0\n"))
     until(lambda: "Dependency" in slurm.jobs("%r"), "the helper job to sleep")
     until(
         lambda: sum(path.stat().st_size for path in trial.run.glob("calls/w.t/*/stdout")) == 4, "the shards"
