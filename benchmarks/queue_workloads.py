@@ -35,6 +35,7 @@ WORKLOADS = {
         ],
         merges=True,
     ),
+    "two-steps": Workload([Stage(), Stage()]),
     "wide": Workload([Stage(seconds="5")], fills_nodes=True),
     "sizes": Workload([Stage(seconds="0", mebibytes="1000 + 6 * i", minutes="10 + i / 20")]),
     "skewed": Workload([Stage(seconds="1 + 29 * (1 - (i % 16 + 15) / 16)"), Stage(seconds="1")], merges=True),

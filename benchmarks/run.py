@@ -25,9 +25,10 @@ from collections import Counter
 from pathlib import Path
 
 import queue_workloads
+import whole_scripts
 from workloads import BODIES, INNER, WORKFLOW, by_hand, expected_sum, with_xargs
 
-BY_HAND = ("fan", "slow", "chain", *queue_workloads.WORKLOADS)
+BY_HAND = ("fan", "slow", "chain", *queue_workloads.WORKLOADS, *whole_scripts.SCRIPTS)
 
 
 def write_documents(folder, workload, n, image):
@@ -46,6 +47,8 @@ def write_documents(folder, workload, n, image):
 def command(engine, folder, options):
     workload, n, image = options.workload, options.n, options.image
     runtime_options = ["--userns"] if os.geteuid() == 0 else []
+    if workload in whole_scripts.SCRIPTS:
+        return ["bash", "-ec", whole_scripts.SCRIPTS[workload](folder, engine, n, options.partition)]
     if engine == "xargs":
         return ["bash", "-ec", with_xargs(n)]
     if engine == "sbatch" and workload in queue_workloads.WORKLOADS:
@@ -77,6 +80,8 @@ def count_rpcs():
 
 
 def is_right(said, workload, n):
+    if workload in whole_scripts.SCRIPTS:
+        return said.strip() == f"sum: {whole_scripts.expected_sum(workload, n)}"
     if workload not in queue_workloads.WORKLOADS:
         return re.findall(r'sum"?: (\d+)', said) == [str(expected_sum(workload, n))]
     found = f"sum: {queue_workloads.sum_in(said)}" if '"w.sum"' in said else said.strip()
@@ -107,11 +112,12 @@ def measure(engine, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workload", choices=[*BODIES, *queue_workloads.WORKLOADS])
+    parser.add_argument("workload", choices=[*BODIES, *queue_workloads.WORKLOADS, *whole_scripts.SCRIPTS])
     parser.add_argument("n", type=int, help="scatter width; a multiple of 100 for `nested`")
     parser.add_argument("engines", nargs="+", choices=["hpcwdl", "unattended", "sbatch", "xargs", "miniwdl"])
     parser.add_argument(
-        "--partition", help="for `wide` one that hands out whole nodes, and for `gpus` one with GPUs"
+        "--partition",
+        help="for `wide`, `tes` and `tibanna` one that hands out whole nodes, and for `gpus` one with GPUs",
     )
     parser.add_argument(
         "--image", type=os.path.abspath, help="a SIF file with bash, in which every task runs"

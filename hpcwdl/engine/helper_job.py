@@ -11,7 +11,7 @@ from hpcwdl.engine.context import Context
 from hpcwdl.engine.jobs import Jobs
 from hpcwdl.engine.poller import Answer, Poller
 from hpcwdl.errors import HpcwdlError, ShardError
-from hpcwdl.scheduler.protocol import Full, Refused, Start, Unreachable
+from hpcwdl.scheduler.protocol import Full, JobRef, Refused, Start, Unreachable
 from hpcwdl.store import ledger
 from hpcwdl.store.files import publish_record, read_record, unique_name
 from hpcwdl.store.journal import split_element_name
@@ -63,6 +63,7 @@ class HelperJobs:
     ) -> None:
         self._context, self._transaction, self._state = context, transaction, transaction.state
         self._poller, self._jobs, self._poll = poller, jobs, poll
+        self._own_job = jobs.own_job
         self._may_update = True  # some sites forbid `scontrol update`
         self.refusal: str | None = None  # why no helper job will ever run
 
@@ -126,19 +127,26 @@ class HelperJobs:
         if not (job and job.ref and job.phase is Phase.QUEUED):
             return
         log.note(f"setting when helper job {job.id} starts: {why}")
+        # The id of a job that this process has just submitted needs no checking, which a cache would fail.
+        clock = self._transaction.clock
+        is_new = job.submitted > max(clock.opened, clock.now() - timing.LISTING_LAG)
+        ref = JobRef(job.ref.id, "") if is_new else job.ref
         with log.tolerating(f"change job {job.id}", Unreachable):
-            if self._may_update and self._context.scheduler.reschedule(job.ref, start):
+            if self._may_update and self._context.scheduler.reschedule(ref, start):
                 return
         self._poll()  # it may have started, and will take over, or be gone
         phases = {row.phase for row in self._poller.answer.rows.get(job.number, ())}
-        if job.phase is Phase.QUEUED and phases == {"pending"} and not self._poller.unreachable:
+        is_pending = phases == {"pending"} or (is_new and job.number in self._poller.answer.unlisted)
+        if job.phase is Phase.QUEUED and is_pending and not self._poller.unreachable:
             self._may_update = False
             try:
                 self._submit(start, why)
             except Full:
                 # Its place may go to someone else. Only a running helper job can stand in, by requeueing.
-                if not any(each.phase is Phase.RUNNING for each in self._state.helper_jobs()):
+                if self._own_job is None:
                     raise
+                with suppress(FileNotFoundError):
+                    os.unlink(self._context.run.job(self._own_job).relieved)
             self._close(job, "it cannot be changed, so another takes its place")
             if not pending_helper(self._state):
                 self._poll()  # which shows the place that it has left

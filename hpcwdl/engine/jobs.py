@@ -47,7 +47,7 @@ class Jobs:
         host_array: int | None,
     ) -> None:
         self._host_array = host_array
-        self._context, self._transaction, self._poller, self._own_job = context, transaction, poller, own_job
+        self._context, self._transaction, self._poller, self.own_job = context, transaction, poller, own_job
         self._state, self._now = transaction.state, transaction.clock.now
         self.limits = submission.Limits.of(context)
         self._wanting_since: dict[int, float] = {}
@@ -113,7 +113,7 @@ class Jobs:
             facts = self._state, self._poller.answer, self.limits
             element = self._element_size(queue)
             size = submission.array_size(*facts, queue, wanted, element.slots)
-            room = submission.room(*facts, queue.placement.partition, as_helper=self._own_job is not None)
+            room = submission.room(*facts, queue.placement.partition, as_helper=self.own_job is not None)
             if size.elements <= 0 or room <= 0:
                 self.held_up = self._refusal if size.elements > 0 else self.held_up
                 break
@@ -277,7 +277,7 @@ class Jobs:
             folder, is_array = self._context.run.job(job.number), job.intent.queue is not None
             rows, is_newer = answer.rows.get(job.number, ()), job.number >= answer.job_count
             phases = {"pending"} if is_newer else {row.phase for row in rows}
-            if job.number != self._own_job and (job.phase is Phase.CLOSED or (state.stopped and is_array)):
+            if job.number != self.own_job and (job.phase is Phase.CLOSED or (state.stopped and is_array)):
                 if is_array and self._is_new("closed", job.number):
                     with suppress(FileNotFoundError):  # it was refused
                         mark(folder.closed)

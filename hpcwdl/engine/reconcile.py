@@ -208,7 +208,8 @@ def settled_at(job: TrackedJob, element: str, delay: float) -> float:
 
 
 def _after_grace(notice: Notice, delay: float) -> float:
-    killed = notice.ending and notice.ending.cause and notice.ending != FORGOTTEN
+    ending = notice.ending
+    killed = ending and ending.cause and ending != FORGOTTEN and not ending.may_have_gone_on
     return notice.time + (min(delay, timing.KILLED_GRACE) if killed else delay)
 
 

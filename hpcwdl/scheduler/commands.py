@@ -74,7 +74,9 @@ class Commands:
 
     def _change(self, job: JobRef, state: str, *arguments: str) -> bool:
         # scontrol goes by id alone, which may by now be another job's.
-        return self.has_any(job, state) and self._ask_about_job("scontrol", *arguments) is not None
+        return (not job.name or self.has_any(job, state)) and self._ask_about_job(
+            "scontrol", *arguments
+        ) is not None
 
     def _ask_about_job(self, *argv: str) -> str | None:
         """None where the job has left the state that the command needs."""

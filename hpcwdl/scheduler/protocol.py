@@ -141,6 +141,11 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     cause: ErrorType | None  # None where the script exited with 0; LOST where nothing tells why it died
     detail: str = ""  # the scheduler's own words
 
+    @property
+    def may_have_gone_on(self) -> bool:
+        """The kernel kills only one process for lack of memory, where Slurm's own check kills the job."""
+        return self.cause is ErrorType.OUT_OF_MEMORY and "exceeded" not in self.detail.lower()
+
 
 class JobState(Struct, frozen=True, omit_defaults=True):
     """What the scheduler reports of one element, or of several that have not started."""
@@ -203,7 +208,10 @@ class Scheduler(Protocol):
     def cancel(self, job: JobRef, *, pending_only: bool = False) -> None: ...
 
     def reschedule(self, job: JobRef, start: Start) -> bool:
-        """Replace a pending job's start condition. False if it is no longer pending."""
+        """Replace a pending job's start condition. False if it is no longer pending.
+
+        With no name, the job is taken on trust, and need not show in `poll` yet.
+        """
 
     def requeue(self, job: JobRef) -> bool:
         """Send a running job back to the queue, which needs no room in a quota."""

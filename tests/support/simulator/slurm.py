@@ -150,7 +150,8 @@ class SimulatedSlurm:
 
     def reschedule(self, job, start):
         self._request("scontrol update", changes=True)
-        if not ((found := self._named(job)) and found.pending):
+        found = self._named(job) if job.name else self.jobs.get(job.id)
+        if not (found and found.pending) or (job.name and found.listed > self._world.now):
             return False
         if self._forbids_updates:
             raise Unreachable("scontrol failed: Jobs cannot be changed")
