@@ -6,7 +6,7 @@ import time
 import pytest
 from support.batches import job
 from support.nfs.cluster import NODES, PATIENCE, NfsCluster, checked
-from support.nfs.requests import FAN, requests_of
+from support.nfs.requests import FAN
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * PATIENCE)]
 
@@ -146,7 +146,8 @@ def test_deliveries_show_on_the_login_node_when_wait_returns(cluster, kind):
         ada("test -e logs/one.success")
 
 
-def test_what_a_tiny_shard_costs_the_server(cluster):
-    each = requests_of(cluster, FAN, (110, 260))
-    print(each)
-    assert each["total"] <= 32, each
+def test_requests_are_counted_by_kind(cluster):
+    ada = cluster.login()
+    each = cluster.requests_per_shard(lambda n: ada(f"mkdir {n}; cd {n}; mkdir $(seq {n})", "n1"), (10, 110))
+    assert each["CREATE"] == 1
+    assert 1 <= each["total"] < 1.5

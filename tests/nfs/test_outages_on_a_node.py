@@ -133,6 +133,27 @@ def test_a_lasting_error_is_the_clusters_failure(replay, tmp_path, kind):
     assert carry_out(Outage(tmp_path))[1] == expected
 
 
+def test_a_tiny_shard_opens_no_more_files_than_it_must(lab, tmp_path, tmp_path_factory):  # noqa: F811
+    """On NFS each costs two requests."""
+    text = 'version 1.1\ntask t { command <<< echo 1 > a >>> output { File a = "a" } }'
+    lab.succeed(lab.put("t.wdl", text))
+    carry_out = Replay(lab, tmp_path_factory.mktemp("scratch"))
+    carry_out(Outage(tmp_path))
+    carry_out(counted := Outage(tmp_path))
+    carry_out.launcher.close()
+    done = [each.replace("run1/calls/t/0/", "") for each in counted.operations]
+    assert sorted(each for each in done if each.split()[0] not in ("close", "fstat", "read", "write")) == [
+        "lstat work/a",
+        "mkdir work",
+        "open command",
+        "open stderr",
+        "open stdout",
+        "open work/a",
+        "scandir work",
+        "stat work/a",
+    ]
+
+
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("length", [1, 2, 5])
 def test_an_own_file_gets_each_byte_once(tmp_path, length, late):
