@@ -67,6 +67,7 @@ class Claims:
         self._kind = manifest.kind or QueueKind(manifest.placement)
         self._size = Room.of(self._kind.placement)
         self._own = Claimer(run, manifest.queue, manifest.start)
+        self._own.expect(manifest.home)
         self._others: dict[int, Claimer] = {}
         self._longest: dict[str, float] = {}  # of each call's shards that ran here
         self.is_exhausted = False  # the last try found nothing in its own queue

@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from hpcwdl.store.files import read_bytes
-
 _SHARE = 0.02  # of the limit, that the element may add to what it started with
 _LEAST = 16 << 20
 
@@ -44,5 +42,9 @@ class OwnMemory:
 
 def resident_memory() -> int:
     with suppress(OSError):
-        return int(read_bytes("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # twice a shard, so without a file object
+        try:
+            return int(os.read(descriptor, 256).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        finally:
+            os.close(descriptor)
     return 0

@@ -122,6 +122,12 @@ class Claimer:
         self._counter: tuple[range, int] | None = None  # stays open, which spares a file server two requests
         self._look()
 
+    def expect(self, position: int) -> None:
+        """With times in whole seconds, NFS 3 can miss a folder's change until the next one."""
+        if _find_batch(self._batches, position) is None:
+            os.utime(self._queue.path)
+            self._look()
+
     def claim(self, position: int) -> tuple[int, Ticket] | None:
         batch = _find_batch(self._batches, position)
         if batch is None:
