@@ -6,6 +6,10 @@ import pytest
 from support.batches import job, lab  # noqa: F401
 
 from hpcwdl import open_run
+from hpcwdl.model import Shard
+from hpcwdl.store.files import publish
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.queue import Claimer, Queue, Ticket, encode_batch
 from hpcwdl.store.visibility import read_fresh, really_missing
 
 
@@ -42,3 +46,19 @@ def test_wait_refreshes_where_another_process_has_delivered(lab, opened, fails):
     open_run(lab.run).wait()
     wanted = ["my-results", "my-results/deep", "my-results/deep/d/inner", "my-logs"]
     assert {f"{lab.folder}/buckets/{name}" for name in wanted} <= set(opened)
+
+
+def test_an_element_finds_a_batch_that_its_cached_listing_lacks(tmp_path, monkeypatch):
+    """The listing is kept for as long as the folder's time stays the same, as NFS 3 does."""
+    run, cached, real = RunFolder(str(tmp_path)), {}, os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: cached.setdefault(os.stat(path).st_mtime, real(path)))
+    os.makedirs((queue := Queue(run, 0)).path)
+    os.makedirs(f"{run.calls}/t")
+    os.utime(queue.path, (1, 1))
+    os.listdir(queue.path)
+    publish(queue.batch_path(range(1)), encode_batch([Ticket(Shard("t", "t", "t", "wdl", ""), "", "t/0")]))
+    os.utime(queue.path, (1, 1))
+    claimer = Claimer(run, 0, 0)
+    assert claimer.claim(0) is None
+    claimer.expect(0)
+    assert claimer.claim(0)[1].folder == "t/0"
