@@ -150,4 +150,4 @@ def test_requests_are_counted_by_kind(cluster):
     ada = cluster.login()
     each = cluster.requests_per_shard(lambda n: ada(f"mkdir {n}; cd {n}; mkdir $(seq {n})", "n1"), (10, 110))
     assert each["CREATE"] == 1
-    assert 1 <= each["total"] < 1.5
+    assert each["total"] == pytest.approx(1, abs=0.3)  # the first size also fills the caches
