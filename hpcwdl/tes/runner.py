@@ -196,7 +196,7 @@ def _stream(path: str | None, log: str, stage: Stage, attempt: Attempt) -> str:
     if is_device(path):
         return {"/dev/stdout": attempt.folder.stdout, "/dev/stderr": attempt.folder.stderr}.get(path, path)
     target = stage.work + declared_path(path)
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    outages.make_folders(os.path.dirname(target))
     if os.path.islink(target):  # an earlier executor may have pointed it at an input
         os.unlink(target)
     open(target, "wb").close()

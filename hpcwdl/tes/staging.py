@@ -66,7 +66,7 @@ class Stage:
         self._leave_to_the_command(task)
         self._folders.update(_ordinary_parents(self._files))
         for folder in self._folders:
-            os.makedirs(self.work + folder, exist_ok=True)
+            outages.make_folders(self.work + folder)
 
     def _leave_to_the_command(self, task: Task) -> None:
         """A folder of outputs that the command wants to make itself is treated as a file that it makes."""
@@ -134,9 +134,9 @@ class Stage:
         """A link would let a write through, and a link to a folder any change in it."""
         source = self._in_place[path]
         changed = self._is_changed(path) or self._effects.directly_in(os.path.dirname(path)) & CHANGES
-        is_large = os.path.isdir(source) and members(source) is None
+        is_large = outages.isdir(source) and members(source) is None
         if self._mode == "copy" or changed or (is_few and path != source and not is_large):
-            os.makedirs(os.path.dirname(self.work + path), exist_ok=True)
+            outages.make_folders(os.path.dirname(self.work + path))
             self._stand_ins.add(
                 source, self.work + path, lambda inner: self._is_changed(inner[len(self.work) :])
             )
@@ -150,21 +150,21 @@ class Stage:
         if self._effects.directly_in(os.path.dirname(path)) & CHANGES and path != source:
             self._add_parent(path)
         whole = self._mode == "copy" or self._effects.on(path) & CHANGES
-        if os.path.isdir(source) and self._is_changed(path) and not whole:
+        if outages.isdir(source) and self._is_changed(path) and not whole:
             self._open(path, set())
             for name in os.listdir(source):
                 self._own_in_container(f"{path}/{name}", is_few=False)
-        elif os.path.isdir(source) and whole:
+        elif outages.isdir(source) and whole:
             self._copies |= {copy: os.stat(copy).st_mtime_ns for copy in copy_input(source, target, None)}
             self._own(path)
             self._add_parent(path)
-        elif os.path.isfile(source) and (
+        elif outages.isfile(source) and (
             whole
             or (
                 is_few and self._in_folder(path) and self._stand_ins.takes_as_small([os.path.getsize(source)])
             )
         ):
-            os.makedirs(os.path.dirname(target), exist_ok=True)
+            outages.make_folders(os.path.dirname(target))
             copy_file(source, target)
             self._copies[target] = os.stat(target).st_mtime_ns
             self._own(path)
@@ -178,7 +178,7 @@ class Stage:
     def _add_parent(self, path: str) -> None:
         for parent in _ordinary_parents({path}):
             self._folders.add(parent)
-            os.makedirs(self.work + parent, exist_ok=True)
+            outages.make_folders(self.work + parent)
 
     def _is_changed(self, path: str) -> bool:
         return bool((self._effects.on(path) | self._effects.below(path)) & CHANGES)
@@ -206,7 +206,7 @@ class Stage:
     def _open(self, path: str, written: set[str]) -> None:
         source = self._in_place.pop(path)
         self._folders.add(path)
-        os.makedirs(self.work + path, exist_ok=True)
+        outages.make_folders(self.work + path)
         for name in os.listdir(source):
             if f"{path}/{name}" not in written:
                 self._in_place.setdefault(f"{path}/{name}", f"{source}/{name}")
@@ -215,7 +215,7 @@ class Stage:
         if source is None and entry.content is None:
             return
         target = self.work + path
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        outages.make_folders(os.path.dirname(target))
         self._files.add(path)
         if entry.writable and not on_host:
             self._add_parent(path)
@@ -245,7 +245,7 @@ class Stage:
     def is_input(self, path: str) -> bool:
         """Whether a link at this path is ours, and stands for an input."""
         return path in self._in_place or (
-            os.path.islink(self.work + path) and self._stand_ins.is_untouched(self.work + path)
+            outages.islink(self.work + path) and self._stand_ins.is_untouched(self.work + path)
         )
 
     def is_unprotected(self, path: str) -> bool:
@@ -286,12 +286,12 @@ class Stage:
     def add_folder(self, path: str) -> None:
         if self.host_path(path) == self.work + path:
             self._folders.add(path)
-            os.makedirs(self.work + path, exist_ok=True)
+            outages.make_folders(self.work + path)
 
     def for_host(self) -> None:
         """Show the inputs as links."""
         for path in self._in_place.keys() - self._linked:
-            os.makedirs(os.path.dirname(self.work + path), exist_ok=True)
+            outages.make_folders(os.path.dirname(self.work + path))
             with suppress(FileExistsError):
                 os.symlink(self._in_place[path], self.work + path)
             self._linked.add(path)
@@ -347,7 +347,7 @@ class Stage:
             self._root = safe_name(self.work, f"{self._tmpdir}/.work")
             # A folder above a declared path counts too, unless the host has one of that name.
             above = {folder for path in self._named for folder in ancestors(path)}
-            paths = self._named | {folder for folder in above if not os.path.lexists(folder)}
+            paths = self._named | {folder for folder in above if not outages.lexists(folder)}
             outermost = [path for path in paths if paths.isdisjoint(ancestors(path))]
             self._pattern = re.compile(
                 rf"""(?:(?<![\w/.~*?}})\]])(?<![\w}})]["'])|(?<=file://)|(?<=\s-\w)|(?<=^-\w))"""

@@ -61,7 +61,7 @@ class BasePlace:
         """Named by content, so that evaluating again gives the same value."""
         path = f"{self.written}/{digest(content)}{suffix}"
         if not (self.run.read_only or os.path.exists(path)):
-            os.makedirs(self.written, exist_ok=True)
+            outages.make_folders(self.written)
             publish(path, content, 0o600 if self._is_private(content) else 0o666)
         return path
 
