@@ -109,7 +109,8 @@ def runs(folder, engine, n, partition):
     (folder / "w.wdl").write_text(queue_workloads.document("two-steps"))
     submit = _submit(engine, f"w.wdl n={_SHARDS_A_RUN}", partition, "run$r") + " &" * (engine == "hpcwdl")
     count = f'echo "sum: $(($(ls run*/outputs.json | wc -l) * {_SHARDS_A_RUN}))"'
-    return f"for r in $(seq {n}); do {submit}\ndone; for r in $(seq {n}); do {_until_ended('run$r')}; done; {count}"
+    each = f"for r in $(seq {n}); do"
+    return f"{each} {submit}\ndone; {each} {_until_ended('run$r')}; done; {count}"
 
 
 SCRIPTS = {function.__name__: function for function in (pipeline, tes, tibanna, runs)}

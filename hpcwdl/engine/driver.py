@@ -111,6 +111,7 @@ class Engine:
         self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
         self.grace_end = math.inf  # when late records will have shown
         self._due = self._signalled_at = self._read_at = -math.inf
+        self._first_look = self.now(), self.state.progress
         self._saving_took, self._unsaved = 0.0, False
         self._waiting_work = WaitingWorkFile(context, self.state)
         self._acted_on: int | None = None  # the bell's offset before the news that is yet to be acted on
@@ -297,8 +298,18 @@ class Engine:
         """Short while news is fresh, so that a chain of quick steps is quick."""
         now = self.now()
         pause = max(timing.NAP_SHORTEST + (now - self.heard) * timing.NAP_GROWTH, self._pace() / 4)
+        pause = max(min(pause, timing.NAP_LONGEST), self._backlog_pause())
         log.flush()
-        time.sleep(max(0, min(pause, timing.NAP_LONGEST, self.due - now, self.poller.due - now)))
+        time.sleep(max(0, min(pause, self.due - now, self.poller.due - now)))
+
+    def _backlog_pause(self) -> float:
+        """Each look costs the file server several requests, and while most shards wait no result is urgent."""
+        state, (since, before) = self.state, self._first_look
+        running = sum(len(queue.started) for queue in state.queues.values())
+        backlog, ended = len(state.open) - 3 * running, (state.progress - before) / 2
+        if min(backlog, ended, running) <= 0:
+            return 0
+        return min(backlog * (self.now() - since) / ended / 8, timing.NAP_WITH_BACKLOG)
 
     def _pace(self) -> float:
         return min(len(self.state.open) * timing.STEP_PER_OPEN_SHARD, timing.STEP)

@@ -106,7 +106,7 @@ def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -
     marked = re.compile(rf"{re.escape(JOB_MARK)}{context.info.token}-(\d+)")
     numbers = {ref: int(found[1]) for ref in refs if (found := marked.search(ref.name))}
     newest = {job.id: job for job in state.jobs.values()}.values()  # with each id
-    numbers |= {job.ref: job.number for job in newest if job.ref in refs and job.ref and job.renamed}
+    numbers |= {job.ref: job.number for job in newest if job.ref and job.ref in refs and job.renamed}
     found, others = set(numbers.values()), {ref.id for ref in refs if ref not in numbers}
     for job in state.jobs.values():
         may_be_renamed = job.id in others if job.id else bool(others)

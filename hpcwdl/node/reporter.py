@@ -20,6 +20,7 @@ from hpcwdl.store.heartbeat import Listener
 from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.manifest import Manifest, PendingHelper, WaitingWork, WakeOn
 
+_SHARDS_A_RING = 50
 _URGENCY: tuple[WakeOn, ...] = ("anything", "results", "trouble")
 
 
@@ -37,6 +38,7 @@ class Reporter:
         self._held: list[journal.AnyRecord] = []
         self._news: WakeOn | None = None  # the most urgent that no engine is known to have heard
         self._has_rung, self._rung_at, self._offset, self._shards = True, -math.inf, 0, 0
+        self._rung_for = 0  # shards
         self._began = self._turn_at = time.monotonic()
         self.work = WaitingWork()
         self.turn: Turn | None = None
@@ -75,13 +77,15 @@ class Reporter:
     def tell(self, *, is_busy: bool, free_memory: int = 0) -> None:
         """A busy element tells less often. One with no free memory cannot take a turn."""
         now = time.monotonic()
-        pause = min(self._shards * timing.RING_PAUSE_PER_SHARD, timing.RING_PAUSE_LONGEST)
+        pause = min((self._shards - 1) * timing.RING_PAUSE_PER_SHARD, timing.RING_PAUSE_LONGEST)
+        may_wait = self._news != "trouble" and self._shards < self._rung_for + _SHARDS_A_RING
         if self.turn and self.turn.has_ended():
             self.end_turn()
-        if is_busy and (self._has_rung or now < self._rung_at + pause):
+        if is_busy and (self._has_rung or (may_wait and now < self._rung_at + pause)):
             return
         if not self._has_rung:
             self._offset, self._has_rung, self._rung_at = self._journal.ring(), True, now
+            self._rung_for = self._shards
         if self._manifest.executor != "slurm" or self._news is None or self.turn:
             return
         if self._lease.is_held():
