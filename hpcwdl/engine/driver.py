@@ -303,7 +303,7 @@ class Engine:
         time.sleep(max(0, min(pause, self.due - now, self.poller.due - now)))
 
     def _backlog_pause(self) -> float:
-        """Each look costs the file server several requests, and while most shards wait no result is urgent."""
+        """Each look costs the file server requests, and while most shards wait no result is urgent."""
         state, (since, before) = self.state, self._first_look
         running = sum(len(queue.started) for queue in state.queues.values())
         backlog, ended = len(state.open) - 3 * running, (state.progress - before) / 2

@@ -60,6 +60,9 @@ class Helper(Policy):
     def begin(self, engine: Engine) -> None:
         context, state = engine.context, engine.state
         if state.outcome:
+            # Whoever ended the run failed to cancel this job, and so perhaps another that Slurm holds.
+            engine.poller.poll(engine.now())
+            engine.jobs.enforce(after_poll=True)
             return
         self._limit = context.placer.place_helper().time or self._limit
         if not self._has_started:

@@ -107,10 +107,10 @@ def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -
     numbers = {ref: int(found[1]) for ref in refs if (found := marked.search(ref.name))}
     newest = {job.id: job for job in state.jobs.values()}.values()  # with each id
     numbers |= {job.ref: job.number for job in newest if job.ref and job.ref in refs and job.renamed}
-    found, others = set(numbers.values()), {ref.id for ref in refs if ref not in numbers}
+    known, others = set(numbers.values()), {ref.id for ref in refs if ref not in numbers}
     for job in state.jobs.values():
         may_be_renamed = job.id in others if job.id else bool(others)
-        if may_be_renamed and job.number not in found and job.phase is not Phase.CLOSED:
+        if may_be_renamed and job.number not in known and job.phase is not Phase.CLOSED:
             folder = context.run.job(job.number).path
             numbers |= dict.fromkeys(context.scheduler.jobs_within(folder), job.number)
     return numbers

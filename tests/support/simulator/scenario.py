@@ -155,7 +155,12 @@ class Scenario:
         self.slurm.failing_prologs, self.slurm.on_hold = 1, look_back
 
     def _has_helper(self):
-        return any(job.live and not (job.spec.elements or job.is_held) for job in self.slurm.jobs.values())
+        jobs = self.slurm.jobs.values()
+        held = {job.ref.id for job in jobs if job.is_held}
+        return any(
+            job.live and not job.spec.elements and held.isdisjoint([job.ref.id, *job.after_any])
+            for job in jobs
+        )
 
     def _spoil_node(self):
         """Slurm knows nothing of it. One node stays sound."""

@@ -223,7 +223,9 @@ class SimulatedSlurm:
 
     def can_tell(self, element, moment):
         """Whether any question at that time would have shown how it ended."""
-        return moment < element.forgotten or (self._accounting and element.job.ref in self._history)
+        job = element.job
+        is_recalled = self._accounting and job.ref in self._history and job.ref.name == job.spec.name
+        return moment < element.forgotten or is_recalled
 
     # Inside.
 
