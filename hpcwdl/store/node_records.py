@@ -24,7 +24,7 @@ class NodeRecords(Struct):
             self.in_a_row[node] = [each for each in self.in_a_row[node] if each[0].started > started]
 
     def add_failure(self, failure: ledger.QuickFailure, queue: int, position: int) -> None:
-        if failure.tries.avoid and failure.node not in failure.tries.avoid:
+        if failure.tries.avoid:
             self.failed_elsewhere[failure.call] = self.failed_elsewhere.get(failure.call, 0) + 1
         elif not failure.tries.own and failure.started > self.last_success.get(failure.node, 0):
             self.in_a_row.setdefault(failure.node, []).append((failure, queue, position))

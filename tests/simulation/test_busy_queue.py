@@ -149,3 +149,12 @@ def test_no_element_runs_the_shards_of_an_array_that_a_person_has_cancelled():
 
     simulation = play(workflow, before=before)
     assert simulation.errors["tasks"]["step1[0]"]["errorType"] == "Cancelled"
+
+
+def test_a_free_try_is_given_once_even_if_no_other_node_is_to_be_had():
+    def before(simulation):
+        simulation.bad_nodes.update(node0=ErrorType.COMMAND_FAILED)
+        simulation.slurm.fail_node("node1", 1000 * HOUR)
+
+    simulation = play(Workflow(3, 1, lambda: Command(1), time=HOUR), before=before, nodes=2, wait=0)
+    assert (len(simulation.errors["tasks"]), len(simulation.executions)) == (3, 6)
