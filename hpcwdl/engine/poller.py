@@ -38,7 +38,7 @@ class Answer(Struct):
     begun: dict[int, list[str]] = {}  # the elements that had a journal before the question
     expected: dict[int, int] = {}  # how many of an array's elements have begun or still may
     counted: InQueue = InQueue()
-    left_behind: list[JobRef] = []  # held, and closed by an engine that died before it cancelled them
+    left_behind: list[JobRef] = []  # pending, though closed: their cancelling failed or never came
     unlisted: set[int] = set()  # jobs so new that a cached answer would lack them
     job_count: int = 0  # later jobs are not in it
 
@@ -84,7 +84,7 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
             counts[place] += row.count * (row.phase != "ended" and mark in row.job.name)
         if (number := numbers.get(row.job, -1)) in state.jobs:
             answer.rows.setdefault(number, []).append(row)
-        elif row.held and number >= 0:
+        elif row.phase == "pending" and 0 <= number < state.job_count:
             answer.left_behind.append(row.job)
     answer.counted = InQueue(*counts)
     new = (job for job in state.jobs.values() if job.id and now - job.submitted < timing.LISTING_LAG)

@@ -55,7 +55,8 @@ def into_classes(
     merged: dict[QueueKind, list[Ticket]] = {}
     for kind, own in tickets.items():
         merged.setdefault(chosen[kind], []).extend(own)
-    return merged
+    # The larger go first, since their elements can take the smaller too.
+    return dict(sorted(merged.items(), key=lambda each: _size(each[0]), reverse=True))
 
 
 def _queue_to_join(kind: QueueKind, calls: set[str], queues: Iterable[QueueState]) -> QueueKind | None:

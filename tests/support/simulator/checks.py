@@ -11,7 +11,9 @@ def check(scenario):
     simulation = scenario.simulation
     run, files = simulation.run, simulation.files
     assert scenario.has_ended, "the run never ended"
-    assert not scenario.slurm.in_queue, "jobs were left in the queue"
+    # Once its record is closed, nothing tells that a held job whose whole name was replaced is the run's.
+    unknown = sum(job.live for job in scenario.slurm.jobs.values() if job.is_held and job.ref.name == "job")
+    assert scenario.slurm.in_queue == unknown, "jobs were left in the queue"
     files.lag, scenario.world.now = 0, scenario.world.now + 3600
     with simulation.installed():
         state, resumed = RunReader(run, snapshot=False).state, RunReader(run).state
@@ -86,7 +88,9 @@ def _check_failure(scenario, failed, moment):
     command = scenario.simulation.workflow.commands[key]
     if failed.failure.reason == "on a bad node":
         # One failed command tells nothing of its node, and with no other node to be had it must run there.
-        is_excusable = cause is ErrorType.COMMAND_FAILED or failed.tries.avoid
+        is_excusable = (
+            cause is ErrorType.COMMAND_FAILED or failed.tries.avoid or scenario.slurm.has_lost_a_node
+        )
         assert is_excusable, f"{key} got no try on another node"
     elif cause is ErrorType.COMMAND_FAILED:
         assert failed.tries.own < command.failures, f"the command of {key} is blamed, though it did not fail"

@@ -74,6 +74,7 @@ class SimulatedSlurm:
         self._forbids_updates = traits.get("forbids_updates", False)
         self._rename = traits.get("rename", str)
         self.listing_lag = 0  # where squeue answers from a cache
+        self.has_lost_a_node = False
         self.least_wait = 0  # in the queue, of every job
         self.on_hold = lambda: None
         self.failing_prologs = 0  # so many of the next starts fail
@@ -200,8 +201,7 @@ class SimulatedSlurm:
         self._world.after(KILL_WAIT, self._world.kill, element.process)
 
     def fail_node(self, node, seconds):
-        self._failed_nodes.add(node)
-        self._world.after(seconds, self._mend, node)
+        self._take_out(node, seconds)
         for element in (each for each in self.running() if each.node == node and each.process.alive):
             element.fate = element.fate or "NODE_FAIL"
             self._world.kill(element.process)
@@ -271,6 +271,11 @@ class SimulatedSlurm:
         )
         self._pass_soon()
 
+    def _take_out(self, node, seconds):
+        self._failed_nodes.add(node)
+        self.has_lost_a_node = True
+        self._world.after(seconds, self._mend, node)
+
     def _mend(self, node):
         self._failed_nodes.discard(node)
         self._pass_soon()
@@ -303,8 +308,7 @@ class SimulatedSlurm:
     def _fail_prolog(self, job, node):
         """Slurm drains the node, and holds a job that it may requeue. Any other reads CANCELLED."""
         world, self.failing_prologs = self._world, self.failing_prologs - 1
-        self._failed_nodes.add(node)
-        world.after(3600, self._mend, node)
+        self._take_out(node, 3600)
         if job.spec.requeue:
             job.is_held = True
             self.on_hold()
