@@ -11,11 +11,11 @@ from hpcwdl.errors import BadInput, Problems
 from hpcwdl.frontend import Prepared
 from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import Cluster, Unreachable
-from hpcwdl.site.admission import find_cluster, settle
+from hpcwdl.site.admission import add_slurm_answers, find_cluster
 from hpcwdl.site.disks import Disks
-from hpcwdl.site.placement import override
+from hpcwdl.site.lookup import override
+from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site
-from hpcwdl.site.trials import Trials
 from hpcwdl.store.files import publish_record
 
 _WAYS_ON = "Name a partition, account or qos that admits it under [helper] in the site file"
@@ -54,8 +54,8 @@ def admit_again(context: Context, before: Site) -> None:
 
 
 def _settle(context: Context, requests: Sequence[Request]) -> str | None:
-    trials = Trials(context.site, context.scheduler)
-    context.site, why = settle(context.site, context.cluster, trials, requests)
+    sbatch = SbatchCheck(context.site, context.scheduler)
+    context.site, why = add_slurm_answers(context.site, context.cluster, sbatch, requests)
     return why
 
 

@@ -34,9 +34,9 @@ from hpcwdl.model import Json
 from hpcwdl.readers.paths import for_nodes, not_utf8
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.scheduler.protocol import Unreachable
-from hpcwdl.site.home import name_on_nodes
-from hpcwdl.site.loading import Overrides, load_site
-from hpcwdl.site.settings import Site
+from hpcwdl.site.disks import name_on_nodes
+from hpcwdl.site.loading import load_site
+from hpcwdl.site.settings import Overrides, Site
 from hpcwdl.store import registry
 from hpcwdl.store.files import mark, publish_record, unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
@@ -86,7 +86,7 @@ def submit(
     with _new_folder(file, options) as (folder, discard):
         context, prepared = _prepare(folder, file, inputs, options, rehearsal=False, attended=wait)
         if prepared.input_urls and not context.site.transfers.on_nodes:
-            from hpcwdl.fetcher.look import require_urls
+            from hpcwdl.fetcher.url_check import require_urls
 
             require_urls(prepared.input_urls, context.site)
         run = Run(folder)

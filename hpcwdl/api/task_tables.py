@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hpcwdl.errors import did_you_mean
 from hpcwdl.model import Shard
 from hpcwdl.site.loading import load_site
-from hpcwdl.site.placement import override
+from hpcwdl.site.lookup import override
 from hpcwdl.site.settings import Site
 
 _NAMES_SHOWN = 12

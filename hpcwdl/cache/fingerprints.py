@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcwdl import log
-from hpcwdl.cache.identity import Identities
 from hpcwdl.cache.mentions import paths_in_value
+from hpcwdl.cache.run_paths import RunPaths
 from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Describer, Description, Given
 from hpcwdl.links import real_path
@@ -47,7 +47,7 @@ class Fingerprinter:
 
     def __init__(self, run: RunFolder, info: RunInfo) -> None:
         self.run = run
-        self.identities = Identities(run, info)
+        self.run_paths = RunPaths(run, info)
         self._info = info
         self._describers: dict[str, Describer] = {}
         self._companions = Companions()
@@ -100,7 +100,7 @@ class Fingerprinter:
     def reached(self, given: Given) -> list[str]:
         """Those of one input, and the paths of this run that stand in its strings."""
         declared, named = self._paths(given)
-        in_strings = paths_in_value(self.identities, values.unstow(self.run, given.value))
+        in_strings = paths_in_value(self.run_paths, values.unstow(self.run, given.value))
         return list(dict.fromkeys([*declared, *named, *in_strings]))
 
     def marks(self, given: Given, shard: Shard, description: Description) -> Iterator[Mark]:
@@ -108,7 +108,7 @@ class Fingerprinter:
         declared, named = self._paths(given)
         named = [path for path in named if _is_worth_watching(path, description)]
         for path in dict.fromkeys([*declared, *named]):
-            found = self.identities.mention.match(path)
+            found = self.run_paths.mention.match(path)
             if not path.startswith("/") or (found and (found["shard"] or found["written"])):
                 continue
             if not (state := self._state(path, shard, description)):
@@ -116,13 +116,13 @@ class Fingerprinter:
             states = (
                 (each, self._state(each, shard, description)) for each in self.companions(path, description)
             )
-            beside = [(_mark(self.identities.neutral(each), its), each) for each, its in states if its]
+            beside = [(_mark(self.run_paths.portable(each), its), each) for each, its in states if its]
             count = f"{COMPANION_COUNT}{len(beside)}" if beside else ""
             yield from beside
-            yield _mark(self.identities.neutral(path), state) + count, path
+            yield _mark(self.run_paths.portable(path), state) + count, path
 
     def companions(self, path: str, description: Description) -> list[str]:
-        if self.identities.is_own(path) and not self.identities.staging_folder_of(path):
+        if self.run_paths.is_own(path) and not self.run_paths.staging_folder_of(path):
             return []  # downloads lie side by side in whichever order they arrive
         name = os.path.basename(path)
         return [
@@ -162,7 +162,7 @@ class Fingerprinter:
     def record_outputs(self, shard: Shard, folder: ShardFolder, result: Finished, readable: float) -> None:
         """Stamp its outputs and their side files. Up to `readable` bytes of them are read whole."""
         places = [*result.output_paths, *filter(is_url, self.describer(shard.kind).delivered(result.outputs))]
-        places += find_side_files(self.identities, folder, result, indexes_only=shard.kind != "wdl")
+        places += find_side_files(self.run_paths, folder, result, indexes_only=shard.kind != "wdl")
         stamps = ((place, self.stamp_output(folder, place)) for place in dict.fromkeys(places))
         result.output_stamps = {place: found for place, found in stamps if found}
         for place, found in sorted(result.output_stamps.items(), key=lambda item: item[1].size):
@@ -196,12 +196,12 @@ class Fingerprinter:
         return values.whole_text(self.run, given.value).decode()
 
     def _digest(self, text: str) -> str:
-        return digest(self.identities.neutral(text).encode())
+        return digest(self.run_paths.portable(text).encode())
 
     def _paths(self, given: Given) -> tuple[list[str], list[str]]:
         """Those that it declares, and those that written files name."""
         text = self._text(given)
-        return given.paths(msgspec.json.decode(text)), self.identities.named_in_written(text)
+        return given.paths(msgspec.json.decode(text)), self.run_paths.named_in_written(text)
 
     def _sum_up(self, name: str, given: Given, shard: Shard, description: Description) -> tuple[str, Json]:
         def look() -> tuple[str, Json]:
@@ -215,16 +215,16 @@ class Fingerprinter:
         return part, marks
 
     def _is_long_list(self, value: Json) -> bool:
-        found = self.identities.mention.match(value) if isinstance(value, str) else None
-        return bool(found and found["written"] and len(self.identities.written(found["written"])[1]) > 100)
+        found = self.run_paths.mention.match(value) if isinstance(value, str) else None
+        return bool(found and found["written"] and len(self.run_paths.written(found["written"])[1]) > 100)
 
     def _state(self, path: str, shard: Shard, description: Description) -> str | None:
-        downloads, staged = self.run.downloads, self.identities.staging_folder_of(path)
-        if self.identities.is_own(path):
+        downloads, staged = self.run.downloads, self.run_paths.staging_folder_of(path)
+        if self.run_paths.is_own(path):
             path = real_path(path)
-        if staged and not self.identities.is_own(path):  # in a dry run, it is a link to an earlier run's
+        if staged and not self.run_paths.is_own(path):  # in a dry run, it is a link to an earlier run's
             downloads = os.path.dirname(real_path(staged))
-        if self.identities.is_own(path) or _is_within(path, downloads):
+        if self.run_paths.is_own(path) or _is_within(path, downloads):
             # Its time says only when this run got it.
             if version := version_of_copy(path, downloads):
                 return version

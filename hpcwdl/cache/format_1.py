@@ -181,7 +181,7 @@ class _Converter:
         intact = _stamp(map(paths.__getitem__, finished.output_paths)) == finished.format_1_output_stamp
         some_gone = not all(map(os.path.exists, paths.values()))
         beside = find_side_files(
-            self._fingerprinter.identities, folder, finished, indexes_only=shard.kind != "wdl"
+            self._fingerprinter.run_paths, folder, finished, indexes_only=shard.kind != "wdl"
         )
         paths |= {place: f"{folder.path}/{place}" for place in beside}
         for place, path in paths.items():

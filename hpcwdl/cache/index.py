@@ -53,7 +53,7 @@ def add(run_id: str, keys: Iterable[str], *, complete: bool) -> None:
 
 def catch_up() -> None:
     """Add the runs that ended without adding themselves: of format 1, or with a read-only home."""
-    from hpcwdl.cache.finished_run import FinishedRun
+    from hpcwdl.cache.run_results import RunResults
 
     with log.tolerating("bring the index for --reuse all up to date", OSError):
         os.makedirs(_completed(), mode=0o700, exist_ok=True)
@@ -61,7 +61,7 @@ def catch_up() -> None:
             with log.tolerating(f"add the run {run_id} to that index", HpcwdlError, OSError):
                 run = RunFolder(registry.folder_of(run_id), read_only=True)
                 if os.path.exists(run.outputs) or os.path.exists(run.error):
-                    prints = (result.finished.fingerprint for result in FinishedRun(run).results.values())
+                    prints = (result.finished.fingerprint for result in RunResults(run).results.values())
                     add(run_id, (each.key for each in prints if each), complete=True)
 
 

@@ -10,7 +10,7 @@ from itertools import cycle
 
 from msgspec import Struct
 
-from hpcwdl.cache.identity import Identities, spellings
+from hpcwdl.cache.run_paths import RunPaths, spellings
 from hpcwdl.model import Json
 from hpcwdl.store import outages
 from hpcwdl.store.companions import data_names
@@ -48,56 +48,56 @@ def read_start(path: str, searched: int = SEARCHED_BYTES) -> Sample:
         return Sample(os.fsdecode(start + stream.read(searched - len(start))), True)
 
 
-def telling_lines(identities: Identities, path: str, start: Sample) -> list[str]:
+def telling_lines(run_paths: RunPaths, path: str, start: Sample) -> list[str]:
     """Those in which a later command could find a path of the run."""
     if not start.is_plain and data_names(os.path.basename(path)):
         return []  # an index records where its data was, but is found beside it
-    if not any(spelling in start.text for spelling in identities.spelt):
+    if not any(spelling in start.text for spelling in run_paths.spelt):
         return []
-    return [line for line in start.text.split("\n") if _is_telling(identities, line)]
+    return [line for line in start.text.split("\n") if _is_telling(run_paths, line)]
 
 
-def _is_telling(identities: Identities, line: str) -> bool:
-    return bool(identities.mention.search(line)) and not _HEADER.match(line)
+def _is_telling(run_paths: RunPaths, line: str) -> bool:
+    return bool(run_paths.mention.search(line)) and not _HEADER.match(line)
 
 
-def listed_paths(identities: Identities, lines: Iterable[str]) -> list[str]:
+def listed_paths(run_paths: RunPaths, lines: Iterable[str]) -> list[str]:
     """The paths of the run that stand by themselves, as in a list or a table, and not in a sentence."""
     paths: list[str] = []
     for line in lines:
         words = line.replace("=", " ").split()
         fields = [*_FIELD_ENDS.split(line), *(words if len(words) <= _WORDS_OF_AN_ENTRY else ())]
-        paths += filter(identities.is_own, map(str.strip, fields))
+        paths += filter(run_paths.is_own, map(str.strip, fields))
     return paths
 
 
-def listed_in(identities: Identities, path: str, searched: int = SEARCHED_BYTES) -> Iterator[str]:
+def listed_in(run_paths: RunPaths, path: str, searched: int = SEARCHED_BYTES) -> Iterator[str]:
     """The paths of the run that a file lists. A text that starts as a list is read to its end."""
     with outages.passing_over_absence():
         if outages.isfile(path):
             start = read_start(path, searched)
-            listed = listed_paths(identities, telling_lines(identities, path, start))
+            listed = listed_paths(run_paths, telling_lines(run_paths, path, start))
             if listed and start.is_plain and os.path.getsize(path) > searched:
                 start = read_start(path, REWRITTEN_BYTES)
-                listed = listed_paths(identities, telling_lines(identities, path, start))
+                listed = listed_paths(run_paths, telling_lines(run_paths, path, start))
             yield from listed
 
 
-def paths_in_value(identities: Identities, value: Json) -> Iterator[str]:
+def paths_in_value(run_paths: RunPaths, value: Json) -> Iterator[str]:
     """The paths of the run in its strings, whatever their type: a File may be passed on as a String."""
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from paths_in_value(identities, item)
-    elif isinstance(value, str) and identities.run.path in value:
+            yield from paths_in_value(run_paths, item)
+    elif isinstance(value, str) and run_paths.run.path in value:
         words = [value, *value.splitlines(), *_WORD_ENDS.split(value)]
-        yield from filter(identities.is_own, dict.fromkeys(words))
+        yield from filter(run_paths.is_own, dict.fromkeys(words))
 
 
-def relocated(identities: Identities, text: str, new_run: str, relocate: Relocate) -> str | None:
+def relocated(run_paths: RunPaths, text: str, new_run: str, relocate: Relocate) -> str | None:
     """The text with the new run's paths; None if one has no counterpart there."""
-    spelt = dict(reversed(list(zip(identities.spelt, cycle(spellings(new_run))))))
+    spelt = dict(reversed(list(zip(run_paths.spelt, cycle(spellings(new_run))))))
     pieces, end = [], 0
-    for found in identities.mention.finditer(text):
+    for found in run_paths.mention.finditer(text):
         if (part := relocate(found)) is None:
             return None
         pieces += [text[end : found.start()], spelt[found["run"]], part]
@@ -105,14 +105,14 @@ def relocated(identities: Identities, text: str, new_run: str, relocate: Relocat
     return "".join([*pieces, text[end:]])
 
 
-def rewritten(identities: Identities, path: str, new_run: str, relocate: Relocate) -> bytes | None:
+def rewritten(run_paths: RunPaths, path: str, new_run: str, relocate: Relocate) -> bytes | None:
     """A text file as the new run would have made it, but for its headers; None if that cannot be told."""
     if os.path.getsize(path) > REWRITTEN_BYTES or b"\0" in (content := read_bytes(path)):
         return None
     lines = os.fsdecode(content).split("\n")
     for number, line in enumerate(lines):
-        if _is_telling(identities, line):
-            if (new := relocated(identities, line, new_run, relocate)) is None:
+        if _is_telling(run_paths, line):
+            if (new := relocated(run_paths, line, new_run, relocate)) is None:
                 return None
             lines[number] = new
     return os.fsencode("\n".join(lines))

@@ -8,7 +8,7 @@ from stat import S_ISDIR
 from msgspec import Struct
 
 from hpcwdl.cache.fingerprints import COMPANION_COUNT, IMAGE, REMOTE, Mark
-from hpcwdl.cache.finished_run import FinishedRun
+from hpcwdl.cache.run_results import RunResults
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, Json, Shard
@@ -46,7 +46,7 @@ class _Change(Struct):
 def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None = None) -> Findings:
     """`suspects` has the keys of the only shards that can be stale, but for those that follow from them."""
     shutil.rmtree(run.stamps, ignore_errors=True)
-    return _Check(FinishedRun(run), images).findings(suspects)
+    return _Check(RunResults(run), images).findings(suspects)
 
 
 def refresh_downloads(
@@ -60,7 +60,7 @@ def refresh_downloads(
     if (info := read_info(run)).format == 1:
         from hpcwdl.cache.format_1 import adopt_downloads
 
-        finished = FinishedRun(run)
+        finished = RunResults(run)
         shards = (past.ticket.shard for past in finished.history.attempts())
         if unknown := adopt_downloads(finished.fingerprinter, shards):
             names = ", ".join(map(os.path.basename, unknown[:3])) + " and others" * (len(unknown) > 3)
@@ -76,7 +76,7 @@ def refresh_downloads(
 class _Check:
     """One pass over a run's results."""
 
-    def __init__(self, finished: FinishedRun, images: ImagesNow) -> None:
+    def __init__(self, finished: RunResults, images: ImagesNow) -> None:
         self._images = images
         self._finished = finished
         self._fingerprinter = finished.fingerprinter
@@ -107,7 +107,7 @@ class _Check:
         return findings
 
     def _is_own(self, path: str) -> bool:
-        return self._fingerprinter.identities.is_own(path)
+        return self._fingerprinter.run_paths.is_own(path)
 
     def _description(self, result: Result) -> Description | None:
         return self._fingerprinter.describe(result.ticket.shard) if result.ticket.shard.task else None

@@ -17,7 +17,7 @@ from hpcwdl.store.queue import Ticket
 from hpcwdl.store.stamps import Stamp
 
 if TYPE_CHECKING:
-    from hpcwdl.cache.own_copies import ReusedFiles
+    from hpcwdl.cache.reused_files import ReusedFiles
 
 # Only a digest of every byte shows that a file which is made again has come out the same. Reading them adds a
 # small share to a shard's time; a larger one outside a scatter, where many shards may depend on the file.
@@ -69,6 +69,6 @@ class Recorder:
 
     @cached_property
     def _reused_files(self) -> "ReusedFiles":
-        from hpcwdl.cache.own_copies import ReusedFiles
+        from hpcwdl.cache.reused_files import ReusedFiles
 
         return ReusedFiles(self._fingerprinter)

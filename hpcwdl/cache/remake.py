@@ -28,12 +28,12 @@ from hpcwdl.store.stamps import Stamp, entries, stamp
 from hpcwdl.store.values import reference
 
 
-class Needs:
+class MissingOutputs:
     """Tells which of the outputs that are gone a shard cannot run without."""
 
     def __init__(self, fingerprinter: Fingerprinter, gone: dict[str, int]) -> None:
         self._fingerprinter = fingerprinter
-        self._identities = fingerprinter.identities
+        self._run_paths = fingerprinter.run_paths
         self._gone = gone
         self._indexes: dict[str, list[str]] = {}  # those that are gone, by the path of their data
         self._indexed = 0
@@ -44,7 +44,7 @@ class Needs:
         needed = []
         for given in self._fingerprinter.describe(shard).inputs.values():
             if (large := reference(given.value)) not in self._whole:
-                made = filter(self._identities.is_own, self._fingerprinter.reached(given))
+                made = filter(self._run_paths.is_own, self._fingerprinter.reached(given))
                 found = [each for path in made for each in self._for_file(path)]
                 needed += found
                 if large and not found:
@@ -55,9 +55,9 @@ class Needs:
         """The file itself, the files that it lists, and its indexes."""
         if missing := self._missing(path):
             yield from missing
-        elif self._identities.shard_of(path):
+        elif self._run_paths.shard_of(path):
             for file in [member for _, member, _ in entries(path, None)] or [path]:
-                for listed in mentions.listed_in(self._identities, file):
+                for listed in mentions.listed_in(self._run_paths, file):
                     for each in {listed, real_path(listed)}:
                         yield from self._missing(each)
         if not missing and os.path.islink(path):  # an output that passes on another shard's
@@ -67,7 +67,7 @@ class Needs:
     def _missing(self, path: str) -> list[str]:
         """A file that has outlasted the rest of an output folder can serve without it."""
         around = list(gone_around(path, self._gone))
-        if around and self._identities.shard_of(path) and os.path.isfile(path):
+        if around and self._run_paths.shard_of(path) and os.path.isfile(path):
             return [each for each in around if each == path or not lacking(each, self._gone)]
         return around
 

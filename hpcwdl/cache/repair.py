@@ -5,25 +5,54 @@ Most runs have none, so what the checks need is imported only when one is made.
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hpcwdl.cache.reruns import Reruns
+from hpcwdl.frontend import Notify
 from hpcwdl.model import Image, Shard
 from hpcwdl.store import ledger
 from hpcwdl.store.files import read_bytes
+from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.seen import changed_since_seen, lacking
 from hpcwdl.store.transaction import Transaction
 
+_REASONS_TOLD = 5
 if TYPE_CHECKING:
     from hpcwdl.cache.fingerprints import Fingerprinter
     from hpcwdl.cache.recheck import Findings
-    from hpcwdl.cache.remake import Needs
+    from hpcwdl.cache.remake import MissingOutputs
 
 _NEW_VALUES = "the workflow now gives other inputs"
+
+
+class RerunLog:
+    """The reasons that have yet to be told."""
+
+    def __init__(self, run: RunFolder, notify: Notify) -> None:
+        self._run, self._notify = run, notify
+        self._lines: list[str] = []
+        self._withdrawn: Counter[str] = Counter()
+
+    def note(self, key: str, reason: str, summary: str | None = None) -> None:
+        """A shard that had finished in this run has a `summary`, by which it is counted."""
+        self._lines.append(f"{key} runs again: {reason}\n")
+        if summary:
+            self._withdrawn[summary] += 1
+
+    def report(self) -> None:
+        told = self._withdrawn.most_common(_REASONS_TOLD)
+        if rest := self._withdrawn.total() - sum(count for _, count in told):
+            told.append((f"{self._run.reuse_log} has the reason for each", rest))
+        for summary, count in told:
+            self._notify(f"{count:,} finished shard{' runs' if count == 1 else 's run'} again: {summary}")
+        if self._lines:
+            with open(self._run.reuse_log, "a", encoding="utf-8", errors="replace") as stream:
+                stream.writelines(self._lines)
+        self._lines, self._withdrawn = [], Counter()
 
 
 class Repair:
@@ -33,7 +62,7 @@ class Repair:
         self,
         transaction: Transaction,
         info: RunInfo,
-        reruns: Reruns,
+        reruns: RerunLog,
         images_at_hand: Callable[[Shard], tuple[Image, ...]],
     ) -> None:
         self._transaction, self._state, self._run = transaction, transaction.state, transaction.run
@@ -119,13 +148,13 @@ class Repair:
             place: folder
             for folder, result in makers.items()
             for place in result.finished.output_stamps
-            if place in self._needed and place == self.fingerprinter.identities.staging_folder_of(place)
+            if place in self._needed and place == self.fingerprinter.run_paths.staging_folder_of(place)
         }
         for result, reason in (*self._stale, *stale):
             self._decide(ledger.Withdrawn.of(result), reason, reason)
         paths_of: dict[str, list[str]] = {}
         for path in self._needed:
-            folder = self.fingerprinter.identities.shard_of(path) or stagers.get(path, "")
+            folder = self.fingerprinter.run_paths.shard_of(path) or stagers.get(path, "")
             paths_of.setdefault(folder if folder in makers else "", []).append(path)
         for folder, paths in paths_of.items():
             if not folder:
@@ -161,7 +190,7 @@ class Repair:
         return History(self._run).results()
 
     @cached_property
-    def _needs(self) -> "Needs":
-        from hpcwdl.cache.remake import Needs
+    def _needs(self) -> "MissingOutputs":
+        from hpcwdl.cache.remake import MissingOutputs
 
-        return Needs(self.fingerprinter, self._state.repairs.gone)
+        return MissingOutputs(self.fingerprinter, self._state.repairs.gone)

@@ -7,24 +7,27 @@ from contextlib import suppress
 from functools import cache, cached_property
 from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
 from hpcwdl import log
-from hpcwdl.cache.affinity import likely_reusable, submitted_values
 from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter
-from hpcwdl.cache.finished_run import Condition, FinishedRun
 from hpcwdl.cache.index import Pointers
 from hpcwdl.cache.origins import IMAGE_NOTE, RUN_NOTE, pass_on
-from hpcwdl.cache.takeover import Miss, Takeover
+from hpcwdl.cache.run_results import OutputCondition, RunResults
+from hpcwdl.cache.takeover import NotReusable, Takeover
 from hpcwdl.description import Description
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.model import Shard
+from hpcwdl.json_values import leaves_of
+from hpcwdl.model import Json, Shard
 from hpcwdl.store import ledger, registry
+from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import ALL_RUNS, RunInfo, read_info
 from hpcwdl.store.journal import Fingerprint
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.queue import Ticket
+from hpcwdl.store.stamps import entries
 from hpcwdl.store.state import Repairs
 
 # For one shard, of the runs that the index points to: the newest, and the largest of the next ones.
@@ -34,7 +37,7 @@ _RUNS_SIZED = 64
 _NEIGHBOURS_COMPARED = 8
 
 
-class Source(FinishedRun):
+class EarlierRun(RunResults):
     """An earlier run, with its results arranged for looking up."""
 
     def __init__(self, folder: str) -> None:
@@ -115,7 +118,7 @@ class Reuse:
         self._run, self._repairs, self._rehearsal = fingerprinter.run, repairs, rehearsal
         self._pointers = Pointers() if ALL_RUNS in info.reused_runs else None
         self._named = [folder for folder in info.reused_runs if folder != ALL_RUNS]
-        self._sources: dict[str, Source | str] = {}  # or why it cannot be read
+        self._sources: dict[str, EarlierRun | str] = {}  # or why it cannot be read
         self._folders: dict[str, str | None] = {}
         self._sizes: dict[str, int] = {}
         self._pass_notes_on = cache(self._note_origin)
@@ -139,9 +142,9 @@ class Reuse:
             )
             return taken
         except (HpcwdlError, OSError, ValueError) as error:
-            raise Miss(str(error)) from None
+            raise NotReusable(str(error)) from None
 
-    def _note_origin(self, source: Source, token: str, image_marks: str) -> None:
+    def _note_origin(self, source: EarlierRun, token: str, image_marks: str) -> None:
         pass_on(
             source.run, self._run, RUN_NOTE, token, source.run.path if token == source.info.token else None
         )
@@ -151,7 +154,7 @@ class Reuse:
     def _assume_staged(self, ticket: Ticket, description: Description) -> tuple[ledger.Reused, str]:
         """A dry run stages nothing, so it judges a job's calls by what an earlier run staged. Raises Miss."""
         if self._rehearsal and description.staging_folder:
-            with suppress(Miss):
+            with suppress(NotReusable):
                 wanted = self._fingerprinter.take(ticket.shard, description, (), ticket.requested)
                 self._fingerprinter.add_urls(wanted, description)
                 source, old, condition = self._find(ticket.shard, description, wanted)
@@ -164,13 +167,13 @@ class Reuse:
                     reused, draft = takeover.carry_out(condition, set(), rehearsal=True)
                     reused.result.reused = False
                     return reused, draft
-        raise Miss(description.never_reused)
+        raise NotReusable(description.never_reused)
 
     def _find(
         self, shard: Shard, description: Description, wanted: Fingerprint
-    ) -> tuple[Source, Result, Condition]:
+    ) -> tuple[EarlierRun, Result, OutputCondition]:
         """Of the first execution that matches, the copy of which least is gone."""
-        best: tuple[Source, Result, Condition] | None = None
+        best: tuple[EarlierRun, Result, OutputCondition] | None = None
         spoilt = None
         for source in self._candidates(key := wanted.key):
             for result in source.matches(shard, key, self._repairs.taken):
@@ -184,10 +187,10 @@ class Reuse:
                 elif best is None or len(condition.gone) < len(best[2].gone):
                     best = source, result, condition
         if best is None:
-            raise Miss(spoilt or self._explain(shard, description, wanted))
+            raise NotReusable(spoilt or self._explain(shard, description, wanted))
         return best
 
-    def _candidates(self, key: str) -> list[Source]:
+    def _candidates(self, key: str) -> list[EarlierRun]:
         """The most promising first: a shared step must come from the run that has what follows from it."""
         folders = self._named
         if self._pointers:
@@ -195,10 +198,10 @@ class Reuse:
             newest = list(islice(living, _NEWEST_TRIED))
             largest = sorted(islice(living, _RUNS_SIZED), key=lambda folder: -self._sizes[folder])
             folders = list(dict.fromkeys([*folders, *newest, *largest[:_LARGEST_TRIED]]))
-        sources = [source for source in map(self._source, folders) if isinstance(source, Source)]
+        sources = [source for source in map(self._source, folders) if isinstance(source, EarlierRun)]
         return sorted(sources, key=self._promise, reverse=True) if len(sources) > 1 else sources
 
-    def _estimate_promise(self, source: Source) -> tuple[int, bool]:
+    def _estimate_promise(self, source: EarlierRun) -> tuple[int, bool]:
         return likely_reusable(source, self._submitted_values()), os.path.exists(source.run.outputs)
 
     def _folder_of(self, run_id: str) -> str | None:
@@ -211,26 +214,26 @@ class Reuse:
                     self._sizes[run.path] = sum(info.totals.values())
         return self._folders[run_id]
 
-    def _source(self, folder: str) -> Source | str:
+    def _source(self, folder: str) -> EarlierRun | str:
         if folder not in self._sources:
             try:
-                self._sources[folder] = Source(folder)
+                self._sources[folder] = EarlierRun(folder)
             except (HpcwdlError, OSError) as error:
                 self._sources[folder] = str(error)
         return self._sources[folder]
 
     def _explain(self, shard: Shard, description: Description, wanted: Fingerprint) -> str:
         if self._pointers:
-            identities = self._fingerprinter.identities
+            run_paths = self._fingerprinter.run_paths
             for path in self._fingerprinter.paths(description):
-                if (folder := identities.shard_of(path)) and identities.execution(
+                if (folder := run_paths.shard_of(path)) and run_paths.execution(
                     folder
                 ) not in self._repairs.taken:
                     return f"it takes {os.path.basename(path)}, which was made anew in calls/{folder}"
             return "none of your runs has a result of this task with these inputs that is free to take"
         reasons = [
             source.explain(shard, wanted, self._repairs.taken)
-            if isinstance(source := self._source(folder), Source)
+            if isinstance(source := self._source(folder), EarlierRun)
             else (300, f"{folder} cannot be reused: {source}")
             for folder in self._named
         ]
@@ -256,3 +259,25 @@ def _differences(result: Result, wanted: Fingerprint) -> list[str]:
     old, new = _facts(_fingerprint(result)), _facts(wanted)
     names = {name.rstrip("\0") for name in old | new if old.get(name) != new.get(name)}
     return sorted({name.replace("file ", "input ", 1) for name in names})
+
+
+def submitted_values(run: RunFolder) -> set[Json]:
+    """Each string and number in its inputs and rows."""
+    found: set[Json] = set()
+    for name, path, _ in entries(run.documents, None):
+        if name.endswith((".json", ".jsonl")) and os.path.basename(name) != "manifest.json":
+            with log.tolerating(f"read {path}", OSError, msgspec.DecodeError):
+                found.update(leaves_of(msgspec.json.Decoder().decode_lines(read_bytes(path))))
+    return found
+
+
+def likely_reusable(source: RunResults, wanted: set[Json]) -> int:
+    """Its results that follow from no submitted value but those in `wanted`."""
+    run_paths = source.fingerprinter.run_paths
+    others = {value for value in submitted_values(source.run) - wanted if not run_paths.is_own(str(value))}
+    unwanted: set[str] = set()  # the folders of the remaining results
+    for result in source.results.values() if others else ():
+        values = leaves_of(result.ticket.shard.inputs)
+        if any(value in others or run_paths.shard_of(str(value)) in unwanted for value in values):
+            unwanted.add(result.ticket.folder)
+    return len(source.results) - len(unwanted)

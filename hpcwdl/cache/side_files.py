@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from itertools import islice
 
 from hpcwdl.cache import mentions
-from hpcwdl.cache.identity import Identities
+from hpcwdl.cache.run_paths import RunPaths
 from hpcwdl.links import real_path
 from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions, data_names
@@ -51,7 +51,7 @@ def companions_by_output(folder: ShardFolder, finished: Finished) -> dict[str, l
 
 
 def find_side_files(
-    identities: Identities, folder: ShardFolder, finished: Finished, *, indexes_only: bool
+    run_paths: RunPaths, folder: ShardFolder, finished: Finished, *, indexes_only: bool
 ) -> list[str]:
     """Indexes and other companions, and the files that an output lists or that an output's value names."""
     declared = {place: None for place in finished.output_paths if not place.startswith("/")}
@@ -59,7 +59,7 @@ def find_side_files(
     found = [place for place in undeclared if _is_index(place, declared)]
     if indexes_only:
         return found
-    named = list(mentions.paths_in_value(identities, finished.outputs))
+    named = list(mentions.paths_in_value(run_paths, finished.outputs))
     if undeclared:
         among, own = Companions.among(undeclared), f"{real_path(folder.work)}/"
         for place in declared:
@@ -74,7 +74,7 @@ def find_side_files(
                 for other in beside
                 if not undeclared.get(other) or real_path(f"{folder.path}/{other}").startswith(own)
             ]
-            named += _listed_by(identities, f"{folder.path}/{place}")
+            named += _listed_by(run_paths, f"{folder.path}/{place}")
     inside = (path for path in map(os.path.normpath, named) if f"{path}/".startswith(f"{folder.work}/"))
     found += [path.removeprefix(f"{folder.path}/") for path in inside]
     return [place for place in dict.fromkeys(found) if place not in declared]
@@ -105,8 +105,8 @@ def _with_link_target(folder: ShardFolder, place: str) -> list[str]:
     return [place]
 
 
-def _listed_by(identities: Identities, path: str) -> Iterator[str]:
+def _listed_by(run_paths: RunPaths, path: str) -> Iterator[str]:
     members = (member for _, member, _ in islice(entries(path, None), _MEMBERS_READ))
     for file in members if outages.isdir(path) else [path]:
-        listed = mentions.listed_in(identities, file, mentions.FIRST_BYTES)
+        listed = mentions.listed_in(run_paths, file, mentions.FIRST_BYTES)
         yield from (each for each in listed if not is_working_folder(each))

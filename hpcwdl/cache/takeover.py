@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcwdl.cache import mentions
-from hpcwdl.cache.finished_run import Condition, FinishedRun
+from hpcwdl.cache.run_results import OutputCondition, RunResults
 from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.store import ledger
@@ -22,7 +22,7 @@ from hpcwdl.store.stamps import entries, stamp
 from hpcwdl.store.values import unstow
 
 
-class Miss(Exception):
+class NotReusable(Exception):
     """Why a shard has to run."""
 
 
@@ -31,13 +31,13 @@ class Takeover:
 
     def __init__(
         self,
-        source: FinishedRun,
+        source: RunResults,
         old: ledger.Result,
         run: RunFolder,
         ticket: Ticket,
         taken: Mapping[str, str],
     ) -> None:
-        self._identities = source.fingerprinter.identities
+        self._run_paths = source.fingerprinter.run_paths
         self._source, self._old, self._run, self._ticket, self._taken = source, old, run, ticket, taken
         self._from = source.run.shard(old.ticket.folder).path
         self._to = run.shard(ticket.folder).path
@@ -45,12 +45,12 @@ class Takeover:
         self._lists: set[str] = (
             set()
         )  # likewise, those that are left out: they list files and cannot be rewritten
-        self._copied = self._identities.is_moved  # so that its times may not be the recorded ones
+        self._copied = self._run_paths.is_moved  # so that its times may not be the recorded ones
         self._as_symlinks = False
         self._paired: dict[str, str] | None = None
 
     def carry_out(
-        self, condition: Condition, outdated_checksums: Set[str], *, rehearsal: bool
+        self, condition: OutputCondition, outdated_checksums: Set[str], *, rehearsal: bool
     ) -> tuple[ledger.Reused, str]:
         """The record, and a draft of the folder that is to be moved into place with it. Raises Miss."""
         finished, self._as_symlinks = self._old.finished, rehearsal
@@ -104,42 +104,42 @@ class Takeover:
                     and len(start.text) < mentions.SEARCHED_BYTES
                 ):
                     quoted.update(mentions.CHECKSUM.findall(start.text))
-                if not (lines := mentions.telling_lines(self._identities, path, start)):
+                if not (lines := mentions.telling_lines(self._run_paths, path, start)):
                     continue
                 if start.is_plain and (new := self._rewritten(path)) is not None:
                     self._contents[path] = new
                     checksums += mentions.checksums(path)
-                elif place != "written" and mentions.listed_paths(self._identities, lines):
+                elif place != "written" and mentions.listed_paths(self._run_paths, lines):
                     self._lists.add(path)
                     unfit.append(place)
                 elif place != "written":
                     tied.append(place)
         if not (quoted.isdisjoint(checksums) and quoted.isdisjoint(outdated)):
-            raise Miss("an output has the checksum of a file that named the earlier run's folder")
+            raise NotReusable("an output has the checksum of a file that named the earlier run's folder")
         return unfit, tied, checksums
 
     def _files_of(self, place: str) -> Iterator[str]:
         """Their real paths, as far as they are the earlier run's."""
         path = (
-            self._identities.real(f"{self._from}/{place}")
-            if self._identities.is_moved
+            self._run_paths.real(f"{self._from}/{place}")
+            if self._run_paths.is_moved
             else f"{self._from}/{place}"
         )
         paths = (each for _, each, _ in entries(path, f"{self._from}/")) if os.path.isdir(path) else [path]
         return (
             real
-            for real in map(self._identities.real, paths)
-            if self._identities.is_own(real) and os.path.isfile(real) and os.access(real, os.R_OK)
+            for real in map(self._run_paths.real, paths)
+            if self._run_paths.is_own(real) and os.path.isfile(real) and os.access(real, os.R_OK)
         )
 
     def _rewritten(self, path: str) -> bytes | None:
-        return mentions.rewritten(self._identities, path, self._run.path, self._relocate)
+        return mentions.rewritten(self._run_paths, path, self._run.path, self._relocate)
 
     def _relocate(self, found: re.Match[str]) -> str | None:
         if found["shard"] == self._old.ticket.folder:
             return f"/calls/{self._ticket.folder}"
         if found["shard"]:
-            folder = self._taken.get(self._identities.execution(found["shard"]))
+            folder = self._taken.get(self._run_paths.execution(found["shard"]))
             return folder and f"/calls/{folder}"
         if self._paired is None:
             self._paired = self._pair_inputs()
@@ -155,7 +155,7 @@ class Takeover:
 
         new_text = text(self._run, self._ticket).replace(self._run.path, self._source.run.path)
         old, new = (
-            [found["part"] for found in self._identities.mention.finditer(each) if found["part"]]
+            [found["part"] for found in self._run_paths.mention.finditer(each) if found["part"]]
             for each in (text(self._source.run, self._old.ticket), new_text)
         )
         return dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
@@ -164,8 +164,10 @@ class Takeover:
         return map_texts(value, self._moved_text, keys=True)
 
     def _moved_text(self, value: str) -> str:
-        if (new := mentions.relocated(self._identities, value, self._run.path, self._relocate)) is None:
-            raise Miss("an output's value is a path in the earlier run that this one has no counterpart of")
+        if (new := mentions.relocated(self._run_paths, value, self._run.path, self._relocate)) is None:
+            raise NotReusable(
+                "an output's value is a path in the earlier run that this one has no counterpart of"
+            )
         return new
 
     def _copy_folder(self, source: str, target: str, within: tuple[str, ...]) -> None:
@@ -204,20 +206,20 @@ class Takeover:
 
     def _copy_link(self, source: str, target: str, within: tuple[str, ...]) -> None:
         """One into the earlier run leads to this run's counterpart, or else becomes what it leads to."""
-        written = self._identities.here(os.readlink(source))
+        written = self._run_paths.here(os.readlink(source))
         leads_to = os.path.normpath(os.path.join(os.path.dirname(source), written))
         if source.startswith(f"{self._from}/") and f"{leads_to}/".startswith(f"{self._from}/"):
             stays = not written.startswith("/") and os.path.basename(self._from) not in written.split("/")
             os.symlink(written if stays else os.path.relpath(leads_to, os.path.dirname(source)), target)
             return
-        real = self._identities.real(source)
-        if not self._identities.is_own(leads_to):
-            new = None if self._identities.is_own(real) else leads_to if written.startswith("/") else real
+        real = self._run_paths.real(source)
+        if not self._run_paths.is_own(leads_to):
+            new = None if self._run_paths.is_own(real) else leads_to if written.startswith("/") else real
         else:
-            new = mentions.relocated(self._identities, leads_to, self._run.path, self._relocate)
+            new = mentions.relocated(self._run_paths, leads_to, self._run.path, self._relocate)
         if new and real not in self._contents:
             os.symlink(new, target)
-        elif not self._identities.is_own(real):
+        elif not self._run_paths.is_own(real):
             os.symlink(real, target)
         elif not any(f"{folder}/".startswith(f"{real}/") for folder in within):
             with suppress(FileNotFoundError):

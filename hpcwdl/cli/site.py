@@ -22,7 +22,7 @@ def init() -> None:
     Example:
       hpcwdl site init > site.toml
     """
-    from hpcwdl.doctor.describe import draft_site_file
+    from hpcwdl.site_commands.init import draft_site_file
 
     show(draft_site_file().rstrip("\n"))
 
@@ -35,7 +35,7 @@ def cron() -> None:
     Example:
       hpcwdl site cron
     """
-    from hpcwdl.doctor.cron import cron_line
+    from hpcwdl.site_commands.cron import cron_line
 
     show(cron_line())
 
@@ -60,8 +60,8 @@ def check(
       hpcwdl site check site.toml
       hpcwdl site check --probe --dir /scratch/me --image ubuntu:24.04
     """
-    from hpcwdl.doctor.check import check_site
-    from hpcwdl.site.spelling import read_time
+    from hpcwdl.site.value_readers import read_time
+    from hpcwdl.site_commands.check import check_site
 
     if file and site:
         raise BadInput("give the site file once, as FILE or with --site")
@@ -71,7 +71,7 @@ def check(
         raise BadInput(f"--timeout: {error}") from None
     show(check_site(file or site, say))
     if probe:
-        from hpcwdl.doctor.probe import probe_site
+        from hpcwdl.site_commands.probe import probe_site
 
         probe_site(file or site, folder, image, seconds, say, show)
 
@@ -102,9 +102,9 @@ def show_site(
       hpcwdl site show --cpu 8 --memory 100G --time 12h
     """
     from hpcwdl.api.options import read_memory, read_time
-    from hpcwdl.doctor.describe import explain_request, show_settings
     from hpcwdl.model import Request
-    from hpcwdl.site.loading import Overrides
+    from hpcwdl.site.settings import Overrides
+    from hpcwdl.site_commands.show import explain_request, show_settings
 
     overrides = Overrides(
         partition=partition, account=account, qos=qos, reservation=reservation, clusters=clusters

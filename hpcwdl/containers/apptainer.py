@@ -9,11 +9,11 @@ from functools import cache
 from msgspec.structs import replace
 
 from hpcwdl.attempt import UNWRITTEN, Command, Mount
-from hpcwdl.containers.image_folders import ImageFolders
-from hpcwdl.containers.layer import KINDS, Layer
-from hpcwdl.containers.layout import HOME, Layout, covered_mounts, site_mounts
-from hpcwdl.containers.loan import Loan, can_lend
-from hpcwdl.containers.processes import Finished, Supervisor
+from hpcwdl.containers.input_binds import FolderListings, InputBinds
+from hpcwdl.containers.layer import KINDS, ImageFolders, WritableLayer
+from hpcwdl.containers.mounts import HOME, MountTable, covered_mounts, site_mounts
+from hpcwdl.containers.processes import CommandResult, Supervisor
+from hpcwdl.containers.running import SHELL, ContainerGone, NoWorkdir, RunningContainer
 from hpcwdl.containers.runtime import (
     GPU_VARIABLES,
     USER_SETTINGS,
@@ -25,11 +25,8 @@ from hpcwdl.containers.runtime import (
     runtime_environment,
 )
 from hpcwdl.containers.scratch import Scratch, remove
-from hpcwdl.containers.session import SHELL, Gone, NoWorkdir, Session
-from hpcwdl.containers.shard_mount import CALL, ShardMount
+from hpcwdl.containers.shared_mounts import CALL, ShardMount, SwappedMounts, can_swap
 from hpcwdl.containers.sif import recorded_config
-from hpcwdl.containers.tracing import Listings
-from hpcwdl.containers.view import View
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.links import real_path
 from hpcwdl.model import Image, NodeSettings
@@ -75,12 +72,12 @@ class Apptainer:
         self._gpu_env = {name: os.environ[name] for name in GPU_VARIABLES if gpus and name in os.environ}
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(USER_SETTINGS)}
         self._memory = Scratch("/dev/shm") if os.access("/dev/shm", os.W_OK) else scratch
-        self._sessions: dict[Key, Session] = {}  # the least recently used first
+        self._sessions: dict[Key, RunningContainer] = {}  # the least recently used first
         self._used: set[Key] = set()  # by this shard
-        self._last: tuple[Key, View] | None = None
+        self._last: tuple[Key, InputBinds] | None = None
         self.last_mounts: list[Mount] = []
-        self._listings = Listings()
-        self._bare_views: dict[str, View] = {}  # that of the last call whose shards read nothing
+        self._listings = FolderListings()
+        self._bare_views: dict[str, InputBinds] = {}  # that of the last call whose shards read nothing
         self._config = cache(recorded_config)
         self._layers = list(KINDS if self._shareable else KINDS[-1:])  # the first is in use
         # By image:
@@ -90,7 +87,7 @@ class Apptainer:
 
     def execute(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
-    ) -> Finished:
+    ) -> CommandResult:
         if command.workdir is None:
             command = replace(command, workdir=self._config(image.path).working_dir or folder.work)
         if command.mounts:
@@ -128,7 +125,7 @@ class Apptainer:
 
     def _execute(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
-    ) -> Finished:
+    ) -> CommandResult:
         if not interactive and image.path not in self._without_shell:
             try:
                 return self._in_session(command, image, folder, env)
@@ -158,7 +155,7 @@ class Apptainer:
 
     def _in_session(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str]
-    ) -> Finished:
+    ) -> CommandResult:
         call = self._call_folder(folder)
         stdin, command = _stdin_inside(command, call)
         key = image.path, call, bool(command.mounts)
@@ -179,7 +176,7 @@ class Apptainer:
             try:
                 with session.shard_mount.holding(folder) if session.shard_mount else nullcontext():
                     return session.execute(command, env, stdin, any_shell)
-            except Gone:
+            except ContainerGone:
                 continue
             finally:
                 outlast(session.layer.copy_back)
@@ -190,10 +187,12 @@ class Apptainer:
                     _end(self._sessions.pop(key))
         raise _failure(image, "it was killed before it could take the command")
 
-    def _session(self, key: Key, view: View, command: Command, image: Image, folder: ShardFolder) -> Session:
+    def _session(
+        self, key: Key, view: InputBinds, command: Command, image: Image, folder: ShardFolder
+    ) -> RunningContainer:
         """The running container if it can serve, else a new one."""
         call, mounts = key[1], command.mounts
-        lendable = call != folder.path and can_lend(mounts, folder.path)
+        lendable = call != folder.path and can_swap(mounts, folder.path)
         if session := self._sessions.pop(key, None):
             alike = not session.ended and session.layout.view.signature == view.signature
             if alike and (not session.loan or (lendable and session.loan.lend(mounts))):
@@ -212,37 +211,45 @@ class Apptainer:
             unless_started.pop_all()
         session.shard_mount = shard_mount
         if mounts and lendable and not merged and not session.layout.nests_in(mounts):
-            session.loan = Loan(mounts, shelf)
+            session.loan = SwappedMounts(mounts, shelf)
         return session
 
     def _fixed(self, own: Sequence[Mount], mounts: Sequence[Mount]) -> list[Mount]:
         tmpdirs = Mount(self._scratch.tmpdirs, self._scratch.tmpdirs, writable=True, temporary=True)
         return [*self._site_mounts, Mount(self._run.path, self._run.path), *own, tmpdirs, *mounts]
 
-    def _view(self, command: Command, call: str) -> View:
+    def _view(self, command: Command, call: str) -> InputBinds:
         is_bare = not (command.reads or command.mounts)
         if is_bare and call in self._bare_views:
             return self._bare_views[call]
-        view = View(self._run.path, self._fixed([Mount(call, call)], command.mounts), command, self._listings)
+        view = InputBinds(
+            self._run.path, self._fixed([Mount(call, call)], command.mounts), command, self._listings
+        )
         self._listings.forget_unused()
         if is_bare:
             self._bare_views = {call: view}
         return view
 
     def _layout(
-        self, view: View, own: Sequence[Mount], mounts: Sequence[Mount] = (), merged: Sequence[Mount] = ()
-    ) -> Layout:
+        self,
+        view: InputBinds,
+        own: Sequence[Mount],
+        mounts: Sequence[Mount] = (),
+        merged: Sequence[Mount] = (),
+    ) -> MountTable:
         bound = [mount for mount in mounts if all(mount.target != each.target for each in merged)]
         for mount in bound:
             if mount.writable and not os.path.lexists(mount.source):
                 _hold_place(mount.source)
-        return Layout(self._scratch.new_folder(), self._memory.new_folder(), view, self._fixed(own, bound))
+        return MountTable(
+            self._scratch.new_folder(), self._memory.new_folder(), view, self._fixed(own, bound)
+        )
 
-    def _note_mounts(self, layout: Layout, command: Command, call: str) -> None:
+    def _note_mounts(self, layout: MountTable, command: Command, call: str) -> None:
         mounts = [*layout.mounts.values(), Mount(call, call), *command.mounts]
         self.last_mounts = list({mount.target: mount for mount in mounts}.values())
 
-    def _merged(self, command: Command, view: View, image: Image) -> list[Mount]:
+    def _merged(self, command: Command, view: InputBinds, image: Image) -> list[Mount]:
         """The writable mounts that go into the layer, since a bind would be in the command's way.
 
         A folder would hide what the image has there, and a file could not be replaced or removed.
@@ -266,27 +273,29 @@ class Apptainer:
     def _ask(self, image: Image, argv: Sequence[str]) -> bytes:
         """What a command prints in a container that has none of a task's mounts."""
         command = Command(argv, "", os.devnull, workdir="/")
-        session = self._start(image, self._layout(View(self._run.path, [], command, Listings()), []))
+        session = self._start(
+            image, self._layout(InputBinds(self._run.path, [], command, FolderListings()), [])
+        )
         try:
             command.stdout = f"{session.layout.folder}/answer"
-            with suppress(Gone):
+            with suppress(ContainerGone):
                 session.execute(command, {}, os.devnull, any_shell=False)
             return read_bytes(command.stdout)
         finally:
             _end(session)
 
-    def _layer(self, image: Image, layout: Layout, merged: Sequence[Mount]) -> Layer:
+    def _layer(self, image: Image, layout: MountTable, merged: Sequence[Mount]) -> WritableLayer:
         # The runtime cannot be given a path with these characters.
         if self._layers[0] == "folder" and re.search("[,:]", layout.folder):
             del self._layers[0]
         remove(f"{layout.folder}/layer")
-        return Layer(self._layers[0], f"{layout.folder}/layer", image.path, merged)
+        return WritableLayer(self._layers[0], f"{layout.folder}/layer", image.path, merged)
 
-    def _argv(self, image: Image, layout: Layout, layer: Layer, *options: str) -> list[str]:
+    def _argv(self, image: Image, layout: MountTable, layer: WritableLayer, *options: str) -> list[str]:
         start = [self._runtime, "--silent", "exec", *_ISOLATION, *options, *layer.options()]
         return [*start, *self._options, *layout.options(), image.path]
 
-    def _start(self, image: Image, layout: Layout, merged: Sequence[Mount] = ()) -> Session:
+    def _start(self, image: Image, layout: MountTable, merged: Sequence[Mount] = ()) -> RunningContainer:
         """A session that has started, unless we were interrupted."""
         env = runtime_environment(self._runtime, self._env, layout.folder)
         layers = list(self._layers)
@@ -296,7 +305,7 @@ class Apptainer:
                 argv = [*self._argv(image, layout, layer, "--no-init", "--pwd", "/"), *SHELL]
                 argv += self._config(image.path).home_and_user()
                 argv += ["" if self._knows_site_mounts else "list", "watch" * (layer.kind == "memory")]
-                session = Session(self._supervisor, argv, env, layout, layer)
+                session = RunningContainer(self._supervisor, argv, env, layout, layer)
                 if session.started and self._finds_covered_mounts(session):
                     session.close()
                     continue
@@ -313,7 +322,7 @@ class Apptainer:
             layout.remove()
             raise
 
-    def _finds_covered_mounts(self, session: Session) -> bool:
+    def _finds_covered_mounts(self, session: RunningContainer) -> bool:
         """If so, they have been added to its layout, and will be to all others."""
         self._knows_site_mounts = True
         self._site_mounts += (covered := covered_mounts(session.mounts_in_tmp))
@@ -323,7 +332,7 @@ class Apptainer:
 
     def _directly(
         self, command: Command, image: Image, folder: ShardFolder, env: dict[str, str], interactive: bool
-    ) -> Finished:
+    ) -> CommandResult:
         """One plain start, for a terminal or an image with no shell."""
         if interactive:  # the runtime's words would go to the terminal, so find its options first
             try:
@@ -382,7 +391,7 @@ def _tidy(path: str) -> str:
     return os.path.normpath("/" + path.lstrip("/"))
 
 
-def _end(session: Session) -> None:
+def _end(session: RunningContainer) -> None:
     session.close()
     session.layout.remove()
     if session.loan:

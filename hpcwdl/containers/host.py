@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import takewhile
 
 from hpcwdl.attempt import Command
-from hpcwdl.containers.processes import Finished, Supervisor
+from hpcwdl.containers.processes import CommandResult, Supervisor
 from hpcwdl.containers.runtime import FIND_MODULE, is_program
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store import outages
@@ -53,7 +53,7 @@ class Host:
 
     def execute(
         self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
-    ) -> Finished:
+    ) -> CommandResult:
         modules = [*self._modules, *command.modules]
         if not _finds_own_folder(command, workdir):
             env = {"PWD": workdir, **env}
@@ -81,7 +81,7 @@ class Host:
 
     def _run(
         self, argv: Sequence[str], command: Command, workdir: str, env: dict[str, str], interactive: bool
-    ) -> Finished:
+    ) -> CommandResult:
         program = argv[0] if "/" in argv[0] or "PATH" in command.env else self._find(argv[0])
         whole = self._environment | {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
         try:
@@ -93,7 +93,7 @@ class Host:
             # As a shell reports it, here and in a container.
             with open(os.dup(2) if interactive else command.stderr, "ab") as log:
                 log.write(os.fsencode(f"{argv[0]}: {error.strerror}\n"))
-            return Finished(127 if error.errno == errno.ENOENT else 126, 0, 0.0)
+            return CommandResult(127 if error.errno == errno.ENOENT else 126, 0, 0.0)
 
 
 def _finds_own_folder(command: Command, workdir: str) -> bool:

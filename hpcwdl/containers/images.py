@@ -16,7 +16,7 @@ from hpcwdl.containers.references import Reference, parse_reference
 from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime, runtime_environment
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image
-from hpcwdl.site.settings import Containers
+from hpcwdl.site.settings import ContainersTable
 from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.urls import redact
 
@@ -36,7 +36,7 @@ class ImageStore:
 
     def __init__(
         self,
-        settings: Containers,
+        settings: ContainersTable,
         env: Mapping[str, str],
         notify: Callable[[str], None],
         *,

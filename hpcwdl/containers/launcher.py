@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from hpcwdl.attempt import Command, Mount
 from hpcwdl.containers.host import Host
-from hpcwdl.containers.processes import Finished, Supervisor
+from hpcwdl.containers.processes import CommandResult, Supervisor
 from hpcwdl.containers.scratch import Scratch, remove
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import NodeSettings
@@ -17,8 +17,6 @@ from hpcwdl.store.folder import RunFolder, ShardFolder
 
 if TYPE_CHECKING:
     from hpcwdl.containers.apptainer import Apptainer
-
-__all__ = ["Finished", "Launcher"]
 
 
 class Launcher:
@@ -67,11 +65,11 @@ class Launcher:
         """What the last command's container had of the host."""
         return self._apptainer.last_mounts if self._apptainer else []
 
-    def execute(self, command: Command, interactive: bool = False) -> Finished:
+    def execute(self, command: Command, interactive: bool = False) -> CommandResult:
         """Run a command to its end. An `interactive` one has our terminal for its streams."""
         assert self._shard is not None, "execute belongs inside `with launcher.shard(...)`"
         if self._supervisor.interrupted:
-            return Finished(128 + signal.SIGTERM, 0, 0.0)
+            return CommandResult(128 + signal.SIGTERM, 0, 0.0)
         _require_passable(command)
         self._supervisor.must_stop = command.must_stop or (lambda: False)
         try:
@@ -116,7 +114,7 @@ class Launcher:
 
     def _execute(
         self, command: Command, folder: ShardFolder, env: dict[str, str], scratch: Scratch, interactive: bool
-    ) -> Finished:
+    ) -> CommandResult:
         env = {**env, **command.env}
         if command.image is None:
             return self._host.execute(command, command.workdir or folder.work, env, scratch.path, interactive)

@@ -1,14 +1,15 @@
 """The writable layer over a container's image, which is thrown away with the container."""
 
 import os
+import re
 import stat
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from hpcwdl.attempt import Mount
-from hpcwdl.containers.scratch import remove
-from hpcwdl.containers.tracing import entries_of
+from hpcwdl.containers.scratch import entries_of, remove
+from hpcwdl.paths import lineage
 
 # In the node's scratch space; in the runtime's small tmpfs; none.
 Kind = Literal["folder", "memory", "none"]
@@ -18,9 +19,19 @@ _NOT_OPENED = ("/proc", "/sys", "/dev", "/etc", "/usr/include", "/usr/lib", "/us
 _WHITEOUT = ".wh."  # how fuse-overlayfs may mark what was deleted
 
 State = tuple[int, int, int]
+# Prints a word for each argument, then the container's mounts. It needs no program but the shell.
+_SURVEY = """for path; do
+    kind=empty
+    if [ -h "$path" ]; then kind=link; fi
+    for entry in "$path"/* "$path"/.[!.]*; do
+        if [ $kind = empty ] && { [ -e "$entry" ] || [ -h "$entry" ]; }; then kind=full; fi
+    done
+    echo $kind
+done
+while read -r _ point _; do printf '%s\\n' "$point"; done </proc/self/mounts"""
 
 
-class Layer:
+class WritableLayer:
     """Takes what a command writes into the image's tree, and tells whether there was any."""
 
     def __init__(self, kind: Kind, folder: str, image: str, merged: Sequence[Mount] = ()) -> None:
@@ -118,3 +129,33 @@ def _copy_entry(source: str, target: str) -> None:
         if stat.S_ISREG(mode) or stat.S_ISLNK(mode):
             os.makedirs(os.path.dirname(target), exist_ok=True)
             shutil.copy2(source, target, follow_symlinks=False)
+
+
+class ImageFolders:
+    """Remembers the answers for one image, since each question costs the start of a container."""
+
+    def __init__(self) -> None:
+        # "full", "empty" (or absent, or a file), "link", or "mount" for what is not the image's own.
+        self._kinds: dict[str, str] = {}
+
+    def learn(self, targets: Sequence[str], ask: Callable[[Sequence[str]], bytes]) -> None:
+        """`ask` gives what a command prints in the image."""
+        unknown = [target for target in targets if self._kind(target) is None]
+        if paths := sorted({path for target in unknown for path in lineage(target)}):
+            lines = ask(["/bin/sh", "-c", _SURVEY, "sh", *paths]).split(b"\n")
+            self._kinds |= zip(paths, map(os.fsdecode, lines), strict=False)
+            for line in lines[len(paths) :]:
+                point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), line)
+                self._kinds[os.fsdecode(point)] = "mount"
+
+    def needs_layer(self, mount: Mount) -> bool:
+        kind = self._kind(mount.target)
+        return kind == "full" or (kind == "empty" and (mount.as_link or not os.path.isdir(mount.source)))
+
+    def is_full(self, target: str) -> bool:
+        return self._kind(target) == "full"
+
+    def _kind(self, target: str) -> str | None:
+        """That of the first path on the way to it that is not a folder with the image's files in it."""
+        kinds = map(self._kinds.get, reversed(list(lineage(target))))
+        return next((kind for kind in kinds if kind != "full"), "full")

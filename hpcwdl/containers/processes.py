@@ -32,7 +32,7 @@ while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done"""
 
 
-class Finished(Struct, frozen=True):
+class CommandResult(Struct, frozen=True):
     """How a command ended, and what it used."""
 
     exit_code: int  # 128 + N after signal N
@@ -95,7 +95,7 @@ class Supervisor:
         self._live.remove(child)
         self._tell_warden()
 
-    def run(self, argv: Sequence[str], command: Command | None, **options: Any) -> Finished:
+    def run(self, argv: Sequence[str], command: Command | None, **options: Any) -> CommandResult:
         """Run a process with a command's streams, or else our terminal, and kill what it leaves running."""
         if self._own_children is None:
             self._own_children = _ChildList(os.getpid(), os.getpid())
@@ -119,7 +119,7 @@ class Supervisor:
                     sampled = max(sampled, self.watch(Leftovers(child.members, pipes, child.pid)))
             finally:
                 self.finish(child)
-        return Finished(child.exit_code, max(sampled, child.peak_memory), child.cpu_seconds)
+        return CommandResult(child.exit_code, max(sampled, child.peak_memory), child.cpu_seconds)
 
     def watch(self, running: Running, measure: bool = True) -> int:
         """Wait for something to end, stopping it if we are interrupted. Gives its peak memory."""

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from hpcwdl.errors import ShardError
 from hpcwdl.model import Image, Shard
-from hpcwdl.site.placement import override
-from hpcwdl.site.settings import Containers, Site
+from hpcwdl.site.lookup import override
+from hpcwdl.site.settings import ContainersTable, Site
 
 if TYPE_CHECKING:
     from hpcwdl.containers.images import ImageStore
@@ -42,7 +42,7 @@ class RunImages:
     def _offline_store(self) -> "ImageStore":
         return self._open(replace(self._site.containers, offline=True))
 
-    def _open(self, settings: Containers) -> "ImageStore":
+    def _open(self, settings: ContainersTable) -> "ImageStore":
         from hpcwdl.containers.images import ImageStore
 
         return ImageStore(settings, self._env, lambda _: None)

@@ -111,3 +111,10 @@ def empty(folder: str, keep: Container[str]) -> int:
         else:
             kept += 1 + (empty(entry.path, keep) if entry.is_dir(follow_symlinks=False) else 0)
     return kept
+
+
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcwdl import boot
-from hpcwdl.debug.inside import Order, order_file, result_file
+from hpcwdl.debug.process import TrialSpec, result_file, spec_file
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.model import Allocation, Failure, Json
@@ -21,7 +21,7 @@ from hpcwdl.report.logs import STREAMS, Logs, Piece, read_new
 from hpcwdl.report.safe_text import with_label
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.site.placement import node_settings
+from hpcwdl.site.lookup import node_settings
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import publish_record, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -64,12 +64,12 @@ def debug_shard(
     executor = re.match(r"executors\[(\d+)\] ", reason)
     shell_at = None if not shell else int(executor[1]) if executor else 0
     publish_record(
-        order_file(folder), Order(replace(ticket, shard=shard), allocation, settings, shell_at), 0o600
+        spec_file(folder), TrialSpec(replace(ticket, shard=shard), allocation, settings, shell_at), 0o600
     )
     share = f"{allocation.cpu} CPU{'s' * (allocation.cpu != 1)} and {show_size(allocation.memory)}"
     notify(f"Trying {with_label(shard.key, shard.label)} on this machine, telling it that it has {share}")
     process = subprocess.Popen(
-        boot.command("hpcwdl.debug.inside", run.path, folder.path), env=_environment(run)
+        boot.command("hpcwdl.debug.process", run.path, folder.path), env=_environment(run)
     )
     _run_to_end(process, Logs(shard.key, folder.stdout, folder.stderr), watch, shell)
     try:

@@ -12,8 +12,8 @@ from hpcwdl.report.safe_text import printable, without_secrets
 from hpcwdl.scheduler.connect import connect
 from hpcwdl.scheduler.protocol import Cluster, Partition, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer
+from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site
-from hpcwdl.site.trials import Trials
 from hpcwdl.store.files import Damaged, publish_record, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
@@ -97,7 +97,7 @@ class Context:
 
     @cached_property
     def placer(self) -> Placer:
-        return Placer(self.site, self.cluster, Trials(self.site, self.scheduler))
+        return Placer(self.site, self.cluster, SbatchCheck(self.site, self.scheduler))
 
     @property
     def read_only_reason(self) -> str | None:

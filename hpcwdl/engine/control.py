@@ -16,7 +16,7 @@ from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, Shar
 from hpcwdl.model import Shard
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import JobRef, Scheduler
-from hpcwdl.site.placement import override
+from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import publish_record, read_tail
 from hpcwdl.store.folder import RunFolder

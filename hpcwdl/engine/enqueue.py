@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from hpcwdl import log
-from hpcwdl.cache.repair import Repair
-from hpcwdl.cache.reruns import Reruns
+from hpcwdl.cache.repair import Repair, RerunLog
 from hpcwdl.containers.run_images import RunImages
 from hpcwdl.engine import bad_nodes, retry
 from hpcwdl.engine.context import Context
@@ -21,7 +20,7 @@ from hpcwdl.report.error_json import error_entry
 from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import run_secrets
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.site.placement import override
+from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish_record
 from hpcwdl.store.folder import shard_name
@@ -47,7 +46,7 @@ class Enqueuer:
         self._emptied: set[str] = set()  # the paused calls whose waiting shards this process has withdrawn
         self.images = RunImages(context.site, context.environment, uses=context.info.containers)
         self.transfers = Transfers(context, transaction, self.images)
-        self.reruns = Reruns(context.run, context.notify)
+        self.reruns = RerunLog(context.run, context.notify)
         self.repair = Repair(transaction, context.info, self.reruns, self.images.at_hand)
 
     def admit(self, shard: Shard, digest: str) -> bool:
@@ -86,11 +85,11 @@ class Enqueuer:
 
     def _take_over(self, ticket: Ticket) -> str | None:
         """Gives the reason if it cannot be done."""
-        from hpcwdl.cache.takeover import Miss
+        from hpcwdl.cache.takeover import NotReusable
 
         try:
             reused, draft = self._reuse.take(ticket)
-        except Miss as miss:
+        except NotReusable as miss:
             return str(miss)
         self._transaction.decide(reused, f"{ticket.shard.key} is reused, from {reused.result.origin}")
         self._transaction.move(draft, self._context.run.shard(ticket.folder).path)

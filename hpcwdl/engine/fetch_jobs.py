@@ -9,7 +9,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import FETCH_CALL, Failure, Request, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import Placer
-from hpcwdl.site.settings import Helper, PartitionSettings, Site
+from hpcwdl.site.settings import HelperTable, PartitionSettings, Site
 from hpcwdl.store.folder import shard_name
 from hpcwdl.store.queue import QueueKind, Ticket
 from hpcwdl.store.transaction import Transaction
@@ -68,7 +68,7 @@ class FetchJobs:
         """As a helper job is placed: --partition is for the tasks. Raises ShardError."""
         site, own = self._context.site, self._context.site.transfers
         where = request.partition, request.account, request.qos
-        helper = Helper(True, *where, request.memory or own.memory, request.time or own.time)
+        helper = HelperTable(True, *where, request.memory or own.memory, request.time or own.time)
         admitted = site.settled.helper
         found = Placer(replace(site, helper=helper), self._context.cluster).helper_placements(
             [admitted] if admitted else []

@@ -9,7 +9,7 @@ from hpcwdl import liveness, log, timing
 from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.engine.context import Context
 from hpcwdl.store.files import unique_name
-from hpcwdl.transfer.lists import Beat, Fetching, Transfer, TransferFolder
+from hpcwdl.transfer.lists import FetcherHeartbeat, Fetching, Transfer, TransferFolder
 
 HOST_LIST = "host-"  # begins the name of each list that one of them works through
 _MOST_PROCESSES = 4
@@ -50,7 +50,7 @@ class HostFetchers:
 
         name, self._epoch, context = f"{HOST_LIST}{unique_name()}", epoch, self._context
         self._folder.write_list(name, transfers, epoch)
-        beat = Beat(liveness.own_name(), time.time(), Fetching(len(transfers)))
+        beat = FetcherHeartbeat(liveness.own_name(), time.time(), Fetching(len(transfers)))
         self._folder.write_beat(name, beat, first=True)
         with open(self._folder.log, "ab") as log:
             self._processes[name] = subprocess.Popen(

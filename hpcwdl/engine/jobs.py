@@ -18,7 +18,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Start, Unreachable
 from hpcwdl.site import packing
-from hpcwdl.site.placement import node_settings
+from hpcwdl.site.lookup import node_settings
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, publish, publish_record
 from hpcwdl.store.folder import plain_name

@@ -13,7 +13,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.report.causes import explain
 from hpcwdl.scheduler.protocol import Ending, JobState
-from hpcwdl.site.placement import cluster_retries
+from hpcwdl.site.lookup import cluster_retries
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import element_name, split_element_name

@@ -16,7 +16,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.report.causes import explain
 from hpcwdl.scheduler.protocol import Ending
-from hpcwdl.site.placement import cluster_retries
+from hpcwdl.site.lookup import cluster_retries
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished

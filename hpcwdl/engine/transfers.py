@@ -21,7 +21,7 @@ from hpcwdl.engine.fetch_jobs import FetchJobs
 from hpcwdl.engine.host_fetchers import HOST_LIST
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Image, Json, Shard
-from hpcwdl.site.placement import override
+from hpcwdl.site.lookup import override
 from hpcwdl.store.files import mark
 from hpcwdl.store.heartbeat import Listener
 from hpcwdl.store.seen import SeenFiles

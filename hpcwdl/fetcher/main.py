@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from hpcwdl import boot, liveness, log, timing
 from hpcwdl.containers.images import ImageStore
-from hpcwdl.fetcher.work import Work, download_cache
-from hpcwdl.site.placement import node_settings
+from hpcwdl.fetcher.pool import TransferPool, download_cache
+from hpcwdl.site.lookup import node_settings
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.transfer import fetch, once
-from hpcwdl.transfer.lists import Beat, Outcome, Transfer, TransferFolder
+from hpcwdl.transfer.lists import FetcherHeartbeat, Outcome, Transfer, TransferFolder
 from hpcwdl.transfer.remote import Remote
 from hpcwdl.transfer.resume import Meter
 
@@ -56,20 +56,20 @@ class _Fetcher:
                 signal.signal(number, lambda received, _: setattr(self, "_signal", received))
         transfers, at_once = self._transfers, self._site.transfers.at_once
         try:
-            with Work(transfers, at_once, self._fetch_file, self._images, self._report) as work:
+            with TransferPool(transfers, at_once, self._fetch_file, self._images, self._report) as work:
                 self._beat_during(work)
         finally:
             once.release_all()
             self._folder.remove_beat(self._name)
         return self._signal and 128 + self._signal
 
-    def _beat_during(self, work: Work) -> None:
+    def _beat_during(self, work: TransferPool) -> None:
         pause, beaten = timing.FETCHER_BEAT_IN_JOB if self._in_job else timing.FETCHER_BEAT, 0.0
         while not (work.has_ended(timing.FETCHER_NAP) or self._signal):
             if not beaten or time.monotonic() - beaten >= pause:
                 if self._is_unneeded():
                     return
-                beat = Beat(self._process, time.time(), work.fetching())
+                beat = FetcherHeartbeat(self._process, time.time(), work.fetching())
                 with log.tolerating("show progress", OSError):
                     self._folder.write_beat(self._name, beat, first=not beaten)
                 beaten = time.monotonic()

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from hpcwdl.containers.images import ImageStore
 from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.errors import Problems
-from hpcwdl.fetcher.work import Work, download_cache
+from hpcwdl.fetcher.pool import TransferPool, download_cache
 from hpcwdl.frontend import Notify
-from hpcwdl.site.placement import node_settings
+from hpcwdl.site.lookup import node_settings
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer import fetch
 from hpcwdl.transfer.lists import Fetching, Outcome, Transfer
@@ -54,7 +54,7 @@ def pull_all(
         runtime = find_runtime(node.runtime, os.environ, node.setup, node.modules)
         settings = replace(settings, runtime=runtime or settings.runtime)
     images = ImageStore(settings, os.environ, notify, refresh=refresh)
-    with Work(transfers, site.transfers.at_once, fetch_file, images, report) as work:
+    with TransferPool(transfers, site.transfers.at_once, fetch_file, images, report) as work:
         work.wait(watch)
     problems.raise_any()
     return [pulled[transfer] for transfer in transfers]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from hpcwdl.errors import PROBLEMS_SHOWN
-from hpcwdl.fetcher.work import Work
+from hpcwdl.fetcher.pool import TransferPool
 from hpcwdl.frontend import Notify
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer.downloads import all_downloads
@@ -39,7 +39,7 @@ def fetch_changed(
         if outcome.failure:
             tell(f"{outcome.failure}; the run goes on with what it fetched before", "could not be checked")
 
-    with Work(list(known), site.transfers.at_once, fetch_file, None, report) as work:
+    with TransferPool(list(known), site.transfers.at_once, fetch_file, None, report) as work:
         work.wait(watch)
     for fate, count in counts.items():
         if count > PROBLEMS_SHOWN:

@@ -10,8 +10,7 @@ from hpcwdl.report.safe_text import one_line, tsv_line, without_secrets
 from hpcwdl.report.sizing import Suggestion, suggest
 from hpcwdl.report.status import State, Status
 from hpcwdl.report.usage import CallUsage, call_usage
-from hpcwdl.site.listing import spell
-from hpcwdl.site.site_file import show_key
+from hpcwdl.site.site_file import show_key, show_value
 from hpcwdl.store.history import PastAttempt
 
 _PLAIN_COLUMNS = (
@@ -101,5 +100,5 @@ def as_site_file(figures: Figures) -> str:
         lines += ["", f"[{show_key(('tasks', task))}]  # {basis}"]
         for key, unit in (("cpu", None), ("memory", "size"), ("time", "time")):
             if value := getattr(suggestion, key):
-                lines.append(f"{key} = {spell(value, unit)}")
+                lines.append(f"{key} = {show_value(value, unit)}")
     return "\n".join(lines) + "\n"

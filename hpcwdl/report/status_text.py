@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from hpcwdl.report.safe_text import one_line, show_labels
 from hpcwdl.report.status import CallStatus, Status
-from hpcwdl.transfer.lists import Fetching, Progress
+from hpcwdl.transfer.lists import ActiveTransfer, Fetching
 from hpcwdl.units import show_duration, show_size
 
 _LABELS_NAMED = 4
@@ -71,7 +71,7 @@ def fetching_lines(fetching: Fetching | None) -> list[str]:
     return [f"Transfers: {fetching.finished:,}/{fetching.total:,} done", *active]
 
 
-def amount(progress: Progress) -> str:
+def amount(progress: ActiveTransfer) -> str:
     if progress.size is None:
         return show_size(progress.done) if progress.done else "under way"
     return f"{show_size(progress.done)} of {show_size(progress.size)}"

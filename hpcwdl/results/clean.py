@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from hpcwdl.cache.identity import Identities
 from hpcwdl.cache.mentions import listed_in, paths_in_value
+from hpcwdl.cache.run_paths import RunPaths
 from hpcwdl.cache.side_files import is_working_folder, undeclared_companions
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.links import link_text, resolve
@@ -76,7 +76,7 @@ class _Needed:
     def __init__(self, run: RunFolder, declared: set[str]) -> None:
         self._run = run
         self._declared = declared
-        self._identities = Identities(run, read_info(run))
+        self._run_paths = RunPaths(run, read_info(run))
         self._companions = Companions()
         self.whole: set[str] = set()
         self.passed: dict[str, str | None] = {}  # with the text of those that are links
@@ -88,7 +88,7 @@ class _Needed:
             for item in value:
                 self.add_value(item)
         else:
-            for path in filter(None, {as_path(value), *paths_in_value(self._identities, value)}):
+            for path in filter(None, {as_path(value), *paths_in_value(self._run_paths, value)}):
                 self.add(path, side_files=True)
 
     def add(self, path: str, *, side_files: bool) -> None:
@@ -109,8 +109,8 @@ class _Needed:
 
     def _listed_by(self, path: str) -> Iterator[str]:
         for file in [member for _, member, _ in entries(path, None)] or [path]:
-            for listed in listed_in(self._identities, file):
-                if self._identities.shard_of(listed) and not is_working_folder(listed):
+            for listed in listed_in(self._run_paths, file):
+                if self._run_paths.shard_of(listed) and not is_working_folder(listed):
                     yield listed
 
     def _pass(self, path: str) -> str | None:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from hpcwdl.cache.finished_run import FinishedRun
+from hpcwdl.cache.run_results import RunResults
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
 from hpcwdl.results.whereabouts import as_path, ended_attempts, output_paths, relocated
@@ -66,7 +66,7 @@ class OutputFinder:
     @cached_property
     def _stamps_outside(self) -> dict[str, list[Stamp]]:
         stamps: dict[str, list[Stamp]] = {}
-        for result in FinishedRun(self._run).results.values():
+        for result in RunResults(self._run).results.values():
             for place, made in result.finished.output_stamps.items():
                 if place.startswith("/"):
                     stamps.setdefault(place, []).append(made)

@@ -5,10 +5,13 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+from hpcwdl.links import renamed
 from hpcwdl.paths import lineage
+from hpcwdl.scheduler.connect import has_slurm
+from hpcwdl.site.settings import Site
 
 _ON_ONE_MACHINE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "vfat", "overlay", "tmpfs", "ramfs"}
 _TEMPORARY = {"/tmp", "/var/tmp", "/dev/shm", "/run"}
@@ -72,3 +75,21 @@ def _device(path: str) -> int | None:
     with suppress(OSError):
         return os.stat(path).st_dev
     return None
+
+
+def name_on_nodes(path: str, site: Site) -> str:
+    """`path` is absolute. $HOME is the one name of the home that every node must know.
+
+    A shared filesystem has the same path everywhere as a rule, but a disk that this machine serves does not.
+    """
+    home = os.path.abspath(os.path.expanduser("~"))
+    return renamed(path, _target(home, site.executor, site.node.keep_home_link), home)
+
+
+@cache
+def _target(home: str, executor: str | None, keep: bool | None) -> str:
+    """Where the link leads if its name is to be kept, and else the home itself."""
+    real = os.path.realpath(home)
+    if real == home or executor == "local" or not (executor or has_slurm(os.environ)):
+        return home
+    return real if keep or (keep is None and Disks(()).is_local(real)) else home

@@ -10,9 +10,7 @@ import msgspec
 from hpcwdl.errors import BadInput, Problems
 from hpcwdl.model import Json
 from hpcwdl.site.settings import Overrides, Site
-from hpcwdl.site.spelling import read_name
-
-__all__ = ["CHOICES", "Layer", "Overrides", "load_site", "merge_layers", "origin_of", "read_layers"]
+from hpcwdl.site.value_readers import read_name
 
 SYSTEM_FILE = Path("/etc/hpcwdl/site.toml")
 CHOICES = ("partition", "account", "qos", "reservation", "clusters")  # options that are variables too
@@ -20,7 +18,7 @@ _VARIABLES = {name: [f"SBATCH_{name.upper()}"] for name in CHOICES}
 _VARIABLES["clusters"].insert(0, "SLURM_CLUSTERS")  # for sbatch, too, this one wins
 
 
-class Layer(NamedTuple):
+class SettingsLayer(NamedTuple):
     """The settings from one source: a file, Slurm's variables or the options."""
 
     values: dict[str, Json]  # shaped like Site
@@ -33,7 +31,7 @@ def load_site(file: Path | None = None, overrides: Overrides | None = None) -> S
     return merge_layers(read_layers(file, overrides))
 
 
-def read_layers(file: Path | None = None, overrides: Overrides | None = None) -> list[Layer]:
+def read_layers(file: Path | None = None, overrides: Overrides | None = None) -> list[SettingsLayer]:
     """The weakest first."""
     problems = Problems()
     standing = [path for path in _standing_files() if file is None or path.absolute() != file.absolute()]
@@ -46,14 +44,14 @@ def read_layers(file: Path | None = None, overrides: Overrides | None = None) ->
     return layers
 
 
-def merge_layers(layers: list[Layer]) -> Site:
+def merge_layers(layers: list[SettingsLayer]) -> Site:
     merged: dict[str, Json] = {}
     for layer in layers:
         merged = _merge(merged, layer.values)
     return msgspec.convert(merged, Site)
 
 
-def origin_of(layers: list[Layer], key: tuple[str, ...]) -> str | None:
+def origin_of(layers: list[SettingsLayer], key: tuple[str, ...]) -> str | None:
     """Where a key got the value in force; None if it is built in."""
     for layer in reversed(layers):
         table = layer.values
@@ -79,24 +77,24 @@ def _standing_files() -> Iterator[Path]:
         yield own
 
 
-def _file_layer(path: Path, problems: Problems) -> Layer:
-    from hpcwdl.site.site_file import SiteFile  # with no file, start-up needs no TOML parser
+def _file_layer(path: Path, problems: Problems) -> SettingsLayer:
+    from hpcwdl.site.site_file import SiteFile
 
     site_file = SiteFile(path, problems)
-    return Layer(site_file.values, site_file.place, path)
+    return SettingsLayer(site_file.values, site_file.place, path)
 
 
-def _variables_layer(problems: Problems) -> Layer:
+def _variables_layer(problems: Problems) -> SettingsLayer:
     def origin(key: tuple[str, ...]) -> str:
         return f"${variables[key[-1]]}"
 
     variables = {name: found for name in CHOICES if (found := next(filter(os.getenv, _VARIABLES[name]), ""))}
     given = {name: os.environ[variable] for name, variable in variables.items()}
     _check_names(given, origin, problems)
-    return Layer({"defaults": given}, origin)
+    return SettingsLayer({"defaults": given}, origin)
 
 
-def _options_layer(overrides: Overrides, problems: Problems) -> Layer:
+def _options_layer(overrides: Overrides, problems: Problems) -> SettingsLayer:
     def origin(key: tuple[str, ...]) -> str:
         return f"--{key[-1]}"
 
@@ -107,7 +105,7 @@ def _options_layer(overrides: Overrides, problems: Problems) -> Layer:
     if overrides.executor not in (None, "slurm", "local"):
         problems.add(f"--executor: {overrides.executor!r} is neither slurm nor local")
     values = {"overrides": given, "defaults": {name: given[name] for name in given if name != "executor"}}
-    return Layer(values | ({"executor": overrides.executor} if overrides.executor else {}), origin)
+    return SettingsLayer(values | ({"executor": overrides.executor} if overrides.executor else {}), origin)
 
 
 def _check_names(

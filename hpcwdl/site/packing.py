@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import NodeShape, Partition, Placement
-from hpcwdl.site.features import satisfies
-from hpcwdl.site.offers import Give
+from hpcwdl.site.fitting import Give, satisfies
 from hpcwdl.site.placement import Placer
 from hpcwdl.units import MIB
 

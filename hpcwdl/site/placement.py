@@ -1,35 +1,32 @@
 """Choosing a partition for a request, and the settings that follow from it."""
 
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import product
 
-import msgspec
 from msgspec.structs import replace
 
 from hpcwdl.errors import ErrorType, ShardError, did_you_mean
-from hpcwdl.model import NodeSettings, Request, Shard
+from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import Cluster, Partition, Placement
-from hpcwdl.site.offers import Fit, Give, Offer, Size, first_set, show_resources
-from hpcwdl.site.settings import Overrides, PartitionSettings, Settled, Site, Slurm, TaskOverride
-from hpcwdl.site.spelling import read_name
-from hpcwdl.site.trials import Trials, Verdict
-
-_UNLISTED = PartitionSettings()
+from hpcwdl.site.fitting import Fit, Give, Offer, Size, show_resources
+from hpcwdl.site.lookup import UNLISTED
+from hpcwdl.site.sbatch_check import SbatchAnswer, SbatchCheck
+from hpcwdl.site.settings import Overrides, Site, SlurmAnswers, SlurmTable
+from hpcwdl.site.value_readers import read_name
 
 
 class Placer:
     """Chooses the partition, and the job's settings, for each request.
 
-    It goes by the cluster's description. Where that says no or too little, `trials` asks sbatch.
+    It goes by the cluster's description. Where that says no or too little, `sbatch` asks sbatch.
     """
 
-    def __init__(self, site: Site, cluster: Cluster, trials: Trials | None = None) -> None:
+    def __init__(self, site: Site, cluster: Cluster, sbatch: SbatchCheck | None = None) -> None:
         names = [partition.name for partition in cluster.partitions]
         self._local = (cluster.name, names) == ("local", ["local"]) and site.executor != "slurm"
         self._site = _for_one_machine(site) if self._local else site
-        self._cluster, self._trials = cluster, None if self._local else trials
+        self._cluster, self._sbatch = cluster, None if self._local else sbatch
         self._counts_gpus = any(shape.gpus for partition in cluster.partitions for shape in partition.shapes)
         self._offers = {partition.name: self._offer(partition) for partition in cluster.partitions}
         foreign = {node: None for partition in cluster.partitions for node in partition.foreign_nodes}
@@ -152,7 +149,7 @@ class Placer:
         return [*dict.fromkeys((helper.account or account, helper.qos or qos) for account, qos in pairs)]
 
     def _offer(self, partition: Partition) -> Offer:
-        own = self._site.partitions.get(partition.name, _UNLISTED)
+        own = self._site.partitions.get(partition.name, UNLISTED)
         # Where Slurm counts no GPUs at all, only a partition's name says that its nodes have some.
         uncounted = not (self._counts_gpus or partition.nodes_unknown or own.gpu_option)
         if uncounted and "gpu" in partition.name.lower():
@@ -217,7 +214,7 @@ class Placer:
         self, request: Request, preemptible: bool, answers: dict[str, str]
     ) -> Placement | None:
         """What sbatch accepts although we read the site's rules as a no."""
-        if not self._trials:
+        if not self._sbatch:
             return None
         named = request.partition or ""
         doubted = [
@@ -241,9 +238,9 @@ class Placer:
                     answers.setdefault(offer.name, verdict.refusal)
         return None
 
-    def _try(self, request: Request, offer: Offer, fit: Fit) -> tuple[Placement, Verdict]:
+    def _try(self, request: Request, offer: Offer, fit: Fit) -> tuple[Placement, SbatchAnswer]:
         placement = self._naming(offer, fit.placement)
-        verdict = self._trials.judge(placement) if self._trials else Verdict()
+        verdict = self._sbatch.ask(placement) if self._sbatch else SbatchAnswer()
         if verdict.partition == offer.name or not (chosen := self._offers.get(verdict.partition or "")):
             return placement, verdict
         # sbatch does not check the limits of the partition that it chose.
@@ -252,7 +249,7 @@ class Placer:
         wish = replace(request, **cut, time=request.time and placement.time) if fit.share < 1 else request
         wish = replace(wish, gpu_type=placement.gpu_type)
         if (barrier := chosen.barrier(wish)) or not (there := chosen.fit(wish, Give.DEFAULTS)):
-            return placement, Verdict(
+            return placement, SbatchAnswer(
                 f"it would go to {chosen.name}, which {barrier or chosen.shortfall(wish)}"
             )
         naming = {"partition": offer.name or chosen.name, "names_partition": bool(offer.name)}
@@ -316,7 +313,7 @@ class Placer:
         for offer in offers:
             is_answered = offer.partition.nodes_unknown and offer.name in answers
             cause = f"refuses it ({answers[offer.name]})" if is_answered else offer.shortfall(request)
-            causes.setdefault(cause, []).append(offer.name or "Slurm")
+            causes.setdefault(cause, []).append(offer.name or "SlurmTable")
         for offer in barred:
             cause = offer.barrier(request) or "is hidden, and so used only by name" * offer.partition.hidden
             if cause and (not offers or offer.fit(request, Give.DEFAULTS)):
@@ -343,55 +340,6 @@ class Placer:
         return f"no partition can hold {asked}: {'; '.join(lines)}. {advice}"
 
 
-def override(site: Site, shard: Shard) -> Shard:
-    """The shard under the site's [tasks.NAME] tables; the shard itself where none applies."""
-    if not (site.tasks and shard.is_task) or not (
-        patterns := _matching(tuple(site.tasks), shard.name, shard.call)
-    ):
-        return shard
-    request, max_retries, staging, container = shard.request, shard.max_retries, shard.staging, None
-    for table in (site.tasks[pattern] for pattern in patterns):
-        request = with_override(request, table)
-        max_retries = first_set(table.max_retries, max_retries)
-        staging, container = table.inputs or staging, table.container or container
-    images = shard.images or (((container,),) if container else ())
-    return replace(shard, request=request, max_retries=max_retries, staging=staging, images=images)
-
-
-def with_override(request: Request, task: TaskOverride) -> Request:
-    changes = msgspec.to_builtins(task)  # only the fields that are set
-    return replace(request, **{name: changes[name] for name in changes.keys() & Request.__struct_fields__})
-
-
-def node_settings(site: Site, partition: str) -> NodeSettings:
-    own, node, containers = site.partitions.get(partition, _UNLISTED), site.node, site.containers
-    return NodeSettings(
-        scratch=own.scratch or node.scratch,
-        setup="\n".join(filter(None, (node.setup, own.setup))),
-        modules=(*node.modules, *own.modules),
-        runtime=own.container_runtime or containers.runtime,
-        container_options=(*containers.options, *own.container_options),
-        binds=(*containers.binds, *own.binds),
-        pack_window=first_set(own.pack_window, node.pack_window),
-        linger=first_set(own.linger, node.linger),
-    )
-
-
-def cluster_retries(site: Site, partition: str) -> int:
-    """How often a shard that the cluster broke on this partition may run again."""
-    return first_set(site.partitions.get(partition, _UNLISTED).cluster_retries, site.retries.cluster)
-
-
-@lru_cache(maxsize=4096)
-def _matching(patterns: tuple[str, ...], task: str, call: str) -> tuple[str, ...]:
-    """The least specific first: globs, the task's name, the call's name, the call's whole name."""
-    names = (task, call.rpartition(".")[2], call)
-    globs = [
-        glob for glob in patterns if glob not in names and any(fnmatchcase(name, glob) for name in names)
-    ]
-    return (*globs, *(name for name in names if name in patterns))
-
-
 def _for_one_machine(site: Site) -> Site:
     """Without the settings that only mean something to Slurm."""
     defaults = replace(
@@ -399,7 +347,12 @@ def _for_one_machine(site: Site) -> Site:
     )
     overrides = Overrides(time=site.overrides.time)
     return replace(
-        site, defaults=defaults, slurm=Slurm(), partitions={}, overrides=overrides, settled=Settled()
+        site,
+        defaults=defaults,
+        slurm=SlurmTable(),
+        partitions={},
+        overrides=overrides,
+        settled=SlurmAnswers(),
     )
 
 

@@ -28,11 +28,11 @@ MemoryOption = Literal["mem", "mem-per-cpu", "none"]
 GpuOption = Literal["gres", "gpus", "gpus-per-node", "none"]
 
 
-class Table(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class SiteTable(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """The base of the site file's tables, which refuse unknown keys."""
 
 
-class Defaults(Table):
+class DefaultsTable(SiteTable):
     """`[defaults]`: what a task gets where it asks for nothing."""
 
     cpu: Positive = 1
@@ -46,7 +46,7 @@ class Defaults(Table):
     clusters: Name | None = None  # None is the one that slurm.conf names
 
 
-class Limits(Table):
+class LimitsTable(SiteTable):
     """`[limits]`: bounds on requests and on the use of Slurm, and the filesystem's delay."""
 
     max_submitted_jobs: Positive | None = None
@@ -61,7 +61,7 @@ class Limits(Table):
     filesystem_delay: Seconds = 60  # how late a file written on a node may show elsewhere
 
 
-class Slurm(Table):
+class SlurmTable(SiteTable):
     """`[slurm]`: how a request is written as sbatch's options."""
 
     sbatch_options: list[SbatchOption] = []
@@ -71,7 +71,7 @@ class Slurm(Table):
     name_partition: bool = True  # false where a plugin of the site's chooses it
 
 
-class Node(Table):
+class NodeTable(SiteTable):
     """`[node]`: how an element sets up and runs its shards."""
 
     scratch: NodePath | None = None
@@ -83,14 +83,14 @@ class Node(Table):
     keep_home_link: bool | None = None  # None keeps it if it leads to a disk of the submitting machine
 
 
-class Retries(Table):
+class RetriesTable(SiteTable):
     """`[retries]`: how many of the cluster's failures a run puts up with."""
 
     cluster: Count = 3  # for each shard: preemptions, node failures and lost jobs
     node_failures: Positive = 2  # after this many on one node, the run avoids it
 
 
-class Helper(Table):
+class HelperTable(SiteTable):
     """`[helper]`: the job that moves a run on when no command is waiting for it."""
 
     enabled: bool = True  # false where compute nodes may not call sbatch
@@ -101,7 +101,7 @@ class Helper(Table):
     time: TimeLimit = 1200
 
 
-class Transfers(Table):
+class TransfersTable(SiteTable):
     """`[transfers]`: where URLs and images are fetched, and the request of a job that does it."""
 
     on_nodes: bool = False  # true keeps them all off the submitting host
@@ -115,7 +115,7 @@ class Transfers(Table):
     time: TimeLimit = 4 * 3600
 
 
-class Containers(Table):
+class ContainersTable(SiteTable):
     """`[containers]`: the container program, its options, and where images are kept."""
 
     runtime: Program | None = None
@@ -128,7 +128,7 @@ class Containers(Table):
     images: dict[str, Location] = {}
 
 
-class PartitionSettings(Table):
+class PartitionSettings(SiteTable):
     """Where one partition differs from the site. Lists, maps and `setup` add to the site's own."""
 
     account: Name | None = None
@@ -160,7 +160,7 @@ class PartitionSettings(Table):
     cluster_retries: Count | None = None
 
 
-class TaskOverride(Table):
+class TaskOverride(SiteTable):
     """Replaces what a task asks for. Those up to `preemptible` are fields of Request."""
 
     cpu: Positive | None = None
@@ -178,7 +178,7 @@ class TaskOverride(Table):
     container: ImageName | None = None  # for a task that names none
 
 
-class InstanceType(Table):
+class InstanceType(SiteTable):
     """`[instance_types.NAME]`: the resources that a cloud instance type stands for."""
 
     cpu: Positive
@@ -186,7 +186,7 @@ class InstanceType(Table):
     gpus: Count = 0
 
 
-class Overrides(Table):
+class Overrides(SiteTable):
     """The command line's options. Partition, account and QOS beat a task's own choice."""
 
     executor: Literal["slurm", "local"] | None = None
@@ -198,28 +198,28 @@ class Overrides(Table):
     clusters: Name | None = None
 
 
-class Settled(Table):
+class SlurmAnswers(SiteTable):
     """What Slurm answered when the run was submitted, kept so that later processes need not ask again."""
 
     refuses_partitions: bool = False  # it takes only jobs that name none
     helper: Placement | None = None
 
 
-class Site(Table):
+class Site(SiteTable):
     """All the settings: the top level of the site file."""
 
     executor: Literal["slurm", "local"] | None = None
     client: Literal["commands", "pyslurm"] = "commands"
     templates: LocalPath | None = None  # a folder whose templates extend ours
     notify: Command = []  # run once when a run ends
-    defaults: Defaults = field(default_factory=Defaults)
-    limits: Limits = field(default_factory=Limits)
-    slurm: Slurm = field(default_factory=Slurm)
-    node: Node = field(default_factory=Node)
-    retries: Retries = field(default_factory=Retries)
-    helper: Helper = field(default_factory=Helper)
-    transfers: Transfers = field(default_factory=Transfers)
-    containers: Containers = field(default_factory=Containers)
+    defaults: DefaultsTable = field(default_factory=DefaultsTable)
+    limits: LimitsTable = field(default_factory=LimitsTable)
+    slurm: SlurmTable = field(default_factory=SlurmTable)
+    node: NodeTable = field(default_factory=NodeTable)
+    retries: RetriesTable = field(default_factory=RetriesTable)
+    helper: HelperTable = field(default_factory=HelperTable)
+    transfers: TransfersTable = field(default_factory=TransfersTable)
+    containers: ContainersTable = field(default_factory=ContainersTable)
     partitions: dict[Name, PartitionSettings] = {}  # in order of preference
     gpu_types: dict[str, Name] = {}  # a task's name for a GPU -> Slurm's; "" is any
     tasks: dict[str, TaskOverride] = {}  # by task name, call name or glob
@@ -227,7 +227,7 @@ class Site(Table):
     instance_types: dict[str, InstanceType] = {}
     custom_errors: list[CustomError] = []
     overrides: Overrides = field(default_factory=Overrides)
-    settled: Settled = field(default_factory=Settled)
+    settled: SlurmAnswers = field(default_factory=SlurmAnswers)
 
 
 NOT_IN_FILES = ("overrides", "settled")

@@ -8,7 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import tomli
-from msgspec import inspect
+from msgspec import Struct, inspect
+from msgspec.structs import asdict
 
 from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.model import CustomError, Json
@@ -16,7 +17,8 @@ from hpcwdl.readers.pasted import paste_advice
 from hpcwdl.readers.text import read_text
 from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Shape, Validator
 from hpcwdl.site.settings import NOT_IN_FILES, Site
-from hpcwdl.site.spelling import READERS
+from hpcwdl.site.value_readers import READERS
+from hpcwdl.transfer.urls import redact
 from hpcwdl.units import MIB
 
 MAX_SITE_BYTES = 4 * MIB
@@ -173,3 +175,24 @@ def _parse_key(text: str) -> Key:
             [(name, node)] = node.items()
             key += (name,)
     return key
+
+
+def show_value(value: Json, unit: str | None = None) -> str:
+    """A value in TOML."""
+    if unit == "time":
+        return _in_largest_unit(value, {"d": 86400, "h": 3600, "m": 60, "s": 1})
+    if unit == "size":
+        return _in_largest_unit(value, {"T": 2**40, "G": 2**30, "M": 2**20, "GB": 10**9, "MB": 10**6, "B": 1})
+    if isinstance(value, Struct):
+        pairs = (f"{show_key((name,))} = {show_value(item)}" for name, item in asdict(value).items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(show_value, value))}]"
+    return show_text(redact(value)) if isinstance(value, str) else str(value).lower()
+
+
+def _in_largest_unit(amount: int, units: dict[str, int]) -> str:
+    """Exactly, so that the text reads back as the same value."""
+    if not amount:
+        return "0"
+    return next(f'"{amount // size}{name}"' for name, size in units.items() if amount % size == 0)

@@ -28,8 +28,8 @@ _KEYWORDS = frozenset(
 )
 
 
-class Listener(Protocol):
-    """Receives the commands that `Script` finds."""
+class CommandHandler(Protocol):
+    """Receives the commands that `ShellScanner` finds."""
 
     cwd: str
 
@@ -42,10 +42,10 @@ class Listener(Protocol):
         """The words in a file, if it can be read beforehand."""
 
 
-class Script:
+class ShellScanner:
     """Reads a shell script once, and tells a listener of each command in it."""
 
-    def __init__(self, text: str, variables: Mapping[str, list[str]], listener: Listener) -> None:
+    def __init__(self, text: str, variables: Mapping[str, list[str]], listener: CommandHandler) -> None:
         self._text = text
         self._at = 0
         self._variables = dict(variables)
@@ -190,7 +190,7 @@ class Script:
 
     def _expansion(self) -> list[str]:
         if self._skip("`"):
-            return Script(self._up_to("`"), self._variables, self._listener)._subshell("")
+            return ShellScanner(self._up_to("`"), self._variables, self._listener)._subshell("")
         if self._skip("$(("):
             self._up_to("))")
             return []

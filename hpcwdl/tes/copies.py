@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.staging.stand_ins import copy_file
+from hpcwdl.staging.staged_files import copy_file
 from hpcwdl.transfer.trees import walk
 from hpcwdl.transfer.urls import TransferError
 

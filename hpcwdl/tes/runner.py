@@ -13,9 +13,8 @@ from hpcwdl.attempt import Attempt, Command
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.masking import keeping_private
 from hpcwdl.model import Image
-from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
-from hpcwdl.staging.refusals import Logs
+from hpcwdl.staging.restarts import LearntEffects, LogSearch
 from hpcwdl.store import outages
 from hpcwdl.store.files import absence_hint, read_bytes
 from hpcwdl.store.folder import RunFolder
@@ -58,19 +57,19 @@ class Runner:
                 task.executors = [replace(executor, image=named) for executor in task.executors]
             with _failing_as(ErrorType.INPUT):
                 sources = [self._source(entry, aside) for entry in task.inputs]
-            lessons = Lessons(self._run, attempt)
-            while not self._try(task, sources, attempt, lessons):
+            learnt = LearntEffects(self._run, attempt)
+            while not self._try(task, sources, attempt, learnt):
                 continue
 
     def forget(self) -> None:
         """It keeps only the batch's template, which every shard needs."""
 
-    def _try(self, task: Task, sources: list[str | None], attempt: Attempt, lessons: Lessons) -> bool:
+    def _try(self, task: Task, sources: list[str | None], attempt: Attempt, learnt: LearntEffects) -> bool:
         """False if the executors turned out to need other staging, and are to run again."""
         images = dict(zip(task.images(), attempt.images, strict=False))
         contained = [executor.image in images for executor in task.executors]
         with _failing_as(ErrorType.INPUT):
-            uses = Uses(task, sources, lessons)
+            uses = Uses(task, sources, learnt)
             work = _emptied(task.root) if task.root else attempt.folder.work
             stage = Stage(task, work, attempt, uses.effects())
             stage.bring_in(task.inputs, sources, on_host=not any(contained))
@@ -79,14 +78,14 @@ class Runner:
                 failure = _run_executors(task, images, stage, attempt, originals)
             wanted = originals.wanted
             if (task.inputs or task.outputs) and task.executors:
-                found = uses.refusals(stage, Logs(attempt.folder), wanted, failed=bool(failure))
+                found = uses.refusals(stage, LogSearch(attempt.folder), wanted, failed=bool(failure))
                 if attempt.shard.staging:  # the site has chosen, for the inputs
                     found = {key: effect for key, effect in found.items() if not key.startswith("input")}
-                if lessons.start_over(found):
+                if learnt.start_over(found):
                     return False
             if failure := Originals.refusal(wanted) if wanted else failure:
                 raise failure
-            lessons.keep()
+            learnt.keep()
             copy_out = None
             if contained and all(contained):
                 copy_out = partial(_copy_out, attempt, stage, images[task.executors[-1].image or ""])

@@ -16,7 +16,7 @@ from hpcwdl.links import real_path
 from hpcwdl.paths import ancestors, has_wildcard, is_within
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.originals import Originals
-from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, copy_file, members, safe_name
+from hpcwdl.staging.staged_files import MOST_STAGED, StagedFiles, copy_file, members, safe_name
 from hpcwdl.store import outages
 from hpcwdl.tes.copies import copy_input, is_small
 from hpcwdl.tes.places import declared_path
@@ -39,7 +39,7 @@ class Stage:
         self._effects = effects
         self._text = "\0".join(word for e in task.executors for word in (*e.command, *e.env.values()))
         self._has_commands = bool(task.executors)
-        self._stand_ins = StandIns(attempt.folder.path, True, self._mode, self._effect_on)
+        self._staged_files = StagedFiles(attempt.folder.path, True, self._mode, self._effect_on)
         self._unwatched: set[str] = set()  # inputs that others may well change
         self._destinations = [output.url for output in task.outputs if output.url]
         self._in_place: dict[str, str] = {}  # declared path -> the user's file or folder
@@ -137,7 +137,7 @@ class Stage:
         is_large = outages.isdir(source) and members(source) is None
         if self._mode == "copy" or changed or (is_few and path != source and not is_large):
             outages.make_folders(os.path.dirname(self.work + path))
-            self._stand_ins.add(
+            self._staged_files.add(
                 source, self.work + path, lambda inner: self._is_changed(inner[len(self.work) :])
             )
             self._own(path)
@@ -161,7 +161,9 @@ class Stage:
         elif outages.isfile(source) and (
             whole
             or (
-                is_few and self._in_folder(path) and self._stand_ins.takes_as_small([os.path.getsize(source)])
+                is_few
+                and self._in_folder(path)
+                and self._staged_files.takes_as_small([os.path.getsize(source)])
             )
         ):
             outages.make_folders(os.path.dirname(target))
@@ -183,8 +185,8 @@ class Stage:
     def _is_changed(self, path: str) -> bool:
         return bool((self._effects.on(path) | self._effects.below(path)) & CHANGES)
 
-    def _effect_on(self, stand_in: str) -> Effect:
-        return self._effects.on(stand_in[len(self.work) :])
+    def _effect_on(self, staged_path: str) -> Effect:
+        return self._effects.on(staged_path[len(self.work) :])
 
     def _link_matches(self, path: str, folder: str, pattern: str) -> None:
         from fnmatch import filter as matching
@@ -245,13 +247,13 @@ class Stage:
     def is_input(self, path: str) -> bool:
         """Whether a link at this path is ours, and stands for an input."""
         return path in self._in_place or (
-            outages.islink(self.work + path) and self._stand_ins.is_untouched(self.work + path)
+            outages.islink(self.work + path) and self._staged_files.is_untouched(self.work + path)
         )
 
     def is_unprotected(self, path: str) -> bool:
         """Whether the path is, or is in, an input of which the command has no copy."""
         return any(
-            above in self._in_place or self.work + above in self._stand_ins.exposed
+            above in self._in_place or self.work + above in self._staged_files.exposed
             for above in (path, *ancestors(path))
         )
 
@@ -271,9 +273,9 @@ class Stage:
             and self._unwatched.isdisjoint((path, *ancestors(path)))
             and not any(is_within(url, source) for url in self._destinations)
         ]
-        named = [source for source in self._stand_ins.files().values() if source in self._text]
+        named = [source for source in self._staged_files.files().values() if source in self._text]
         return Originals(
-            [*watched, *self._stand_ins.exposed.values(), *named], (), run_path, strict=not self._mode
+            [*watched, *self._staged_files.exposed.values(), *named], (), run_path, strict=not self._mode
         )
 
     def holds(self, path: str) -> bool:
@@ -332,7 +334,7 @@ class Stage:
 
     def drop_copies(self, keep: list[str]) -> None:
         """Free the space of copied inputs that the task did not change."""
-        self._stand_ins.free_space()
+        self._staged_files.free_space()
         for path, modified in self._copies.items():
             with suppress(OSError):
                 needed = any(is_within(path, output) for output in keep)

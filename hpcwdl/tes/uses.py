@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from hpcwdl.paths import ancestors, is_within
 from hpcwdl.staging.effects import Effect, Effects
-from hpcwdl.staging.forecast import forecast
-from hpcwdl.staging.lessons import Lessons
-from hpcwdl.staging.refusals import EXISTS, READ_ONLY, REFUSED, Logs, words_in
-from hpcwdl.staging.stand_ins import members, small_text
+from hpcwdl.staging.prediction import predict_effects
+from hpcwdl.staging.restarts import EXISTS, READ_ONLY, REFUSED, LearntEffects, LogSearch, words_in
+from hpcwdl.staging.staged_files import members, small_text
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.staging import Stage
 from hpcwdl.tes.task import Task
@@ -20,13 +19,13 @@ _HARD_LINKS = "hard links"
 class Uses:
     """Works out what a task's executors do to each of its declared paths.
 
-    The paths differ from index to index, so a lesson's key has the position of an input or output: "input
-    2/a/b" is a file in the third input, and "output 0/.." the folder of the first output.
+    The paths differ from index to index, so a learnt effect's key has the position of an input or output:
+    "input 2/a/b" is a file in the third input, and "output 0/.." the folder of the first output.
     """
 
-    def __init__(self, task: Task, sources: Sequence[str | None], lessons: Lessons) -> None:
+    def __init__(self, task: Task, sources: Sequence[str | None], learnt: LearntEffects) -> None:
         self._task = task
-        self._lessons = lessons
+        self._learnt = learnt
         self._inputs = [declared_path(entry.path) for entry in task.inputs]
         self._sources = dict(zip(self._inputs, sources, strict=True))
         self._paths = {f"input {number}": path for number, path in enumerate(self._inputs)}
@@ -40,29 +39,33 @@ class Uses:
     def effects(self) -> Effects:
         effects = Effects()
         for executor in self._task.executors if len(self._paths) > 1 else ():
-            found = forecast(executor.command, executor.env, executor.workdir or _ELSEWHERE, self._text_of)
+            found = predict_effects(
+                executor.command, executor.env, executor.workdir or _ELSEWHERE, self._text_of
+            )
             for path, effect in found.by_path.items():
                 # A folder at the top cannot always be left out, so that takes a try that has failed.
                 effects.add(path, effect & ~Effect.MAKE if path.count("/") == 1 else effect)
-        for key, effect in self._lessons.items() if len(self._paths) > 1 and self._task.executors else ():
+        for key, effect in self._learnt.items() if len(self._paths) > 1 and self._task.executors else ():
             name, _, rest = key.partition("/")
             if name in self._paths:
                 effects.add(os.path.normpath(f"{self._paths[name]}/{rest}"), effect)
         return effects
 
-    def refusals(self, stage: Stage, logs: Logs, wanted: Sequence[str], failed: bool) -> dict[str, Effect]:
-        """The lessons of executors that have ended. They were kept from writing to the `wanted` originals."""
-        lessons = [lesson for path in wanted for lesson in self._of_original(path)]
+    def refusals(
+        self, stage: Stage, logs: LogSearch, wanted: Sequence[str], failed: bool
+    ) -> dict[str, Effect]:
+        """What executors that have ended were refused, by key. They were kept from writing to `wanted`."""
+        needed = [each for path in wanted for each in self._of_original(path)]
         for line in logs.lines(REFUSED):
-            named = [lesson for word in words_in(line) for lesson in self._of_word(stage, word)]
+            named = [each for word in words_in(line) for each in self._of_word(stage, word)]
             if "cross-device" in line.lower():
-                lessons.append((_HARD_LINKS, Effect.LINK))
+                needed.append((_HARD_LINKS, Effect.LINK))
             if not named and READ_ONLY.search(line) and "/" not in line:
-                named = [self._lesson(path) for path in self._inputs if stage.is_unprotected(path)]
-            lessons += named
+                named = [self._refused_change(path) for path in self._inputs if stage.is_unprotected(path)]
+            needed += named
         for line in logs.lines(EXISTS):
-            lessons += self._of_existing_folder(stage, line, failed)
-        return dict(lessons)
+            needed += self._of_existing_folder(stage, line, failed)
+        return dict(needed)
 
     def _text_of(self, path: str) -> str | None:
         if path not in self._sources:
@@ -70,7 +73,7 @@ class Uses:
         source = self._sources[path]
         return small_text(source) if source else self._task.inputs[self._inputs.index(path)].content
 
-    def _lesson(self, path: str) -> tuple[str, Effect]:
+    def _refused_change(self, path: str) -> tuple[str, Effect]:
         """For a refused change to a declared input, or to a path in one."""
         top = next(above for above in (path, *ancestors(path)) if above in self._sources)
         key, original = f"input {self._inputs.index(top)}{path[len(top) :]}", self._original(top, path)
@@ -84,14 +87,14 @@ class Uses:
     def _of_original(self, original: str) -> Iterator[tuple[str, Effect]]:
         for path, source in self._sources.items():
             if source and is_within(original, source):
-                yield self._lesson(os.path.normpath(f"{path}/{original[len(source) :]}"))
+                yield self._refused_change(os.path.normpath(f"{path}/{original[len(source) :]}"))
 
     def _of_word(self, stage: Stage, word: str) -> Iterator[tuple[str, Effect]]:
         folders = {executor.workdir or "/" for executor in self._task.executors}
         paths = {os.path.normpath(os.path.join(folder, stage.declared(word))) for folder in folders}
         for path in paths | {each for each in self._inputs if os.path.basename(each) == word}:
             if stage.is_unprotected(path) and not self._sources.keys().isdisjoint((path, *ancestors(path))):
-                yield self._lesson(path)
+                yield self._refused_change(path)
             elif word.startswith("/") and not stage.is_writable(path):
                 folder = os.path.dirname(path)
                 beside = (n for n, each in enumerate(self._inputs) if os.path.dirname(each) == folder)

@@ -14,7 +14,7 @@ from hpcwdl.model import Json
 from hpcwdl.readers.cells import guess
 from hpcwdl.readers.documents import parse_yaml
 from hpcwdl.readers.text import read_text
-from hpcwdl.site.settings import Containers
+from hpcwdl.site.settings import ContainersTable
 from hpcwdl.tes.task import Executor, Input, Task
 from hpcwdl.tibanna.description import Args, FieldError
 from hpcwdl.tibanna.inputs import ROOT, Layout
@@ -60,7 +60,7 @@ def read_arguments(args: Args) -> list[str]:
 
 
 def complete_task(
-    task: Task, args: Args, layout: Layout, targets: Targets, env: dict[str, str], site: Containers
+    task: Task, args: Args, layout: Layout, targets: Targets, env: dict[str, str], site: ContainersTable
 ) -> None:
     arguments = [f"--preserve-environment={name}" for name in env] + read_arguments(args)
     options = [*site.options, *(f"--bind={bind}" for bind in site.binds)]

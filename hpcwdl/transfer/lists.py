@@ -52,7 +52,7 @@ class Outcome(Struct, omit_defaults=True):
     final: bool = True  # else it failed on the submitting host, and is worth a try by a job later
 
 
-class Progress(Struct):
+class ActiveTransfer(Struct):
     """A transfer that is under way."""
 
     name: str
@@ -65,10 +65,10 @@ class Fetching(Struct):
 
     total: int = 0
     finished: int = 0
-    active: list[Progress] = []
+    active: list[ActiveTransfer] = []
 
 
-class Beat(Struct):
+class FetcherHeartbeat(Struct):
     """What a fetcher last said of itself."""
 
     process: str  # as in hpcwdl.liveness
@@ -115,7 +115,7 @@ class TransferFolder:
                 outcomes.append(msgspec.json.decode(line, type=Outcome))
         return outcomes, offset + len(whole)
 
-    def write_beat(self, name: str, beat: Beat, *, first: bool = False) -> None:
+    def write_beat(self, name: str, beat: FetcherHeartbeat, *, first: bool = False) -> None:
         """In place, since other hosts see a renamed file late."""
         file = os.open(f"{self._beats}/{name}", os.O_WRONLY | os.O_CREAT * first, 0o666)
         try:
@@ -124,10 +124,10 @@ class TransferFolder:
         finally:
             os.close(file)
 
-    def read_beat(self, name: str) -> Beat | None:
+    def read_beat(self, name: str) -> FetcherHeartbeat | None:
         """None if it is just being written. Raises FileNotFoundError once the fetcher has left."""
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(read_bytes(f"{self._beats}/{name}"), type=Beat)
+            return msgspec.json.decode(read_bytes(f"{self._beats}/{name}"), type=FetcherHeartbeat)
         return None
 
     def remove_beat(self, name: str) -> None:

@@ -10,10 +10,24 @@ from hpcwdl.attempt import Attempt
 from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.staging.effects import CHANGES, Effect, Effects
-from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
-from hpcwdl.staging.refusals import MISSING, READ_ONLY, REFUSED, Logs, names_a_full_path, words_in
-from hpcwdl.staging.stand_ins import MOST_STAGED, StandIns, can_hard_link, members, safe_name, small_text
+from hpcwdl.staging.restarts import (
+    MISSING,
+    READ_ONLY,
+    REFUSED,
+    LearntEffects,
+    LogSearch,
+    names_a_full_path,
+    words_in,
+)
+from hpcwdl.staging.staged_files import (
+    MOST_STAGED,
+    StagedFiles,
+    can_hard_link,
+    members,
+    safe_name,
+    small_text,
+)
 from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import unique_name
@@ -28,7 +42,7 @@ _NAME = re.compile(r"""[^\s/'"`;|&<>()]*""")
 class OwnInputs:
     """Chooses where the command finds each input, makes that so, and learns from how the command fares.
 
-    A lesson's key is the input's name, followed for a file in or beside that input by the way to it.
+    What is learnt is kept under the input's name, plus the relative path for a file in or beside that input.
     """
 
     def __init__(
@@ -36,7 +50,7 @@ class OwnInputs:
         run: RunFolder,
         attempt: Attempt,
         paths: Mapping[str, Sequence[str]],
-        lessons: Lessons,
+        learnt: LearntEffects,
         companions: Companions,
     ) -> None:
         """`paths` has the files and folders of each input."""
@@ -44,20 +58,20 @@ class OwnInputs:
         self._attempt = attempt
         self._paths = {name: own for name, own in paths.items() if own}
         self.has_files = bool(self._paths)
-        self._lessons = lessons
+        self._learnt = learnt
         self._companions = companions
         self._on_host = not attempt.images
         self._mode = attempt.shard.staging
         self._effects = Effects()
         self._script = ""
-        self._stand_ins = StandIns(attempt.folder.path, self._on_host, self._mode, self._effect_on)
-        self._keys: dict[str, str] = {}  # by the path of a stand-in
+        self._staged_files = StagedFiles(attempt.folder.path, self._on_host, self._mode, self._effect_on)
+        self._keys: dict[str, str] = {}  # by staged path
         self._neighbours: list[str] = []
         self._root = attempt.folder.inputs
         self._in_place = {
             name
             for name, own in self._paths.items()
-            if self._mode == "in-place" or (not self._mode and len(own) > MOST_STAGED and not lessons[name])
+            if self._mode == "in-place" or (not self._mode and len(own) > MOST_STAGED and not learnt[name])
         }
         self._lay_out()
 
@@ -80,7 +94,7 @@ class OwnInputs:
         return path
 
     def text_of(self, path: str) -> str | None:
-        """That of a list or a script, for the forecast."""
+        """That of a list or a script, for predicting the command's effects."""
         if path.startswith((f"{self._attempt.folder.written}/", f"{self._run.written}/")):
             return small_text(path, 64 << 20)
         return small_text(self._planned[path]) if path in self._planned else None
@@ -116,15 +130,15 @@ class OwnInputs:
     def reads(self) -> list[str]:
         """What a container must see."""
         beside = set(self._neighbours) | self._planned.keys()
-        linked = [self._stand_ins.exposed.get(path) for path in self._keys if path not in beside]
+        linked = [self._staged_files.exposed.get(path) for path in self._keys if path not in beside]
         return [path for own in self._paths.values() for path in own] + list(filter(None, linked))
 
     def watch_originals(self) -> Originals:
         """For a command on the host."""
         inputs = [path for name in self._in_place for path in self._paths[name]]
         others: list[str] = []
-        for path, original in self._stand_ins.files().items():
-            is_exposed = path in self._stand_ins.exposed
+        for path, original in self._staged_files.files().items():
+            is_exposed = path in self._staged_files.exposed
             if "/.." in self._key_of(path) and not data_names(os.path.basename(path)):
                 # No input, so anybody may write to it by its own path, as to a log.
                 others += [original] * (is_exposed and not self._names_original(original))
@@ -133,18 +147,18 @@ class OwnInputs:
         return Originals(inputs, others, self._run.path, strict=not self._mode)
 
     def refusals(self, code: int, wanted: Sequence[str]) -> dict[str, Effect]:
-        """The lessons of a command that has ended. It was kept from writing to the `wanted` originals."""
+        """What a command that has ended was refused, by key. It was kept from writing to `wanted`."""
         if self._mode or not self._paths:
             return {}
         found: dict[str, Effect] = {}
-        logs = Logs(self._attempt.folder)
-        lessons = [lesson for path in wanted for lesson in self._lessons_of(path)]
+        logs = LogSearch(self._attempt.folder)
+        needed = [each for path in wanted for each in self._refused_effects(path)]
         for line in logs.lines(REFUSED):
-            named = [lesson for word in words_in(line) for lesson in self._lessons_of(word)]
+            named = [each for word in words_in(line) for each in self._refused_effects(word)]
             unnamed = not (self._on_host or named) and READ_ONLY.search(line) and not names_a_full_path(line)
-            lessons += self._more_of_all() if unnamed else named
-        lessons += self._missed_neighbours(logs.lines(MISSING), failed=code != 0)
-        for key, effect in lessons:
+            needed += self._more_of_all() if unnamed else named
+        needed += self._missed_neighbours(logs.lines(MISSING), failed=code != 0)
+        for key, effect in needed:
             found[key] = found.get(key, Effect.NONE) | effect
             if effect & CHANGES:
                 name = key.partition("/")[0]
@@ -159,28 +173,28 @@ class OwnInputs:
         if self._root != self._attempt.folder.inputs and path.startswith(f"{self._attempt.folder.inputs}/"):
             passed = self._passed_on(self._root + path.removeprefix(self._attempt.folder.inputs))
             return path if passed.startswith(self._root) else passed
-        if path in self._planned and self._stand_ins.is_untouched(path):
+        if path in self._planned and self._staged_files.is_untouched(path):
             folder = os.path.dirname(path)
             if folder not in self._is_as_staged:
                 inside = (f"{folder}/{name}" for name in os.listdir(folder))
-                self._is_as_staged[folder] = all(map(self._stand_ins.is_untouched, inside))
+                self._is_as_staged[folder] = all(map(self._staged_files.is_untouched, inside))
             if self._is_as_staged[folder]:
                 return self._planned[path]
         return path
 
     def tidy(self, outputs: Sequence[str]) -> None:
-        """An output that links to an input is led past its stand-in. Those stay, as a list may name them."""
+        """Point output links at the originals. The staged files stay, since a list may name them."""
         for link in filter(outages.islink, outputs if self._planned else ()):
             target = os.readlink(link)
             if os.path.dirname(link) == self._attempt.folder.work and self._passed_on(target) != target:
                 os.symlink(self._passed_on(target), draft := f"{self._attempt.folder.path}/.{unique_name()}")
                 os.replace(draft, link)
-        self._stand_ins.free_space()
+        self._staged_files.free_space()
         unasked = [path for path in self._neighbours if not self._is_around(os.path.dirname(path))]
         if unasked and not any(
             p.startswith(self._root) or outages.islink(p) or outages.isdir(p) for p in outputs
         ):
-            for path in filter(self._stand_ins.is_untouched, unasked):
+            for path in filter(self._staged_files.is_untouched, unasked):
                 with suppress(OSError):
                     os.unlink(path)
 
@@ -238,7 +252,7 @@ class OwnInputs:
     def _suits_in_place(self, name: str) -> bool:
         """Whether the command only reads it, and links would cost too much or mislead the command."""
         effects, own = self._effects, self._paths[name]
-        effect, folders = self._lessons[name], set()
+        effect, folders = self._learnt[name], set()
         for place in map(self.places(name), own) if effects.by_path else ():
             folder = place.rpartition("/")[0]
             if found := effects.on(place) or effects.below(place):
@@ -262,7 +276,7 @@ class OwnInputs:
         inside = members(folder, FEW_NEIGHBOURS)
         if inside is None or any(entry.is_symlink() for entry in inside):
             return False
-        return self._stand_ins.has_room_for([entry.stat().st_size for entry in inside if entry.is_file()])
+        return self._staged_files.has_room_for([entry.stat().st_size for entry in inside if entry.is_file()])
 
     def _is_awkward(self, path: str, effect: Effect) -> bool:
         if outages.isdir(path) and members(path) is None:
@@ -278,7 +292,7 @@ class OwnInputs:
 
     def _wanted_neighbours(self, folder: str, name: str, script: str) -> list[str]:
         source = self._sources[folder]
-        if self._is_around(folder) or self._lessons[name] & Effect.AROUND:
+        if self._is_around(folder) or self._learnt[name] & Effect.AROUND:
             names = _names(source, None) or []
         else:
             rests = script.split(f"{folder}/")[1:] if len(self._sources) <= MOST_STAGED else []
@@ -291,14 +305,14 @@ class OwnInputs:
     def _add(self, original: str, place: str, key: str) -> None:
         if place not in self._keys:
             self._keys[place] = key
-            learnt = self._lessons[key]
-            self._stand_ins.add(
+            learnt = self._learnt[key]
+            self._staged_files.add(
                 original, place, lambda inner: bool(learnt or self._effects.below(inner) & CHANGES), learnt
             )
 
     def _add_beside(self, original: str, beside: str, key: str, is_companion: bool) -> None:
         place = f"{os.path.dirname(beside)}/{os.path.basename(original)}"
-        effect = self._effects.on(place) | self._effects.below(place) | self._lessons[key]
+        effect = self._effects.on(place) | self._effects.below(place) | self._learnt[key]
         if place in self._keys or effect & Effect.MAKE or not outages.exists(original):
             return
         if effect & CHANGES or (is_companion and outages.isfile(original)):
@@ -307,18 +321,16 @@ class OwnInputs:
             self._add_neighbouring_folder(original, place, key, is_asked=is_companion or bool(effect))
         else:
             self._keys[place] = key
-            self._stand_ins.link(original, place)
+            self._staged_files.link(original, place)
             self._neighbours += [place] * (not is_companion)
 
     def _add_neighbouring_folder(self, original: str, place: str, key: str, is_asked: bool) -> None:
         """On the host, where a link to it would let the command empty it."""
-        is_around = (
-            self._is_around(os.path.dirname(place)) or self._lessons[key.split("/")[0]] & Effect.AROUND
-        )
+        is_around = self._is_around(os.path.dirname(place)) or self._learnt[key.split("/")[0]] & Effect.AROUND
         if is_asked or is_around or place in self._script:
             if _names(original, MOST_NEIGHBOURS) is None:
                 self._keys[place] = key
-                return self._stand_ins.link(original, place)
+                return self._staged_files.link(original, place)
         elif members(original, FEW_NEIGHBOURS) is None:
             return None  # a command that misses it gets another try
         return self._add(original, place, key)
@@ -331,13 +343,13 @@ class OwnInputs:
 
     def _effect_on(self, path: str) -> Effect:
         of_folder = self._effects.on(os.path.dirname(path)) & (Effect.INSPECT | Effect.ARCHIVE)
-        return self._effects.on(path) | of_folder | self._lessons[self._key_of(path)]
+        return self._effects.on(path) | of_folder | self._learnt[self._key_of(path)]
 
-    def _lessons_of(self, word: str) -> Iterator[tuple[str, Effect]]:
+    def _refused_effects(self, word: str) -> Iterator[tuple[str, Effect]]:
         """What follows from a refused change to the file that a word in a message names."""
         path = os.path.normpath(os.path.join(self._attempt.folder.work, word))
         real = os.path.realpath(path) if "\0" not in path and len(word) > 1 else ""
-        for place, original in self._stand_ins.exposed.items() if real else ():
+        for place, original in self._staged_files.exposed.items() if real else ():
             same = path in (place, original) or place.endswith(f"/{word}")
             if same or (outages.lexists(path) and real == os.path.realpath(original)):
                 if os.access(original, os.R_OK):
@@ -353,7 +365,7 @@ class OwnInputs:
     def _more_of_all(self) -> list[tuple[str, Effect]]:
         if self._in_place:
             return [(name, Effect.MOVE) for name in self._in_place]
-        linked = self._stand_ins.exposed.keys() - self._neighbours
+        linked = self._staged_files.exposed.keys() - self._neighbours
         return [(self._key_of(place), Effect.EDIT) for place in linked]
 
     def _missed_neighbours(self, lines: list[str], failed: bool) -> Iterator[tuple[str, Effect]]:

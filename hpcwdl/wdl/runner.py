@@ -12,9 +12,9 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.recent import Recent
 from hpcwdl.staging.effects import Effects
-from hpcwdl.staging.lessons import Lessons
 from hpcwdl.staging.originals import Originals
-from hpcwdl.staging.stand_ins import MOST_STAGED
+from hpcwdl.staging.restarts import LearntEffects
+from hpcwdl.staging.staged_files import MOST_STAGED
 from hpcwdl.store import outages
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import absence_hint
@@ -44,7 +44,7 @@ class Input(Struct):
 
 
 class _StagedPlace(CommandPlace):
-    """Reads the originals of the inputs, whose stand-ins are made once the command is known."""
+    """Reads the originals of the inputs, which are staged only once the command is known."""
 
     def __init__(self, run: RunFolder, folder: ShardFolder, original: Callable[[str], str]) -> None:
         super().__init__(run, folder)
@@ -71,8 +71,8 @@ class Runner:
 
     def run(self, attempt: Attempt) -> None:
         task = self._task(attempt.shard)
-        lessons = Lessons(self._run, attempt)
-        while not self._try(task, attempt, lessons):
+        learnt = LearntEffects(self._run, attempt)
+        while not self._try(task, attempt, learnt):
             continue
 
     def forget(self) -> None:
@@ -80,18 +80,18 @@ class Runner:
         self._stored = Recent(lambda name: stored_value(self._run, name))
         self._companions.forget()
 
-    def _try(self, task: Task, attempt: Attempt, lessons: Lessons) -> bool:
+    def _try(self, task: Task, attempt: Attempt, learnt: LearntEffects) -> bool:
         """False if the command turned out to need other staging, and is to run again."""
-        script, command, own, values = self._prepare(task, attempt, lessons)
+        script, command, own, values = self._prepare(task, attempt, learnt)
         try:
             with _written(attempt.folder.command, script):
                 code, wanted = _execute(command, own, attempt)
-            if lessons.start_over(outages.outlast(own.refusals, code, wanted)):
+            if learnt.start_over(outages.outlast(own.refusals, code, wanted)):
                 return False
             if wanted:
                 raise Originals.refusal(wanted)
             _judge(code, attempt)
-            lessons.keep()
+            learnt.keep()
             outages.outlast(self._collect, task, attempt, command, values | provide(task, attempt, code), own)
             return True
         finally:
@@ -100,12 +100,12 @@ class Runner:
             self._evaluator.place = self._idle_place  # lets go of the inputs
 
     def _prepare(
-        self, task: Task, attempt: Attempt, lessons: Lessons
+        self, task: Task, attempt: Attempt, learnt: LearntEffects
     ) -> tuple[str, Command, OwnInputs, dict[str, Json]]:
         """The script, the command that runs it, its inputs, and the values that the outputs will need."""
         inputs, folder = self._inputs(task, attempt.shard), attempt.folder
         paths = {name: given.paths for name, given in inputs.items()}
-        own = OwnInputs(self._run, attempt, paths, lessons, self._companions)
+        own = OwnInputs(self._run, attempt, paths, learnt, self._companions)
         self._evaluator.place = _StagedPlace(self._run, folder, own.original)
         values, script, effects = self._evaluate(task, attempt, inputs, own)
         if own.has_files and own.adapt(effects):
@@ -154,10 +154,10 @@ class Runner:
         script = self._evaluator.evaluate(task.command, values, "command")
         if not own.has_files:
             return values, script, Effects()
-        from hpcwdl.staging.forecast import forecast
+        from hpcwdl.staging.prediction import predict_effects
 
         env = _environment(task, attempt, values)
-        return values, script, forecast(["bash", "-c", script], env, attempt.folder.work, own.text_of)
+        return values, script, predict_effects(["bash", "-c", script], env, attempt.folder.work, own.text_of)
 
     def _task(self, shard: Shard) -> Task:
         if shard.task not in self._tasks:
@@ -201,7 +201,7 @@ class Runner:
 
 
 def _is_derived_path(declaration: Declaration, value: Json) -> bool:
-    """The plan works out some private strings, and they would name an original and not its stand-in."""
+    """The plan works out some private strings, and they would name an original and not its staged path."""
     return isinstance(declaration.type, Type.String) and isinstance(value, str) and "/" in value
 
 

@@ -13,7 +13,7 @@ from support.wdl_driver import Bench, open_plan
 
 from hpcwdl.cache import index
 from hpcwdl.cache.fingerprints import Fingerprinter
-from hpcwdl.cache.identity import Identities
+from hpcwdl.cache.run_paths import RunPaths
 from hpcwdl.store import stamps
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder, shard_name
@@ -167,11 +167,11 @@ def test_any_change_under_a_folder_shows(tmp_path, monkeypatch, change, sampled)
 
 @given(st.text(min_size=1), st.lists(st.integers(0, 3_000_000), max_size=3), st.integers(0, 12))
 def test_a_path_leads_back_to_its_shards_folder(call, index, serial):
-    name, identities = shard_name(call, tuple(index), serial), Identities(RunFolder("/é/run"), INFO)
+    name, run_paths = shard_name(call, tuple(index), serial), RunPaths(RunFolder("/é/run"), INFO)
     for rest in ("", "/stdout", "/work/7/8.try2/x", "/inputs/0/x"):
-        assert identities.shard_of(f"/é/run/calls/{name}{rest}") == name
+        assert run_paths.shard_of(f"/é/run/calls/{name}{rest}") == name
     assert (
-        identities.neutral(f"-I /é/run/calls/{name}/work/x /é/run2")
+        run_paths.portable(f"-I /é/run/calls/{name}/work/x /é/run2")
         == f"-I <made by token/{name}>/work/x /é/run2"
     )
 

@@ -3,7 +3,7 @@
 import pytest
 from support.reruns import files_of
 
-from hpcwdl.cache import own_copies
+from hpcwdl.cache import reused_files
 from hpcwdl.cache.fingerprints import Fingerprinter
 from hpcwdl.description import Description, Given
 from hpcwdl.store.folder import RunFolder
@@ -87,11 +87,11 @@ def test_a_reused_folder_is_gone_through_by_one_shard(runs, monkeypatch):
     put(runs, "mkdir d; touch d/x", "Directory", '"d"', "true")
     runs.submit("a", "w.wdl", "names=A")
     runs.submit("b", "w.wdl", "names=A", "--reuse", "a")
-    run, walks, entries = RunFolder(str(runs.folder / "b")), [], own_copies.entries
-    monkeypatch.setattr(own_copies, "entries", lambda *where: walks.append(where) or entries(*where))
+    run, walks, entries = RunFolder(str(runs.folder / "b")), [], reused_files.entries
+    monkeypatch.setattr(reused_files, "entries", lambda *where: walks.append(where) or entries(*where))
     folder = runs.folder / "b/calls/w.make/0/work/d"
     for _ in range(3):
-        files = own_copies.ReusedFiles(Fingerprinter(run, read_info(run)))
+        files = reused_files.ReusedFiles(Fingerprinter(run, read_info(run)))
         files.protect(Description({}, {"d": Given([str(folder)], list)}))
     assert (len(walks), (folder / "x").stat().st_nlink) == (1, 1)
 

@@ -15,7 +15,7 @@ from support.images import build_sif, make_root
 from hpcwdl.attempt import Mount
 from hpcwdl.containers.images import ImageStore
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.site.settings import Containers
+from hpcwdl.site.settings import ContainersTable
 
 
 def write(path, text="x"):
@@ -255,7 +255,7 @@ def test_a_missing_workdir_is_made(contained):
 
 def test_the_images_variables_and_workdir_are_kept(make_element, registry, tmp_path):
     name, _ = registry.push("settled:1", env=["PATH=/tool/bin:/bin", "TOOL=a b"], workdir="/opt")
-    settings = Containers(cache=str(tmp_path / "cache"), pull_options=["--no-https"])
+    settings = ContainersTable(cache=str(tmp_path / "cache"), pull_options=["--no-https"])
     element = make_element(ImageStore(settings, os.environ, print).obtain((name,)).path)
     assert element.says('echo "$TOOL $PWD ${PATH%%:*}"') == "a b /opt /tool/bin"
     assert element.says('echo "$TOOL"', env={"TOOL": "mine"}) == "mine"

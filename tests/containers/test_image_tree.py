@@ -9,7 +9,7 @@ import pytest
 from support.images import make_root
 
 from hpcwdl.containers.images import ImageStore
-from hpcwdl.site.settings import Containers
+from hpcwdl.site.settings import ContainersTable
 
 
 @pytest.fixture(params=["folder", "memory"])
@@ -53,7 +53,7 @@ def test_the_home_has_the_images_files(make_element, apptainer, tmp_path):
 
 def test_the_home_is_the_one_that_the_image_names(make_element, registry, tmp_path):
     name, _ = registry.push("homely:1", env=["HOME=/opt"])
-    settings = Containers(cache=str(tmp_path / "cache"), pull_options=["--no-https"])
+    settings = ContainersTable(cache=str(tmp_path / "cache"), pull_options=["--no-https"])
     element = make_element(ImageStore(settings, os.environ, print).obtain((name,)).path)
     assert element.says("cat ~/of-the-image") == "image"
 

@@ -12,7 +12,7 @@ from hpcwdl.containers.references import anchor, parse_reference
 from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image
-from hpcwdl.site.settings import Containers
+from hpcwdl.site.settings import ContainersTable
 
 DIGEST = "sha256:" + "ab" * 32
 
@@ -23,7 +23,7 @@ def store(tmp_path):
 
     def make(notify=print, offline=True, **settings):
         usual = {"cache": str(tmp_path / "my cache"), "pull_options": ["--no-https"], "offline": offline}
-        return ImageStore(Containers(**usual | settings), os.environ, notify)
+        return ImageStore(ContainersTable(**usual | settings), os.environ, notify)
 
     return make
 
@@ -138,7 +138,7 @@ def test_find_runtime(tmp_path):
 
 @pytest.mark.slow
 def test_a_tag_is_pulled_anew_on_request_with_layers_in_the_users_cache(registry, tmp_path):
-    settings = Containers(cache=str(tmp_path / "images"), pull_options=["--no-https"])
+    settings = ContainersTable(cache=str(tmp_path / "images"), pull_options=["--no-https"])
     env = os.environ | {"APPTAINER_CACHEDIR": str(tmp_path / "layers")}
     contents = []
     for version, refresh in ((1, False), (2, False), (2, True)):
@@ -166,7 +166,7 @@ def test_a_pull_that_fails_late_keeps_its_layers_for_the_next(registry, apptaine
     failing.chmod(0o755)
     settings = {"cache": str(tmp_path / "images"), "pull_options": ["--no-https"]}
     with pytest.raises(ShardError):
-        ImageStore(Containers(runtime=str(failing), **settings), os.environ, print).obtain((name,))
-    image = ImageStore(Containers(**settings), os.environ, print).obtain((name,))
+        ImageStore(ContainersTable(runtime=str(failing), **settings), os.environ, print).obtain((name,))
+    image = ImageStore(ContainersTable(**settings), os.environ, print).obtain((name,))
     assert registry.layer_downloads("resumed") == 1
     assert os.listdir(tmp_path / "images") == [Path(image.path).name]

@@ -12,7 +12,7 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.state import RunState
-from hpcwdl.transfer.lists import Beat, Fetching, Outcome, TransferFolder, files_at
+from hpcwdl.transfer.lists import FetcherHeartbeat, Fetching, Outcome, TransferFolder, files_at
 
 
 class Jobs:
@@ -97,11 +97,11 @@ def test_a_fetcher_on_another_host_is_replaced_only_once_it_is_silent(run, monke
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     run.folder.write_list("host-1", files_at(sources("a")), 0)
-    run.folder.write_beat("host-1", Beat("elsewhere@1@x", 0, Fetching(1)), first=True)
+    run.folder.write_beat("host-1", FetcherHeartbeat("elsewhere@1@x", 0, Fetching(1)), first=True)
     consider(engine := run.new_engine(), [shard("s", "a")], {})
     assert engine.is_unsure and not run.jobs.queued
     clock.now += timing.LEASE_SILENCE + 1
-    run.folder.write_beat("host-1", Beat("elsewhere@1@x", is_alive * 1.0, Fetching(1)))
+    run.folder.write_beat("host-1", FetcherHeartbeat("elsewhere@1@x", is_alive * 1.0, Fetching(1)))
     engine.has_news()
     engine.dispatch(more_to_come=False)
     assert not engine.is_unsure and bool(run.jobs.queued) != is_alive

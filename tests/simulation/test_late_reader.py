@@ -5,7 +5,7 @@ from support.simulator.simulation import Simulation
 from support.simulator.workflow import Command, Workflow
 from support.simulator.world import World
 
-from hpcwdl.site.settings import Helper, Node, Site
+from hpcwdl.site.settings import HelperTable, NodeTable, Site
 from hpcwdl.store.reader import RunReader
 
 
@@ -14,7 +14,7 @@ from hpcwdl.store.reader import RunReader
 def test_a_reader_that_is_behind_forgets_no_finished_shard(seed, only_saves):
     world, durations = World(seed), iter([1, 1, 600, 600, 1])
     workflow = Workflow(2, 2, lambda: Command(next(durations)), time=3600)
-    site = Site(helper=Helper(enabled=False), node=Node(pack_window=0))
+    site = Site(helper=HelperTable(enabled=False), node=NodeTable(pack_window=0))
     simulation = Simulation(world, workflow, site, lag=55)
     simulation.files.prompt_hosts.add("login1")
     run, nodes = simulation.run, simulation.files.nodes

@@ -7,12 +7,11 @@ import tomli
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.doctor.describe import show_settings
 from hpcwdl.errors import BadInput
-from hpcwdl.site.listing import list_settings
-from hpcwdl.site.loading import Overrides, load_site
-from hpcwdl.site.settings import PartitionSettings, Site, TaskOverride
+from hpcwdl.site.loading import load_site
+from hpcwdl.site.settings import Overrides, PartitionSettings, Site, TaskOverride
 from hpcwdl.site.site_file import show_text
+from hpcwdl.site_commands.show import list_settings, show_settings
 from hpcwdl.units import GIB
 
 ROOT = Path(__file__).parents[2]

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import NodeSettings, Request, Shard
 from hpcwdl.scheduler.protocol import Cluster, NodeShape, Partition, Placement
-from hpcwdl.site.audit import contradictions, mismatches
-from hpcwdl.site.features import satisfies
+from hpcwdl.site.fitting import satisfies
 from hpcwdl.site.loading import load_site
-from hpcwdl.site.placement import Placer, cluster_retries, node_settings, override
+from hpcwdl.site.lookup import cluster_retries, node_settings, override
+from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import Site
+from hpcwdl.site_commands.check import contradictions, mismatches
 from hpcwdl.units import GIB, MIB
 
 HOUR = 3600

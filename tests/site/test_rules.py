@@ -14,9 +14,9 @@ from hpcwdl.scheduler.protocol import Full, Placement, Refused
 from hpcwdl.scheduler.rights import read_rights
 from hpcwdl.scheduler.sbatch import Submitter
 from hpcwdl.scheduler.survey import User, survey
-from hpcwdl.site.admission import settle
+from hpcwdl.site.admission import add_slurm_answers
 from hpcwdl.site.placement import Placer
-from hpcwdl.site.trials import Trials
+from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.units import GIB, MIB
 
 NO_SUCH_NODE = Refused("Requested node configuration is not available")
@@ -70,7 +70,7 @@ class Sbatch:
 def placer(load):
     def placer(cluster, text="", sbatch=None, **options):
         site = load(text, **options)
-        return Placer(site, cluster, Trials(site, sbatch or Sbatch()))
+        return Placer(site, cluster, SbatchCheck(site, sbatch or Sbatch()))
 
     return placer
 
@@ -249,7 +249,7 @@ def test_the_helper_job_finds_a_way_in(placer, facts, options, expected):
 def settled(load):
     def settled(answer, asked=None):
         site, cluster, sbatch = load(), describe(), Sbatch(answer)
-        site, why = settle(site, cluster, Trials(site, sbatch), [asked or Request()])
+        site, why = add_slurm_answers(site, cluster, SbatchCheck(site, sbatch), [asked or Request()])
         return why or Placer(site, cluster).place_helper(), len(sbatch.asked)
 
     return settled
@@ -257,8 +257,8 @@ def settled(load):
 
 def test_an_ordinary_submission_costs_one_trial_even_under_a_full_quota(settled):
     for answer in ("short", Full("AssocMaxSubmitJobLimit")):
-        helper, trials = settled(lambda _, answer=answer: answer)
-        assert (helper.partition, trials) == ("short", 1)
+        helper, sbatch = settled(lambda _, answer=answer: answer)
+        assert (helper.partition, sbatch) == ("short", 1)
 
 
 def test_a_trial_has_what_the_site_s_template_adds(load, write):
@@ -269,8 +269,8 @@ def test_a_trial_has_what_the_site_s_template_adds(load, write):
         folder = write(added.replace("NAME", name), f"templates/{name}").parent
     sbatch = Sbatch()
     sbatch.test = lambda job: "short" if "--comment=x" in Path(job.script).read_text() else ""
-    trials = Trials(load(f'templates = "{folder}"'), sbatch)
-    found = [trials.judge(Placement("short", 1, GIB), helper=helper) for helper in (False, True)]
+    sbatch = SbatchCheck(load(f'templates = "{folder}"'), sbatch)
+    found = [sbatch.ask(Placement("short", 1, GIB), helper=helper) for helper in (False, True)]
     assert [verdict.partition for verdict in found] == ["short", "short"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.batches import each_lab, lab  # noqa: F401
 from support.images import build_sif
 
-from hpcwdl.staging.stand_ins import SMALL_BYTES
+from hpcwdl.staging.staged_files import SMALL_BYTES
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from hpcwdl.fetcher.work import Work
+from hpcwdl.fetcher.pool import TransferPool
 from hpcwdl.transfer import fetch, remote
 from hpcwdl.transfer.deliver import deliver
 from hpcwdl.transfer.downloads import version_of_copy
@@ -214,7 +214,7 @@ def test_s3_is_paid_for_only_by_consent_and_sends_no_checksums(s3, web, get, mon
 
 def failures_of(urls, folder):
     failures = {}
-    work = Work(
+    work = TransferPool(
         files_at((url, None) for url in urls),
         1,
         lambda _, source, meter: fetch.download(source, str(folder), meter, f"{folder}/cache"),

@@ -5,7 +5,7 @@ from support.simulator.workflow import Command, Workflow
 from support.simulator.world import World
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.site.settings import Limits, Node, Site
+from hpcwdl.site.settings import LimitsTable, NodeTable, Site
 from hpcwdl.units import GIB
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -30,7 +30,8 @@ class Scenario:
         )
         delay = random.choice([5, 60])
         site = Site(
-            limits=Limits(filesystem_delay=delay), node=Node(pack_window=random.choice([0, 600, 600]))
+            limits=LimitsTable(filesystem_delay=delay),
+            node=NodeTable(pack_window=random.choice([0, 600, 600])),
         )
         self.simulation = Simulation(
             world,

@@ -10,7 +10,7 @@ from hpcwdl.containers.images import ImageStore
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image
 from hpcwdl.site.settings import Site
-from hpcwdl.transfer.lists import Fetching, Outcome, Progress, Transfer
+from hpcwdl.transfer.lists import ActiveTransfer, Fetching, Outcome, Transfer
 from hpcwdl.transfer.remote import Outages, Remote, open_remote
 from hpcwdl.transfer.resume import Meter
 from hpcwdl.transfer.urls import Outage, redact
@@ -28,7 +28,7 @@ def download_cache(site: Site) -> str:
     return os.path.abspath(site.transfers.cache or f"{user_cache}/hpcwdl/downloads")
 
 
-class Work:
+class TransferPool:
     """Starts when it is made. Its threads never hold the process up: what they leave can be resumed."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Work:
             if watch:
                 watch(self.fetching())
 
-    def __enter__(self) -> "Work":
+    def __enter__(self) -> "TransferPool":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,7 +78,7 @@ class Work:
             self._images.stop()
 
     def fetching(self) -> Fetching:
-        active = [Progress(_name(each), *meter.read()) for each, meter in list(self._active.items())]
+        active = [ActiveTransfer(_name(each), *meter.read()) for each, meter in list(self._active.items())]
         return Fetching(self._total, self._finished, active)
 
     def _serve(self, queue: deque[Transfer]) -> None:

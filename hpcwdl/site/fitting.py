@@ -2,18 +2,18 @@
 
 import math
 import re
+from collections.abc import Collection, Iterator
 from enum import IntEnum
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import Access, Bound, NodeShape, Partition, Placement
-from hpcwdl.site.features import satisfies
+from hpcwdl.site.lookup import first_set
 from hpcwdl.site.settings import PartitionSettings, Site
 from hpcwdl.units import MIB, show_duration, show_size
 
-T = TypeVar("T")
 _NO_LIMIT = 2**60  # bytes, or a count
 _ANY_NODE = NodeShape(_NO_LIMIT, _NO_LIMIT, (("", _NO_LIMIT),), tmp=_NO_LIMIT)
 _MIG_SLICE = re.compile(r"\dg\.\d+gb")  # as in a100_1g.10gb
@@ -42,10 +42,6 @@ class Fit(NamedTuple):
 
     placement: Placement
     share: float  # of the request that it keeps; 1 is all
-
-
-def first_set(preferred: T | None, otherwise: T) -> T:
-    return otherwise if preferred is None else preferred
 
 
 class Offer:
@@ -317,3 +313,24 @@ def _exceeds(one: Size, other: Size) -> bool:
 
 def _round_up(amount: int, unit: int) -> int:
     return -(-amount // unit) * unit
+
+
+def satisfies(features: Collection[str], constraint: str) -> bool:
+    """For a job of one node, where counts mean nothing and brackets are parentheses."""
+    tokens = re.findall(r"[][()&|,]|[^][()&|,]+", re.sub(r"\*\d+", "", constraint))
+    return _evaluate(iter(tokens), features, depth=0)
+
+
+def _evaluate(tokens: Iterator[str], features: Collection[str], depth: int) -> bool:
+    # Slurm reads the operators from left to right; neither binds tighter.
+    result, either = True, False
+    for token in tokens:
+        if token in (")", "]"):
+            break
+        if token in ("&", ",", "|"):
+            either = token == "|"
+            continue
+        nested = token in ("(", "[") and depth < 10
+        term = _evaluate(tokens, features, depth + 1) if nested else token in features
+        result = (result or term) if either else (result and term)
+    return result

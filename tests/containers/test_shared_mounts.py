@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpcwdl.attempt import Mount
-from hpcwdl.containers.loan import MOST_ENTRIES_MOVED, Loan
+from hpcwdl.containers.shared_mounts import MOST_ENTRIES_MOVED, SwappedMounts
 
 WHICH = "cut -d' ' -f22 /proc/1/stat"
 
@@ -68,7 +68,7 @@ def test_a_refused_rename_loses_nothing(tmp_path, monkeypatch, failing):
         rename(old, new)
 
     monkeypatch.setattr(os, "rename", refusing)
-    loan = Loan(mounts, str(tmp_path / "shelf"))
+    loan = SwappedMounts(mounts, str(tmp_path / "shelf"))
     assert not loan.take_back(mounts)
     loan.close()
     assert (sorted(os.listdir(out)), os.listdir(tmp_path / "shelf")) == (["a", "b"], [])

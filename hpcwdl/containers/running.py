@@ -9,13 +9,12 @@ from shlex import join, quote
 from typing import TYPE_CHECKING
 
 from hpcwdl.attempt import Command
-from hpcwdl.containers.layer import Layer
-from hpcwdl.containers.layout import CONTROL, Layout
+from hpcwdl.containers.layer import WritableLayer
 from hpcwdl.containers.leftovers import Leftovers
-from hpcwdl.containers.loan import Loan
+from hpcwdl.containers.mounts import CONTROL, MountTable
 from hpcwdl.containers.pipes import Pipes, named_pipes
-from hpcwdl.containers.processes import Finished, Supervisor, family, is_readable
-from hpcwdl.containers.shard_mount import ShardMount
+from hpcwdl.containers.processes import CommandResult, Supervisor, family, is_readable
+from hpcwdl.containers.shared_mounts import ShardMount, SwappedMounts
 from hpcwdl.store.files import read_tail
 
 if TYPE_CHECKING:
@@ -82,11 +81,11 @@ class NoWorkdir(Exception):
     """The command's working folder is not in the container."""
 
 
-class Gone(Exception):
+class ContainerGone(Exception):
     """The container ended before it took the command."""
 
 
-class Session:
+class RunningContainer:
     """One running container, and the shell in it that starts our commands."""
 
     def __init__(
@@ -94,13 +93,13 @@ class Session:
         supervisor: Supervisor,
         argv: Sequence[str],
         env: Mapping[str, str],
-        layout: Layout,
-        layer: Layer,
+        layout: MountTable,
+        layer: WritableLayer,
     ) -> None:
         """Start `argv`, which runs SHELL. If that fails, `started` is false and `words` says why."""
         self.layout = layout
         self.layer = layer
-        self.loan: Loan | None = None  # where its first command's mounts can serve later ones
+        self.loan: SwappedMounts | None = None  # where its first command's mounts can serve later ones
         self.shard_mount: ShardMount | None = None  # where it can serve other shards of the call
         self._pipes = Pipes()
         self._supervisor = supervisor
@@ -132,7 +131,7 @@ class Session:
     def words(self) -> str:
         return read_tail(self._log, 8192)
 
-    def execute(self, command: Command, env: Mapping[str, str], stdin: str, any_shell: bool) -> Finished:
+    def execute(self, command: Command, env: Mapping[str, str], stdin: str, any_shell: bool) -> CommandResult:
         """`stdin` is the container's path for it. With `any_shell`, sh stands in for a missing bash."""
         with named_pipes(self.layout.control, command.stdout, command.stderr) as (self._pipes, out, err):
             streams = stdin, f"{CONTROL}/{out}", f"{CONTROL}/{err}"
@@ -148,8 +147,8 @@ class Session:
         if self.ended:
             self.is_clean = False
             if not (self._report or self._supervisor.interrupted) and is_readable(self._unread_orders, 0):
-                raise Gone
-            return Finished(128 + signal.SIGKILL, peak_memory, 0.0)
+                raise ContainerGone
+            return CommandResult(128 + signal.SIGKILL, peak_memory, 0.0)
         if b"no-workdir" in self._report:
             raise NoWorkdir
         if b"no-streams" in self._report:
@@ -157,7 +156,7 @@ class Session:
         code = int(self._report.partition(b"code=")[2].split()[0])
         # After a kill, the helper that serves the image's files may be dead too.
         self.is_clean = self.is_clean and code < 126 and b"written" not in self._report
-        return Finished(code, peak_memory, self._new_cpu_seconds())
+        return CommandResult(code, peak_memory, self._new_cpu_seconds())
 
     def close(self) -> None:
         """End the container. Its layout stays."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hpcwdl import timing
 from hpcwdl.errors import Problems
-from hpcwdl.fetcher.work import Work
+from hpcwdl.fetcher.pool import TransferPool
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer.lists import Transfer, files_at
 from hpcwdl.transfer.remote import Remote
@@ -26,7 +26,7 @@ def require_urls(inputs: Sequence[tuple[str, str]], site: Site) -> None:
             refusals[transfer.names[0]] = str(refusal)
 
     transfers = files_at((url, None) for url in names)
-    with Work(transfers, site.transfers.at_once, look, None, lambda *_: None) as work:
+    with TransferPool(transfers, site.transfers.at_once, look, None, lambda *_: None) as work:
         work.has_ended(timing.URLS_LOOKED_AT)
     problems = Problems()
     for url in (url for url in names if url in refusals):

@@ -24,7 +24,7 @@ from hpcwdl.store.queue import Ticket
 _SHELL = ("sh", "-c", "command -v bash > /dev/null && exec bash --norc; exec sh")
 
 
-class Order(Struct):
+class TrialSpec(Struct):
     """The shard that the `debug` process is to run, and how."""
 
     ticket: Ticket
@@ -33,7 +33,7 @@ class Order(Struct):
     shell_at: int | None  # the position of the command that a shell takes the place of
 
 
-def order_file(folder: ShardFolder) -> str:
+def spec_file(folder: ShardFolder) -> str:
     return f"{folder.path}/.order.json"
 
 
@@ -66,7 +66,7 @@ def main(run_path: str, folder_path: str) -> int:
     gc.enable()
     run, folder = RunFolder(run_path), ShardFolder(folder_path)
     keep_name(run_path)
-    order = read_record(order_file(folder), Order)
+    order = read_record(spec_file(folder), TrialSpec)
     launcher = Launcher(run, order.settings, bool(order.allocation.gpu_ids))
     termination = Termination()
     termination.on_request = launcher.interrupt

@@ -16,7 +16,7 @@ from hpcwdl.store.folder import RunFolder, ShardFolder
 NOT_TRIED = 77  # an exit status
 
 
-class Order(Struct):
+class ProbeSpec(Struct):
     """The settings and the image that a probe job is to try."""
 
     settings: NodeSettings
@@ -27,7 +27,7 @@ def main(order_file: str, check: str) -> int:
     """`check` is python, which passes by getting this far, task or container."""
     if check == "python":
         return 0
-    order = msgspec.json.decode(read_bytes(order_file), type=Order)
+    order = msgspec.json.decode(read_bytes(order_file), type=ProbeSpec)
     settings = order.settings
     if check == "container" and not find_runtime(
         settings.runtime, os.environ, settings.setup, settings.modules

@@ -26,7 +26,7 @@ _FICLONE = 0x40049409
 Way = Literal["link", "hard link", "copy"]
 
 
-class StandIns:
+class StagedFiles:
     """Makes the links and copies of a shard's inputs, and tells afterwards which are unchanged."""
 
     def __init__(

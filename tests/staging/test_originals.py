@@ -6,15 +6,15 @@ from contextlib import closing
 import pytest
 
 from hpcwdl.errors import ShardError
-from hpcwdl.staging import surveys
+from hpcwdl.staging import originals
 from hpcwdl.staging.originals import Originals
 
 
 @pytest.fixture
 def shard(tmp_path, monkeypatch):
     """Runs a function as a shard's command, and gives the paths that were looked at meanwhile."""
-    monkeypatch.setattr(surveys, "_SECONDS_KEPT", 10**6)
-    monkeypatch.setattr(surveys, "MOST_LEASES", 0)
+    monkeypatch.setattr(originals, "_SECONDS_KEPT", 10**6)
+    monkeypatch.setattr(originals, "MOST_LEASES", 0)
     (tmp_path / "in/deep").mkdir(parents=True)
     for name in (*range(150), "deep/file", "../target"):
         (tmp_path / f"in/{name}").touch()

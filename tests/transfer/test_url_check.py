@@ -6,7 +6,7 @@ import pytest
 
 from hpcwdl import timing
 from hpcwdl.errors import BadInput
-from hpcwdl.fetcher.look import require_urls
+from hpcwdl.fetcher.url_check import require_urls
 from hpcwdl.site.settings import Site
 
 

@@ -9,7 +9,7 @@ from itertools import dropwhile
 
 from hpcwdl.paths import has_wildcard
 from hpcwdl.staging.effects import Effect, Effects
-from hpcwdl.staging.shell import UNKNOWN, Script
+from hpcwdl.staging.shell import UNKNOWN, ShellScanner
 
 Read = Callable[[str], str | None]  # the text of a list or a script at an absolute path, if it is to be had
 
@@ -48,7 +48,7 @@ _SCRIPT = re.compile(r".*\.(py|pl|R|r|rb|jl|sh|bash)")
 _DEEPEST = 8
 
 
-def forecast(argv: Sequence[str], env: Mapping[str, str], cwd: str, read: Read) -> Effects:
+def predict_effects(argv: Sequence[str], env: Mapping[str, str], cwd: str, read: Read) -> Effects:
     """`cwd` and the paths in the result are as the command sees them."""
     programs = _Programs(cwd, read)
     with suppress(RecursionError):
@@ -151,7 +151,7 @@ class _Programs:
         numbered = {str(number): [word] for number, word in enumerate(given[:9], 1)}
         cwd = self.cwd
         self._depth += 1
-        Script(text, {**variables, **numbered, "@": given, "*": given}, self).commands()
+        ShellScanner(text, {**variables, **numbered, "@": given, "*": given}, self).commands()
         self._depth -= 1
         self.cwd = cwd
 

@@ -31,7 +31,7 @@ def spellings(path: str) -> list[str]:
     return [path, json.dumps(path, ensure_ascii=False)[1:-1], json.dumps(path)[1:-1]]
 
 
-class Identities:
+class RunPaths:
     """Recognises and names the paths of one run."""
 
     def __init__(self, run: RunFolder, info: RunInfo) -> None:
@@ -73,7 +73,7 @@ class Identities:
             return real_path(path)
         return resolve(path, lambda entry: (text := link_text(entry)) and self.here(text))
 
-    def neutral(self, text: str) -> str:
+    def portable(self, text: str) -> str:
         """The text with each path of this run replaced by its name."""
         return self.mention.sub(self._name, text)
 
@@ -108,4 +108,4 @@ class Identities:
         paths = [field for field in fields if field.startswith("/")]
         paths += [word for field in fields if "/" in field for word in _WORDS.findall(field)]
         paths = list(dict.fromkeys([*paths, *self.named_in_written(text)]))
-        return digest(os.fsencode(self.neutral(text))), paths
+        return digest(os.fsencode(self.portable(text))), paths

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcwdl.attempt import Command
-from hpcwdl.containers.tracing import Listings
-from hpcwdl.containers.view import View
+from hpcwdl.containers.input_binds import FolderListings, InputBinds
 from hpcwdl.paths import lineage
 
 FOLDERS = ["home", "home/a", "home/a/b", "home/.c", "disk", "disk/d", "disk/d/e", "far/f/g"]
@@ -57,7 +56,7 @@ def test_every_input_resolves_to_the_same_file(links, picks):
         files = [path for path in paths if os.path.isfile(path)]
         for pick in picks:
             path = files[-1 - pick % len(files)]
-            view = View(f"{root}/run", [], Command([], "", "", reads=[path]), Listings())
+            view = InputBinds(f"{root}/run", [], Command([], "", "", reads=[path]), FolderListings())
             binds = {mount.target: mount.source for mount in view.mounts("", "")}
             assert resolve_inside(path, binds) == os.path.realpath(path)
             assert not set(binds.values()) & set(lineage(f"{root}/home"))

@@ -25,7 +25,7 @@ class ReusedFiles:
 
     def __init__(self, fingerprinter: Fingerprinter) -> None:
         self._fingerprinter = fingerprinter
-        self._identities = fingerprinter.identities
+        self._run_paths = fingerprinter.run_paths
         self._run = fingerprinter.run
         self._companions = Companions()
         self._is_reused = lru_cache(4096)(lambda folder: os.path.exists(self._run.shard(folder).origin))
@@ -40,9 +40,9 @@ class ReusedFiles:
 
     def _protect_input(self, given: Given) -> None:
         for path in self._fingerprinter.reached(given):
-            if not self._identities.shard_of(path):
+            if not self._run_paths.shard_of(path):
                 continue
-            if os.path.isdir(path) or next(mentions.listed_in(self._identities, path), None):
+            if os.path.isdir(path) or next(mentions.listed_in(self._run_paths, path), None):
                 self._once(path, partial(self._protect_all, [path]))
             else:
                 self._protect_files([path, *self._companions.of(path)])
@@ -55,14 +55,14 @@ class ReusedFiles:
             inside = [member for _, member, _ in entries(path, f"{self._run.path}/")]
             self._protect_files([path, *self._companions.of(path), *inside])
             for file in inside or [path]:
-                listed = set(filter(self._identities.shard_of, mentions.listed_in(self._identities, file)))
+                listed = set(filter(self._run_paths.shard_of, mentions.listed_in(self._run_paths, file)))
                 pending += listed - known
                 known |= listed
 
     def _protect_files(self, paths: Iterable[str]) -> None:
         """A copy takes a link's place. A file too large for that is made read-only, in both runs."""
         for path in map(real_path, paths):
-            folder = self._identities.shard_of(path)
+            folder = self._run_paths.shard_of(path)
             if not (folder and self._is_reused(folder) and os.path.isfile(path)):
                 continue
             status = os.stat(path)

@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcwdl.staging.effects import Effect
-from hpcwdl.staging.forecast import forecast
+from hpcwdl.staging.prediction import predict_effects
 
 TAR = Effect.INSPECT | Effect.ARCHIVE
 FILES = {"/lists/all": "/in/a.gz\n/in/b.gz\n", "/in/run.sh": '#!/bin/sh\ngunzip "$1"\n'}
 
 
 def effects(script, **env):
-    return forecast(["bash", "-c", script], env, "/work", FILES.get)
+    return predict_effects(["bash", "-c", script], env, "/work", FILES.get)
 
 
 @pytest.mark.parametrize(

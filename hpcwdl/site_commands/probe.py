@@ -14,19 +14,18 @@ import msgspec
 
 from hpcwdl import boot
 from hpcwdl.containers.images import ImageStore
-from hpcwdl.doctor.check import trial_placements
-from hpcwdl.doctor.describe import reach, uses_slurm
-from hpcwdl.doctor.probe_node import NOT_TRIED, Order
 from hpcwdl.errors import BadInput, HpcwdlError, Problems, ShardError
 from hpcwdl.model import Image, Request
 from hpcwdl.scheduler.protocol import Full, Job, JobRef, Placement, Refused, Scheduler, Unreachable
 from hpcwdl.scheduler.sbatch import classify
 from hpcwdl.site import templates
-from hpcwdl.site.admission import settle
+from hpcwdl.site.admission import add_slurm_answers, open_cluster, uses_slurm
 from hpcwdl.site.loading import load_site
-from hpcwdl.site.placement import node_settings
+from hpcwdl.site.lookup import node_settings
+from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site
-from hpcwdl.site.trials import Trials
+from hpcwdl.site_commands.check import placements_to_test
+from hpcwdl.site_commands.probe_node import NOT_TRIED, ProbeSpec
 from hpcwdl.store.files import read_tail, unique_name
 from hpcwdl.units import show_duration
 
@@ -84,9 +83,9 @@ def probe_site(
         raise BadInput('--probe needs Slurm: put sbatch on PATH, and leave executor unset or "slurm"')
     if not os.access(folder, os.W_OK) or not folder.is_dir():
         raise BadInput(f"{folder.absolute()} is not a folder that you can write; name one with --dir")
-    site, cluster, scheduler = reach(site)
-    site, _ = settle(site, cluster, trials := Trials(site, scheduler), ())
-    placements = trial_placements(site, cluster, trials, _REQUEST)
+    site, cluster, scheduler = open_cluster(site)
+    site, _ = add_slurm_answers(site, cluster, sbatch := SbatchCheck(site, scheduler), ())
+    placements = placements_to_test(site, cluster, sbatch, _REQUEST)
     chosen = _image(site, image, notify)
     with tempfile.TemporaryDirectory(
         prefix="hpcwdl-probe-", dir=folder.resolve(), ignore_cleanup_errors=True
@@ -120,7 +119,7 @@ def _prepare(site: Site, scheduler: Scheduler, placement: Placement, image: Imag
     folder = Path(top, name)
     folder.mkdir()
     order = folder / "order.json"
-    order.write_bytes(msgspec.json.encode(Order(node_settings(site, placement.partition), image)))
+    order.write_bytes(msgspec.json.encode(ProbeSpec(node_settings(site, placement.partition), image)))
     job = Job(name, str(folder / "probe.sbatch"), str(folder), placement)
     sbatch, *arguments = scheduler.command(job)
     script = templates.render(
@@ -130,7 +129,7 @@ def _prepare(site: Site, scheduler: Scheduler, placement: Placement, image: Imag
         mark=_MARK,
         marker=str(order),
         sbatch=[sbatch, "--test-only", *scheduler.directives(job), *arguments],
-        node_check=boot.command(Order.__module__, str(order)),
+        node_check=boot.command(ProbeSpec.__module__, str(order)),
     )
     Path(job.script).write_bytes(os.fsencode(script))
     return _Probe(job)

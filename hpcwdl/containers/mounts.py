@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from hpcwdl.attempt import Mount
+from hpcwdl.containers.input_binds import HOST_TMP, InputBinds
 from hpcwdl.containers.scratch import empty, remove
-from hpcwdl.containers.view import HOST_TMP, View
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.paths import lineage
 from hpcwdl.store.files import mark, read_bytes
@@ -49,10 +49,10 @@ def _mount_fields(line: str) -> list[str]:
     return [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in line.split(" ")[2:6]]
 
 
-class Layout:
+class MountTable:
     """One container's mounts. It uses two empty folders, on scratch and in memory, which `remove` deletes."""
 
-    def __init__(self, folder: str, memory: str, view: View, fixed: Sequence[Mount]) -> None:
+    def __init__(self, folder: str, memory: str, view: InputBinds, fixed: Sequence[Mount]) -> None:
         self.folder = folder
         self.view = view
         self.control = f"{folder}/control"
@@ -97,7 +97,7 @@ class Layout:
         """Whether it has put something into a command's own folders, which `remove` takes out again."""
         return not all(path.startswith(self._own) for path in self._points)
 
-    def add_links(self, view: View, home_files: Mapping[str, str]) -> None:
+    def add_links(self, view: InputBinds, home_files: Mapping[str, str]) -> None:
         """To a command's inputs in a crowded /tmp, and to what the image has in its own home."""
         links = {f"{self._fresh['/tmp']}/{name}": f"{HOST_TMP}/{name}" for name in view.tmp_links}
         links |= {f"{self._fresh[HOME]}/{name}": path for name, path in home_files.items()}

@@ -14,7 +14,7 @@ from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import Stamp, content_digest, stamp
 
 
-class Condition(Struct):
+class OutputCondition(Struct):
     """What has become of a result's outputs. Each is given as in `Finished.output_stamps`."""
 
     changed: list[str] = []
@@ -24,7 +24,7 @@ class Condition(Struct):
     unstaged: list[str] = []  # its staging folder, if a file has gone from it
 
 
-class FinishedRun:
+class RunResults:
     """Reads a run's records once. The run may still be going."""
 
     def __init__(self, run: RunFolder) -> None:
@@ -46,18 +46,18 @@ class FinishedRun:
     def execution(self, result: Result) -> str:
         return result.origin or self.info.execution(result.ticket.folder)
 
-    def condition(self, result: Result) -> Condition:
-        folder, condition = self.run.shard(result.ticket.folder), Condition()
+    def condition(self, result: Result) -> OutputCondition:
+        folder, condition = self.run.shard(result.ticket.folder), OutputCondition()
         for place, before in result.finished.output_stamps.items():
             if (
-                place == self.fingerprinter.identities.staging_folder_of(place)
+                place == self.fingerprinter.run_paths.staging_folder_of(place)
                 and count_staged(place) < before.size
             ):
                 condition.unstaged.append(place)
-            if self.fingerprinter.identities.is_own(place):
+            if self.fingerprinter.run_paths.is_own(place):
                 continue  # an input that it passed on, which is the concern of whatever made that
             is_own = not _is_elsewhere(place)
-            if is_own and self.fingerprinter.identities.is_moved:
+            if is_own and self.fingerprinter.run_paths.is_moved:
                 now = self._stamp_after_move(f"{folder.path}/{place}", before)
             else:
                 now = self.fingerprinter.stamp_output(folder, place)
@@ -76,7 +76,7 @@ class FinishedRun:
 
     def _stamp_after_move(self, path: str, before: Stamp) -> Stamp | None:
         """Archives round times, and a copy has new ones. The content then has to show that it is the same."""
-        real, own = self.fingerprinter.identities.real(path), f"{self.run.path}/"
+        real, own = self.fingerprinter.run_paths.real(path), f"{self.run.path}/"
         now = stamp(real, own)
         if now is None or now.looks_like(before) or not now.has_content_of(before):
             return now
@@ -86,9 +86,9 @@ class FinishedRun:
         return before if before.whole and content_digest(real, own) == before.whole else now
 
     def _is_link_to_remade(self, path: str, before: Stamp, now: Stamp) -> bool:
-        identities = self.fingerprinter.identities
-        maker = identities.shard_of(identities.real(path))
-        return maker not in (None, identities.shard_of(path)) and now.has_content_of(before)
+        run_paths = self.fingerprinter.run_paths
+        maker = run_paths.shard_of(run_paths.real(path))
+        return maker not in (None, run_paths.shard_of(path)) and now.has_content_of(before)
 
 
 def _has_shrunk(path: str, before: Stamp, now: Stamp) -> bool:

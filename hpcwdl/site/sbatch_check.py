@@ -22,7 +22,7 @@ _NO_SUCH_NODE = "node configuration is not available"  # also while the nodes ar
 _NOT_YET_RESERVED = "Invalid time specified"
 
 
-class Verdict(NamedTuple):
+class SbatchAnswer(NamedTuple):
     """sbatch's answer. With neither a refusal nor a partition, it could not tell for now."""
 
     refusal: str | None = None
@@ -34,34 +34,34 @@ class Verdict(NamedTuple):
         return self.partition is not None
 
 
-class Trials:
+class SbatchCheck:
     """Puts each placement to sbatch once."""
 
     def __init__(self, site: Site, scheduler: Scheduler) -> None:
         self._templates, self._scheduler = site.templates, scheduler
-        self._verdicts: dict[tuple[Placement, bool], Verdict] = {}
+        self._verdicts: dict[tuple[Placement, bool], SbatchAnswer] = {}
 
-    def judge(self, placement: Placement, *, helper: bool = False) -> Verdict:
+    def ask(self, placement: Placement, *, helper: bool = False) -> SbatchAnswer:
         verdict = self._ask(placement, helper)
         if _NO_SUCH_NODE in (verdict.refusal or ""):
             smallest = replace(
                 placement, cpu=1, memory=MIB, gpus=0, gpu_type=None, tmp=0, constraint=None, options=()
             )
             if _NO_SUCH_NODE in (self._ask(smallest, helper).refusal or ""):
-                return Verdict()
+                return SbatchAnswer()
         return verdict
 
-    def _ask(self, placement: Placement, helper: bool) -> Verdict:
+    def _ask(self, placement: Placement, helper: bool) -> SbatchAnswer:
         key = placement, helper
         if key not in self._verdicts and len(self._verdicts) < _MOST_TRIALS:
             try:
-                self._verdicts[key] = Verdict(partition=self._test(placement, helper))
+                self._verdicts[key] = SbatchAnswer(partition=self._test(placement, helper))
             except Refused as error:
                 too_early = placement.reservation and _NOT_YET_RESERVED in str(error)
-                self._verdicts[key] = Verdict(None if too_early else str(error))
+                self._verdicts[key] = SbatchAnswer(None if too_early else str(error))
             except (Full, Unreachable):
-                self._verdicts[key] = Verdict()
-        return self._verdicts.get(key, Verdict())
+                self._verdicts[key] = SbatchAnswer()
+        return self._verdicts.get(key, SbatchAnswer())
 
     def _test(self, placement: Placement, helper: bool) -> str:
         from hpcwdl.site.templates import render
