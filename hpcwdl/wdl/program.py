@@ -9,14 +9,6 @@ from hpcwdl.model import Json
 from hpcwdl.wdl.language import Expr, Type
 
 
-class Source(Struct):
-    """Where one of a program's documents came from, and which of the others it imports."""
-
-    name: str  # as the user knows it
-    folder: str  # where it was; empty for a URL
-    imports: dict[str, int] = {}  # namespace -> the number of a source
-
-
 class Formula(Struct, eq=False):
     """An expression, and the type that its value must take."""
 

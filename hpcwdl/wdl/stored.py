@@ -16,7 +16,8 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.language import Expr
-from hpcwdl.wdl.program import Program, Source, Task
+from hpcwdl.wdl.program import Program, Task
+from hpcwdl.wdl.sources import Source
 
 
 class Manifest(Struct):
