@@ -88,7 +88,7 @@ def tolerating(doing: str, *errors: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def lasting(doing: str) -> Iterator[None]:
+def timed(doing: str) -> Iterator[None]:
     """For work that may hold the run up for long."""
     note(doing)
     flush()

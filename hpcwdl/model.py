@@ -54,7 +54,7 @@ class Shard(Struct, omit_defaults=True):
     problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
     staging: Staging | None = None  # None leaves the choice to the node
     label: str = ""  # the name of the sample that it works on; no part of its identity
-    # Lists of the Sources to fetch before it is queued; a long one is a reference. No ticket has them.
+    # Lists of the Sources to fetch before it is queued; a long one is a reference. No spec has them.
     downloads: tuple[Json, ...] = ()
 
     @property

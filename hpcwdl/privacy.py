@@ -20,7 +20,7 @@ from hpcwdl.masking import (
 from hpcwdl.model import Shard
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.outages import outlast
+from hpcwdl.store.outages import with_retries
 
 _SEARCHED_BYTES = 64 << 20  # a longer log is closed unread
 
@@ -44,7 +44,7 @@ def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None
     own = _given_secrets(shard, common)
     if own or common:
         with log.tolerating("close an attempt's folder to other users", PermissionError):  # as on CIFS
-            outlast(_close, folder)
+            with_retries(_close, folder)
     try:
         with keeping_private(folder, secrets_among(shard.details.get("env", {}).items())):
             yield
@@ -58,7 +58,7 @@ def open_after_search(folder: ShardFolder, shard: Shard, common: list[str]) -> N
     """Undoes `guarding`, but for the files that hold a secret and the logs of a shard that was given one."""
     if (own := _given_secrets(shard, common)) or common:
         with log.tolerating("open an attempt's folder to other users", OSError):
-            outlast(_open, folder, own + common, was_given=bool(own))
+            with_retries(_open, folder, own + common, was_given=bool(own))
 
 
 def _close(folder: ShardFolder) -> None:

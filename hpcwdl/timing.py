@@ -76,7 +76,7 @@ BACKGROUND_PAUSE_LONGEST = 60  # between tries to get the first helper job into 
 BACKGROUND_GIVE_UP = 7 * 86400
 
 # Transfers. A fetcher counts as gone after LEASE_SILENCE.
-FETCHER_NAP = 0.1  # between looks for a signal, or for a fetcher's news
+FETCHER_SLEEP = 0.1  # between looks for a signal, or for a fetcher's news
 FETCHER_BEAT = 0.5  # it tells its progress this often, for a bar to move
 FETCHER_BEAT_IN_JOB = 3
 FETCHER_EXIT = 5  # for one that was told to stop to give up its locks

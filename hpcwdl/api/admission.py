@@ -16,7 +16,7 @@ from hpcwdl.site.disks import Disks
 from hpcwdl.site.lookup import override
 from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import write_record
 
 _WAYS_ON = "Name a partition, account or qos that admits it under [helper] in the site file"
 
@@ -37,7 +37,7 @@ def admit(context: Context, prepared: Prepared, inputs: Collection[str], *, atte
                 "or set enabled = false there, and use cron"
             )
         context.notify(f"only `hpcwdl wait` or cron will carry this run on: {why}. {_WAYS_ON}")
-    publish_record(context.run.settings, context.site)
+    write_record(context.run.settings, context.site)
 
 
 def admit_again(context: Context, before: Site) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from hpcwdl.model import Json
-from hpcwdl.store.files import publish_record, read_record
+from hpcwdl.store.files import write_record, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.stamps import content_digest, stamp
@@ -56,7 +56,7 @@ def record_submission(
             arguments += [f"--{name.replace('_', '-')}", str(value)]
     paths = [os.path.abspath(path) for path in read if path and os.path.isfile(path)]
     with suppress(UnicodeError):  # a name that JSON cannot hold; the notice is then given as for format 1
-        publish_record(
+        write_record(
             run.submission, Submitted(os.getcwd(), arguments, {path: _digest(path) for path in paths})
         )
     return list(dict.fromkeys(paths))

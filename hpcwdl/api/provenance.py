@@ -27,7 +27,7 @@ from hpcwdl.privacy import submitted_secrets
 from hpcwdl.report.provenance import Document, Invocation, Provenance, read_provenance
 from hpcwdl.report.safe_text import printable, without_secrets
 from hpcwdl.report.sharing import begin_sharing, share_file
-from hpcwdl.store.files import publish_record, publishing, read_bytes
+from hpcwdl.store.files import write_record, writing_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo
@@ -53,14 +53,14 @@ def record_provenance(
 
         hidden = [value for name, value in assignments.items() if not is_harmless(name, value)]
         inputs = mask_values(dict(assignments), hidden)
-    publish_record(run.submitted_as, Provenance(info.id, _invocation(hidden), [], documents, inputs))
+    write_record(run.submitted_as, Provenance(info.id, _invocation(hidden), [], documents, inputs))
 
 
 def record_resubmission(run: RunFolder, info: RunInfo) -> None:
     known = read_provenance(run, info)
     known.resubmitted.append(_invocation(submitted_secrets(run)))
     os.makedirs(run.provenance, exist_ok=True)
-    publish_record(run.submitted_as, known)
+    write_record(run.submitted_as, known)
 
 
 def _invocation(hidden: list[str]) -> Invocation:
@@ -110,7 +110,7 @@ def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
             share_file(path, target, None if masked == content else msgspec.json.encode(masked))
     if secrets:
         spelt = (form for secret in islice(secrets, _SECRETS_LISTED) for form in _spellings(secret))
-        publish_record(run.secrets, list(dict.fromkeys(spelt)), 0o600)
+        write_record(run.secrets, list(dict.fromkeys(spelt)), 0o600)
     named = zip(manifest.sources, sources, strict=True)
     fetched = [Document(source.name, sha256_of(path)) for source, path in named if not source.folder]
     return mask_values(inputs, known), fetched
@@ -125,7 +125,7 @@ def _share_rows(path: str, target: str, known: list[str]) -> list[str]:
     """Gives the first of their secrets."""
     decode, encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode_lines
     secrets: list[str] = []
-    with open(path, "rb") as stream, publishing(target) as copy:
+    with open(path, "rb") as stream, writing_atomically(target) as copy:
         while rows := list(map(decode, islice(stream, _ROWS_AT_ONCE))):
             copy.write(encode(shown := mask_values(rows, known)))
             if len(secrets) < _SECRETS_LISTED and shown != rows:

@@ -24,7 +24,7 @@ from hpcwdl.cache import index
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.fetching_here import fetching_here
-from hpcwdl.engine.jobs import Script
+from hpcwdl.engine.jobs import JobScript
 from hpcwdl.engine.policies import Watch
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify, Prepared, Submission
@@ -38,7 +38,7 @@ from hpcwdl.site.disks import name_on_nodes
 from hpcwdl.site.loading import load_site
 from hpcwdl.site.settings import Overrides, Site
 from hpcwdl.store import registry
-from hpcwdl.store.files import mark, publish_record, unique_name
+from hpcwdl.store.files import mark, write_record, unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import ALL_RUNS, FORMAT, RunInfo, save_environment
 
@@ -84,7 +84,7 @@ def submit(
 ) -> Run:
     """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
     with _new_folder(file, options) as (folder, discard):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=False, attended=wait)
+        context, prepared = _prepare(folder, file, inputs, options, is_dry_run=False, attended=wait)
         if prepared.input_urls and not context.site.transfers.on_nodes:
             from hpcwdl.fetcher.url_check import require_urls
 
@@ -106,11 +106,11 @@ def submit(
     return run
 
 
-def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[Script]:
+def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[JobScript]:
     """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
     with _new_folder(file, options) as (folder, _):
-        context, prepared = _prepare(folder, file, inputs, options, rehearsal=True, attended=True)
-        return control.rehearse(context, prepared.foreseen)
+        context, prepared = _prepare(folder, file, inputs, options, is_dry_run=True, attended=True)
+        return control.dry_run(context, prepared.foreseen)
 
 
 def _paths(file: Files) -> list[Path]:
@@ -184,7 +184,7 @@ def _load_site(options: Options) -> Site:
 
 
 def _prepare(
-    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, rehearsal: bool, attended: bool
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, is_dry_run: bool, attended: bool
 ) -> tuple[Context, Prepared]:
     notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
     site, max_parallel = _load_site(options), options.get("max_parallel")
@@ -239,12 +239,12 @@ def _prepare(
     if reuse:
         mark(run.reuse_log)
     read = record_submission(run, list(map(str, submission.files)), inputs, options, prepared.imported)
-    if not rehearsal:
+    if not is_dry_run:
         record_provenance(run, info, [*read, *filter(None, [info.site_file])], submission.assignments)
     save_environment(run, os.environ)
-    publish_record(run.settings, site)
-    publish_record(run.info, info)
-    admit(context := Context(run, notify, rehearsal=rehearsal), prepared, paths.values(), attended=attended)
+    write_record(run.settings, site)
+    write_record(run.info, info)
+    admit(context := Context(run, notify, is_dry_run=is_dry_run), prepared, paths.values(), attended=attended)
     return context, prepared
 
 

@@ -58,12 +58,12 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
         unsaved.decide_all(decisions_from(state, answer, evidence))
     unsaved.decide_all(bad_nodes.node_faults(state))
     against_nodes = bad_nodes.NodeEvidence(state, context.node_count)
-    for verdict in list(
-        retry.verdicts(state, lambda job, name: job.notices[name].ending != reconcile.FORGOTTEN)
+    for judgement in list(
+        retry.judgements(state, lambda job, name: job.notices[name].ending != reconcile.FORGOTTEN)
     ):
-        ticket = unsaved.reader.ticket(verdict.queue.number, verdict.position)
-        if not retry.next_attempt(ticket, verdict, context.site, against_nodes):
-            unsaved.decide(retry.failure_record(ticket, verdict))
+        spec = unsaved.reader.spec(judgement.queue.number, judgement.position)
+        if not retry.next_attempt(spec, judgement, context.site, against_nodes):
+            unsaved.decide(retry.failure_record(spec, judgement))
     if not deserted:
         return
     unsaved.decide_all(reconcile.after_grace(state, math.inf, 0, context.site))
@@ -71,10 +71,10 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
         unsaved.decide(ledger.Stopped(reconcile.SCANCELLED, cancelled=True))
     if state.stopped:
         for number, position in list(state.open.values()):
-            verdict = retry.Verdict(
+            judgement = retry.Judgement(
                 state.queues[number], position, Failure(ErrorType.CANCELLED, state.stopped.reason)
             )
-            unsaved.decide(retry.failure_record(unsaved.reader.ticket(number, position), verdict))
+            unsaved.decide(retry.failure_record(unsaved.reader.spec(number, position), judgement))
     # Only the plan could tell what a success has made ready.
     more_may_follow = state.open or (state.successes and context.info.chained)
     if state.stopped or (state.cancels and state.failed and not more_may_follow):

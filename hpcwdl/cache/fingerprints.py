@@ -21,7 +21,7 @@ from hpcwdl.links import real_path
 from hpcwdl.model import Image, Json, Request, Shard
 from hpcwdl.store import values
 from hpcwdl.store.companions import Companions, is_index_of
-from hpcwdl.store.files import publish, read_bytes
+from hpcwdl.store.files import write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.journal import Fingerprint, Finished
@@ -100,7 +100,7 @@ class Fingerprinter:
     def reached(self, given: Given) -> list[str]:
         """Those of one input, and the paths of this run that stand in its strings."""
         declared, named = self._paths(given)
-        in_strings = paths_in_value(self.run_paths, values.unstow(self.run, given.value))
+        in_strings = paths_in_value(self.run_paths, values.load_value(self.run, given.value))
         return list(dict.fromkeys([*declared, *named, *in_strings]))
 
     def marks(self, given: Given, shard: Shard, description: Description) -> Iterator[Mark]:
@@ -157,7 +157,7 @@ class Fingerprinter:
                     yield _mark(f"{unsigned(url)} {name}", version), f"{redact(url).rstrip('/')}/{name}"
 
     def packed(self, marks: Iterable[Mark]) -> Json:
-        return values.stow(self.run, " ".join(mark for mark, _ in marks))
+        return values.store_if_large(self.run, " ".join(mark for mark, _ in marks))
 
     def record_outputs(self, shard: Shard, folder: ShardFolder, result: Finished, readable: float) -> None:
         """Stamp its outputs and their side files. Up to `readable` bytes of them are read whole."""
@@ -260,7 +260,7 @@ class Fingerprinter:
 
         with suppress(FileNotFoundError):  # `resubmit` may remove the folder at any moment
             os.makedirs(self.run.stamps, exist_ok=True)
-            make_once(path, lambda draft: publish(draft, msgspec.json.encode(look())))
+            make_once(path, lambda draft: write_atomically(draft, msgspec.json.encode(look())))
             return msgspec.json.decode(read_bytes(path))
         return look()
 

@@ -27,7 +27,7 @@ from hpcwdl.store.files import read_bytes
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import ANYWHERE, Stamp, entries
-from hpcwdl.store.values import digest, reference, unstow
+from hpcwdl.store.values import digest, reference, load_value
 from hpcwdl.transfer.downloads import version_of_copy
 from hpcwdl.transfer.fetch import adopt, copy_of
 from hpcwdl.transfer.urls import redact
@@ -48,7 +48,7 @@ def bring_up_to_date(fingerprinter: Fingerprinter, results: Iterable[Result]) ->
         if (
             result.finished.format_1_fingerprint
             and not result.finished.fingerprint
-            and result.ticket.shard.task
+            and result.spec.shard.task
         ):
             with log.tolerating(
                 "give a result of format 1 its fingerprint", HpcwdlError, OSError, ValueError
@@ -96,21 +96,21 @@ class _Converter:
         self._large: dict[tuple[object, ...], float] = {}
 
     def convert(self, result: Result) -> None:
-        ticket, finished = result.ticket, result.finished
+        spec, finished = result.spec, result.finished
         began = max(self._submitted, result.started)
-        description = self._fingerprinter.describe(ticket.shard)
-        fingerprint = self._fingerprinter.take(ticket.shard, description, ticket.images, ticket.shard.request)
+        description = self._fingerprinter.describe(spec.shard)
+        fingerprint = self._fingerprinter.take(spec.shard, description, spec.images, spec.shard.request)
         for name, given in description.inputs.items():
             recorded = finished.format_1_fingerprint.get(name.replace("file ", "input ", 1))
-            key = ticket.shard.task, name, reference(given.value), recorded
+            key = spec.shard.task, name, reference(given.value), recorded
             if not key[2] or key not in self._large:
-                self._large[key] = self._changed_at(name, given, ticket.shard, description, recorded)
+                self._large[key] = self._changed_at(name, given, spec.shard, description, recorded)
             if self._large[key] > began:
                 fingerprint.files[name] = _NO_LONGER
-        if not self._are_as_found(ticket.images, finished.format_1_fingerprint.get("image"), began):
+        if not self._are_as_found(spec.images, finished.format_1_fingerprint.get("image"), began):
             fingerprint.files[IMAGE] = _NO_LONGER
         finished.fingerprint = fingerprint
-        self._stamp_outputs(ticket.shard, ticket.folder, finished)
+        self._stamp_outputs(spec.shard, spec.folder, finished)
         if description.staging_folder:
             at_least = len(description.inputs["inputs"].value) + len(description.urls)
             finished.output_stamps[description.staging_folder] = Stamp(at_least, "", "")
@@ -119,7 +119,7 @@ class _Converter:
         self, name: str, given: Given, shard: Shard, description: Description, recorded: str | None
     ) -> float:
         """When the files of an input last changed."""
-        value = unstow(self._run, given.value)
+        value = load_value(self._run, given.value)
         declared = given.paths(value)
         marked = [path for _, path in self._fingerprinter.marks(given, shard, description)]
         if not marked:

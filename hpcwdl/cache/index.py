@@ -12,7 +12,7 @@ from functools import cache
 from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store import registry
-from hpcwdl.store.files import mark, publish, read_bytes
+from hpcwdl.store.files import mark, write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder
 
 BUCKET_BYTES = 1 << 20  # when a file grows past this, its older half is dropped
@@ -46,7 +46,7 @@ def add(run_id: str, keys: Iterable[str], *, complete: bool) -> None:
             newest = b"".join(
                 reversed(dict.fromkeys(reversed(read_bytes(stream.name).splitlines(keepends=True))))
             )
-            publish(_bucket(digits), newest[-BUCKET_BYTES // 2 :])
+            write_atomically(_bucket(digits), newest[-BUCKET_BYTES // 2 :])
     if complete:
         mark(f"{_completed()}/{run_id}")
 

@@ -73,7 +73,7 @@ def listed_paths(run_paths: RunPaths, lines: Iterable[str]) -> list[str]:
 
 def listed_in(run_paths: RunPaths, path: str, searched: int = SEARCHED_BYTES) -> Iterator[str]:
     """The paths of the run that a file lists. A text that starts as a list is read to its end."""
-    with outages.passing_over_absence():
+    with outages.ignoring_absence():
         if outages.isfile(path):
             start = read_start(path, searched)
             listed = listed_paths(run_paths, telling_lines(run_paths, path, start))

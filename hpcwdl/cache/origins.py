@@ -8,11 +8,11 @@ from contextlib import suppress
 from hpcwdl import log
 from hpcwdl.model import Image
 from hpcwdl.scheduler.allocation import node_name
-from hpcwdl.store.files import mark, publish, read_bytes
+from hpcwdl.store.files import mark, write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.notes import note_path, read_note, write_note
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.registry import state_folder
 
 IMAGE_NOTE = "image"  # by its mark in fingerprints
@@ -34,16 +34,16 @@ class NodeNotes:
         self._run = run
         self._noted: set[str] = set()
 
-    def add(self, ticket: Ticket, marks: Iterable[tuple[str, str]]) -> None:
+    def add(self, spec: AttemptSpec, marks: Iterable[tuple[str, str]]) -> None:
         """`marks` has a mark and a name for each image."""
         if not self._noted:
             self._noted.add(node_name())
             note_clock(self._run, node_name())
-        images = {image.reference: image for image in ticket.images}
+        images = {image.reference: image for image in spec.images}
         for image_mark, name in marks:
             if image_mark not in self._noted:
                 self._noted.add(image_mark)
-                _note_image(self._run, images[name], image_mark, ticket.tries.serial)
+                _note_image(self._run, images[name], image_mark, spec.tries.serial)
 
 
 def _note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> None:
@@ -69,7 +69,7 @@ def _digest(image: Image, image_mark: str) -> str:
     digest = f"sha256:{sha256_of(image.path)}"
     with log.tolerating("keep an image's digest for later runs", OSError):
         os.makedirs(os.path.dirname(remembered), exist_ok=True)
-        publish(remembered, digest.encode())
+        write_atomically(remembered, digest.encode())
     return digest
 
 

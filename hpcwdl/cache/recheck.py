@@ -19,7 +19,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import entries
-from hpcwdl.store.values import reference, unstow
+from hpcwdl.store.values import reference, load_value
 from hpcwdl.transfer.lists import Fetching
 
 FOLLOWS = "an input comes from a shard that runs again"
@@ -61,7 +61,7 @@ def refresh_downloads(
         from hpcwdl.cache.format_1 import adopt_downloads
 
         finished = RunResults(run)
-        shards = (past.ticket.shard for past in finished.history.attempts())
+        shards = (past.spec.shard for past in finished.history.attempts())
         if unknown := adopt_downloads(finished.fingerprinter, shards):
             names = ", ".join(map(os.path.basename, unknown[:3])) + " and others" * (len(unknown) > 3)
             notify(
@@ -87,7 +87,7 @@ class _Check:
     def findings(self, suspects: Container[str] | None) -> Findings:
         findings = Findings()
         for key, result in self._finished.results.items():
-            shard, folder = result.ticket.shard, self._finished.run.shard(result.ticket.folder)
+            shard, folder = result.spec.shard, self._finished.run.shard(result.spec.folder)
             condition, description = self._finished.condition(result), self._description(result)
             delivered = self._fingerprinter.describer(shard.kind).delivered(result.finished.outputs)
             reason = None
@@ -110,23 +110,23 @@ class _Check:
         return self._fingerprinter.run_paths.is_own(path)
 
     def _description(self, result: Result) -> Description | None:
-        return self._fingerprinter.describe(result.ticket.shard) if result.ticket.shard.task else None
+        return self._fingerprinter.describe(result.spec.shard) if result.spec.shard.task else None
 
     def _changed_input(self, result: Result, description: Description | None) -> str | None:
         """A file that is missing is no change: it has served, and may be archived."""
-        recorded, ticket, fingerprinter = result.finished.fingerprint, result.ticket, self._fingerprinter
+        recorded, spec, fingerprinter = result.finished.fingerprint, result.spec, self._fingerprinter
         if description is None:
             return _UNTRUSTED
         if recorded is None:  # format 1 has none of volatile tasks, or of TES tasks with URLs
             return self._fetched_since(result, description)
-        images = self._images(ticket.shard)
-        now = fingerprinter.take(ticket.shard, description, images, ticket.requested)
+        images = self._images(spec.shard)
+        now = fingerprinter.take(spec.shard, description, images, spec.requested)
         for name, marks in now.files.items():
             if marks == (before := recorded.files.get(name, "")):
                 continue
             if (key := f"{before} {marks}") not in self._changes:
                 given = description.inputs.get(name)
-                present = fingerprinter.marks(given, ticket.shard, description) if given else None
+                present = fingerprinter.marks(given, spec.shard, description) if given else None
                 self._changes[key] = list(
                     self._differing(present or fingerprinter.image_marks(images), before)
                 )
@@ -147,7 +147,7 @@ class _Check:
 
     def _differing(self, marks: Iterable[Mark], recorded: Json) -> Iterator[_Change]:
         known = dict(
-            mark.partition(COMPANION_COUNT)[::2] for mark in unstow(self._finished.run, recorded).split()
+            mark.partition(COMPANION_COUNT)[::2] for mark in load_value(self._finished.run, recorded).split()
         )
         for mark, path in marks:
             own, _, count = mark.partition(COMPANION_COUNT)

@@ -12,8 +12,8 @@ from hpcwdl.errors import HpcwdlError
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.outages import outlast
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.outages import with_retries
+from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.stamps import Stamp
 
 if TYPE_CHECKING:
@@ -31,39 +31,39 @@ class Recorder:
     """Adds a fingerprint and the stamps of the outputs to each result of one element."""
 
     def __init__(self, run: RunFolder) -> None:
-        info = outlast(read_info, run)
+        info = with_retries(read_info, run)
         self._reuses = bool(info.reuse)
         self._fingerprinter = Fingerprinter(run, info)
         self._description: Description | None = None
         self._began = 0.0
         self._notes = NodeNotes(run)
 
-    def begin(self, ticket: Ticket, result: Finished) -> None:
-        shard, self._description = ticket.shard, None
+    def begin(self, spec: AttemptSpec, result: Finished) -> None:
+        shard, self._description = spec.shard, None
         # The runner meets the same fault, and knows better what to say of it.
         with suppress(HpcwdlError, OSError, ValueError):
-            self._description = outlast(self._fingerprinter.describe, shard)
+            self._description = with_retries(self._fingerprinter.describe, shard)
         if self._description is None or shard.details.get("deliver") is False:  # `debug` records nothing
             return
-        self._notes.add(ticket, self._fingerprinter.image_marks(ticket.images))
-        if self._reuses and not ticket.images:
+        self._notes.add(spec, self._fingerprinter.image_marks(spec.images))
+        if self._reuses and not spec.images:
             self._reused_files.protect(self._description)
-        result.fingerprint = outlast(
-            self._fingerprinter.take, shard, self._description, ticket.images, ticket.requested
+        result.fingerprint = with_retries(
+            self._fingerprinter.take, shard, self._description, spec.images, spec.requested
         )
         self._began = time.monotonic()
 
-    def end(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
+    def end(self, spec: AttemptSpec, folder: ShardFolder, result: Finished) -> None:
         """After a success."""
-        outlast(self._end, ticket, folder, result)
+        with_retries(self._end, spec, folder, result)
 
-    def _end(self, ticket: Ticket, folder: ShardFolder, result: Finished) -> None:
+    def _end(self, spec: AttemptSpec, folder: ShardFolder, result: Finished) -> None:
         if self._description and result.fingerprint:
             self._fingerprinter.add_urls(result.fingerprint, self._description)
-            rate = _READ_PER_SECOND_SCATTERED if ticket.shard.index else _READ_PER_SECOND_ALONE
+            rate = _READ_PER_SECOND_SCATTERED if spec.shard.index else _READ_PER_SECOND_ALONE
             readable = _READ_AT_LEAST + rate * (time.monotonic() - self._began)
-            readable *= _MORE_FOR_A_LATER_ATTEMPT if ticket.tries.serial else 1
-            self._fingerprinter.record_outputs(ticket.shard, folder, result, readable)
+            readable *= _MORE_FOR_A_LATER_ATTEMPT if spec.tries.serial else 1
+            self._fingerprinter.record_outputs(spec.shard, folder, result, readable)
             if staged := self._description.staging_folder:
                 result.output_stamps[staged] = Stamp(count_staged(staged), "", "")
 

@@ -84,11 +84,11 @@ def restore(run: RunFolder, withdrawn: ledger.Withdrawn, folder: str, new: Finis
     """Given the attempt in `folder`, which has made the withdrawn shard's outputs again."""
     old = withdrawn.result
     assert old
-    before, home = old.finished, run.shard(old.ticket.folder)
+    before, home = old.finished, run.shard(old.spec.folder)
     if staged := [path for path in withdrawn.needed if not path.startswith(f"{home.path}/")]:
         return ledger.Remade(withdrawn.key, restored=staged)  # each attempt stages in the same place
     # The next attempt must not get the folder of the one that has just ended.
-    old = replace(old, ticket=replace(old.ticket, tries=replace(old.ticket.tries, serial=_serial(folder))))
+    old = replace(old, spec=replace(old.spec, tries=replace(old.spec.tries, serial=_serial(folder))))
     same = {
         place: found
         for place, found in new.output_stamps.items()

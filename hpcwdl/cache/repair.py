@@ -95,7 +95,7 @@ class Repair:
 
     def keeps(self, shard: Shard) -> bool:
         """For a finished shard that the plan gives with other inputs. If False, it has been withdrawn."""
-        if shard.key in self._results and (old := self._results[shard.key].ticket.shard).task:
+        if shard.key in self._results and (old := self._results[shard.key].spec.shard).task:
             # The digests leave out the inputs that only decide what it asks for.
             before, now = (
                 self.fingerprinter.value_digests(self.fingerprinter.describe(each)) for each in (old, shard)
@@ -143,7 +143,7 @@ class Repair:
     def withdraw(self, stale: Iterable[tuple[ledger.Result, str]] = ()) -> None:
         """What has been collected, and `stale`."""
         vars(self).pop("_results", None)
-        makers = {result.ticket.folder: result for result in self._results.values()} if self._needed else {}
+        makers = {result.spec.folder: result for result in self._results.values()} if self._needed else {}
         stagers = {
             place: folder
             for folder, result in makers.items()
@@ -176,7 +176,7 @@ class Repair:
     def _what_is_wrong(self, path: str, maker: ledger.Result) -> str:
         if not os.path.exists(path):
             return "is gone"
-        if path.removeprefix(f"{self._run.shard(maker.ticket.folder).path}/") in maker.finished.tied:
+        if path.removeprefix(f"{self._run.shard(maker.spec.folder).path}/") in maker.finished.tied:
             return "names another run's files"
         return "has lost files" if os.path.isdir(path) else "has lost a companion"
 

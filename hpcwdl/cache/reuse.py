@@ -26,7 +26,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import ALL_RUNS, RunInfo, read_info
 from hpcwdl.store.journal import Fingerprint
 from hpcwdl.store.ledger import Result
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.stamps import entries
 from hpcwdl.store.state import Repairs
 
@@ -46,7 +46,7 @@ class EarlierRun(RunResults):
         self._by_fingerprint: dict[tuple[str, str], list[Result]] = defaultdict(list)
         for result in reversed(self._usable.values()):
             key = _fingerprint(result).key
-            self._by_fingerprint[key, result.ticket.shard.call].append(result)
+            self._by_fingerprint[key, result.spec.shard.call].append(result)
             self._by_fingerprint[key, ""].append(result)
 
     def matches(self, shard: Shard, key: str, taken: dict[str, str]) -> Iterator[Result]:
@@ -91,7 +91,7 @@ class EarlierRun(RunResults):
     @cached_property
     def _unfinished(self) -> set[tuple[str, str]]:
         """The shards that it queued and has no result of, by their calls and values."""
-        shards = {past.ticket.shard.key: past.ticket.shard for past in self.history.attempts()}
+        shards = {past.spec.shard.key: past.spec.shard for past in self.history.attempts()}
         described = (
             (shard, self.fingerprinter.describe(shard))
             for key, shard in shards.items()
@@ -104,7 +104,7 @@ class EarlierRun(RunResults):
         found = defaultdict(list)
         for result in self._usable.values():
             for fact in _facts(_fingerprint(result)).items():
-                found[(result.ticket.shard.call, *fact)].append(result)
+                found[(result.spec.shard.call, *fact)].append(result)
         return found
 
 
@@ -112,10 +112,10 @@ class Reuse:
     """Serves one run from the runs that `--reuse` named."""
 
     def __init__(
-        self, fingerprinter: Fingerprinter, info: RunInfo, repairs: Repairs, *, rehearsal: bool
+        self, fingerprinter: Fingerprinter, info: RunInfo, repairs: Repairs, *, is_dry_run: bool
     ) -> None:
         self._fingerprinter = fingerprinter
-        self._run, self._repairs, self._rehearsal = fingerprinter.run, repairs, rehearsal
+        self._run, self._repairs, self._is_dry_run = fingerprinter.run, repairs, is_dry_run
         self._pointers = Pointers() if ALL_RUNS in info.reused_runs else None
         self._named = [folder for folder in info.reused_runs if folder != ALL_RUNS]
         self._sources: dict[str, EarlierRun | str] = {}  # or why it cannot be read
@@ -125,18 +125,18 @@ class Reuse:
         self._promise = cache(self._estimate_promise)
         self._submitted_values = cache(lambda: submitted_values(self._run))
 
-    def take(self, ticket: Ticket) -> tuple[ledger.Reused, str]:
+    def take(self, spec: AttemptSpec) -> tuple[ledger.Reused, str]:
         """As `Takeover.carry_out`. Raises Miss."""
         try:
-            description = self._fingerprinter.describe(ticket.shard)
+            description = self._fingerprinter.describe(spec.shard)
             if description.never_reused:
-                return self._assume_staged(ticket, description)
-            wanted = self._fingerprinter.take(ticket.shard, description, ticket.images, ticket.requested)
+                return self._assume_staged(spec, description)
+            wanted = self._fingerprinter.take(spec.shard, description, spec.images, spec.requested)
             self._fingerprinter.add_urls(wanted, description)
-            source, old, condition = self._find(ticket.shard, description, wanted)
+            source, old, condition = self._find(spec.shard, description, wanted)
             old = replace(old, finished=replace(old.finished, fingerprint=wanted))
-            takeover = Takeover(source, old, self._run, ticket, self._repairs.taken)
-            taken = takeover.carry_out(condition, self._repairs.outdated_checksums, rehearsal=self._rehearsal)
+            takeover = Takeover(source, old, self._run, spec, self._repairs.taken)
+            taken = takeover.carry_out(condition, self._repairs.outdated_checksums, is_dry_run=self._is_dry_run)
             self._pass_notes_on(
                 source, source.execution(old).partition("/")[0], str(wanted.files.get(IMAGE, ""))
             )
@@ -151,20 +151,20 @@ class Reuse:
         for mark in image_marks.split():
             pass_on(source.run, self._run, IMAGE_NOTE, mark)
 
-    def _assume_staged(self, ticket: Ticket, description: Description) -> tuple[ledger.Reused, str]:
+    def _assume_staged(self, spec: AttemptSpec, description: Description) -> tuple[ledger.Reused, str]:
         """A dry run stages nothing, so it judges a job's calls by what an earlier run staged. Raises Miss."""
-        if self._rehearsal and description.staging_folder:
+        if self._is_dry_run and description.staging_folder:
             with suppress(NotReusable):
-                wanted = self._fingerprinter.take(ticket.shard, description, (), ticket.requested)
+                wanted = self._fingerprinter.take(spec.shard, description, (), spec.requested)
                 self._fingerprinter.add_urls(wanted, description)
-                source, old, condition = self._find(ticket.shard, description, wanted)
+                source, old, condition = self._find(spec.shard, description, wanted)
                 if not condition.unstaged:
                     os.makedirs(self._run.downloads, exist_ok=True)
-                    staged = source.fingerprinter.describe(old.ticket.shard).staging_folder
+                    staged = source.fingerprinter.describe(old.spec.shard).staging_folder
                     os.symlink(staged, description.staging_folder)
                     old = replace(old, finished=replace(old.finished, output_stamps={}))
-                    takeover = Takeover(source, old, self._run, ticket, self._repairs.taken)
-                    reused, draft = takeover.carry_out(condition, set(), rehearsal=True)
+                    takeover = Takeover(source, old, self._run, spec, self._repairs.taken)
+                    reused, draft = takeover.carry_out(condition, set(), is_dry_run=True)
                     reused.result.reused = False
                     return reused, draft
         raise NotReusable(description.never_reused)
@@ -277,7 +277,7 @@ def likely_reusable(source: RunResults, wanted: set[Json]) -> int:
     others = {value for value in submitted_values(source.run) - wanted if not run_paths.is_own(str(value))}
     unwanted: set[str] = set()  # the folders of the remaining results
     for result in source.results.values() if others else ():
-        values = leaves_of(result.ticket.shard.inputs)
+        values = leaves_of(result.spec.shard.inputs)
         if any(value in others or run_paths.shard_of(str(value)) in unwanted for value in values):
-            unwanted.add(result.ticket.folder)
+            unwanted.add(result.spec.folder)
     return len(source.results) - len(unwanted)

@@ -44,10 +44,10 @@ class RunResults:
         return results
 
     def execution(self, result: Result) -> str:
-        return result.origin or self.info.execution(result.ticket.folder)
+        return result.origin or self.info.execution(result.spec.folder)
 
     def condition(self, result: Result) -> OutputCondition:
-        folder, condition = self.run.shard(result.ticket.folder), OutputCondition()
+        folder, condition = self.run.shard(result.spec.folder), OutputCondition()
         for place, before in result.finished.output_stamps.items():
             if (
                 place == self.fingerprinter.run_paths.staging_folder_of(place)

@@ -87,7 +87,7 @@ def _undeclared(folder: ShardFolder, declared: dict[str, None]) -> Iterator[tupl
         while (place := os.path.dirname(place)) not in parents:
             parents.add(place)
     for parent in sorted(parents):
-        with outages.passing_over_absence(), os.scandir(f"{folder.path}/{parent}") as listing:
+        with outages.ignoring_absence(), os.scandir(f"{folder.path}/{parent}") as listing:
             for entry in listing:
                 if (place := f"{parent}/{entry.name}") not in declared and place not in parents:
                     yield place, entry.is_symlink()

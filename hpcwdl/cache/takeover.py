@@ -15,11 +15,11 @@ from hpcwdl.cache.run_results import OutputCondition, RunResults
 from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.store import ledger
-from hpcwdl.store.files import publish, unique_name
+from hpcwdl.store.files import write_atomically, unique_name
 from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.stamps import entries, stamp
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 
 
 class NotReusable(Exception):
@@ -34,13 +34,13 @@ class Takeover:
         source: RunResults,
         old: ledger.Result,
         run: RunFolder,
-        ticket: Ticket,
+        spec: AttemptSpec,
         taken: Mapping[str, str],
     ) -> None:
         self._run_paths = source.fingerprinter.run_paths
-        self._source, self._old, self._run, self._ticket, self._taken = source, old, run, ticket, taken
-        self._from = source.run.shard(old.ticket.folder).path
-        self._to = run.shard(ticket.folder).path
+        self._source, self._old, self._run, self._spec, self._taken = source, old, run, spec, taken
+        self._from = source.run.shard(old.spec.folder).path
+        self._to = run.shard(spec.folder).path
         self._contents: dict[str, bytes] = {}  # of the files that are rewritten, by their real old paths
         self._lists: set[str] = (
             set()
@@ -50,10 +50,10 @@ class Takeover:
         self._paired: dict[str, str] | None = None
 
     def carry_out(
-        self, condition: OutputCondition, outdated_checksums: Set[str], *, rehearsal: bool
+        self, condition: OutputCondition, outdated_checksums: Set[str], *, is_dry_run: bool
     ) -> tuple[ledger.Reused, str]:
         """The record, and a draft of the folder that is to be moved into place with it. Raises Miss."""
-        finished, self._as_symlinks = self._old.finished, rehearsal
+        finished, self._as_symlinks = self._old.finished, is_dry_run
         own = [place for place in finished.output_stamps if not place.startswith("/") and "://" not in place]
         present = [place for place in own if place not in condition.gone]
         unfit, tied, checksums = self._examine(present, outdated_checksums)
@@ -70,7 +70,7 @@ class Takeover:
         draft = f"{os.path.dirname(self._to)}/.draft-{unique_name()}"
         try:
             self._copy_folder(self._from, draft, (self._from,))
-            publish(ShardFolder(draft).origin, self._source.execution(self._old).encode() + b"\n")
+            write_atomically(ShardFolder(draft).origin, self._source.execution(self._old).encode() + b"\n")
         except OSError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
@@ -84,7 +84,7 @@ class Takeover:
         missing = [*condition.gone, *condition.incomplete, *unfit, *tied]
         gone = {f"{self._to}/{place}": finished.output_stamps[place].size for place in missing}
         origin = self._source.execution(self._old)
-        result = replace(self._old, ticket=self._ticket, finished=finished, origin=origin, reused=True)
+        result = replace(self._old, spec=self._spec, finished=finished, origin=origin, reused=True)
         return ledger.Reused(result, gone, checksums), draft
 
     def _examine(self, places: list[str], outdated: Set[str]) -> tuple[list[str], list[str], list[str]]:
@@ -136,8 +136,8 @@ class Takeover:
         return mentions.rewritten(self._run_paths, path, self._run.path, self._relocate)
 
     def _relocate(self, found: re.Match[str]) -> str | None:
-        if found["shard"] == self._old.ticket.folder:
-            return f"/calls/{self._ticket.folder}"
+        if found["shard"] == self._old.spec.folder:
+            return f"/calls/{self._spec.folder}"
         if found["shard"]:
             folder = self._taken.get(self._run_paths.execution(found["shard"]))
             return folder and f"/calls/{folder}"
@@ -149,14 +149,14 @@ class Takeover:
     def _pair_inputs(self) -> dict[str, str]:
         """The shards have the same inputs, so their written files and downloads come in one order."""
 
-        def text(run: RunFolder, ticket: Ticket) -> str:
-            names = sorted(ticket.shard.inputs.keys() & self._old.ticket.shard.inputs.keys())
-            return msgspec.json.encode([unstow(run, ticket.shard.inputs[name]) for name in names]).decode()
+        def text(run: RunFolder, spec: AttemptSpec) -> str:
+            names = sorted(spec.shard.inputs.keys() & self._old.spec.shard.inputs.keys())
+            return msgspec.json.encode([load_value(run, spec.shard.inputs[name]) for name in names]).decode()
 
-        new_text = text(self._run, self._ticket).replace(self._run.path, self._source.run.path)
+        new_text = text(self._run, self._spec).replace(self._run.path, self._source.run.path)
         old, new = (
             [found["part"] for found in self._run_paths.mention.finditer(each) if found["part"]]
-            for each in (text(self._source.run, self._old.ticket), new_text)
+            for each in (text(self._source.run, self._old.spec), new_text)
         )
         return dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
 
@@ -188,7 +188,7 @@ class Takeover:
         elif stat.S_ISDIR(mode):
             self._copy_folder(source, target, (*within, source))
         elif source in self._contents:
-            publish(target, self._contents[source], stat.S_IMODE(mode))
+            write_atomically(target, self._contents[source], stat.S_IMODE(mode))
         elif stat.S_ISREG(mode) and source not in self._lists and not self._is_private_log(source):
             # Another user could change a file under a link, and we could not protect it from our commands.
             if self._as_symlinks or owner == os.geteuid():

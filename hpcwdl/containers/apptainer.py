@@ -33,7 +33,7 @@ from hpcwdl.model import Image, NodeSettings
 from hpcwdl.paths import lineage
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder, ShardFolder
-from hpcwdl.store.outages import outlast
+from hpcwdl.store.outages import with_retries
 
 SESSIONS_KEPT = 3  # an element may take turns among a few calls
 # Not --containall, which would drop the `bind path` lines of the site's apptainer.conf.
@@ -179,7 +179,7 @@ class Apptainer:
             except ContainerGone:
                 continue
             finally:
-                outlast(session.layer.copy_back)
+                with_retries(session.layer.copy_back)
                 if session.loan and not session.loan.take_back(command.mounts):
                     session.loan.close()
                     session.loan = None  # its mounts stay this shard's
@@ -355,7 +355,7 @@ class Apptainer:
             ]
             said_before = os.path.getsize(command.stderr) if os.path.exists(command.stderr) else 0
             finished = self._supervisor.run(argv, None if interactive else command, env=outer, cwd="/")
-            outlast(layer.copy_back)
+            with_retries(layer.copy_back)
         finally:
             layout.remove()
         if (

@@ -59,7 +59,7 @@ class ShardMount:
                     os.symlink(f"{CALL}{index}/{entry.name}", f"{inside}/{entry.name}")
             yield
         finally:
-            outages.outlast(self._give_back, folder, running, inside, moved)
+            outages.with_retries(self._give_back, folder, running, inside, moved)
             self.is_clean = _holds_only(self._path, index)
 
     def _give_back(self, folder: ShardFolder, running: str, inside: str, moved: list[str]) -> None:

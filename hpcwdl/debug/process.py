@@ -16,10 +16,10 @@ from hpcwdl.model import Allocation, NodeSettings
 from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
 from hpcwdl.report.safe_text import printable
-from hpcwdl.store.files import publish_record, read_record
+from hpcwdl.store.files import write_record, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 
 _SHELL = ("sh", "-c", "command -v bash > /dev/null && exec bash --norc; exec sh")
 
@@ -27,7 +27,7 @@ _SHELL = ("sh", "-c", "command -v bash > /dev/null && exec bash --norc; exec sh"
 class TrialSpec(Struct):
     """The shard that the `debug` process is to run, and how."""
 
-    ticket: Ticket
+    spec: AttemptSpec
     allocation: Allocation
     settings: NodeSettings
     shell_at: int | None  # the position of the command that a shell takes the place of
@@ -76,10 +76,10 @@ def main(run_path: str, folder_path: str) -> int:
     if isinstance(worker, _ShellWorker):
         worker.commands_before = order.shell_at or 0
     try:
-        result = worker.carry_out(0, order.ticket, folder)
+        result = worker.carry_out(0, order.spec, folder)
     finally:
         launcher.close()
     if isinstance(worker, _ShellWorker) and worker.opened:
         result.failure = None  # nobody promised to make its outputs
-    publish_record(result_file(folder), result)
+    write_record(result_file(folder), result)
     return 0

@@ -23,12 +23,12 @@ from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.lookup import node_settings
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import publish_record, read_record
+from hpcwdl.store.files import write_record, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.reader import RunReader
 from hpcwdl.units import show_size
 
@@ -53,18 +53,18 @@ def debug_shard(
     watch: Callable[[Piece], None] | None,
 ) -> Trial:
     """Run a shard as its last attempt ran, or open a shell in the place of its command."""
-    ticket, placement, granted, reason = _last_attempt(run, key)
-    if not ticket.shard.is_task:
-        raise BadInput(f"{ticket.shard.key} only moves files, and has no command to try; see `hpcwdl errors`")
+    spec, placement, granted, reason = _last_attempt(run, key)
+    if not spec.shard.is_task:
+        raise BadInput(f"{spec.shard.key} only moves files, and has no command to try; see `hpcwdl errors`")
     folder = ShardFolder(_scratch_folder(run, dir))
     allocation = _allocation_here(placement, granted)
-    shard = replace(ticket.shard, details={**ticket.shard.details, "deliver": False})
+    shard = replace(spec.shard, details={**spec.shard.details, "deliver": False})
     settings = node_settings(read_record(run.settings, Site), placement.partition)
     # Of a TES task's executors, those before the one that failed run as usual.
     executor = re.match(r"executors\[(\d+)\] ", reason)
     shell_at = None if not shell else int(executor[1]) if executor else 0
-    publish_record(
-        spec_file(folder), TrialSpec(replace(ticket, shard=shard), allocation, settings, shell_at), 0o600
+    write_record(
+        spec_file(folder), TrialSpec(replace(spec, shard=shard), allocation, settings, shell_at), 0o600
     )
     share = f"{allocation.cpu} CPU{'s' * (allocation.cpu != 1)} and {show_size(allocation.memory)}"
     notify(f"Trying {with_label(shard.key, shard.label)} on this machine, telling it that it has {share}")
@@ -79,26 +79,26 @@ def debug_shard(
     return Trial(shard.key, folder.path, result.failure, result.outputs)
 
 
-def _last_attempt(run: RunFolder, typed: str | None) -> tuple[Ticket, Placement, Allocation | None, str]:
+def _last_attempt(run: RunFolder, typed: str | None) -> tuple[AttemptSpec, Placement, Allocation | None, str]:
     """With the reason that it failed, if it did."""
     info, state = read_info(run), RunReader(run).state
     wanted = select(typed, run, state)
     if failed := next(iter(wanted.failures(state)), None):
         if failed.placement is None or (info.containers and failed.shard.images and not failed.images):
             raise HpcwdlError(f"{failed.shard.key} never became ready to run: {failed.failure.reason}")
-        ticket = Ticket(failed.shard, "", "", failed.tries, failed.images)
-        return ticket, failed.placement, failed.allocation, failed.failure.reason
+        spec = AttemptSpec(failed.shard, "", "", failed.tries, failed.images)
+        return spec, failed.placement, failed.allocation, failed.failure.reason
     if not typed:
         raise BadInput("no shard has failed; name the one to try")
     matches = [
         past
         for past in History(run).attempts()
-        if past.ticket.shard.is_task and wanted.holds(past.ticket.shard.key)
+        if past.spec.shard.is_task and wanted.holds(past.spec.shard.key)
     ]
     if not matches:
         raise BadInput(f"this run has not queued a shard {typed}; `hpcwdl status` shows what it has")
-    last = next(past for past in reversed(matches) if past.ticket.shard.key == matches[0].ticket.shard.key)
-    return last.ticket, last.placement, last.granted, ""
+    last = next(past for past in reversed(matches) if past.spec.shard.key == matches[0].spec.shard.key)
+    return last.spec, last.placement, last.granted, ""
 
 
 def _scratch_folder(run: RunFolder, wanted: str | os.PathLike[str] | None) -> str:

@@ -11,7 +11,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.node.health import FAILURES_IN_A_ROW
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.state import QueueState, RunState
 from hpcwdl.store.transaction import Decision
 
@@ -81,19 +81,19 @@ class NodeEvidence:
             if not self.fails_everywhere(call, queue):
                 yield from found.items()
 
-    def gets_free_try(self, ticket: Ticket, queue: QueueState, finished: Finished, node: str) -> bool:
+    def gets_free_try(self, spec: AttemptSpec, queue: QueueState, finished: Finished, node: str) -> bool:
         """On another node. A shard's own retries come first, unless its command never began."""
-        tries, nodes = ticket.tries, self.nodes(queue)
+        tries, nodes = spec.tries, self.nodes(queue)
         if not (finished.failure and finished.is_quick_failure and node):
             return False
-        if self.fails_everywhere(ticket.shard.call, queue):
+        if self.fails_everywhere(spec.shard.call, queue):
             return False
         if finished.is_node_fault:
             return len(tries.avoid) < min(_MOST_FREE_TRIES, nodes - 1)
         if nodes == 1 or tries.avoid:
             return False
         lacks_input = finished.duration < 0 and finished.failure.error_type is ErrorType.INPUT
-        is_last = tries.own >= ticket.shard.max_retries
+        is_last = tries.own >= spec.shard.max_retries
         return lacks_input or (is_last and any(node == suspect for suspect, _ in self._suspects(queue)))
 
     def nodes_to_avoid(self, queue: QueueState, now: float, enough: int) -> tuple[str, ...]:

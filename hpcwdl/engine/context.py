@@ -14,7 +14,7 @@ from hpcwdl.scheduler.protocol import Cluster, Partition, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import Damaged, publish_record, read_record
+from hpcwdl.store.files import Damaged, write_record, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.state import RunState
@@ -30,10 +30,10 @@ _HELPERS_A_DESCRIPTION = 8  # the others go by what one of so many has asked the
 class Context:
     """A run as one process finds it. Making one changes nothing."""
 
-    def __init__(self, run: RunFolder, notify: Notify, *, rehearsal: bool = False) -> None:
+    def __init__(self, run: RunFolder, notify: Notify, *, is_dry_run: bool = False) -> None:
         self.run = run
         self._notify = notify
-        self.rehearsal = rehearsal  # a dry run: nothing is pulled or submitted
+        self.is_dry_run = is_dry_run  # a dry run: nothing is pulled or submitted
         self.host_fetchers: HostFetchers | None = None  # only `submit` and `resubmit` have them
         self.info = read_info(run)
         self.on_slurm = self.info.executor == "slurm"
@@ -84,7 +84,7 @@ class Context:
         with log.tolerating("keep the cluster's description", OSError):
             if self.cluster != self.recall_cluster():
                 os.makedirs(self.run.cache, exist_ok=True)
-                publish_record(self.run.cluster, self.cluster)
+                write_record(self.run.cluster, self.cluster)
 
     def partition(self, name: str) -> Partition | None:
         """A process that only looks goes by the last description."""

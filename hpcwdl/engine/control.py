@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy, drive
-from hpcwdl.engine.jobs import Script
+from hpcwdl.engine.jobs import JobScript
 from hpcwdl.engine.policies import Launch, Wait, Watch
 from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, ShardError, refuse_shards
 from hpcwdl.model import Shard
@@ -18,7 +18,7 @@ from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import JobRef, Scheduler
 from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
-from hpcwdl.store.files import publish_record, read_tail
+from hpcwdl.store.files import write_record, read_tail
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
@@ -58,7 +58,7 @@ def start(
     drive(context, Wait(watch) if wait else Launch(context), first)
 
 
-def rehearse(context: Context, foreseen: Sequence[Shard]) -> list[Script]:
+def dry_run(context: Context, foreseen: Sequence[Shard]) -> list[JobScript]:
     scripts = []
 
     def first(engine: Engine) -> bool:
@@ -78,7 +78,7 @@ def rehearse(context: Context, foreseen: Sequence[Shard]) -> list[Script]:
             context.notify(f"{reused:,} would be reused and {len(state.open):,} would be ready to run")
             for line in read_tail(context.run.reuse_log, 1 << 20).splitlines()[:PROBLEMS_SHOWN]:
                 context.notify(line)
-        scripts.extend(engine.jobs.rehearsed)
+        scripts.extend(engine.jobs.dry_run_scripts)
         return False
 
     drive(context, Policy(), first)
@@ -261,7 +261,7 @@ def _reopen(engine: Engine, keys: list[str], gone: dict[str, int], change: Chang
         context.notify(
             f"{len(state.open):,} queued or running keep what they asked for, unless you cancel first"
         )
-    publish_record(run.settings, context.site)
+    write_record(run.settings, context.site)
     unchecked = [] if change.keep_finished else list(state.open)
     reopened = ledger.Reopened(keys, change.memory, change.time, gone, unchecked, change.keep_finished)
     transaction.decide(reopened, "the run was resubmitted")

@@ -12,7 +12,7 @@ from hpcwdl.engine import finish, reconcile, retry, submission
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.enqueue import Enqueuer
 from hpcwdl.engine.helper_job import HelperJobs
-from hpcwdl.engine.jobs import Jobs
+from hpcwdl.engine.jobs import JobControl
 from hpcwdl.engine.poller import Evidence, Poller
 from hpcwdl.engine.ready import ReadyShards
 from hpcwdl.engine.waiting_work import WaitingWorkFile
@@ -106,7 +106,7 @@ class Engine:
         self.poller = Poller(context, reader, self.now())
         self.enqueuer = Enqueuer(context, self.transaction)
         self.transfers = self.enqueuer.transfers
-        self.jobs = Jobs(context, self.transaction, self.poller, policy.own_job, policy.host_array)
+        self.jobs = JobControl(context, self.transaction, self.poller, policy.own_job, policy.host_array)
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
         self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
         self.grace_end = math.inf  # when late records will have shown
@@ -119,7 +119,7 @@ class Engine:
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
         context.keep_cluster()
-        settled = ledger.Settled(context.cluster.name, context.cluster.controller)
+        settled = ledger.BoundToCluster(context.cluster.name, context.cluster.controller)
         if context.on_slurm and self.state.cluster != settled and not policy.in_a_job:
             self.transaction.decide(settled, f"the run belongs to the cluster {settled.name}")
 
@@ -221,8 +221,8 @@ class Engine:
     def _retry(self) -> None:
         # Silence counts only up to the last reading, since this process may have been stalled after it.
         state, now, delay = self.state, self._read_at, self._delay
-        verdicts = retry.verdicts(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
-        self.enqueuer.judge(list(verdicts), lambda shard: self.ready.plan.custom_errors(shard))
+        judgements = retry.judgements(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
+        self.enqueuer.judge(list(judgements), lambda shard: self.ready.plan.custom_errors(shard))
         self.transaction.decide_all(reconcile.after_grace(state, now, delay, self.context.site))
         self.grace_end = reconcile.next_grace_end(state, now, delay)
         self._stop_if_cancelled()
@@ -233,7 +233,7 @@ class Engine:
             if not submission.may_be_hosted(state, queue):
                 # Those that were passed over lost their elements between being drawn and being started.
                 for position in list(queue.waiting) if queue.halted else self.jobs.passed_over(queue):
-                    self.enqueuer.conclude(retry.Verdict(queue, position, queue.halted))
+                    self.enqueuer.conclude(retry.Judgement(queue, position, queue.halted))
             elif queue.halted and not state.stopped:
                 self.enqueuer.withdraw(queue, list(queue.waiting), queue.halted)
         self.commit()  # a plan that is catching up must find the retries among the open shards
@@ -282,7 +282,7 @@ class Engine:
 
     def stop(self, reason: str, *, cancelled: bool) -> None:
         if not (self.state.stopped or self.state.outcome):
-            self.transaction.commit()  # or its tickets would open a queue that is not halted
+            self.transaction.commit()  # or its specs would open a queue that is not halted
             self.transaction.decide(ledger.Stopped(reason, cancelled), f"stopping the run: {reason}")
             self.poller.soon(self.now())
             self._due = -math.inf
@@ -354,7 +354,7 @@ class Engine:
 
     @property
     def has_unconfirmed(self) -> bool:
-        """Jobs that the scheduler has yet to show."""
+        """JobControl that the scheduler has yet to show."""
         unlisted, jobs = self.poller.answer.unlisted, self.state.jobs.values()
         return any(
             job.phase is Phase.SUBMITTING or (job.number in unlisted and job.phase is Phase.QUEUED)

@@ -1,4 +1,4 @@
-"""Makes a ready shard into a ticket in the queue for its placement, unless it can be reused or cannot run."""
+"""Makes a ready shard into a spec in the queue for its placement, unless it can be reused or cannot run."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from hpcwdl.cache.repair import Repair, RerunLog
 from hpcwdl.containers.run_images import RunImages
 from hpcwdl.engine import bad_nodes, retry
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.transfers import Transfers
+from hpcwdl.engine.transfers import TransferTracker
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import CustomError, Failure, Image, Request, Shard
 from hpcwdl.report.causes import find_custom_error
@@ -22,9 +22,9 @@ from hpcwdl.report.secrets import run_secrets
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
-from hpcwdl.store.files import mark, publish_record
+from hpcwdl.store.files import mark, write_record
 from hpcwdl.store.folder import shard_name
-from hpcwdl.store.queue import QueueKind, Ticket, Tries, claim_folder
+from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries, claim_folder
 from hpcwdl.store.state import OpenAttempt, QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
@@ -36,7 +36,7 @@ _PAUSED = Failure(ErrorType.CANCELLED, "never started, since its call was paused
 
 
 class Enqueuer:
-    """Turns ready shards and failed attempts into tickets, or into the records that stand in their place."""
+    """Turns ready shards and failed attempts into specs, or into the records that stand in their place."""
 
     def __init__(self, context: Context, transaction: Transaction) -> None:
         self._context = context
@@ -45,7 +45,7 @@ class Enqueuer:
         self._evidence = bad_nodes.NodeEvidence(self._state, context.node_count)
         self._emptied: set[str] = set()  # the paused calls whose waiting shards this process has withdrawn
         self.images = RunImages(context.site, context.environment, uses=context.info.containers)
-        self.transfers = Transfers(context, transaction, self.images)
+        self.transfers = TransferTracker(context, transaction, self.images)
         self.reruns = RerunLog(context.run, context.notify)
         self.repair = Repair(transaction, context.info, self.reruns, self.images.at_hand)
 
@@ -67,8 +67,8 @@ class Enqueuer:
             lacks_files = self.transfers.lacks_files(given, versions_only=reuses and shard.kind == "tes")
             if (images := self.transfers.images(given, placement.partition)) is None or lacks_files:
                 return True
-            ticket, miss = make_ticket(shard, digest, tries, images, asked), None
-            if reuses and not (miss := self._take_over(ticket)):
+            spec, miss = make_spec(shard, digest, tries, images, asked), None
+            if reuses and not (miss := self._take_over(spec)):
                 return False
             if reuses and self.transfers.lacks_files(given):
                 return True
@@ -80,19 +80,19 @@ class Enqueuer:
             return False
         if miss and shard.key not in repairs.redo:  # the log has its reason already
             self.reruns.note(shard.key, miss)
-        self._transaction.enqueue(ticket, _kind(ticket, placement))
+        self._transaction.enqueue(spec, _kind(spec, placement))
         return True
 
-    def _take_over(self, ticket: Ticket) -> str | None:
+    def _take_over(self, spec: AttemptSpec) -> str | None:
         """Gives the reason if it cannot be done."""
         from hpcwdl.cache.takeover import NotReusable
 
         try:
-            reused, draft = self._reuse.take(ticket)
+            reused, draft = self._reuse.take(spec)
         except NotReusable as miss:
             return str(miss)
-        self._transaction.decide(reused, f"{ticket.shard.key} is reused, from {reused.result.origin}")
-        self._transaction.move(draft, self._context.run.shard(ticket.folder).path)
+        self._transaction.decide(reused, f"{spec.shard.key} is reused, from {reused.result.origin}")
+        self._transaction.move(draft, self._context.run.shard(spec.folder).path)
         return None
 
     def place(self, shard: Shard, tries: Tries, *, clamp: bool = False) -> Placement:
@@ -109,55 +109,55 @@ class Enqueuer:
         return placement
 
     def conclude(
-        self, verdict: retry.Verdict, custom_errors: Callable[[Shard], Iterable[CustomError]] | None = None
+        self, judgement: retry.Judgement, custom_errors: Callable[[Shard], Iterable[CustomError]] | None = None
     ) -> None:
         """Close an attempt, and queue the next if there is to be one."""
-        context, queue = self._context, verdict.queue
-        ticket = self._transaction.reader.ticket(queue.number, verdict.position)
-        if verdict.position in queue.waiting and self._is_paused(queue.waiting[verdict.position]):
-            verdict.failure = verdict.failure or _PAUSED
-        failed = retry.failure_record(ticket, verdict) if verdict.failure else None
+        context, queue = self._context, judgement.queue
+        spec = self._transaction.reader.spec(queue.number, judgement.position)
+        if judgement.position in queue.waiting and self._is_paused(queue.waiting[judgement.position]):
+            judgement.failure = judgement.failure or _PAUSED
+        failed = retry.failure_record(spec, judgement) if judgement.failure else None
         if failed and custom_errors and failed.failure.error_type is not ErrorType.CANCELLED:
-            errors = [*custom_errors(ticket.shard), *context.site.custom_errors]
-            if found := find_custom_error(context.run.shard(ticket.folder), errors):
+            errors = [*custom_errors(spec.shard), *context.site.custom_errors]
+            if found := find_custom_error(context.run.shard(spec.folder), errors):
                 failed.label = found[0]
                 failed.failure = Failure(failed.failure.error_type, found[1] or failed.failure.reason)
-        again = self._next_ticket(ticket, verdict)
+        again = self._next_spec(spec, judgement)
         outcome = (
             f"failed with {self._cause_of(failed)}"
             if failed
             else "was stopped, perhaps through no fault of its own"
         )
-        judged = ledger.Judged(queue.number, verdict.position, failed.failure if failed else None)
-        judged.quick = retry.quick_failure(ticket, verdict)
-        self._transaction.decide(judged, f"{ticket.shard.key} runs again: it {outcome}" if again else "")
+        judged = ledger.Judged(queue.number, judgement.position, failed.failure if failed else None)
+        judged.quick = retry.quick_failure(spec, judgement)
+        self._transaction.decide(judged, f"{spec.shard.key} runs again: it {outcome}" if again else "")
         if again:
-            kind, quick = _kind(*again, alone=verdict.alone or queue.kind.alone), judged.quick
+            kind, quick = _kind(*again, alone=judgement.alone or queue.kind.alone), judged.quick
             # Retries must not all be spent on one bad node.
-            if quick and again[0].tries.own >= ticket.shard.max_retries and self._evidence.nodes(queue) > 1:
+            if quick and again[0].tries.own >= spec.shard.max_retries and self._evidence.nodes(queue) > 1:
                 kind = replace(kind, avoid=kind.avoid or (quick.node,))
             self._transaction.enqueue(again[0], kind)
         if failed:
             (self._leave_note if again else self._fail)(failed)
 
     def judge(
-        self, verdicts: list[retry.Verdict], custom_errors: Callable[[Shard], Iterable[CustomError]]
+        self, judgements: list[retry.Judgement], custom_errors: Callable[[Shard], Iterable[CustomError]]
     ) -> None:
         """Conclude these, give a free try to those that a bad node has failed, and pause hopeless calls."""
         state, transaction = self._state, self._transaction
         transaction.decide_all(bad_nodes.node_faults(state))
         self._evidence = evidence = bad_nodes.NodeEvidence(state, self._context.node_count)
-        for verdict in verdicts:
-            self.conclude(verdict, custom_errors)
+        for judgement in judgements:
+            self.conclude(judgement, custom_errors)
         found = list(bad_nodes.failures_in_a_row(state))
         transaction.decide_all(suspicion for suspicion, _ in found)
         for failure, number, position in (each for _, in_a_row in found for each in in_a_row):
             queue, failed = state.queues[number], state.failed.get(failure.key)
             is_final = failed and failed.tries == failure.tries and not state.stopped
             if is_final and not evidence.fails_everywhere(failure.call, queue):
-                ticket = transaction.reader.ticket(number, position)
-                ticket = _again(ticket, ticket.shard, retry.elsewhere(ticket, failure.node))
-                transaction.enqueue(ticket, replace(queue.kind, avoid=ticket.tries.avoid))
+                spec = transaction.reader.spec(number, position)
+                spec = _again(spec, spec.shard, retry.elsewhere(spec, failure.node))
+                transaction.enqueue(spec, replace(queue.kind, avoid=spec.tries.avoid))
         for pause in list(evidence.pauses()):
             transaction.decide(pause.event)
             self._context.notify(pause.reason)
@@ -176,21 +176,21 @@ class Enqueuer:
         """Fail those waiting shards that no element has claimed, although some might."""
         for position in positions:
             if claim_folder(self._context.run, queue.waiting[position].folder):
-                self.conclude(retry.Verdict(queue, position, failure))
+                self.conclude(retry.Judgement(queue, position, failure))
 
-    def _next_ticket(self, ticket: Ticket, verdict: retry.Verdict) -> tuple[Ticket, Placement] | None:
-        placement = verdict.queue.placement
-        following = retry.next_attempt(ticket, verdict, self._context.site, self._evidence)
-        if following is None or self._state.stopped or (verdict.failure and verdict.element is None):
+    def _next_spec(self, spec: AttemptSpec, judgement: retry.Judgement) -> tuple[AttemptSpec, Placement] | None:
+        placement = judgement.queue.placement
+        following = retry.next_attempt(spec, judgement, self._context.site, self._evidence)
+        if following is None or self._state.stopped or (judgement.failure and judgement.element is None):
             return None  # the last is one that never started, in a queue that was halted
         shard, tries = following
         try:
             # Clamping changes only a request that fits nowhere.
-            placement = self.place(shard, tries, clamp=True) if verdict.failure else placement
+            placement = self.place(shard, tries, clamp=True) if judgement.failure else placement
         except ShardError as error:
             log.note(f"{shard.key} cannot run again: {error}")
             return None
-        return _again(ticket, shard, tries), placement
+        return _again(spec, shard, tries), placement
 
     def _cause_of(self, failed: ledger.Failed) -> str:
         secrets = run_secrets(self._context.run, self._context.info).of(failed.shard)
@@ -212,7 +212,7 @@ class Enqueuer:
             os.makedirs(folder.path, exist_ok=True)
             mark(folder.stdout)
             mark(folder.stderr)
-            publish_record(folder.error, error_entry(run, self._context.info, failed, whole_inputs=False))
+            write_record(folder.error, error_entry(run, self._context.info, failed, whole_inputs=False))
 
     @cached_property
     def _reuse(self) -> "Reuse":
@@ -220,22 +220,22 @@ class Enqueuer:
 
         context = self._context
         return Reuse(
-            self.repair.fingerprinter, context.info, self._state.repairs, rehearsal=context.rehearsal
+            self.repair.fingerprinter, context.info, self._state.repairs, is_dry_run=context.is_dry_run
         )
 
 
-def make_ticket(
+def make_spec(
     shard: Shard, digest: str, tries: Tries, images: tuple[Image, ...], asked: Request | None = None
-) -> Ticket:
+) -> AttemptSpec:
     folder = shard_name(shard.call, shard.index, tries.serial)
-    return Ticket(shard, digest, folder, tries, images, None if asked == shard.request else asked)
+    return AttemptSpec(shard, digest, folder, tries, images, None if asked == shard.request else asked)
 
 
-def _again(ticket: Ticket, shard: Shard, tries: Tries) -> Ticket:
-    return make_ticket(shard, ticket.digest, tries, ticket.images, ticket.requested)
+def _again(spec: AttemptSpec, shard: Shard, tries: Tries) -> AttemptSpec:
+    return make_spec(shard, spec.digest, tries, spec.images, spec.requested)
 
 
-def _kind(ticket: Ticket, placement: Placement, *, alone: bool = False) -> QueueKind:
-    request = ticket.shard.request
+def _kind(spec: AttemptSpec, placement: Placement, *, alone: bool = False) -> QueueKind:
+    request = spec.shard.request
     movable = not (request.partition or request.account or request.qos or request.constraint)
-    return QueueKind(placement, alone, movable, request.time is not None, ticket.tries.avoid)
+    return QueueKind(placement, alone, movable, request.time is not None, spec.tries.avoid)

@@ -11,7 +11,7 @@ from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import HelperTable, PartitionSettings, Site
 from hpcwdl.store.folder import shard_name
-from hpcwdl.store.queue import QueueKind, Ticket
+from hpcwdl.store.queue import QueueKind, AttemptSpec
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.transfer.lists import FAULT, Transfer, TransferFolder
 
@@ -58,8 +58,8 @@ class FetchJobs:
             shard.max_retries, shard.details = _RETRIES, {"list": self._file(shard.key), "epoch": epoch}
             self._folder.write_list(self._file(shard.key), each, epoch)
             movable = not (request.partition or request.account or request.qos)
-            ticket = Ticket(shard, "", shard_name(FETCH_CALL, shard.index, 0))
-            self._transaction.enqueue(ticket, QueueKind(placement, movable=movable, timed=True))
+            spec = AttemptSpec(shard, "", shard_name(FETCH_CALL, shard.index, 0))
+            self._transaction.enqueue(spec, QueueKind(placement, movable=movable, timed=True))
             lists[shard.key] = each
         self._transaction.commit()
         return lists
@@ -81,7 +81,7 @@ class FetchJobs:
         files = {}
         for key in map(_key, range(self.count)):
             if key in self._state.open:
-                files[key] = self._transaction.reader.ticket(*self._state.open[key]).shard.details["list"]
+                files[key] = self._transaction.reader.spec(*self._state.open[key]).shard.details["list"]
             elif self.failure(key):
                 files[key] = self._file(key)
         return files

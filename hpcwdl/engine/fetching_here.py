@@ -39,7 +39,7 @@ class _Follower:
         context, here = self._context, self._here
         news_at, pass_at = math.inf, self._began
         while (here.are_running or news_at < math.inf) and not has_result(context.run):
-            time.sleep(timing.FETCHER_NAP)
+            time.sleep(timing.FETCHER_SLEEP)
             now = time.monotonic()
             # A local run has a process of its own, which reads the news by itself.
             news_at = min(news_at, now) if here.look() and context.on_slurm else news_at

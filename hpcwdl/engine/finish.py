@@ -30,11 +30,11 @@ def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -
         transaction.decide(ledger.Faulted(fault), fault)
     elif outputs is not None:
         transaction.decide(ledger.Ended("succeeded"), "the run has succeeded")
-        return transaction.publish(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
+        return transaction.write_file(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
     outcome = outcome_without_outputs(state)
     transaction.decide(ledger.Ended(outcome), f"the run has ended, {outcome}: nothing more can run")
     ready.plan.stopped(lambda: msgspec.json.decode(b"".join(error_document(run, info, state))))
-    return transaction.publish(run.error, error_document(run, info, state))
+    return transaction.write_file(run.error, error_document(run, info, state))
 
 
 def _missing_outputs(context: Context, ready: ReadyShards, state: RunState) -> list[str]:

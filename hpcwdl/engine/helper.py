@@ -29,10 +29,10 @@ def main(run_path: str, token: str, number: str) -> int:
     gc.enable()
     run = RunFolder(run_path)
     # Its run may have been deleted, and another submitted in its place.
-    if outages.is_gone(run.info) or (context := outages.outlast(Context, run, say)).info.token != token:
+    if outages.is_gone(run.info) or (context := outages.with_retries(Context, run, say)).info.token != token:
         return 0
     try:
-        drive(context, Helper(context, int(number)))
+        drive(context, HelperPolicy(context, int(number)))
     except HpcwdlError as error:
         with context.logging("helper"):
             log.allow()
@@ -40,7 +40,7 @@ def main(run_path: str, token: str, number: str) -> int:
     return 0  # after such an error another try would end the same way, so the job is not requeued
 
 
-class Helper(Policy):
+class HelperPolicy(Policy):
     """Takes the lease even from a live holder, since it could not tell whether that one will stay."""
 
     author, in_a_job = "helper", True

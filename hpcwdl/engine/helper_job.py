@@ -8,12 +8,12 @@ from contextlib import suppress
 from hpcwdl import log, timing
 from hpcwdl.engine import submission
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.jobs import Jobs
+from hpcwdl.engine.jobs import JobControl
 from hpcwdl.engine.poller import Answer, Poller
 from hpcwdl.errors import HpcwdlError, ShardError
 from hpcwdl.scheduler.protocol import Full, JobRef, Refused, Start, Unreachable
 from hpcwdl.store import ledger
-from hpcwdl.store.files import publish_record, read_record, unique_name
+from hpcwdl.store.files import write_record, read_record, unique_name
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.manifest import PendingHelper, WakeOn
 from hpcwdl.store.state import RunState
@@ -59,7 +59,7 @@ class HelperJobs:
     """Submits the pending helper job, or changes when it starts."""
 
     def __init__(
-        self, context: Context, transaction: Transaction, poller: Poller, jobs: Jobs, poll: Callable[[], None]
+        self, context: Context, transaction: Transaction, poller: Poller, jobs: JobControl, poll: Callable[[], None]
     ) -> None:
         self._context, self._transaction, self._state = context, transaction, transaction.state
         self._poller, self._jobs, self._poll = poller, jobs, poll
@@ -102,7 +102,7 @@ class HelperJobs:
         if job.phase is not Phase.REQUEUED:
             age = self._transaction.clock.now() - state.opened
             pause = min(age / 30 + state.helpers.starts / 2, timing.WAKE_PAUSE_LONGEST)
-            publish_record(
+            write_record(
                 run.pending_helper, PendingHelper(job.ref, job.number, unique_name(), wake_on, pause)
             )
         return True

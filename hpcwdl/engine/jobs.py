@@ -20,7 +20,7 @@ from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Start, Unre
 from hpcwdl.site import packing
 from hpcwdl.site.lookup import node_settings
 from hpcwdl.store import ledger
-from hpcwdl.store.files import mark, publish, publish_record
+from hpcwdl.store.files import mark, write_atomically, write_record
 from hpcwdl.store.folder import plain_name
 from hpcwdl.store.manifest import Manifest
 from hpcwdl.store.state import QueueState
@@ -28,14 +28,14 @@ from hpcwdl.store.tracked_jobs import Phase, TrackedJob
 from hpcwdl.store.transaction import Transaction
 
 
-class Script(NamedTuple):
+class JobScript(NamedTuple):
     """A job as a dry run shows it."""
 
     command: list[str]
     text: str
 
 
-class Jobs:
+class JobControl:
     """Carries out what engine.submission chooses, and remembers how the scheduler took it."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Jobs:
         self._host_array = host_array
         self._context, self._transaction, self._poller, self.own_job = context, transaction, poller, own_job
         self._state, self._now = transaction.state, transaction.clock.now
-        self.limits = submission.Limits.of(context)
+        self.limits = submission.JobLimits.of(context)
         self._wanting_since: dict[int, float] = {}
         self._done: set[object] = set()
         self._fits = math.inf  # elements that a quota of unknown size was last seen to take
@@ -58,11 +58,11 @@ class Jobs:
         self.due = math.inf
         self.short = False  # some shards have no element in sight
         self.held_up: str | None = None  # by a quota, in these words
-        self.rehearsed: list[Script] = []
+        self.dry_run_scripts: list[JobScript] = []
 
     def submit_arrays(self, *, not_before: float, gather: bool) -> None:
         state = self._state
-        deadline = self._now() + (timing.DRY_RUN if self._context.rehearsal else timing.STEP)
+        deadline = self._now() + (timing.DRY_RUN if self._context.is_dry_run else timing.STEP)
         self.due, self.short, self.held_up = math.inf, False, None
         gather &= any(queue.started for queue in state.queues.values()) or state.has_idle_element
         earlier, self._wanting_since = self._wanting_since, {}
@@ -147,7 +147,7 @@ class Jobs:
     @property
     def needs_fresh_count(self) -> bool:
         stale = self._now() - self._poller.answer.time > timing.ANSWER_TRUSTED
-        return stale and bool(self.limits.quotas) and not self._context.rehearsal
+        return stale and bool(self.limits.quotas) and not self._context.is_dry_run
 
     def _manifest(self, queue: QueueState, placement: Placement, size: submission.ArraySize) -> Manifest:
         context, state = self._context, self._state
@@ -223,20 +223,20 @@ class Jobs:
         script, intent.booted = self._render(intent, job), context.cluster.booted
         arrays = (moment for queue in self._state.queues.values() for moment in queue.submissions[-1:])
         last = max([*arrays, *(each.since for each in self._state.helper_jobs())], default=-math.inf)
-        time.sleep(max(0, last + context.site.limits.submit_interval - self._now()) * (not context.rehearsal))
+        time.sleep(max(0, last + context.site.limits.submit_interval - self._now()) * (not context.is_dry_run))
         transaction.decide(intent, f"submitting {job.name}: {why}")
         transaction.commit()
         os.makedirs(folder.path, exist_ok=True)
         if manifest:
-            publish_record(folder.manifest, manifest)
+            write_record(folder.manifest, manifest)
         else:
             mark(
                 folder.log(0)
             )  # under a full file quota, Slurm could not make it and would not start the job
-        publish(folder.script, os.fsencode(script.text), mode=0o777)
-        publish(folder.command, os.fsencode(shlex.join(script.command) + "\n"))
-        if context.rehearsal:
-            self.rehearsed.append(script)
+        write_atomically(folder.script, os.fsencode(script.text), mode=0o777)
+        write_atomically(folder.command, os.fsencode(shlex.join(script.command) + "\n"))
+        if context.is_dry_run:
+            self.dry_run_scripts.append(script)
             return
         try:
             job_id = context.scheduler.submit(job)
@@ -251,7 +251,7 @@ class Jobs:
         transaction.decide(ledger.Submitted(intent.job, job_id), f"{job.name} is job {job_id}")
         self._poller.after_submitting(self._now())
 
-    def _render(self, intent: ledger.Submitting, job: Job) -> Script:
+    def _render(self, intent: ledger.Submitting, job: Job) -> JobScript:
         from hpcwdl.site.templates import render
 
         context, is_helper = self._context, intent.queue is None
@@ -265,7 +265,7 @@ class Jobs:
             job=job,
             placement=job.placement,
         )
-        return Script(context.scheduler.command(job), text)
+        return JobScript(context.scheduler.command(job), text)
 
     def enforce(self, *, after_poll: bool) -> None:
         """After a commit, bring the scheduler and the elements in line with the jobs' phases."""

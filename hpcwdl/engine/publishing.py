@@ -17,7 +17,7 @@ from hpcwdl.frontends import front_end
 from hpcwdl.json_values import texts_in
 from hpcwdl.model import PUBLISH_CALL, CustomError, Json, Shard
 from hpcwdl.store.seen import SeenFiles, lacking
-from hpcwdl.store.values import digest, stow
+from hpcwdl.store.values import digest, store_if_large
 
 _RETRIES = 2  # a copy that ran out of time gets twice as long
 
@@ -110,7 +110,7 @@ class PublishingPlan:
         self._seen.wanted.update(gone)
         if paths and not gone:
             key = call + "".join(f"[{number}]" for number in index)
-            inputs = {"outputs": stow(self._context.run, by_label)}
+            inputs = {"outputs": store_if_large(self._context.run, by_label)}
             shard = Shard(key, call, PUBLISH_CALL, "results", "publish", index, inputs, label=label)
             shard.request, shard.max_retries = transfer_request(self._context.site), _RETRIES
             shard.details = {"after": self._progress.executions.pop(label, 0)}

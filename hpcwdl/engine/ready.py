@@ -80,7 +80,7 @@ class ReadyShards:
         """For `--reuse all`. A home that cannot be written from here is made up for by `index.catch_up`."""
         context = self._context
         complete = self._state.outcome is not None and context.info.format == FORMAT
-        if (self._unindexed or complete) and not context.rehearsal:
+        if (self._unindexed or complete) and not context.is_dry_run:
             with log.tolerating("add to the index for --reuse all", OSError):
                 index.add(context.info.id, self._unindexed, complete=complete)
                 self._unindexed = []

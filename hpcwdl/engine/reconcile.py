@@ -56,7 +56,7 @@ def failed_launches(state: RunState, answer: Answer, evidence: Evidence) -> Iter
             assert row.index is not None
             if row.held or _was_cancelled_by_a_fault(job, row, rows, evidence):
                 name = element_name(row.job.id, row.index, 0)
-                noticed = ledger.Noticed(job.number, name, NOT_LAUNCHED, row.node)
+                noticed = ledger.EndSeen(job.number, name, NOT_LAUNCHED, row.node)
                 yield Decision(
                     noticed, f"element {row.index} of {_named(job)} {_ended(NOT_LAUNCHED, row.node)}"
                 )
@@ -94,7 +94,7 @@ def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Itera
                 continue
             # That the controller forgot a job says nothing about its node.
             node = element.node if ending != FORGOTTEN else ""
-            noticed = ledger.Noticed(job.number, name, ending, node, at_work=element.shards > 0)
+            noticed = ledger.EndSeen(job.number, name, ending, node, at_work=element.shards > 0)
             noticed.elapsed = row.running_for if row else 0
             yield Decision(noticed, f"element {index} of {_named(job)} {_ended(ending, node)}")
 
@@ -112,7 +112,7 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
         if job.intent.avoids_nodes and lacks_nodes:
             if job.phase is Phase.QUEUED:
                 yield Decision(
-                    ledger.Excused(), f"{_named(job)} can get none of the nodes that are not avoided"
+                    ledger.AvoidanceLifted(), f"{_named(job)} can get none of the nodes that are not avoided"
                 )
                 yield Decision(ledger.Trimmed(job.number))
         elif stuck := next((row for row in pending if row.stuck), None):
@@ -149,7 +149,7 @@ def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterato
             ending = min(silent, key=lambda each: each.cause is not None, default=None)
             if job.id and not state.stopped and (ending is None or ending.cause):
                 ending = _ending_of_silent(job, rows, evidence)
-            noticed = ledger.Noticed(job.number, ending=ending, started=len(ran) if rows else -1)
+            noticed = ledger.EndSeen(job.number, ending=ending, started=len(ran) if rows else -1)
             rest = f"; an element without a journal {_ended(ending)}" if ending else ""
             yield Decision(noticed, f"{_named(job)} {'has ended' if job.id else 'was never submitted'}{rest}")
 

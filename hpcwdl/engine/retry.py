@@ -20,7 +20,7 @@ from hpcwdl.site.lookup import cluster_retries
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Ticket, Tries
+from hpcwdl.store.queue import AttemptSpec, Tries
 from hpcwdl.store.state import OpenAttempt, QueueState, RunState
 from hpcwdl.store.tracked_jobs import ElementState, Notice, TrackedJob
 
@@ -28,7 +28,7 @@ CLUSTER_FAULTS = (ErrorType.PREEMPTED, ErrorType.NODE_FAILURE, ErrorType.LOST)
 _NEVER_RETRIED = (ErrorType.CANCELLED, ErrorType.SUBMIT)
 
 
-class Verdict(Struct):
+class Judgement(Struct):
     """That an open attempt is over."""
 
     queue: QueueState
@@ -40,7 +40,7 @@ class Verdict(Struct):
     granted: Allocation | None = None
 
 
-def verdicts(state: RunState, is_settled: Callable[[TrackedJob, str], bool]) -> Iterator[Verdict]:
+def judgements(state: RunState, is_settled: Callable[[TrackedJob, str], bool]) -> Iterator[Judgement]:
     """On the attempts that have failed, and on those of dead elements whose last records have shown."""
     deaths = []
     for queue in state.queues.values():
@@ -48,21 +48,21 @@ def verdicts(state: RunState, is_settled: Callable[[TrackedJob, str], bool]) -> 
             job, element = state.jobs.get(attempt.job), state.element_of(attempt) or ElementState()
             finished, parted = attempt.finished, element.left and not element.left.troubled
             if finished or job is None or parted or attempt.element in job.notices:
-                verdict = Verdict(queue, position, None, element=element)
-                verdict.granted = attempt.share or element.allocation
+                judgement = Judgement(queue, position, None, element=element)
+                judgement.granted = attempt.share or element.allocation
             else:
                 continue
             if finished and finished.failure and (_is_own_kill(finished.failure) or not finished.killed):
-                yield _on_failure(verdict, finished)
+                yield _on_failure(judgement, finished)
             elif job and attempt.element in job.notices and is_settled(job, attempt.element):
-                deaths.append((verdict, attempt, job.notices[attempt.element]))
+                deaths.append((judgement, attempt, job.notices[attempt.element]))
             elif job is None or (parted and not finished):
                 deaths.append(
-                    (verdict, attempt, Notice(0, Ending(ErrorType.LOST, "its record is damaged"), ""))
+                    (judgement, attempt, Notice(0, Ending(ErrorType.LOST, "its record is damaged"), ""))
                 )
     together = Counter((attempt.job, attempt.element) for _, attempt, _ in deaths)
-    for verdict, attempt, notice in deaths:
-        yield _on_death(state, verdict, attempt, notice, together[attempt.job, attempt.element] > 1)
+    for judgement, attempt, notice in deaths:
+        yield _on_death(state, judgement, attempt, notice, together[attempt.job, attempt.element] > 1)
 
 
 def _is_own_kill(failure: Failure) -> bool:
@@ -70,59 +70,59 @@ def _is_own_kill(failure: Failure) -> bool:
     return failure.error_type in (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT) and not failure.reason
 
 
-def _on_failure(verdict: Verdict, finished: Finished) -> Verdict:
-    verdict.ended, verdict.alone = finished.time, finished.is_suspect
+def _on_failure(judgement: Judgement, finished: Finished) -> Judgement:
+    judgement.ended, judgement.alone = finished.time, finished.is_suspect
     if finished.failure and _is_own_kill(finished.failure):
-        ending, memory = Ending(finished.failure.error_type), _memory(verdict)
-        verdict.failure = None if finished.is_suspect else explain(ending, memory, _time_limit(verdict))
+        ending, memory = Ending(finished.failure.error_type), _memory(judgement)
+        judgement.failure = None if finished.is_suspect else explain(ending, memory, _time_limit(judgement))
     else:
-        verdict.failure = finished.failure
-    return verdict
+        judgement.failure = finished.failure
+    return judgement
 
 
 def _on_death(
-    state: RunState, verdict: Verdict, attempt: OpenAttempt, notice: Notice, has_company: bool
-) -> Verdict:
-    element, ending = verdict.element or ElementState(), notice.ending or Ending(ErrorType.LOST)
-    own, limit = attempt.finished and attempt.finished.failure, _time_limit(verdict)
-    verdict.ended = element.left.time if element.left else attempt.finished.time if attempt.finished else None
-    had = verdict.ended - attempt.started if verdict.ended else 0
+    state: RunState, judgement: Judgement, attempt: OpenAttempt, notice: Notice, has_company: bool
+) -> Judgement:
+    element, ending = judgement.element or ElementState(), notice.ending or Ending(ErrorType.LOST)
+    own, limit = attempt.finished and attempt.finished.failure, _time_limit(judgement)
+    judgement.ended = element.left.time if element.left else attempt.finished.time if attempt.finished else None
+    had = judgement.ended - attempt.started if judgement.ended else 0
     lacked_time = attempt.started > element.first_started and had < (limit or math.inf) - timing.LIMIT_GRACE
     is_not_to_blame = {ErrorType.TIMEOUT: lacked_time, ErrorType.OUT_OF_MEMORY: has_company or attempt.share}
     if own and ending.cause is not ErrorType.OUT_OF_MEMORY and not state.stopped:
-        verdict.failure = own
+        judgement.failure = own
     elif state.stopped and ending.cause in (None, ErrorType.LOST, ErrorType.CANCELLED):
-        verdict.failure = Failure(ErrorType.CANCELLED, state.stopped.reason)
+        judgement.failure = Failure(ErrorType.CANCELLED, state.stopped.reason)
     elif ending.cause and is_not_to_blame.get(ending.cause):
-        verdict.alone = not state.stopped
-        verdict.failure = Failure(ErrorType.CANCELLED, state.stopped.reason) if state.stopped else None
+        judgement.alone = not state.stopped
+        judgement.failure = Failure(ErrorType.CANCELLED, state.stopped.reason) if state.stopped else None
     else:
-        verdict.failure = explain(ending, _memory(verdict), limit, notice.node or element.node)
-    return verdict
+        judgement.failure = explain(ending, _memory(judgement), limit, notice.node or element.node)
+    return judgement
 
 
-def quick_failure(ticket: Ticket, verdict: Verdict) -> ledger.QuickFailure | None:
-    attempt, element = verdict.queue.started.get(verdict.position), verdict.element
+def quick_failure(spec: AttemptSpec, judgement: Judgement) -> ledger.QuickFailure | None:
+    attempt, element = judgement.queue.started.get(judgement.position), judgement.element
     if not (attempt and attempt.finished and attempt.finished.is_quick_failure and element):
         return None
-    return ledger.QuickFailure(attempt.key, attempt.call, element.node, attempt.started, ticket.tries)
+    return ledger.QuickFailure(attempt.key, attempt.call, element.node, attempt.started, spec.tries)
 
 
-def elsewhere(ticket: Ticket, node: str) -> Tries:
-    return replace(ticket.tries, serial=ticket.tries.serial + 1, avoid=(*ticket.tries.avoid, node))
+def elsewhere(spec: AttemptSpec, node: str) -> Tries:
+    return replace(spec.tries, serial=spec.tries.serial + 1, avoid=(*spec.tries.avoid, node))
 
 
 def next_attempt(
-    ticket: Ticket, verdict: Verdict, site: Site, evidence: NodeEvidence
+    spec: AttemptSpec, judgement: Judgement, site: Site, evidence: NodeEvidence
 ) -> tuple[Shard, Tries] | None:
     """None once the budget that the cause draws on is spent."""
-    shard, tries, placement = ticket.shard, ticket.tries, verdict.queue.placement
-    if verdict.failure is None:
+    shard, tries, placement = spec.shard, spec.tries, judgement.queue.placement
+    if judgement.failure is None:
         return shard, replace(tries, serial=tries.serial + 1)
-    cause, node = verdict.failure.error_type, verdict.element.node if verdict.element else ""
-    attempt = verdict.queue.started.get(verdict.position)
-    if attempt and attempt.finished and evidence.gets_free_try(ticket, verdict.queue, attempt.finished, node):
-        return shard, elsewhere(ticket, node)
+    cause, node = judgement.failure.error_type, judgement.element.node if judgement.element else ""
+    attempt = judgement.queue.started.get(judgement.position)
+    if attempt and attempt.finished and evidence.gets_free_try(spec, judgement.queue, attempt.finished, node):
+        return shard, elsewhere(spec, node)
     after = replace(tries, attempt=tries.attempt + 1, serial=tries.serial + 1)
     if cause is ErrorType.PREEMPTED and placement.preemptible and tries.preempted < shard.request.preemptible:
         return shard, replace(after, preempted=tries.preempted + 1)
@@ -133,31 +133,31 @@ def next_attempt(
         return None
     request = shard.request
     if cause is ErrorType.OUT_OF_MEMORY:
-        request = replace(request, memory=2 * _memory(verdict))
-    elif cause is ErrorType.TIMEOUT and (limit := _time_limit(verdict)):
+        request = replace(request, memory=2 * _memory(judgement))
+    elif cause is ErrorType.TIMEOUT and (limit := _time_limit(judgement)):
         request = replace(request, time=2 * limit)
     return replace(shard, request=request), replace(after, own=tries.own + 1)
 
 
-def failure_record(ticket: Ticket, verdict: Verdict) -> ledger.Failed:
-    assert verdict.failure
-    queue = verdict.queue
+def failure_record(spec: AttemptSpec, judgement: Judgement) -> ledger.Failed:
+    assert judgement.failure
+    queue = judgement.queue
     failed = ledger.Failed(
-        ticket.shard, verdict.failure, ticket.tries, images=ticket.images, placement=queue.placement
+        spec.shard, judgement.failure, spec.tries, images=spec.images, placement=queue.placement
     )
-    if attempt := queue.started.get(verdict.position):
-        failed.folder, failed.element, failed.finished = ticket.folder, attempt.element, attempt.finished
-        failed.allocation = verdict.granted
-        if attempt.finished or verdict.ended:
+    if attempt := queue.started.get(judgement.position):
+        failed.folder, failed.element, failed.finished = spec.folder, attempt.element, attempt.finished
+        failed.allocation = judgement.granted
+        if attempt.finished or judgement.ended:
             failed.duration = (
-                attempt.finished.duration if attempt.finished else (verdict.ended or 0) - attempt.started
+                attempt.finished.duration if attempt.finished else (judgement.ended or 0) - attempt.started
             )
     return failed
 
 
-def _memory(verdict: Verdict) -> int:
-    return (verdict.granted or verdict.queue.placement).memory
+def _memory(judgement: Judgement) -> int:
+    return (judgement.granted or judgement.queue.placement).memory
 
 
-def _time_limit(verdict: Verdict) -> int | None:
-    return verdict.queue.placement.time or (verdict.granted.time_limit if verdict.granted else None)
+def _time_limit(judgement: Judgement) -> int | None:
+    return judgement.queue.placement.time or (judgement.granted.time_limit if judgement.granted else None)

@@ -25,7 +25,7 @@ _WASTED_ELEMENTS = 8
 _ELEMENTS_AFTER_A_FAILED_ARRAY = 4
 
 
-class Limits(Struct, frozen=True):
+class JobLimits(Struct, frozen=True):
     """What bounds the number of a run's jobs."""
 
     array_size: int
@@ -37,7 +37,7 @@ class Limits(Struct, frozen=True):
     helper_enabled: bool = False
 
     @classmethod
-    def of(cls, context: Context) -> "Limits":
+    def of(cls, context: Context) -> "JobLimits":
         cluster, site = context.cluster, context.site
         if not context.on_slurm:
             return cls(cluster.max_array_size, context.info.max_parallel)
@@ -129,7 +129,7 @@ class ArraySize(NamedTuple):
 
 
 def array_size(
-    state: RunState, answer: Answer, limits: Limits, queue: QueueState, wanted: int, slots: int
+    state: RunState, answer: Answer, limits: JobLimits, queue: QueueState, wanted: int, slots: int
 ) -> ArraySize:
     """For `wanted` shards, of which an element holds `slots`. Quotas are left aside."""
     throttle, most = None, limits.array_size
@@ -147,7 +147,7 @@ def array_size(
     return ArraySize(min(math.ceil(wanted / slots), most), throttle, slots)
 
 
-def room(state: RunState, answer: Answer, limits: Limits, partition: str, *, as_helper: bool) -> int:
+def room(state: RunState, answer: Answer, limits: JobLimits, partition: str, *, as_helper: bool) -> int:
     """Leaves a place for this run's next helper job and, if the quota allows, for another run's first."""
     # A run with nothing in the queue takes even the last place, which its element gives back.
     least = 0 if answer.has_elements(state) else 1
@@ -163,19 +163,19 @@ def room(state: RunState, answer: Answer, limits: Limits, partition: str, *, as_
     return min(rooms)
 
 
-def fits_a_helper(state: RunState, answer: Answer, limits: Limits) -> bool:
+def fits_a_helper(state: RunState, answer: Answer, limits: JobLimits) -> bool:
     """Helper jobs alone must never fill a quota, or no run could get an element in."""
     needed = 1 if answer.has_elements(state) else 2
     return all(free >= needed for _, free in _free_places(state, answer, limits))
 
 
-def fits_a_reserve(state: RunState, answer: Answer, limits: Limits) -> bool:
+def fits_a_reserve(state: RunState, answer: Answer, limits: JobLimits) -> bool:
     """A second helper job is not worth a place that shards might soon want."""
     roomy = all(quota >= _ROOMY_QUOTA for quota in limits.of_partitions.values())
     return roomy and all(free >= max(2, quota / 2) for quota, free in _free_places(state, answer, limits))
 
 
-def _free_places(state: RunState, answer: Answer, limits: Limits) -> Iterator[tuple[int, int]]:
+def _free_places(state: RunState, answer: Answer, limits: JobLimits) -> Iterator[tuple[int, int]]:
     """Each quota, and how much of it is free."""
     used = answer.in_queue(state)
     if (quota := limits.of_user) is not None:

@@ -23,10 +23,10 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Image, Json, Shard
 from hpcwdl.site.lookup import override
 from hpcwdl.store.files import mark
-from hpcwdl.store.heartbeat import Listener
+from hpcwdl.store.heartbeat import ChangeWatch
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.transaction import Transaction
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 from hpcwdl.transfer.lists import Outcome, Transfer, TransferFolder, files_at, images_named
 
 _FORESEEN = "foreseen"
@@ -40,14 +40,14 @@ class _Need(Struct):
     waiters: list[str] = []
 
 
-class Transfers:
+class TransferTracker:
     """One engine's view of what the run has to fetch."""
 
     def __init__(self, context: Context, transaction: Transaction, images: RunImages) -> None:
         self._context, self._state, self._images = context, transaction.state, images
         self._folder, self._here = TransferFolder(context.run), context.host_fetchers
         self.jobs = FetchJobs(context, transaction)
-        self._listeners: dict[str, Listener] = {}
+        self._watches: dict[str, ChangeWatch] = {}
         self._epoch = -1
         self.is_unsure = False  # whether a fetcher on another host is alive
         self.reset(SeenFiles(context.run))
@@ -86,7 +86,7 @@ class Transfers:
         images = []
         for transfer in images_named(shard.images if self._context.info.containers else ()):
             if transfer not in self._needs:
-                if (image := self._images.find(transfer.names)) or self._context.rehearsal:
+                if (image := self._images.find(transfer.names)) or self._context.is_dry_run:
                     images.append(image or Image(transfer.names[0], ""))  # which is no earlier run's
                     continue
                 self.jobs.partitions[transfer] = partition
@@ -98,7 +98,7 @@ class Transfers:
 
     def lacks_files(self, shard: Shard, *, versions_only: bool = False) -> bool:
         """True if the shard has to wait."""
-        groups = () if self._context.rehearsal else shard.downloads
+        groups = () if self._context.is_dry_run else shard.downloads
         return bool(groups) and self._holds(shard, [self._files(group, versions_only) for group in groups])
 
     def forget(self, key: str) -> None:
@@ -107,7 +107,7 @@ class Transfers:
 
     def _files(self, group: Json, versions_only: bool) -> _Need:
         if (key := (versions_only, msgspec.json.encode(group))) not in self._needs:
-            transfers = files_at(unstow(self._context.run, group), versions_only=versions_only)
+            transfers = files_at(load_value(self._context.run, group), versions_only=versions_only)
             self._add_need(key, [each for each in transfers if each in self._listed or not self._has(each)])
         return self._needs[key]
 
@@ -186,12 +186,12 @@ class Transfers:
             beat = self._folder.read_beat(name)
         except FileNotFoundError:
             return True
-        listener = self._listeners.setdefault(name, Listener())
-        silence = listener.silence(beat.time if beat else None)
+        watch = self._watches.setdefault(name, ChangeWatch())
+        silence = watch.unchanged_for(beat.time if beat else None)
         if beat and beat.process.startswith(f"{liveness.process_table()}@"):
             silence = time.time() - beat.time  # on this host's own clock
         else:
-            self.is_unsure |= not listener.beats and silence < timing.LEASE_SILENCE
+            self.is_unsure |= not watch.changes and silence < timing.LEASE_SILENCE
         if silence < timing.LEASE_SILENCE and not (beat and liveness.has_exited(beat.process)):
             return False
         self._folder.remove_beat(name)
@@ -257,7 +257,7 @@ class Transfers:
 
     def dispatch(self, *, more_to_come: bool) -> None:
         """Put on a list all that is wanted and on none."""
-        if self._context.rehearsal:
+        if self._context.is_dry_run:
             return
         for transfer in files_at(list(self._seen.awaited)):
             if transfer.id not in self._wanted:

@@ -6,7 +6,7 @@ from hpcwdl import log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.poller import Answer
 from hpcwdl.node.own_memory import resident_memory
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import write_record
 from hpcwdl.store.manifest import WaitingQueue, WaitingWork
 from hpcwdl.store.state import QueueState, RunState
 from hpcwdl.store.tracked_jobs import Phase
@@ -40,9 +40,9 @@ class WaitingWorkFile:
         if is_leaving or not self._told:
             work.elements = max(1, sum(map(answer.live, state.arrays())))
             work.engine_memory = _ELEMENTS_OWN_MEMORY + 2 * resident_memory()
-        if work != self._told and not self._context.rehearsal:
+        if work != self._told and not self._context.is_dry_run:
             with log.tolerating("tell elements what is waiting", OSError):
-                publish_record(self._context.run.waiting_work, work)
+                write_record(self._context.run.waiting_work, work)
                 self._told = work
 
     def _describe(self, queue: QueueState, now: float) -> WaitingQueue:

@@ -65,7 +65,7 @@ class _Fetcher:
 
     def _beat_during(self, work: TransferPool) -> None:
         pause, beaten = timing.FETCHER_BEAT_IN_JOB if self._in_job else timing.FETCHER_BEAT, 0.0
-        while not (work.has_ended(timing.FETCHER_NAP) or self._signal):
+        while not (work.has_ended(timing.FETCHER_SLEEP) or self._signal):
             if not beaten or time.monotonic() - beaten >= pause:
                 if self._is_unneeded():
                     return

@@ -10,7 +10,7 @@ from hpcwdl.node.shares import Room
 from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.manifest import Manifest, WaitingQueue, WaitingWork
-from hpcwdl.store.queue import Claimer, QueueKind, Ticket
+from hpcwdl.store.queue import Claimer, QueueKind, AttemptSpec
 
 _NO_LIMIT = 365 * 86400  # what Slurm gives a job that has none
 
@@ -19,7 +19,7 @@ class Claim(NamedTuple):
     """An attempt that this element is to run."""
 
     position: int
-    ticket: Ticket
+    spec: AttemptSpec
     size: Room
     limit: int | None  # its seconds; None is all that the job has
     queue: int | None = None  # None is the element's own
@@ -94,13 +94,13 @@ class Claims:
         return own or next(self._of_others(room, now, read_work()), None)
 
     def note_duration(self, claim: Claim, seconds: float) -> None:
-        call = claim.ticket.shard.call
+        call = claim.spec.shard.call
         self._longest[call] = max(seconds, self._longest.get(call, 0))
 
     def has_own_left(self) -> bool:
         return self._own.upcoming() is not None
 
-    def _of_own(self, claimed: tuple[int, Ticket] | None) -> Claim | None:
+    def _of_own(self, claimed: tuple[int, AttemptSpec] | None) -> Claim | None:
         self.is_exhausted = claimed is None
         return claimed and Claim(*claimed, self._size, self._kind.placement.time)
 
@@ -110,9 +110,9 @@ class Claims:
             return True
         if not is_in_time(self._kind, limit, True, now, window):
             return False
-        ticket = self._own.upcoming()
-        self.is_exhausted = ticket is None
-        longest = self._longest.get(ticket.shard.call, math.inf) if ticket else math.inf
+        spec = self._own.upcoming()
+        self.is_exhausted = spec is None
+        longest = self._longest.get(spec.shard.call, math.inf) if spec else math.inf
         return longest <= min(timing.QUICK_SHARD, now.left / 10)
 
     def _of_others(self, room: Room, now: Timing, work: WaitingWork) -> Iterator[Claim]:

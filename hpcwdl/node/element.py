@@ -32,7 +32,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.manifest import Manifest, WaitingWork
 
 if TYPE_CHECKING:
-    from hpcwdl.node.pool import Pool, Work
+    from hpcwdl.node.pool import Pool, RunningShard
 
 
 class Element:
@@ -45,7 +45,7 @@ class Element:
         name = journal.element_name(self._job_id, self._index, restart)
         self._reporter = Reporter(run, job, manifest, name, self._is_stopped)
         self._claims, self._health = (
-            outages.outlast(Claims, run, manifest, self._node, self._is_queued),
+            outages.with_retries(Claims, run, manifest, self._node, self._is_queued),
             Health(),
         )
         self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
@@ -192,14 +192,14 @@ class Element:
         for arguments in zip(claims, limits, shares or (), strict=False):
             self._pool.start(*arguments)
 
-    def _record(self, work: "Work", result: journal.Finished) -> None:
+    def _record(self, work: "RunningShard", result: journal.Finished) -> None:
         if result.failure and self._is_stopped():
             return  # the scheduler knows the cause
         self._ended_at, result.queue = time.monotonic(), work.claim.queue
         self._reporter.add(result, "trouble" if result.failure else "results")
         self._clock.note_end()
         self._claims.note_duration(work.claim, self._ended_at - work.began)
-        self._health.note(result, work.claim.ticket.tries)
+        self._health.note(result, work.claim.spec.tries)
         self._is_troubled |= result.killed
 
     def _pause(self) -> float:
@@ -237,7 +237,7 @@ class Element:
         elif self._claims.is_exhausted and not is_troubled:
             self._trim()
         # An engine counts on an idle element, and the last one may have ended the run.
-        leaves_work = self._idle_since is not None and outages.outlast(self._claims.has_own_left)
+        leaves_work = self._idle_since is not None and outages.with_retries(self._claims.has_own_left)
         is_last = reporter.attend(b"-") and (os.path.exists(self._job.trimmed) or self._has_all_started())
         has_told_all = self._pool is not None and reporter.work.results_matter
         is_urgent = is_troubled or leaves_work or (is_last and not has_told_all)
@@ -269,8 +269,8 @@ def main(run_path: str, token: str, number: str) -> int:
     run = RunFolder(run_path)
     keep_name(run_path)
     job = run.job(int(number))
-    if outages.outlast(outages.exists, job.closed):
+    if outages.with_retries(outages.exists, job.closed):
         return 0
-    manifest = outages.outlast(read_record, job.manifest, Manifest)
+    manifest = outages.with_retries(read_record, job.manifest, Manifest)
     # The run may have been deleted since, and another submitted in its place.
     return Element(run, int(number), manifest).serve() if token in manifest.name else 0

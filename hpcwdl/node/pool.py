@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _DIED = Failure(ErrorType.LOST, "the process that ran it was killed; resubmit to run it again")
 
 
-class Work(NamedTuple):
+class RunningShard(NamedTuple):
     """A claim that is being carried out."""
 
     claim: Claim
@@ -44,8 +44,8 @@ class Pool:
             termination,
         )
         self._own: tuple[Worker, Launcher] | None = None
-        self._done: list[tuple[Work, Finished]] = []
-        self._busy: dict[Forked, Work] = {}
+        self._done: list[tuple[RunningShard, Finished]] = []
+        self._busy: dict[Forked, RunningShard] = {}
         self._idle: dict[ShardShare, Forked] = {}
         self.kills = MemoryKills()
         self.has_grown = False  # what shards have left in this process would count against another
@@ -64,9 +64,9 @@ class Pool:
         self.dismiss_idle()
         self.kills.look(())  # one in between is no shard's
         self._own = self._own or self._new_worker(self._allocation, self._termination)
-        worker, work = self._own[0], Work(claim, None, time.monotonic())
-        folder = self._run.shard(claim.ticket.folder)
-        self._done.append((work, worker.carry_out(claim.position, claim.ticket, folder, limit, meanwhile)))
+        worker, work = self._own[0], RunningShard(claim, None, time.monotonic())
+        folder = self._run.shard(claim.spec.folder)
+        self._done.append((work, worker.carry_out(claim.position, claim.spec, folder, limit, meanwhile)))
         self.has_grown |= worker.has_grown()
 
     def start(self, claim: Claim, limit: int | None, share: ShardShare) -> None:
@@ -74,12 +74,12 @@ class Pool:
 
         self._close_own()  # a forked process must not hold its pipes open
         if not (process := self._idle.pop(share, None)):
-            load_runner(self._run, claim.ticket.shard.kind)  # imported once for all
+            load_runner(self._run, claim.spec.shard.kind)  # imported once for all
             process = Forked(self._serving(share))
-        self._busy[process] = Work(claim, share, time.monotonic())
+        self._busy[process] = RunningShard(claim, share, time.monotonic())
         process.ask((claim, limit))
 
-    def wait(self, timeout: float) -> list[tuple[Work, Finished]]:
+    def wait(self, timeout: float) -> list[tuple[RunningShard, Finished]]:
         """The shards that have ended, after waiting that long for one."""
         if self._busy:
             self._collect(timeout)
@@ -88,10 +88,10 @@ class Pool:
         done, self._done = self._done, []
         if done:
             self.kills.look(
-                [work.claim.ticket.folder for work in (*self._busy.values(), *(w for w, _ in done))]
+                [work.claim.spec.folder for work in (*self._busy.values(), *(w for w, _ in done))]
             )
         for work, result in done:
-            self.kills.judge(work.claim.ticket.folder, result, work.share and work.share.memory)
+            self.kills.judge(work.claim.spec.folder, result, work.share and work.share.memory)
         return done
 
     def _collect(self, timeout: float) -> None:
@@ -152,7 +152,7 @@ class Pool:
         def answer(request: tuple[Claim, int | None]) -> tuple[Finished, bool]:
             claim, limit = request
             result = worker.carry_out(
-                claim.position, claim.ticket, self._run.shard(claim.ticket.folder), limit
+                claim.position, claim.spec, self._run.shard(claim.spec.folder), limit
             )
             return result, termination.requested or worker.has_grown()
 

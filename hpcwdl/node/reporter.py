@@ -16,7 +16,7 @@ from hpcwdl.store import journal
 from hpcwdl.store.appending import append_to
 from hpcwdl.store.files import mark, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.heartbeat import Listener
+from hpcwdl.store.heartbeat import ChangeWatch
 from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.manifest import Manifest, PendingHelper, WaitingWork, WakeOn
 
@@ -34,7 +34,7 @@ class Reporter:
         self._run, self._job, self._manifest, self._name = run, run.job(job), manifest, name
         self._number, self._is_stopped = job, is_stopped
         self._journal = with_room(lambda: journal.Journal(run, job, name), is_stopped)
-        self._lease, self._helper = LeaseWatch(run), Listener()
+        self._lease, self._helper = LeaseWatch(run), ChangeWatch()
         self._held: list[journal.AnyRecord] = []
         self._news: WakeOn | None = None  # the most urgent that no engine is known to have heard
         self._has_rung, self._rung_at, self._offset, self._shards = True, -math.inf, 0, 0
@@ -124,7 +124,7 @@ class Reporter:
         # The helper job's own start condition covers whatever fails here.
         with self.logging_errors("wake the helper job"), suppress(FileNotFoundError):
             helper = read_record(self._run.pending_helper, PendingHelper)
-            rest = helper.pause - self._helper.silence(helper.sleep)
+            rest = helper.pause - self._helper.unchanged_for(helper.sleep)
             cares = _URGENCY.index(news) >= _URGENCY.index(helper.wake_on)
             if cares and mark(self._run.job(helper.number).woken(helper.sleep)):
                 node_client("slurm").reschedule(helper.job, Start(delay=max(0, round(rest))))

@@ -24,7 +24,7 @@ from hpcwdl.privacy import guarding
 from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 
 
 def load_runner(run: RunFolder, kind: str) -> Runner:
@@ -52,15 +52,15 @@ class Worker:
     def carry_out(
         self,
         position: int,
-        ticket: Ticket,
+        spec: AttemptSpec,
         folder: ShardFolder,
         limit: int | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Finished:
         """`limit` is its seconds, where the job has more. `meanwhile` is called while a command runs."""
-        if ticket.shard.kind not in self._runners:
+        if spec.shard.kind not in self._runners:
             # A failure here is the node's, and must end the element rather than fail shard after shard.
-            self._runners[ticket.shard.kind] = load_runner(self._run, ticket.shard.kind)
+            self._runners[spec.shard.kind] = load_runner(self._run, spec.shard.kind)
         result, allocation = Finished(0, position), self._allocation
         self._deadline, self._is_overdue, self._meanwhile = math.inf, False, meanwhile
         self._looked = time.monotonic()
@@ -68,7 +68,7 @@ class Worker:
             self._deadline = time.monotonic() + limit + timing.LIMIT_GRACE
             allocation = replace(allocation, end_time=int(time.time()) + limit, time_limit=limit)
         try:
-            self._attempt(ticket, folder, allocation, result)
+            self._attempt(spec, folder, allocation, result)
         except ShardError as error:
             result.failure = self._minding_the_disk(Failure(error.error_type, str(error)), result, folder)
         except OSError as error:
@@ -133,25 +133,25 @@ class Worker:
         for runner in self._runners.values():
             runner.forget()
 
-    def _attempt(self, ticket: Ticket, folder: ShardFolder, allocation: Allocation, result: Finished) -> None:
-        shard = ticket.shard
+    def _attempt(self, spec: AttemptSpec, folder: ShardFolder, allocation: Allocation, result: Finished) -> None:
+        shard = spec.shard
         variables = {
             "HPCWDL_CPU": str(allocation.cpu),
             "HPCWDL_MEMORY": str(allocation.memory),
             "HPCWDL_GPU": str(len(allocation.gpu_ids)),
-            "HPCWDL_ATTEMPT": str(ticket.tries.attempt),
+            "HPCWDL_ATTEMPT": str(spec.tries.attempt),
         }
         if shard.index:
             variables["TASK_INDEX"] = str(shard.index[-1])
         os.mkdir(folder.work)
-        self._recorder.begin(ticket, result)
+        self._recorder.begin(spec, result)
         with self._launcher.shard(folder, variables) as tmpdir:
             attempt = Attempt(
                 shard,
                 folder,
-                ticket.tries.attempt,
+                spec.tries.attempt,
                 allocation,
-                ticket.images,
+                spec.images,
                 tmpdir,
                 lambda command: self.execute(command, result),
                 self._launcher.start_over,
@@ -163,4 +163,4 @@ class Worker:
             finally:
                 result.outputs = attempt.outputs
         result.output_paths = [path.removeprefix(f"{folder.path}/") for path in attempt.output_paths]
-        self._recorder.end(ticket, folder, result)
+        self._recorder.end(spec, folder, result)

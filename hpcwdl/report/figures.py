@@ -37,7 +37,7 @@ class Figures(Struct, AsDict, rename="camel"):
 def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Figures:
     by_call: dict[str, list[PastAttempt]] = {}
     for past in attempts:
-        by_call.setdefault(past.ticket.shard.call, []).append(past)
+        by_call.setdefault(past.spec.shard.call, []).append(past)
     return Figures(
         id=status.id,
         name=status.name,
@@ -52,7 +52,7 @@ def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Fig
 
 def _by_table(by_call: dict[str, list[PastAttempt]]) -> dict[str, list[PastAttempt]]:
     """By the name of a [tasks.NAME] table: the task's, unless that would also match another task's call."""
-    shards = {call: own[-1].ticket.shard for call, own in by_call.items() if own[-1].ticket.shard.is_task}
+    shards = {call: own[-1].spec.shard for call, own in by_call.items() if own[-1].spec.shard.is_task}
     matched: dict[str, set[str]] = {}
     for call, shard in shards.items():
         for name in (shard.name, call.rpartition(".")[2]):

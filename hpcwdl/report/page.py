@@ -185,9 +185,9 @@ def _log_end(path: str, hide: Hide) -> str:
 
 def _retried(attempts: Sequence[PastAttempt]) -> dict[str, list[PastAttempt]]:
     """The attempts that count, of each shard that has had several."""
-    keys = {past.ticket.shard.key for past in attempts if past.ticket.tries.attempt}
+    keys = {past.spec.shard.key for past in attempts if past.spec.tries.attempt}
     shards: dict[str, list[PastAttempt]] = {key: [] for key in sorted(keys, key=split_key)}
     for past in attempts:
-        if past.ticket.shard.key in shards and (past.verdict is None or (past.visit and past.failure)):
-            shards[past.ticket.shard.key].append(past)
+        if past.spec.shard.key in shards and (past.verdict is None or (past.reported and past.failure)):
+            shards[past.spec.shard.key].append(past)
     return shards

@@ -19,11 +19,11 @@ from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import RunSecrets, run_secrets
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
-from hpcwdl.store.files import Damaged, mark, publish, publish_record, read_bytes
+from hpcwdl.store.files import Damaged, mark, write_atomically, write_record, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.queue import Queue, Ticket, encode_batch
+from hpcwdl.store.queue import Queue, AttemptSpec, encode_batch
 from hpcwdl.store.reader import read_batch
 from hpcwdl.store.values import has_parts, reference, stored_path, stored_value
 from hpcwdl.transfer.urls import redact
@@ -33,9 +33,9 @@ def begin_sharing(run: RunFolder) -> None:
     """The site's settings are left out: they may hold secrets, and name programs and templates to run."""
     shared = run.as_shared()
     os.makedirs(shared.ledger)
-    publish_record(shared.settings, Site())
-    mark(shared.bell)
-    os.symlink(os.path.relpath(shared.bell, run.state), run.bell)
+    write_record(shared.settings, Site())
+    mark(shared.updates)
+    os.symlink(os.path.relpath(shared.updates, run.state), run.updates)
 
 
 def share_file(source: str, target: str, masked: bytes | None) -> None:
@@ -43,11 +43,11 @@ def share_file(source: str, target: str, masked: bytes | None) -> None:
     if masked is None:
         with suppress(OSError):  # BeeGFS and AFS make hard links only within one folder
             return os.link(source, target)
-    return publish(target, read_bytes(source) if masked is None else masked)
+    return write_atomically(target, read_bytes(source) if masked is None else masked)
 
 
 class SharedRecords:
-    """Brings the shared ledger, with the tickets and values that it names, up to the real one."""
+    """Brings the shared ledger, with the specs and values that it names, up to the real one."""
 
     def __init__(self, run: RunFolder, info: RunInfo) -> None:
         self._run, self._info, self._shared = run, info, run.as_shared()
@@ -89,11 +89,11 @@ class SharedRecords:
         share_file(f"{self._run.ledger}/{number}.json", self._place(number), masked)
 
     def _share_batch(self, event: ledger.Queued, entry: ledger.Entry) -> None:
-        tickets, positions = read_batch(self._run, event, entry), range(event.first, event.end)
-        shown = list(map(self._ticket, tickets))
+        specs, positions = read_batch(self._run, event, entry), range(event.first, event.end)
+        shown = list(map(self._spec, specs))
         source, target = (Queue(run, event.queue) for run in (self._run, self._shared))
         self._once(target.path, lambda: os.makedirs(target.path, exist_ok=True))
-        masked = None if shown == tickets else encode_batch(shown)
+        masked = None if shown == specs else encode_batch(shown)
         share_file(source.batch_path(positions), target.batch_path(positions), masked)
 
     def _event(self, event: ledger.AnyEvent) -> ledger.AnyEvent:
@@ -105,7 +105,7 @@ class SharedRecords:
                     shard = replace(shard, inputs=secrets.shown_inputs(event.shard))
                 return replace(event, shard=shard, failure=_failure(event.failure, secrets.of(event.shard)))
             case ledger.Reused() | ledger.Withdrawn() | ledger.Remade() if event.result:
-                return replace(event, result=replace(event.result, ticket=self._ticket(event.result.ticket)))
+                return replace(event, result=replace(event.result, spec=self._spec(event.result.spec)))
             case ledger.Judged() if event.failure:  # it names no shard, whose secrets the reason may quote
                 return replace(event, failure=replace(event.failure, reason=""))
             case ledger.Halted():
@@ -118,9 +118,9 @@ class SharedRecords:
                 )
         return event
 
-    def _ticket(self, ticket: Ticket) -> Ticket:
-        shard = self._shard(ticket.shard)
-        return ticket if shard is ticket.shard else replace(ticket, shard=shard)
+    def _spec(self, spec: AttemptSpec) -> AttemptSpec:
+        shard = self._shard(spec.shard)
+        return spec if shard is spec.shard else replace(spec, shard=shard)
 
     def _shard(self, shard: Shard) -> Shard:
         """Any variable of a TES task may be a password. Details are only for a runner."""

@@ -30,9 +30,9 @@ class Suggestion(Struct, AsDict, omit_defaults=True):
 
 def suggest(attempts: Sequence[PastAttempt]) -> Suggestion | None:
     """For one task: enough for its most demanding shard, and more than what proved too little."""
-    good = [(past.visit, past.visit.finished) for past in attempts if past.visit and past.succeeded]
+    good = [(past.reported, past.reported.finished) for past in attempts if past.reported and past.succeeded]
     peak = max((finished.peak_memory for _, finished in good if finished), default=0)
-    longest = max((finished.time - visit.started for visit, finished in good if finished), default=None)
+    longest = max((finished.time - reported.started for reported, finished in good if finished), default=None)
     memory = _ample_memory(peak * _MEMORY_MARGIN + _OWN_MEMORY) if peak else 0
     memory = _fitted(
         memory, attempts, ErrorType.OUT_OF_MEMORY, lambda past: past.placement.memory, _ample_memory
@@ -53,9 +53,9 @@ def _fitted(
 ) -> int:
     """Above any limit that a shard died of; else within the largest, which is known to fit the cluster."""
     starved = [past for past in attempts if (failure := past.failure) and failure.error_type is shortage]
-    made_good = {past.ticket.shard.key for past in attempts if past.succeeded} if starved else set()
+    made_good = {past.spec.shard.key for past in attempts if past.succeeded} if starved else set()
     # Where a retry got through, its need has been measured. Otherwise there is only doubling.
-    unmet = [2 * (limit(past) or 0) for past in starved if past.ticket.shard.key not in made_good]
+    unmet = [2 * (limit(past) or 0) for past in starved if past.spec.shard.key not in made_good]
     need = max([need, *(round_up(_MEMORY_MARGIN * (limit(past) or 0)) for past in starved)])
     largest = max(limit(past) or 0 for past in attempts)
     return max([min(need, largest or need), *unmet])

@@ -72,11 +72,11 @@ class Timeline:
     def lanes(self, attempts: Sequence[PastAttempt]) -> list[Lane]:
         by_call: dict[str, list[PastAttempt]] = {}
         for past in attempts:
-            by_call.setdefault(past.ticket.shard.call, []).append(past)
+            by_call.setdefault(past.spec.shard.call, []).append(past)
         most_rows = min(_BARS_IN_A_LANE, max(1, _BARS_IN_ALL // max(1, len(by_call))))
         lanes = []
         for call, own in by_call.items():
-            indexes = {past.ticket.shard.index for past in own}
+            indexes = {past.spec.shard.index for past in own}
             few = len(indexes) <= most_rows and len(own) <= 4 * _BARS_IN_A_LANE
             lanes.append(self._bars(call, own, sorted(indexes)) if few else self._outlines(call, own))
         return lanes
@@ -115,12 +115,12 @@ class Timeline:
         return round(min(max((time - self._start) * self._scale, 0), WIDTH), 1)
 
     def _left_queue(self, past: PastAttempt) -> float:
-        return past.visit.started if past.visit else past.judged or self._end
+        return past.reported.started if past.reported else past.judged or self._end
 
     def _bars(self, call: str, attempts: list[PastAttempt], indexes: list[tuple[int, ...]]) -> Lane:
         lane = Lane(call, rows=len(indexes))
         for past in attempts:
-            shard, attempt = past.ticket.shard, past.ticket.tries.attempt
+            shard, attempt = past.spec.shard, past.spec.tries.attempt
             name = with_label(shard.key, shard.label) + f", attempt {attempt}" * bool(attempt)
             spans = [("queued", "queued for", past.queued, self._left_queue(past))]
             if span := running_span(past, self._end):

@@ -76,7 +76,7 @@ class Trace:
         for past in attempts:
             row = self._row(past, now)
             failed = self._state.failed.get(row.key)
-            if failed and failed.tries.serial == past.ticket.tries.serial:
+            if failed and failed.tries.serial == past.spec.tries.serial:
                 _add_verdict(row, failed)
             rows.append(row)
         for row in rows:
@@ -99,25 +99,25 @@ class Trace:
         return sorted(rows, key=lambda row: (places.get(row.call, len(places)), split_key(row.key)[1]))
 
     def _row(self, past: PastAttempt, now: float) -> TraceRow:
-        ticket, shard, placement, finished = past.ticket, past.ticket.shard, past.placement, past.finished
+        spec, shard, placement, finished = past.spec, past.spec.shard, past.placement, past.finished
         row = TraceRow(
             key=shard.key,
             label=shard.label,
             call=shard.call,
             task=shard.name,
-            attempt=ticket.tries.attempt,
+            attempt=spec.tries.attempt,
             outcome=outcome_of(past),
             error_type=past.failure.error_type.value if past.failure else None,
             partition=placement.partition,
             account=placement.account,
-            image=" ".join(image.reference for image in ticket.images) or None,
+            image=" ".join(image.reference for image in spec.images) or None,
             image_digest=self._image_digest(past),
             cpu_requested=shard.request.cpu or placement.cpu,
             memory_requested=shard.request.memory or placement.memory,
             time_requested=shard.request.time or time_limit(past),
             queued=None if past.reused else round(past.queued, 3),
         )
-        if past.visit and (span := running_span(past, now)):
+        if past.reported and (span := running_span(past, now)):
             granted = past.granted
             row.cpu_granted, row.memory_granted, row.gpus_granted = (
                 granted.cpu,
@@ -128,11 +128,11 @@ class Trace:
             row.started, row.seconds = round(span[0], 3), round(span[1] - span[0], 3)
             row.ended = None if row.outcome == "running" else round(span[1], 3)
             row.core_hours = (
-                0 if past.reused else round((past.visit.held or granted.cpu * row.seconds) / 3600, 6)
+                0 if past.reused else round((past.reported.held or granted.cpu * row.seconds) / 3600, 6)
             )
-            row.folder = self._run.shard(ticket.folder).path
-            if past.visit.element and self._info.executor == "slurm":
-                row.job = "{}_{}".format(*split_element_name(past.visit.element))
+            row.folder = self._run.shard(spec.folder).path
+            if past.reported.element and self._info.executor == "slurm":
+                row.job = "{}_{}".format(*split_element_name(past.reported.element))
         if finished and finished.duration >= 0:
             row.exit_code, row.cpu_seconds = finished.return_code, finished.cpu_seconds
             row.peak_memory = finished.peak_memory or None
@@ -142,7 +142,7 @@ class Trace:
         return row
 
     def _image_digest(self, past: PastAttempt) -> str | None:
-        images, fingerprint = past.ticket.images, past.finished and past.finished.fingerprint
+        images, fingerprint = past.spec.images, past.finished and past.finished.fingerprint
         marks = str(fingerprint.files.get(IMAGE, "")).split() if fingerprint else []
         if not images or len(marks) != len(images):
             return None
@@ -158,7 +158,7 @@ def outcome_of(past: PastAttempt) -> AttemptOutcome:
         return "reused" if past.reused else "succeeded"
     if failure := past.failure:
         return "cancelled" if failure.error_type is ErrorType.CANCELLED else "failed"
-    return "interrupted" if past.verdict else "running" if past.visit else "queued"
+    return "interrupted" if past.verdict else "running" if past.reported else "queued"
 
 
 def _add_verdict(row: TraceRow, failed: Failed) -> TraceRow:

@@ -55,19 +55,19 @@ def spread(values: Iterable[float | None]) -> Spread | None:
 
 def running_span(past: PastAttempt, now: float) -> tuple[float, float] | None:
     """When it started and ended. An element that was killed outright never said when."""
-    if past.visit is None:
+    if past.reported is None:
         return None
-    return past.visit.started, max(past.visit.started, past.visit.ended or past.judged or now)
+    return past.reported.started, max(past.reported.started, past.reported.ended or past.judged or now)
 
 
 def time_limit(past: PastAttempt) -> int | None:
     """As requested, or else what the partition's own limit left it."""
-    allocation = past.visit.allocation if past.visit else None
+    allocation = past.reported.allocation if past.reported else None
     return past.placement.time or (allocation.time_limit if allocation else None)
 
 
 def cores_used(attempts: Iterable[PastAttempt], least_seconds: float) -> list[float]:
-    results = (past.visit.finished for past in attempts if past.visit and past.succeeded)
+    results = (past.reported.finished for past in attempts if past.reported and past.succeeded)
     return [done.cpu_seconds / done.duration for done in results if done and done.duration > least_seconds]
 
 
@@ -75,11 +75,11 @@ def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) 
     held = used = 0.0
     seconds, peaks, waits = [], [], []
     for past in attempts:
-        if past.visit and (span := running_span(past, now)):
+        if past.reported and (span := running_span(past, now)):
             if not past.reused:
-                held += past.visit.held or past.granted.cpu * (span[1] - span[0])
+                held += past.reported.held or past.granted.cpu * (span[1] - span[0])
                 waits.append(max(0, span[0] - past.queued))
-            if finished := past.visit.finished:
+            if finished := past.reported.finished:
                 used += 0 if past.reused else finished.cpu_seconds
                 if past.succeeded:
                     seconds.append(span[1] - span[0])
@@ -87,7 +87,7 @@ def call_usage(status: CallStatus, attempts: Sequence[PastAttempt], now: float) 
     causes = Counter(failure.error_type.value for past in attempts if (failure := past.failure))
     return CallUsage(
         call=status.name,
-        task=attempts[0].ticket.shard.name if attempts else None,
+        task=attempts[0].spec.shard.name if attempts else None,
         shards=status.total,
         succeeded=status.succeeded,
         failed=status.failed,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hpcwdl.errors import BadInput
 from hpcwdl.report.safe_text import FORMULA_STARTS
-from hpcwdl.store.files import publish
+from hpcwdl.store.files import write_atomically
 
 NAME = "manifest.tsv"
 _HEADER = b"label\toutput\tpath\tsize\tchecksum"
@@ -80,7 +80,7 @@ class ManifestFile:
         for line in lines:
             self._lines.setdefault(line.label, {})[line.path] = line
         kept = (line for own in self._lines.values() for line in own.values())
-        publish(self.path, b"".join([_HEADER, b"\n", *map(_encode, kept)]))
+        write_atomically(self.path, b"".join([_HEADER, b"\n", *map(_encode, kept)]))
 
     def _catch_up(self) -> None:
         content = self._unread()

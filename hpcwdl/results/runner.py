@@ -11,7 +11,7 @@ from hpcwdl.results.finding import OutputFinder
 from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import read_info
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 
 
 class Runner:
@@ -22,7 +22,7 @@ class Runner:
 
     def run(self, attempt: Attempt) -> None:
         try:
-            outages.outlast(self._publish, attempt)
+            outages.with_retries(self._publish, attempt)
         except InTheWay as error:
             command = ["hpcwdl", "outputs", self._run.path, "--partial", "--to", str(self._info.publish)]
             advice = f"replace it with `{shlex.join(command)} --by-label --overwrite`"
@@ -47,7 +47,7 @@ class Runner:
         author = plain_name(f"{self._info.token}.{shard.key}")
         finder = OutputFinder(self._run, just_made=True)
         delivery = Delivery(finder, root, link=False, overwrite=self._info.overwrite, author=author)
-        for label, outputs in unstow(self._run, shard.inputs["outputs"]).items():
+        for label, outputs in load_value(self._run, shard.inputs["outputs"]).items():
             delivery.deliver(label, outputs)
         attempt.outputs = {"files": delivery.files, "size": delivery.size}
 

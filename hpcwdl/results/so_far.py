@@ -17,7 +17,7 @@ from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.seen import SIZE_WANTED, SeenFiles
 from hpcwdl.store.state import RunState
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 
 _TAKE = 1000
 _CHANGED = "the workflow depends on a secret, or has read a file that has changed since"
@@ -40,7 +40,7 @@ class _FilesAsSeen(SeenFiles):
 
     def text(self, path: str) -> str:
         if (known := self._known.get(path)) and known.text is not None:
-            return str(unstow(self._run, known.text))
+            return str(load_value(self._run, known.text))
         path = relocated(path, self._run, self._info)
         text = super().text(path)
         # Such a run has recorded neither what it read nor any label to compare with.
@@ -69,15 +69,15 @@ def outputs_so_far(folder: RunFolder, info: RunInfo, state: RunState, final: dic
 
 def _from_workflow(run: RunFolder, info: RunInfo, state: RunState, results: dict[str, Result]) -> SoFar:
     plan = front_end("wdl").open_plan(run, Site(), None, _FilesAsSeen(run, info, state.repairs.gone))
-    unused = {key: result for key, result in results.items() if result.ticket.shard.kind == "wdl"}
+    unused = {key: result for key, result in results.items() if result.spec.shard.kind == "wdl"}
     may_be_renamed = state.epoch and not run.is_shared  # only the owner has what a resubmission read
     while shards := plan.take(_TAKE):
         for shard in shards:
             if result := unused.pop(shard.key, None):
-                label = result.ticket.shard.label
+                label = result.spec.shard.label
                 if label != shard.label and (label or info.format > 1) and not may_be_renamed:
                     raise _unsortable(info, _CHANGED)
-                origin = result.origin or info.execution(result.ticket.folder)
+                origin = result.origin or info.execution(result.spec.folder)
                 plan.succeeded(shard.key, result.finished.outputs, origin)
     if plan.outputs() is None and (state.outcome == "succeeded" or (unused and plan.faults())):
         raise _unsortable(info, next(iter(plan.faults()), _CHANGED))
@@ -102,7 +102,7 @@ def _from_deliveries(
     """Without a plan: the documents of TES and Tibanna runs are private, and Tibanna's plan asks S3."""
     name, by_label, places = f"{info.name}.outputs", {}, {}
     for result in results.values():
-        shard = result.ticket.shard
+        shard = result.spec.shard
         if shard.kind == "tes" and shard.call in (info.name, f"{info.name}.deliver-outputs"):
             places[shard.index] = result.finished.outputs.get("outputs", [])
             if shard.label:

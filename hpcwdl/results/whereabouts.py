@@ -18,10 +18,10 @@ _FOLDER_OF_FILES = re.compile(r"/(?=(?:calls|reused|written|downloads)/)")
 def ended_attempts(run: RunFolder, *, brief: bool) -> Iterator[tuple[ShardFolder, Finished | None]]:
     """Reused ones too. One that was killed has reported nothing."""
     history = History(run, brief=brief)
-    yield from ((run.shard(result.ticket.folder), result.finished) for result in history.reused)
+    yield from ((run.shard(result.spec.folder), result.finished) for result in history.reused)
     for past in history.attempts():
-        if past.visit and (past.verdict or past.visit.ended):
-            yield run.shard(past.ticket.folder), past.visit.finished
+        if past.reported and (past.verdict or past.reported.ended):
+            yield run.shard(past.spec.folder), past.reported.finished
 
 
 def output_paths(folder: ShardFolder, finished: Finished | None) -> list[str]:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from hpcwdl.errors import ErrorType
 from hpcwdl.scheduler.endings import read_ending, state_ending
 from hpcwdl.scheduler.environment import scrub
-from hpcwdl.scheduler.local_job import CANCELLED, Ended, LocalJob, Started, Submitted, job_ids
+from hpcwdl.scheduler.local_job import CANCELLED, ElementEnded, LocalJob, ElementStarted, LocalJobHeader, job_ids
 from hpcwdl.scheduler.machine import ProcessId, Share, stop, whole_machine
 from hpcwdl.scheduler.protocol import (
     Cluster,
@@ -87,7 +87,7 @@ class LocalScheduler:
             raise Refused(f"this machine has {have} of the {job.placement.gpus} GPUs asked for")
         if job.start.after_any:
             raise Refused("the local executor has no dependencies between jobs")
-        header = Submitted(job.name, job.elements or 1, job.log_folder, self._process)
+        header = LocalJobHeader(job.name, job.elements or 1, job.log_folder, self._process)
         with self._lock:
             record = LocalJob.create(self._folder, header)
             self._own[record.job.id] = record
@@ -204,10 +204,10 @@ class LocalScheduler:
                     start_new_session=True,
                 )
         except OSError as error:
-            record.add(Ended(index, Ending(ErrorType.LOST, f"could not start: {error}")))
+            record.add(ElementEnded(index, Ending(ErrorType.LOST, f"could not start: {error}")))
             self._news = True
             return
-        element = Started(index, ProcessId.of(process.pid), share, end_time)
+        element = ElementStarted(index, ProcessId.of(process.pid), share, end_time)
         record.add(element)
         _after(0, lambda: self._follow(record, element, process))
 
@@ -218,7 +218,7 @@ class LocalScheduler:
         env = self._env | {f"HPCWDL_LOCAL_{name}": str(value) for name, value in facts.items()}
         return env | {"CUDA_VISIBLE_DEVICES": gpus} if self._machine.gpu_ids else env
 
-    def _follow(self, record: LocalJob, element: Started, process: "subprocess.Popen[bytes]") -> None:
+    def _follow(self, record: LocalJob, element: ElementStarted, process: "subprocess.Popen[bytes]") -> None:
         if record.is_cancelled():
             _stop_elements(record, [element])
         overdue = threading.Event()
@@ -236,12 +236,12 @@ class LocalScheduler:
         state = "TIMEOUT" if overdue.is_set() else "FAILED" if status else "COMPLETED"
         ending = CANCELLED if record.is_cancelled() else state_ending(state, status, max(0, -status))
         with self._lock:
-            record.add(Ended(element.index, ending))
+            record.add(ElementEnded(element.index, ending))
             self._news = True
             self._dispatch()
 
 
-def _stop_elements(record: LocalJob, elements: Sequence[Started], cause: str = "") -> None:
+def _stop_elements(record: LocalJob, elements: Sequence[ElementStarted], cause: str = "") -> None:
     for element in elements:
         record.note_stop(element.index, cause)
     stop(element.process for element in elements)

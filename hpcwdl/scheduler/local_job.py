@@ -16,7 +16,7 @@ from hpcwdl.store.files import mark, read_bytes
 CANCELLED = Ending(ErrorType.CANCELLED, "CANCELLED")
 
 
-class Submitted(Struct, frozen=True, tag="Submitted"):
+class LocalJobHeader(Struct, frozen=True, tag="Submitted"):
     """The first record in a local job's file: what the job is, and which process submitted it."""
 
     name: str
@@ -25,7 +25,7 @@ class Submitted(Struct, frozen=True, tag="Submitted"):
     driver: ProcessId
 
 
-class Started(Struct, frozen=True, tag="Started"):
+class ElementStarted(Struct, frozen=True, tag="Started"):
     """The record that an element has started, with its process and its resources."""
 
     index: int
@@ -34,31 +34,31 @@ class Started(Struct, frozen=True, tag="Started"):
     end_time: int | None
 
 
-class Ended(Struct, frozen=True, tag="Ended"):
+class ElementEnded(Struct, frozen=True, tag="Ended"):
     """The record that an element has ended, and how."""
 
     index: int
     ending: Ending
 
 
-_decode = msgspec.json.Decoder(Submitted | Started | Ended).decode
+_decode = msgspec.json.Decoder(LocalJobHeader | ElementStarted | ElementEnded).decode
 
 
 class LocalJob:
     """One local job's file, and the state of its elements as that file's records give it."""
 
-    def __init__(self, path: str, header: Submitted) -> None:
+    def __init__(self, path: str, header: LocalJobHeader) -> None:
         self.path = path
         self.header = header
         self.job = JobRef(os.path.basename(path), header.name)
-        self.running: dict[int, Started] = {}
+        self.running: dict[int, ElementStarted] = {}
         self.ended: dict[int, Ending] = {}
         self.next_index = 0
         self.driven = True  # whether its driver is at work
         self.changed = time.time()
 
     @classmethod
-    def create(cls, folder: str, header: Submitted) -> "LocalJob":
+    def create(cls, folder: str, header: LocalJobHeader) -> "LocalJob":
         os.makedirs(folder, exist_ok=True)
         job_id = max(map(int, job_ids(folder)), default=0) + 1
         while not mark(path := os.path.join(folder, str(job_id))):
@@ -72,7 +72,7 @@ class LocalJob:
         record = None
         with log.tolerating(f"read all of {path}", OSError, msgspec.DecodeError):
             for event in map(_decode, read_bytes(path).splitlines()):
-                if isinstance(event, Submitted):
+                if isinstance(event, LocalJobHeader):
                     record = cls(path, event)
                     record.changed = os.path.getmtime(path)
                 elif record:
@@ -83,7 +83,7 @@ class LocalJob:
             record.running = {index: each for index, each in record.running.items() if each.process.find()}
         return record
 
-    def add(self, event: Started | Ended) -> None:
+    def add(self, event: ElementStarted | ElementEnded) -> None:
         self._apply(event)
         self.changed = time.time()
         with log.tolerating("record a local job", OSError):  # the driver still knows
@@ -125,9 +125,9 @@ class LocalJob:
         elif rest and self.driven:
             yield JobState(self.job, "pending", count=rest, waiting_for="other shards must end first")
 
-    def _apply(self, event: Started | Ended) -> None:
+    def _apply(self, event: ElementStarted | ElementEnded) -> None:
         self.next_index = max(self.next_index, event.index + 1)
-        if isinstance(event, Started):
+        if isinstance(event, ElementStarted):
             self.running[event.index] = event
         else:
             self.running.pop(event.index, None)

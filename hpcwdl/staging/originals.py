@@ -17,7 +17,7 @@ from hpcwdl import log
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
-from hpcwdl.store.outages import passing_over_absence
+from hpcwdl.store.outages import ignoring_absence
 
 _MOST_REFUSALS = 8  # in a row, after which the filesystem is taken to grant none
 MOST_MEMBERS = 20_000
@@ -98,7 +98,7 @@ class Originals:
         """Raises ShardError if any has changed."""
         self.is_write_waiting()
         try:
-            outages.outlast(self._check)
+            outages.with_retries(self._check)
         finally:
             while self._leases:
                 with suppress(OSError):  # nothing was written through it
@@ -200,7 +200,7 @@ class Survey:
         for count, entry in enumerate(entries):  # which grows meanwhile
             if count == most:
                 break
-            with passing_over_absence():
+            with ignoring_absence():
                 if entry.is_file() or entry.is_dir():
                     self.states[entry.path] = state_of(entry.stat())
                     if entry.is_symlink():
@@ -225,7 +225,7 @@ class Survey:
         return nlargest(MOST_LEASES, files, key=lambda path: self.states[path][1])
 
     def _list(self, folder: str) -> list[os.DirEntry[str]]:
-        with passing_over_absence(), os.scandir(folder) as listing:
+        with ignoring_absence(), os.scandir(folder) as listing:
             entries = list(listing)
             self.names[folder] = {entry.name for entry in entries}
             return entries

@@ -8,9 +8,9 @@ from contextlib import suppress
 from hpcwdl.attempt import Attempt
 from hpcwdl.containers.scratch import remove
 from hpcwdl.staging.effects import Effect
-from hpcwdl.store.files import Damaged, publish_record, read_record
+from hpcwdl.store.files import Damaged, write_record, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder, plain_name
-from hpcwdl.store.outages import outlast
+from hpcwdl.store.outages import with_retries
 
 _MOST_TRIES = 5
 _KEPT = ("written", "downloads")  # which the command did not fill
@@ -74,7 +74,7 @@ class LearntEffects:
         if self._tries > 1 and not self._is_trial:
             with suppress(OSError):  # they can find out for themselves
                 os.makedirs(os.path.dirname(self._file), exist_ok=True)
-                publish_record(self._file, self._read() | self._load())
+                write_record(self._file, self._read() | self._load())
 
     def _load(self) -> dict[str, int]:
         if self._known is None:
@@ -93,7 +93,7 @@ class LogSearch:
 
     def __init__(self, folder: ShardFolder) -> None:
         self._text = "\n".join(
-            [outlast(_ends, folder.stderr, _HEAD_AND_TAIL), outlast(_ends, folder.stdout, _STDOUT_TAIL)]
+            [with_retries(_ends, folder.stderr, _HEAD_AND_TAIL), with_retries(_ends, folder.stdout, _STDOUT_TAIL)]
         )
 
     def lines(self, sign: re.Pattern[str]) -> list[str]:

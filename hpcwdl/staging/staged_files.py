@@ -130,7 +130,7 @@ class StagedFiles:
         else:
             ways = ["hard link" if effect & Effect.SCRIPTED and self._on_host else usual, "link"]
         for way in ways[:-1]:
-            with suppress(ShardError), outages.passing_over_absence():
+            with suppress(ShardError), outages.ignoring_absence():
                 return self._make(original, path, way)
         return self._make(original, path, ways[-1])
 
@@ -183,7 +183,7 @@ def safe_name(folder: str, link: str, originals: Iterable[str] = ("/",)) -> str:
 
 
 def small_text(path: str, most: int = 1 << 18) -> str | None:
-    with outages.passing_over_absence():
+    with outages.ignoring_absence():
         if outages.isfile(path) and os.path.getsize(path) <= most:
             return os.fsdecode(read_bytes(path))
     return None

@@ -10,7 +10,7 @@ import msgspec
 from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.paths import ancestors, is_within
-from hpcwdl.store.outages import outlast_briefly
+from hpcwdl.store.outages import with_brief_retries
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ def unique_name() -> str:
 
 
 @contextmanager
-def publishing(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
+def writing_atomically(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A stream whose content appears at `path` when the block ends well."""
     draft = os.path.join(os.path.dirname(path), f".draft-{unique_name()}")
     try:
@@ -42,13 +42,13 @@ def publishing(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
         raise
 
 
-def publish(path: str, content: bytes, mode: int = 0o666) -> None:
-    with publishing(path, mode) as stream:
+def write_atomically(path: str, content: bytes, mode: int = 0o666) -> None:
+    with writing_atomically(path, mode) as stream:
         stream.write(content)
 
 
 def read_bytes(path: str, offset: int = 0) -> bytes:
-    return outlast_briefly(_read_bytes, path, offset)
+    return with_brief_retries(_read_bytes, path, offset)
 
 
 def _read_bytes(path: str, offset: int) -> bytes:
@@ -58,8 +58,8 @@ def _read_bytes(path: str, offset: int) -> bytes:
         return stream.read()
 
 
-def publish_record(path: str, record: object, mode: int = 0o666) -> None:
-    publish(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n", mode)
+def write_record(path: str, record: object, mode: int = 0o666) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n", mode)
 
 
 def read_record(path: str, kind: type[T]) -> T:

@@ -92,7 +92,7 @@ class RunFolder:
         self.values = f"{self.state}/values"
         self.local = f"{self.state}/local"
         self.lease = f"{self.state}/lease"
-        self.bell = f"{self.state}/bell"
+        self.updates = f"{self.state}/bell"
         self.pending_helper = f"{self.state}/sleeper.json"
         self.waiting_work = f"{self.state}/waiting.json"
         self.turn_taken = f"{self.state}/turn-taken"  # by the one element that is about to take the lease

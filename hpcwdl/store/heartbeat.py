@@ -30,15 +30,15 @@ class Heartbeat:
                 os.utime(self._path)
 
 
-class Listener:
+class ChangeWatch:
     """Times the silence since a lock last looked different."""
 
     def __init__(self) -> None:
-        self.beats = -1  # changes seen since the first look
+        self.changes = -1  # changes seen since the first look
         self._last: object = None
         self._since = 0.0
 
-    def silence(self, looks_like: object) -> float:
-        if self.beats < 0 or looks_like != self._last:
-            self.beats, self._last, self._since = self.beats + 1, looks_like, time.monotonic()
+    def unchanged_for(self, looks_like: object) -> float:
+        if self.changes < 0 or looks_like != self._last:
+            self.changes, self._last, self._since = self.changes + 1, looks_like, time.monotonic()
         return time.monotonic() - self._since

@@ -17,11 +17,11 @@ from hpcwdl.store.files import Damaged, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import HostClocks
 from hpcwdl.store.info import read_info
-from hpcwdl.store.queue import Queue, Ticket
+from hpcwdl.store.queue import Queue, AttemptSpec
 from hpcwdl.store.reader import read_batch
 
 
-class Visit(Struct, gc=False):
+class Reported(Struct, gc=False):
     """What an element reported of an attempt."""
 
     job: int
@@ -36,10 +36,10 @@ class Visit(Struct, gc=False):
 class PastAttempt(Struct, gc=False):
     """An attempt that was queued, with all that became of it."""
 
-    ticket: Ticket
+    spec: AttemptSpec
     placement: Placement
     queued: float
-    visit: Visit | None  # None if it has not started
+    reported: Reported | None  # None if it has not started
     verdict: ledger.Judged | None  # set if it does not count
     judged: float | None
     reused: bool = False  # it ran in another run
@@ -48,22 +48,22 @@ class PastAttempt(Struct, gc=False):
     @property
     def granted(self) -> Allocation:
         """The resources that were its own; until its element has told, those that were asked for."""
-        if self.visit and self.visit.allocation:
-            return self.visit.allocation
+        if self.reported and self.reported.allocation:
+            return self.reported.allocation
         asked = self.placement
         return Allocation(asked.cpu, asked.memory, "request", tuple(map(str, range(asked.gpus))))
 
     @property
     def result(self) -> ledger.Result | None:
-        if not (self.succeeded and self.visit and self.visit.finished):
+        if not (self.succeeded and self.reported and self.reported.finished):
             return None
         return ledger.Result(
-            self.ticket, self.visit.finished, self.placement, self.visit.allocation, self.visit.started
+            self.spec, self.reported.finished, self.placement, self.reported.allocation, self.reported.started
         )
 
     @property
     def finished(self) -> journal.Finished | None:
-        return self.visit.finished if self.visit else None
+        return self.reported.finished if self.reported else None
 
     @property
     def succeeded(self) -> bool:
@@ -99,17 +99,17 @@ class History:
         self._placements: dict[int, Placement] = {}
         self._decisions: list[tuple[ledger.AnyEvent, ledger.Entry]] = []  # on which attempt of a shard counts
         self._verdicts: dict[tuple[int, int], tuple[ledger.Judged, float]] = {}
-        self._visits: dict[tuple[int, int], Visit] = {}
+        self._reports: dict[tuple[int, int], Reported] = {}
         self._helpers_began: dict[int, tuple[float, int]] = {}  # when, and with how many CPUs
-        self._killed: dict[tuple[int, str], tuple[int, list[Visit]]] = {}  # elements, with their CPUs
+        self._killed: dict[tuple[int, str], tuple[int, list[Reported]]] = {}  # elements, with their CPUs
         self._held_for_no_shard = 0.0  # CPU seconds
         with self._stopping_at_damage():
             for entry in ledger.read_entries(run):
                 self._read_entry(entry)
-        held = [visit for visit in self._visits.values() if visit.held]
-        growth = 1 + self._held_for_no_shard / (sum(visit.held or 0 for visit in held) or 1)
-        for visit in held:
-            visit.held = (visit.held or 0) * growth
+        held = [reported for reported in self._reports.values() if reported.held]
+        growth = 1 + self._held_for_no_shard / (sum(reported.held or 0 for reported in held) or 1)
+        for reported in held:
+            reported.held = (reported.held or 0) * growth
 
     def _stopping_at_damage(self) -> AbstractContextManager[None]:
         return suppress(*[Damaged] * self._up_to_damage)
@@ -124,61 +124,61 @@ class History:
                     self._verdicts[event.queue, event.position] = (event, bare.time)
                 case ledger.Submitting(queue=int(queue)):
                     for element in journal.list_elements(self._run.job(event.job)):
-                        self._read_visits(queue, event.job, element)
+                        self._read_reports(queue, event.job, element)
                 case ledger.HelperStarted():
                     self._helpers_began[event.job] = bare.time, event.cpus
                 case ledger.HelperLeft():
                     began, cpus = self._helpers_began.pop(event.job, (0, 0))
                     self._held_for_no_shard += cpus * (bare.time - began)
-                case ledger.Noticed() if event.elapsed and (event.job, event.element) in self._killed:
-                    cpus, visits = self._killed.pop((event.job, event.element))
-                    for visit in visits:
-                        visit.ended = visit.ended or min(bare.time, visits[0].started + event.elapsed)
-                    self._held_for_no_shard += _share_out(cpus * event.elapsed, visits)
+                case ledger.EndSeen() if event.elapsed and (event.job, event.element) in self._killed:
+                    cpus, reports = self._killed.pop((event.job, event.element))
+                    for reported in reports:
+                        reported.ended = reported.ended or min(bare.time, reports[0].started + event.elapsed)
+                    self._held_for_no_shard += _share_out(cpus * event.elapsed, reports)
                 case ledger.Reused() if self._brief:
-                    ticket, finished = (
-                        _brief_ticket(event.result.ticket),
+                    spec, finished = (
+                        _brief_spec(event.result.spec),
                         _brief_result(event.result.finished),
                     )
-                    self.reused.append(replace(event.result, ticket=ticket, finished=finished))
+                    self.reused.append(replace(event.result, spec=spec, finished=finished))
                 case ledger.Reused():
                     self.reused.append(event.result)
                     self._decisions.append((event, bare))
                 case ledger.Queued() | ledger.Withdrawn() | ledger.Remade() | ledger.Failed():
                     self._decisions.append((event, bare))
 
-    def _read_visits(self, queue: int, job: int, element: str) -> None:
+    def _read_reports(self, queue: int, job: int, element: str) -> None:
         records = journal.read_records(self._run.job(job), element)[0]
         allocated = next((each for each in records if isinstance(each, journal.Allocated)), None)
         allocation = allocated.allocation if allocated else None
         shift = self.clocks.shift(allocation.node if allocation else "")
-        visits: dict[tuple[int, int], Visit] = {}
+        reports: dict[tuple[int, int], Reported] = {}
         has_left = False
         for record in records:
             record.time += shift
             match record:
                 case journal.Started():
                     place = queue if record.queue is None else record.queue, record.position
-                    visits[place] = Visit(job, element, record.time, record.share or allocation)
+                    reports[place] = Reported(job, element, record.time, record.share or allocation)
                 case journal.Finished():
-                    if visit := visits.get(
+                    if reported := reports.get(
                         (queue if record.queue is None else record.queue, record.position)
                     ):
-                        visit.finished = _brief_result(record) if self._brief else record
-                        visit.ended = record.time
+                        reported.finished = _brief_result(record) if self._brief else record
+                        reported.ended = record.time
                 case journal.Left():
                     has_left = True
-                    for visit in visits.values():
-                        visit.ended = visit.ended or record.time
-        self._visits |= visits
+                    for reported in reports.values():
+                        reported.ended = reported.ended or record.time
+        self._reports |= reports
         told = next((each.cpus for each in records[:1] if isinstance(each, journal.Began)), 0)
         cpus = allocation.cpu if allocation else told or self._placements[queue].cpu
         if not has_left:
-            self._killed[job, element] = cpus, list(visits.values())
+            self._killed[job, element] = cpus, list(reports.values())
         else:
             began = min(records[0].time, allocated.time - allocated.allocation.age if allocated else math.inf)
             held = cpus * (records[-1].time - began)
-            self._held_for_no_shard += _share_out(held, list(visits.values()))
+            self._held_for_no_shard += _share_out(held, list(reports.values()))
 
     def attempts(self) -> Iterator[PastAttempt]:
         """In the order they were queued, so a shard's last attempt comes last."""
@@ -190,11 +190,11 @@ class History:
         """The attempts in other runs whose results this one has."""
         for result in self.reused:
             if result.placement:
-                visit = Visit(
+                reported = Reported(
                     -1, "", result.started, result.allocation, result.finished, result.finished.time
                 )
                 yield PastAttempt(
-                    result.ticket, result.placement, result.started, visit, None, None, True, result.origin
+                    result.spec, result.placement, result.started, reported, None, None, True, result.origin
                 )
 
     def results(self) -> dict[str, ledger.Result]:
@@ -205,9 +205,9 @@ class History:
             for place, (key, result) in enumerate(self._words()):
                 latest[key] = result
                 if result:
-                    places.setdefault(result.ticket.folder, place)
-        standing = sorted(filter(None, latest.values()), key=lambda result: places[result.ticket.folder])
-        return {result.ticket.shard.key: result for result in standing}
+                    places.setdefault(result.spec.folder, place)
+        standing = sorted(filter(None, latest.values()), key=lambda result: places[result.spec.folder])
+        return {result.spec.shard.key: result for result in standing}
 
     def _words(self) -> Iterator[tuple[str, ledger.Result | None]]:
         """Each decision on a shard, with the result that it leaves standing."""
@@ -215,37 +215,37 @@ class History:
             match event:
                 case ledger.Queued():
                     yield from (
-                        (past.ticket.shard.key, past.result) for past in self._attempts_in(event, entry)
+                        (past.spec.shard.key, past.result) for past in self._attempts_in(event, entry)
                     )
                 case ledger.Reused(result=result) | ledger.Remade(result=ledger.Result() as result):
-                    yield result.ticket.shard.key, result
+                    yield result.spec.shard.key, result
                 case ledger.Withdrawn(key=key) | ledger.Failed(shard=Shard(key=key)):
                     yield key, None
 
     def _attempts_in(self, event: ledger.Queued, entry: ledger.Entry) -> Iterator[PastAttempt]:
         placement = self._placements[event.queue]
-        for position, ticket in enumerate(read_batch(self._run, event, entry), event.first):
+        for position, spec in enumerate(read_batch(self._run, event, entry), event.first):
             verdict, judged = self._verdicts.get((event.queue, position), (None, None))
-            visit = self._visits.get((event.queue, position))
-            kept = _brief_ticket(ticket) if self._brief else ticket
-            yield PastAttempt(kept, placement, entry.time, visit, verdict, judged)
+            reported = self._reports.get((event.queue, position))
+            kept = _brief_spec(spec) if self._brief else spec
+            yield PastAttempt(kept, placement, entry.time, reported, verdict, judged)
 
 
-def _share_out(held: float, visits: list[Visit]) -> float:
+def _share_out(held: float, reports: list[Reported]) -> float:
     """An element's CPU seconds go to its shards, as far as each filled it. Returns what none of them gets."""
     weights = [
-        (visit.allocation.cpu if visit.allocation else 1) * max((visit.ended or 0) - visit.started, 0.001)
-        for visit in visits
+        (reported.allocation.cpu if reported.allocation else 1) * max((reported.ended or 0) - reported.started, 0.001)
+        for reported in reports
     ]
     total = sum(weights)
-    for visit, weight in zip(visits, weights, strict=True):
-        visit.held = held * weight / total
-    return 0 if visits else held
+    for reported, weight in zip(reports, weights, strict=True):
+        reported.held = held * weight / total
+    return 0 if reports else held
 
 
 # Shared by all brief records, since even empty values add up.
 _BLANK_RESULT = journal.Finished(0, 0)
-_BLANK_TICKET = Ticket(Shard("", "", "", "wdl", ""), "", "")
+_BLANK_SPEC = AttemptSpec(Shard("", "", "", "wdl", ""), "", "")
 
 
 def _brief_result(result: journal.Finished) -> journal.Finished:
@@ -268,9 +268,9 @@ def _shared(request: Request, images: tuple[Image, ...]) -> tuple[Request, tuple
     return request, images
 
 
-def _brief_ticket(ticket: Ticket) -> Ticket:
-    shard, blank = ticket.shard, _BLANK_TICKET
-    request, images = _shared(shard.request, ticket.images)
+def _brief_spec(spec: AttemptSpec) -> AttemptSpec:
+    shard, blank = spec.shard, _BLANK_SPEC
+    request, images = _shared(shard.request, spec.images)
     names = replace(
         shard,
         call=intern(shard.call),
@@ -280,8 +280,8 @@ def _brief_ticket(ticket: Ticket) -> Ticket:
         images=(),
         **dict.fromkeys(("inputs", "hints", "details"), blank.shard.inputs),
     )
-    tries = blank.tries if ticket.tries == blank.tries else ticket.tries
-    return Ticket(names, "", ticket.folder, tries, images)
+    tries = blank.tries if spec.tries == blank.tries else spec.tries
+    return AttemptSpec(names, "", spec.folder, tries, images)
 
 
 def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
@@ -294,14 +294,14 @@ def newest_first(run: RunFolder, containing: str) -> Iterator[Listed]:
         for event in reversed(entry.events):
             if isinstance(event, ledger.Queued) and not _may_hold(run, event, needle):
                 continue
-            for ticket in reversed(_tickets(run, event, entry)):
-                if containing in ticket.shard.key or containing in ticket.shard.label:
+            for spec in reversed(_specs(run, event, entry)):
+                if containing in spec.shard.key or containing in spec.shard.label:
                     yield Listed(
-                        ticket.shard.key,
-                        ticket.shard.label,
-                        ticket.tries.attempt,
-                        ticket.folder,
-                        ticket.shard.is_task,
+                        spec.shard.key,
+                        spec.shard.label,
+                        spec.tries.attempt,
+                        spec.folder,
+                        spec.shard.is_task,
                     )
 
 
@@ -314,16 +314,16 @@ def _may_hold(run: RunFolder, event: ledger.Queued, needle: bytes) -> bool:
 
 def shards_in(run: RunFolder, keys: Container[str]) -> dict[str, Shard]:
     """Whole, as each was last queued or reused."""
-    tickets = (
-        ticket
+    specs = (
+        spec
         for entry in ledger.read_entries(run)
         for event in entry.events
-        for ticket in _tickets(run, event, entry)
+        for spec in _specs(run, event, entry)
     )
-    return {ticket.shard.key: ticket.shard for ticket in tickets if ticket.shard.key in keys}
+    return {spec.shard.key: spec.shard for spec in specs if spec.shard.key in keys}
 
 
-def _tickets(run: RunFolder, event: ledger.AnyEvent, entry: ledger.Entry) -> list[Ticket]:
+def _specs(run: RunFolder, event: ledger.AnyEvent, entry: ledger.Entry) -> list[AttemptSpec]:
     if isinstance(event, ledger.Queued):
         return read_batch(run, event, entry)
-    return [event.result.ticket] if isinstance(event, ledger.Reused) else []
+    return [event.result.spec] if isinstance(event, ledger.Reused) else []

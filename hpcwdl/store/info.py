@@ -11,7 +11,7 @@ import hpcwdl
 from hpcwdl.errors import BadInput
 from hpcwdl.links import keep_name
 from hpcwdl.store import outages
-from hpcwdl.store.files import Damaged, publish, read_bytes, read_record
+from hpcwdl.store.files import Damaged, write_atomically, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 
 FORMAT = 2
@@ -53,7 +53,7 @@ class RunInfo(Struct):
 
     def displacement(self, run: RunFolder) -> str | None:
         """Says so if `run` is not the folder that was submitted."""
-        with outages.passing_over_absence():
+        with outages.ignoring_absence():
             if os.path.samefile(self.folder, run.path):
                 return None
         return f"it was moved or copied from {self.folder}, where its jobs and paths belong"
@@ -85,7 +85,7 @@ def release_tag() -> str:
 
 def save_environment(run: RunFolder, environment: Mapping[str, str]) -> None:
     # The standard library's JSON, since a variable may hold bytes that are not UTF-8.
-    publish(run.environment, json.dumps(dict(environment)).encode(), mode=0o600)
+    write_atomically(run.environment, json.dumps(dict(environment)).encode(), mode=0o600)
 
 
 def read_environment(run: RunFolder) -> dict[str, str]:

@@ -23,26 +23,26 @@ _NODE_FAULTS = (ErrorType.CONTAINER, ErrorType.NODE_FAILURE, ErrorType.COMMAND_F
 _KILLS = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT, ErrorType.CANCELLED, ErrorType.LOST)
 
 
-class Record(Struct, omit_defaults=True):
+class JournalRecord(Struct, omit_defaults=True):
     """One line of a journal. Its tag is in stored runs, and stays when its class is renamed."""
 
     time: float
 
 
-class Began(Record, tag="Began"):
+class Began(JournalRecord, tag="Began"):
     """The element's first record."""
 
     cpus: int = 0  # as Slurm's variables have it
 
 
-class Allocated(Record, tag="Allocated"):
+class Allocated(JournalRecord, tag="Allocated"):
     """What the scheduler has granted it."""
 
     allocation: Allocation
 
 
-class Started(Record, tag="Started"):
-    """It has claimed the ticket at this position of a queue. Shards that it starts together have one time."""
+class Started(JournalRecord, tag="Started"):
+    """It has claimed the spec at this position of a queue. Shards that it starts together have one time."""
 
     position: int
     queue: int | None = None  # None is its array's own
@@ -63,7 +63,7 @@ class Fingerprint(Struct, omit_defaults=True):
         return digest(msgspec.json.encode((self.parts, self.files, self.resources), order="sorted"))
 
 
-class Finished(Record, tag="Finished"):
+class Finished(JournalRecord, tag="Finished"):
     """How an attempt went."""
 
     position: int
@@ -96,21 +96,21 @@ class Finished(Record, tag="Finished"):
         return by_itself and self.duration < timing.QUICK_FAILURE
 
 
-class Idle(Record, tag="Idle"):
+class Idle(JournalRecord, tag="Idle"):
     """It has nothing to run and lingers for more."""
 
 
-class Trimming(Record, tag="Trimming"):
+class Trimming(JournalRecord, tag="Trimming"):
     """It is about to cancel its array's pending elements, for which nothing is left."""
 
 
-class Left(Record, tag="Left"):
+class Left(JournalRecord, tag="Left"):
     """It runs no more shards."""
 
     troubled: bool = False  # by a signal; the scheduler has more to say
 
 
-class Exited(Record, tag="Exited"):
+class Exited(JournalRecord, tag="Exited"):
     """It has moved the run on after leaving, which took until now."""
 
 
@@ -153,7 +153,7 @@ def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[An
 
 def read_bell(run: RunFolder, offset: int) -> tuple[set[tuple[int, str]], int]:
     """The jobs and elements that rang since `offset`, and the offset after them."""
-    lines, offset = _read_lines(run.bell, offset)
+    lines, offset = _read_lines(run.updates, offset)
     rings = (line.decode(errors="replace").partition(" ") for line in set(lines))
     return {(int(job), element) for job, _, element in rings if job.isdecimal()}, offset
 
@@ -174,7 +174,7 @@ class Journal:
 
     def __init__(self, run: RunFolder, job: int, element: str) -> None:
         self._file = OwnFile(run.job(job).journal(element))
-        self._bell = run.bell
+        self._bell = run.updates
         self._ring = f"{job} {element}\n".encode()
 
     def write(self, *records: AnyRecord) -> None:

@@ -7,9 +7,9 @@ import os
 import time
 
 from hpcwdl import liveness, log, timing
-from hpcwdl.store.files import publish
+from hpcwdl.store.files import write_atomically
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.heartbeat import Heartbeat, Listener
+from hpcwdl.store.heartbeat import Heartbeat, ChangeWatch
 
 
 def _read(run: RunFolder) -> tuple[str, int]:
@@ -28,7 +28,7 @@ class Lease:
         self._run = run
         self._holder = liveness.own_name()
         self.lost = False
-        publish(run.lease, self._holder.encode())
+        write_atomically(run.lease, self._holder.encode())
         self._heartbeat = Heartbeat(run.lease, self._is_ours)
 
     def release(self) -> None:
@@ -47,17 +47,17 @@ class LeaseWatch:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._listener = Listener()
+        self._watch = ChangeWatch()
 
     def is_held(self) -> bool:
         holder, beat = _read(self._run)
-        silence = self._listener.silence((holder, beat))
+        silence = self._watch.unchanged_for((holder, beat))
         return bool(holder) and not liveness.has_exited(holder) and silence < timing.LEASE_SILENCE
 
     def is_surely_held(self) -> bool:
         """Waits for a sign of life."""
         while self.is_held():
-            if self._listener.beats:
+            if self._watch.changes:
                 return True
             time.sleep(timing.NAP_LONGEST / 4)
         return False

@@ -20,7 +20,7 @@ from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store.files import Damaged, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import QueueKind, Ticket, Tries
+from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries
 from hpcwdl.store.visibility import read_fresh
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -30,7 +30,7 @@ class Event(Struct, omit_defaults=True):
     """One decision. Its tag is in stored runs, and stays when its class is renamed."""
 
 
-class Settled(Event, tag="Settled"):
+class BoundToCluster(Event, tag="Settled"):
     """The run belongs to this cluster, and no other may move it on."""
 
     name: str
@@ -53,7 +53,7 @@ class QueueOpened(Event, tag="QueueOpened"):
 
 
 class Queued(Event, tag="Queued"):
-    """A batch of tickets takes these positions in a queue."""
+    """A batch of specs takes these positions in a queue."""
 
     queue: int
     first: int
@@ -108,7 +108,7 @@ class PartlyCancelled(JobEvent, tag="PartlyCancelled"):
     """An array's pending elements were cancelled, and it is not yet known by whom."""
 
 
-class Noticed(JobEvent, tag="Noticed"):
+class EndSeen(JobEvent, tag="Noticed"):
     """The scheduler no longer has an element that had not said goodbye, or, with no name, the whole array."""
 
     element: str = ""
@@ -165,7 +165,7 @@ class Suspected(Event, tag="Suspected"):
     node: str
 
 
-class Excused(Event, tag="Excused"):
+class AvoidanceLifted(Event, tag="Excused"):
     """Arrays avoid no node for now, since no other is to be had."""
 
 
@@ -195,7 +195,7 @@ class Failed(Event, tag="Failed"):
 class Result(Struct, omit_defaults=True):
     """A shard's success, with what was measured of it."""
 
-    ticket: Ticket
+    spec: AttemptSpec = field(name="ticket")
     finished: Finished
     placement: Placement | None = None
     allocation: Allocation | None = None
@@ -205,7 +205,7 @@ class Result(Struct, omit_defaults=True):
 
 
 def _no_result() -> Result:
-    return Result(Ticket(Shard("", "", "", "wdl", ""), "", ""), Finished(0, 0), reused=True)
+    return Result(AttemptSpec(Shard("", "", "", "wdl", ""), "", ""), Finished(0, 0), reused=True)
 
 
 class Reused(Event, tag="Reused"):
@@ -223,8 +223,8 @@ class Reused(Event, tag="Reused"):
 
     def __post_init__(self) -> None:
         if self.finished:
-            ticket = Ticket(Shard(self.key, self.call, "", "wdl", ""), self.digest, self.folder)
-            self.result = Result(ticket, self.finished, reused=True)
+            spec = AttemptSpec(Shard(self.key, self.call, "", "wdl", ""), self.digest, self.folder)
+            self.result = Result(spec, self.finished, reused=True)
 
 
 class Withdrawn(Event, tag="Withdrawn"):
@@ -240,8 +240,8 @@ class Withdrawn(Event, tag="Withdrawn"):
 
     @classmethod
     def of(cls, result: Result) -> "Withdrawn":
-        shard = result.ticket.shard
-        return cls(shard.key, shard.call, result.ticket.tries.serial, result.reused)
+        shard = result.spec.shard
+        return cls(shard.key, shard.call, result.spec.tries.serial, result.reused)
 
 
 class Remade(Event, tag="Remade"):
@@ -295,7 +295,7 @@ class Reopened(Event, tag="Reopened"):
 
 
 AnyEvent = (
-    Settled
+    BoundToCluster
     | QueueOpened
     | Queued
     | Halted
@@ -303,9 +303,9 @@ AnyEvent = (
     | Submitted
     | Renamed
     | Suspected
-    | Excused
+    | AvoidanceLifted
     | Paused
-    | Noticed
+    | EndSeen
     | Closed
     | Trimmed
     | PartlyCancelled

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from hpcwdl import log
-from hpcwdl.store.files import publish, read_bytes
+from hpcwdl.store.files import write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder, plain_name
 
 
@@ -21,4 +21,4 @@ def read_note(run: RunFolder, kind: str, subject: str) -> str | None:
 def write_note(run: RunFolder, kind: str, subject: str, text: str) -> None:
     with log.tolerating(f"note the {kind} of {subject}", OSError):
         os.makedirs(run.provenance, exist_ok=True)
-        publish(note_path(run, kind, subject), os.fsencode(text) + b"\n")
+        write_atomically(note_path(run, kind, subject), os.fsencode(text) + b"\n")

@@ -34,7 +34,7 @@ def reraise_outage(error: BaseException) -> None:
 
 
 @contextmanager
-def passing_over_absence() -> Iterator[None]:
+def ignoring_absence() -> Iterator[None]:
     """Like `suppress(OSError)` for a file that may be missing or unreadable, but an outage is raised."""
     try:
         yield
@@ -49,12 +49,12 @@ def node_failure(error: OSError) -> ShardError:
     return ShardError(ErrorType.NODE_FAILURE, reason)
 
 
-def outlast(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+def with_retries(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
     """Do something that may safely be repeated, again and again while there is an outage."""
     return _repeat(PATIENCE, action, *arguments, **options)
 
 
-def outlast_briefly(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+def with_brief_retries(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
     return _repeat(_BRIEF_PATIENCE, action, *arguments, **options)
 
 
@@ -81,12 +81,12 @@ def rename(old: str, new: str) -> None:
         if not is_outage(error):
             raise
         with suppress(FileNotFoundError):
-            outlast(os.rename, old, new)
+            with_retries(os.rename, old, new)
 
 
 def _unless_absent(look: Callable[[str], T], path: str) -> T | None:
     try:
-        return outlast_briefly(look, path)
+        return with_brief_retries(look, path)
     except (OSError, ValueError) as error:
         reraise_outage(error)
         return None

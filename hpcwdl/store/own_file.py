@@ -19,7 +19,7 @@ class OwnFile:
         self.path = path
         self._descriptor: int | None = None  # None after an error
         self._unconfirmed = bytearray()
-        self._start = outages.outlast(self._open_at_end)  # of what is unconfirmed
+        self._start = outages.with_retries(self._open_at_end)  # of what is unconfirmed
 
     def write(self, content: bytes) -> None:
         """After an OSError the content is still held, for the next `flush` or `close`."""
@@ -34,7 +34,7 @@ class OwnFile:
 
     def flush(self) -> None:
         """Have the server confirm all that was written. After an OSError, this may be called again."""
-        outages.outlast(self._confirm, keep_open=True)
+        outages.with_retries(self._confirm, keep_open=True)
 
     def write_through(self, content: bytes) -> None:
         """Write and flush. After an OSError, the next content takes its place and must begin with it."""
@@ -45,7 +45,7 @@ class OwnFile:
             self._unconfirmed.clear()
 
     def close(self) -> None:
-        outages.outlast(self._confirm, keep_open=False)
+        outages.with_retries(self._confirm, keep_open=False)
 
     def _open_at_end(self) -> int:
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)

@@ -1,6 +1,6 @@
 """The attempts that wait for elements of one placement.
 
-A queue is a folder of batches, files named FIRST-END with one ticket a line, that never change. A ticket
+A queue is a folder of batches, files named FIRST-END with one spec a line, that never change. A spec
 belongs to whoever makes its shard's folder. So that elements need not search for a free one, each batch has
 a counter that they draw numbers from by appending a byte. NFS may hand out a number twice, which is harmless.
 """
@@ -66,7 +66,7 @@ class Tries(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Ticket(Struct, omit_defaults=True):
+class AttemptSpec(Struct, omit_defaults=True):
     """An attempt as it waits in a queue."""
 
     shard: Shard
@@ -81,11 +81,11 @@ class Ticket(Struct, omit_defaults=True):
         return self.asked or self.shard.request
 
 
-_decode_ticket = msgspec.json.Decoder(Ticket).decode
+_decode_spec = msgspec.json.Decoder(AttemptSpec).decode
 
 
-def encode_batch(tickets: Sequence[Ticket]) -> bytes:
-    return msgspec.json.Encoder().encode_lines(tickets)
+def encode_batch(specs: Sequence[AttemptSpec]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(specs)
 
 
 class Queue:
@@ -98,10 +98,10 @@ class Queue:
     def batch_path(self, batch: range) -> str:
         return f"{self.path}/{batch.start}-{batch.stop}"
 
-    def ticket(self, batch: range, position: int) -> Ticket:
+    def spec(self, batch: range, position: int) -> AttemptSpec:
         if self._loaded[0] != batch:
             self._loaded = (batch, read_bytes(self.batch_path(batch)).split(b"\n"))
-        return _decode_ticket(self._loaded[1][position - batch.start])
+        return _decode_spec(self._loaded[1][position - batch.start])
 
     def drawn(self, batch: range) -> range:
         """The positions that no element will try again."""
@@ -117,7 +117,7 @@ class Claimer:
         self._run = run
         self._queue = Queue(run, number)
         self._batches: list[range] = []
-        self._position = start  # no ticket before it is worth trying
+        self._position = start  # no spec before it is worth trying
         self._is_drawn = False  # that position is ours to try
         self._counter: tuple[range, int] | None = None  # stays open, which spares a file server two requests
         self._look()
@@ -128,14 +128,14 @@ class Claimer:
             os.utime(self._queue.path)
             self._look()
 
-    def claim(self, position: int) -> tuple[int, Ticket] | None:
+    def claim(self, position: int) -> tuple[int, AttemptSpec] | None:
         batch = _find_batch(self._batches, position)
         if batch is None:
             return None
-        ticket = self._queue.ticket(batch, position)
-        return (position, ticket) if claim_folder(self._run, ticket.folder) else None
+        spec = self._queue.spec(batch, position)
+        return (position, spec) if claim_folder(self._run, spec.folder) else None
 
-    def claim_next(self, end: float = math.inf) -> tuple[int, Ticket] | None:
+    def claim_next(self, end: float = math.inf) -> tuple[int, AttemptSpec] | None:
         """Of the batches before `end`."""
         while self._position < end and (batch := self._current_batch()):
             if not self._is_drawn:
@@ -146,12 +146,12 @@ class Claimer:
                 return claimed
         return None
 
-    def upcoming(self) -> Ticket | None:
-        """The ticket that is likely to be drawn next. None if all have been."""
+    def upcoming(self) -> AttemptSpec | None:
+        """The spec that is likely to be drawn next. None if all have been."""
         while batch := self._current_batch():
             self._position = batch.start + len(self._queue.drawn(batch))
             if self._position < batch.stop:
-                return self._queue.ticket(batch, self._position)
+                return self._queue.spec(batch, self._position)
         return None
 
     def _draw(self, batch: range) -> int:

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from hpcwdl import log, timing
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.files import Damaged, publish, read_bytes
+from hpcwdl.store.files import Damaged, write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
-from hpcwdl.store.queue import Queue, Ticket
+from hpcwdl.store.queue import Queue, AttemptSpec
 from hpcwdl.store.state import RunState
 from hpcwdl.store.tracked_jobs import Phase, TrackedJob
 from hpcwdl.store.visibility import read_fresh
@@ -47,7 +47,7 @@ class RunReader:
         for entry in ledger.read_entries(self.run, known):
             for event in entry.events:
                 if isinstance(event, ledger.Queued):
-                    state.add_tickets(event, read_batch(self.run, event, entry))
+                    state.add_specs(event, read_batch(self.run, event, entry))
                 else:
                     state.apply(event, entry)
             state.add_entry(entry)
@@ -98,8 +98,8 @@ class RunReader:
             self._queues = {number: Queue(self.run, number)}
         return self._queues[number]
 
-    def ticket(self, queue: int, position: int) -> Ticket:
-        return self.queue(queue).ticket(self.state.queues[queue].batch_of(position), position)
+    def spec(self, queue: int, position: int) -> AttemptSpec:
+        return self.queue(queue).spec(self.state.queues[queue].batch_of(position), position)
 
     def saved_plan(self) -> bytes | None:
         """What `save` was given, unless a result has stopped counting since."""
@@ -110,7 +110,7 @@ class RunReader:
         header = msgspec.msgpack.encode(_Header(release_tag(), self.state))
         sizes = len(header).to_bytes(8, "big") + len(plan).to_bytes(8, "big")
         os.makedirs(self.run.cache, exist_ok=True)
-        publish(self.run.snapshot, b"".join([sizes, header, plan]))
+        write_atomically(self.run.snapshot, b"".join([sizes, header, plan]))
 
     def _load_snapshot(self) -> None:
         # The ledger and the journals have it all.
@@ -122,17 +122,17 @@ class RunReader:
                 self.state, self._plan = header.state, (header.state.repairs.plans, bytes(content[split:]))
 
 
-def read_batch(run: RunFolder, event: ledger.Queued, entry: ledger.Entry) -> list[Ticket]:
+def read_batch(run: RunFolder, event: ledger.Queued, entry: ledger.Entry) -> list[AttemptSpec]:
     place = Queue(run, event.queue).batch_path(range(event.first, event.end))
     # The committer may not have moved it yet, and may do so at any moment.
     drafts = [f"{run.path}/{draft}" for draft, target in entry.moves if f"{run.path}/{target}" == place]
     for path in (place, *drafts, place):
         try:
-            tickets = msgspec.json.Decoder(Ticket).decode_lines(read_fresh(path))
+            specs = msgspec.json.Decoder(AttemptSpec).decode_lines(read_fresh(path))
         except FileNotFoundError:
             continue
         except msgspec.DecodeError as error:
             raise Damaged(place, error) from None
-        if len(tickets) == event.end - event.first:
-            return tickets
+        if len(specs) == event.end - event.first:
+            return specs
     raise Damaged(place, ValueError("it is missing or cut short"))

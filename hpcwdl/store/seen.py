@@ -19,7 +19,7 @@ from hpcwdl.paths import lineage
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import stow, unstow
+from hpcwdl.store.values import store_if_large, load_value
 
 _RECENT = 1024
 SIZE_WANTED = -1  # in place of that of an output which is gone, until it is made again
@@ -65,7 +65,7 @@ def changed_since_seen(run: RunFolder) -> Iterator[str]:
     for path, seen in read_seen(run).items():
         with log.tolerating(f"see whether {path} has changed", OSError):
             resized = seen.size not in (None, SIZE_WANTED) and disk_size(path) != seen.size
-            if resized or (seen.text is not None and read_text(path) != unstow(run, seen.text)):
+            if resized or (seen.text is not None and read_text(path) != load_value(run, seen.text)):
                 yield path
 
 
@@ -123,9 +123,9 @@ class SeenFiles:
         except FileNotFoundError:
             if (known := self._recall(path).text) is None:
                 raise
-            return str(unstow(self._run, known))
+            return str(load_value(self._run, known))
         self._note(
-            path, "text", lambda: Seen(path, text=None if self._is_made(path) else stow(self._run, text))
+            path, "text", lambda: Seen(path, text=None if self._is_made(path) else store_if_large(self._run, text))
         )
         return text
 

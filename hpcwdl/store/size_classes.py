@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.store.queue import QueueKind, Ticket
+from hpcwdl.store.queue import QueueKind, AttemptSpec
 from hpcwdl.store.state import QueueState
 from hpcwdl.units import MIB
 
@@ -33,27 +33,27 @@ class _Class(Struct):
 
 
 def into_classes(
-    tickets: Mapping[QueueKind, list[Ticket]], queues: Iterable[QueueState], fits: Callable[[Placement], bool]
-) -> dict[QueueKind, list[Ticket]]:
-    """Each ticket under the kind of queue that it is to wait in, which may be one of `queues`."""
+    specs: Mapping[QueueKind, list[AttemptSpec]], queues: Iterable[QueueState], fits: Callable[[Placement], bool]
+) -> dict[QueueKind, list[AttemptSpec]]:
+    """Each spec under the kind of queue that it is to wait in, which may be one of `queues`."""
     known: dict[QueueKind, list[QueueState]] = {}
     for queue in queues:
         known.setdefault(_family(queue.kind), []).append(queue)
     chosen: dict[QueueKind, QueueKind] = {}
     classes: dict[QueueKind, list[_Class]] = {}
-    for kind in sorted(tickets, key=_size):
+    for kind in sorted(specs, key=_size):
         family = _family(kind)
-        if joined := _queue_to_join(kind, _calls(tickets[kind]), known.get(family, ())):
+        if joined := _queue_to_join(kind, _calls(specs[kind]), known.get(family, ())):
             chosen[kind] = joined
         elif not any(each.admit(kind) for each in classes.setdefault(family, [])):
             classes[family].append(_Class(_size(kind), _size(kind), [kind]))
     for family, found in classes.items():
         for each in found:
-            calls = {call for kind in each.kinds for call in _calls(tickets[kind])}
+            calls = {call for kind in each.kinds for call in _calls(specs[kind])}
             earlier = [_size(queue.kind) for queue in known.get(family, ()) if calls & queue.calls]
             chosen |= dict.fromkeys(each.kinds, _kind_of(each, earlier, fits))
-    merged: dict[QueueKind, list[Ticket]] = {}
-    for kind, own in tickets.items():
+    merged: dict[QueueKind, list[AttemptSpec]] = {}
+    for kind, own in specs.items():
         merged.setdefault(chosen[kind], []).extend(own)
     # The larger go first, since their elements can take the smaller too.
     return dict(sorted(merged.items(), key=lambda each: _size(each[0]), reverse=True))
@@ -94,5 +94,5 @@ def _family(kind: QueueKind) -> QueueKind:
     return _sized(kind, 0, 0)
 
 
-def _calls(tickets: Iterable[Ticket]) -> set[str]:
-    return {ticket.shard.call for ticket in tickets}
+def _calls(specs: Iterable[AttemptSpec]) -> set[str]:
+    return {spec.shard.call for spec in specs}

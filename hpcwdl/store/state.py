@@ -13,7 +13,7 @@ from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.node_records import NodeRecords
-from hpcwdl.store.queue import QueueKind, Ticket, Tries
+from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries
 from hpcwdl.store.tracked_jobs import ElementState, Notice, Phase, TrackedJob
 
 NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
@@ -21,7 +21,7 @@ _ARRAYS_REMEMBERED = 8
 
 
 class OpenAttempt(Struct, array_like=True, gc=False):
-    """An attempt that has neither succeeded nor been judged. The rest of it is in its ticket."""
+    """An attempt that has neither succeeded nor been judged. The rest of it is in its spec."""
 
     key: str
     call: str
@@ -122,7 +122,7 @@ class RunState(Struct):
     bell_offset: int = 0
     clock: float = 0
     last_writer: tuple[str, float] = ("", 0)  # the host of the last entry, and its own time then
-    cluster: ledger.Settled | None = None
+    cluster: ledger.BoundToCluster | None = None
     epoch: int = 0  # how often it was resubmitted
     opened: float = 0  # when that last was
     queues: dict[int, QueueState] = {}
@@ -187,23 +187,23 @@ class RunState(Struct):
             if number in self.jobs:
                 self.jobs[number].bytes_known = size
 
-    def add_tickets(self, event: ledger.Queued, tickets: list[Ticket]) -> None:
+    def add_specs(self, event: ledger.Queued, specs: list[AttemptSpec]) -> None:
         queue = self.queues[event.queue]
         queue.bounds.append(event.end)
-        for position, ticket in enumerate(tickets, event.first):
-            key, call = ticket.shard.key, ticket.shard.call
+        for position, spec in enumerate(specs, event.first):
+            key, call = spec.shard.key, spec.shard.call
             self._supersede(key, call)
             queue.calls.add(call)
             queue.waiting[position] = OpenAttempt(
-                key, call, ticket.digest, ticket.tries.serial, ticket.folder, label=ticket.shard.label
+                key, call, spec.digest, spec.tries.serial, spec.folder, label=spec.shard.label
             )
             self.open[key] = (event.queue, position)
-            self.calls[call].retries += ticket.tries.attempt > 0
+            self.calls[call].retries += spec.tries.attempt > 0
 
     def apply(self, event: ledger.AnyEvent, entry: ledger.Entry) -> None:
-        """Add a decision. Queued goes to `add_tickets` instead."""
+        """Add a decision. Queued goes to `add_specs` instead."""
         match event:
-            case ledger.Settled():
+            case ledger.BoundToCluster():
                 self.cluster = event
             case ledger.QueueOpened():
                 self.queues[event.queue] = QueueState(event.queue, event.kind)
@@ -218,7 +218,7 @@ class RunState(Struct):
                     self.nodes.add_failure(event.quick, event.queue, event.position)
             case ledger.Suspected():
                 self.nodes.add_suspect(event, entry.clock)
-            case ledger.Excused():
+            case ledger.AvoidanceLifted():
                 self.nodes.excused_at = entry.clock
             case ledger.Paused():
                 self.calls[event.call].paused = self.calls[event.call].was_paused = True
@@ -263,10 +263,10 @@ class RunState(Struct):
                 job.enter(Phase.PARTLY_CANCELLED, now, Phase.QUEUED)
             case ledger.Trimmed():
                 self._trim(job, now)
-            case ledger.Noticed(element=""):
+            case ledger.EndSeen(element=""):
                 job.end = event
                 job.enter(Phase.ENDED, now)
-            case ledger.Noticed():
+            case ledger.EndSeen():
                 job.elements.setdefault(event.element, ElementState())  # its journal may not show here yet
                 job.notices[event.element] = Notice(now, event.ending, event.node)
                 cause = event.ending and event.ending.cause
@@ -299,8 +299,8 @@ class RunState(Struct):
         repairs = self.repairs
         if isinstance(event, ledger.Reused):
             self._add_result(result := event.result)
-            self.calls[result.ticket.shard.call].seconds += max(0, result.finished.duration)
-            repairs.taken[result.origin] = result.ticket.folder
+            self.calls[result.spec.shard.call].seconds += max(0, result.finished.duration)
+            repairs.taken[result.origin] = result.spec.folder
             repairs.gone.update(event.gone)
             repairs.outdated_checksums.update(event.checksums)
         elif isinstance(event, ledger.Withdrawn):
@@ -313,10 +313,10 @@ class RunState(Struct):
                 repairs.gone.pop(path, None)
 
     def _add_result(self, result: ledger.Result) -> None:
-        ticket, finished = result.ticket, result.finished
-        key, call = ticket.shard.key, ticket.shard.call
+        spec, finished = result.spec, result.finished
+        key, call = spec.shard.key, spec.shard.call
         self._supersede(key, call)
-        facts = ticket.digest, ticket.tries.serial, finished.outputs, ticket.folder, _key(finished)
+        facts = spec.digest, spec.tries.serial, finished.outputs, spec.folder, _key(finished)
         self.successes[key] = Success(call, *facts, result.origin, result.reused)
         self.calls[call].succeeded += 1
         self.calls[call].reused += result.reused

@@ -57,7 +57,7 @@ class TrackedJob(Struct):
     renamed: str = ""
     elements: dict[str, ElementState] = {}
     notices: dict[str, Notice] = {}  # of its elements
-    end: ledger.Noticed | None = None
+    end: ledger.EndSeen | None = None
     cancelled_at_work: int = 0  # elements
     cancels_outlived: int = 0  # of those, the ones after which a shard of this array still succeeded
     bytes_read: int = 0  # of its journals

@@ -12,7 +12,7 @@ from hpcwdl import log
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import ledger
 from hpcwdl.store.clock import RunClock
-from hpcwdl.store.queue import BATCH_SIZE, QueueKind, Ticket, encode_batch
+from hpcwdl.store.queue import BATCH_SIZE, QueueKind, AttemptSpec, encode_batch
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.size_classes import into_classes
 
@@ -36,7 +36,7 @@ class Transaction:
         self.clock = RunClock(self.state)
         self._entry = ledger.Entry(0)
         self._reasons: list[Decision] = []
-        self._tickets: dict[QueueKind, list[Ticket]] = {}
+        self._specs: dict[QueueKind, list[AttemptSpec]] = {}
         self._parents: set[str] = set()
 
     def decide(self, event: ledger.AnyEvent, reason: str = "") -> None:
@@ -50,7 +50,7 @@ class Transaction:
         for decision in list(decisions):
             self.decide(*decision)
 
-    def publish(self, place: str, chunks: Iterable[bytes]) -> None:
+    def write_file(self, place: str, chunks: Iterable[bytes]) -> None:
         """A file that appears only if the commit succeeds."""
         self.move(os.path.join(self.run.path, ledger.write_draft(self.run, chunks)), place)
 
@@ -62,12 +62,12 @@ class Transaction:
     def has_moves(self) -> bool:
         return bool(self._entry.moves)
 
-    def enqueue(self, ticket: Ticket, kind: QueueKind) -> None:
-        self._tickets.setdefault(kind, []).append(ticket)
+    def enqueue(self, spec: AttemptSpec, kind: QueueKind) -> None:
+        self._specs.setdefault(kind, []).append(spec)
 
     def commit(self, *, even_empty: bool = False) -> None:
         """An empty entry still records the run's clock, and how far the journals were read."""
-        if self._tickets:
+        if self._specs:
             self._write_batches()
         if not (self._entry.events or even_empty):
             return
@@ -93,23 +93,23 @@ class Transaction:
         queues = self.state.queues
         usable = [queue for queue in queues.values() if not queue.halted]
         numbers = {queue.kind: queue.number for queue in usable}
-        for kind, tickets in into_classes(self._tickets, usable, self._fits).items():
+        for kind, specs in into_classes(self._specs, usable, self._fits).items():
             number = numbers.get(kind, len(queues))
             if number not in queues:
                 os.makedirs(self.reader.queue(number).path, exist_ok=True)
                 self.decide(ledger.QueueOpened(number, *astuple(kind)))
-            for first in range(0, len(tickets), BATCH_SIZE):
-                self._write_batch(number, tickets[first : first + BATCH_SIZE])
-        self._tickets = {}
+            for first in range(0, len(specs), BATCH_SIZE):
+                self._write_batch(number, specs[first : first + BATCH_SIZE])
+        self._specs = {}
 
-    def _write_batch(self, number: int, tickets: list[Ticket]) -> None:
-        for parent in {ticket.folder.rpartition("/")[0] for ticket in tickets} - self._parents:
+    def _write_batch(self, number: int, specs: list[AttemptSpec]) -> None:
+        for parent in {spec.folder.rpartition("/")[0] for spec in specs} - self._parents:
             os.makedirs(self.run.shard(parent).path, exist_ok=True)
             self._parents.add(parent)
         first = self.state.queues[number].end
-        event = ledger.Queued(number, first, first + len(tickets))
-        self.publish(self.reader.queue(number).batch_path(range(first, event.end)), [encode_batch(tickets)])
-        self.state.add_tickets(event, tickets)
+        event = ledger.Queued(number, first, first + len(specs))
+        self.write_file(self.reader.queue(number).batch_path(range(first, event.end)), [encode_batch(specs)])
+        self.state.add_specs(event, specs)
         self._entry.events.append(event)
-        more = f" and {len(tickets) - 1:,} more are" if len(tickets) > 1 else " is"
-        self._reasons.append(Decision(event, f"{tickets[0].shard.key}{more} ready, in queue {number}"))
+        more = f" and {len(specs) - 1:,} more are" if len(specs) > 1 else " is"
+        self._reasons.append(Decision(event, f"{specs[0].shard.key}{more} ready, in queue {number}"))

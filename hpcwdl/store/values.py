@@ -10,7 +10,7 @@ import msgspec
 
 from hpcwdl.model import Json
 from hpcwdl.recent import Recent
-from hpcwdl.store.files import publish, read_bytes
+from hpcwdl.store.files import write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder
 
 INLINE_BYTES = 2048
@@ -27,7 +27,7 @@ def digest(content: bytes) -> str:
     return blake2b(content, digest_size=10).hexdigest()
 
 
-def stow(run: RunFolder, value: Json) -> Json:
+def store_if_large(run: RunFolder, value: Json) -> Json:
     """The value itself if it is small, else a reference to it. Remember it for a value that repeats."""
     content = msgspec.json.encode(value)
     if len(content) <= INLINE_BYTES and _REFERENCE.encode() not in content:
@@ -39,7 +39,7 @@ def _store(run: RunFolder, content: bytes, name: str) -> Json:
     path = stored_path(run, name)
     if not (run.read_only or os.path.exists(path)):
         os.makedirs(run.values, exist_ok=True)
-        publish(path, content)
+        write_atomically(path, content)
     return {_REFERENCE: name}
 
 
@@ -72,7 +72,7 @@ class _Packed(NamedTuple):
     has_references: bool
 
 
-class Stower:
+class ValueStore:
     """Stows values whose large parts may be shared, at a cost that leaves out the parts seen lately.
 
     What it gives depends on the value alone, since a later plan must come to the same.
@@ -83,9 +83,9 @@ class Stower:
         self._run_path = run.path.encode()
         self._recent: ByIdentity[_Packed] = ByIdentity()
 
-    def stow(self, value: Json) -> Json:
+    def store(self, value: Json) -> Json:
         packed = self._pack(value, INLINE_BYTES)
-        return packed.value if packed.has_references else stow(self._run, value)
+        return packed.value if packed.has_references else store_if_large(self._run, value)
 
     def _pack(self, value: Json, limit: int) -> _Packed:
         if known := self._recent.recall(value, limit):
@@ -155,12 +155,12 @@ def map_references(run: RunFolder, value: Json, replace: Callable[[str], Json]) 
     return [map_references(run, item, replace) for item in value] if isinstance(value, list) else value
 
 
-def unstow(run: RunFolder, value: Json) -> Json:
+def load_value(run: RunFolder, value: Json) -> Json:
     return map_references(run, value, Recent(partial(stored_value, run)))
 
 
 def whole_text(run: RunFolder, value: Json) -> bytes:
-    """The JSON of what `unstow` gives."""
+    """The JSON of what `load_value` gives."""
     return msgspec.json.encode(
         map_references(run, value, lambda name: msgspec.Raw(read_bytes(stored_path(run, name))))
     )

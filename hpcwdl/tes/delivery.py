@@ -33,18 +33,18 @@ def deliver_outputs(
     task: Task, stage: Stage, attempt: Attempt, run: RunFolder, copy_out: CopyOut | None
 ) -> None:
     """Nothing is sent unless every output is there."""
-    parcels = outages.outlast(
+    parcels = outages.with_retries(
         lambda: [
             each for output in task.outputs for each in _parcels(output, stage, attempt.tmpdir, copy_out)
         ]
     )
     senders: dict[str, str] = {}
     for parcel in parcels:
-        for target, file in outages.outlast(_files, parcel).items() if _is_unforeseen(parcel.output) else ():
+        for target, file in outages.with_retries(_files, parcel).items() if _is_unforeseen(parcel.output) else ():
             if senders.setdefault(target, file) != file:
                 raise ShardError(ErrorType.OUTPUT, f"two outputs would be delivered to {redact(target)}")
             if task.shared_destinations:
-                outages.outlast(_claim, run, target, attempt.shard.key)
+                outages.with_retries(_claim, run, target, attempt.shard.key)
     delivered = attempt.outputs.setdefault("outputs", [])
     for source, place, output in parcels:
         if place:

@@ -9,7 +9,7 @@ from hpcwdl.errors import BadInput
 from hpcwdl.frontend import Notify, Plan, Prepared, Submission
 from hpcwdl.model import Json
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import publish, publishing
+from hpcwdl.store.files import write_atomically, writing_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.tes.checks import variables_used
@@ -72,14 +72,14 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     intake = Intake(source, inputs_exist=True)
     encode = msgspec.json.Encoder().encode
     os.makedirs(run.documents, exist_ok=True)
-    with publishing(rows_file(run)) as stream:
+    with writing_atomically(rows_file(run)) as stream:
         intake.run(lambda row: stream.write(encode(row) + b"\n"), notify)
     with open(rows_file(run), "rb") as rows:
         urls = BatchUrls(batch).of_all(rows)
     if labels := source.labels.labels():
         batch.labelled = True
-        publish(labels_file(run), encode(labels))
-    publish(batch_file(run), encode(batch))
+        write_atomically(labels_file(run), encode(labels))
+    write_atomically(batch_file(run), encode(batch))
     return Prepared(
         batch.name,
         bool(intake.images),

@@ -111,7 +111,7 @@ class Runner:
 
     def _deliver(self, task: Task, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
         if task.manifest:
-            manifest = outages.outlast(read_bytes, stage.host_path(task.manifest))
+            manifest = outages.with_retries(read_bytes, stage.host_path(task.manifest))
             listed = msgspec.json.decode(manifest, type=list[Output] | str)
             if isinstance(listed, str):
                 raise ShardError(ErrorType.OUTPUT, listed)
@@ -121,7 +121,7 @@ class Runner:
 
             deliver_outputs(task, stage, attempt, self._run, copy_out)
         if task.root:
-            outages.outlast(stage.for_host)
+            outages.with_retries(stage.for_host)
 
 
 def _emptied(folder: str) -> str:
@@ -265,4 +265,4 @@ def _logged(book: Logbook | None, attempt: Attempt) -> Iterator[None]:
     if book.closes:
         with _failing_as(ErrorType.OUTPUT):
             facts |= {"Output files": attempt.outputs.get("outputs", [])}
-            outages.outlast(logbook.record_end, book, logs, facts, None)
+            outages.with_retries(logbook.record_end, book, logs, facts, None)

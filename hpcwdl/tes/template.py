@@ -11,7 +11,7 @@ from hpcwdl.masking import secrets_among
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 from hpcwdl.tes import dsub
 from hpcwdl.tes.places import anchor, locate
 from hpcwdl.tes.reserved import withheld
@@ -97,7 +97,7 @@ def template_of(batch: Batch, row: dict[str, Json]) -> dict[str, Json]:
 def shard_task(run: RunFolder, shard: Shard, batch: Callable[[], Batch]) -> Task:
     """A Tibanna job's shard has its task with it, and its run has no batch to read."""
     if "task" in shard.details:
-        return msgspec.convert(unstow(run, shard.details["task"]), Task)
+        return msgspec.convert(load_value(run, shard.details["task"]), Task)
     return task_of(batch(), shard.index[-1] if shard.index else 0, shard.inputs)
 
 

@@ -17,7 +17,7 @@ from hpcwdl.masking import secrets_among, url_secrets
 from hpcwdl.model import Json
 from hpcwdl.paths import is_within
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import publish
+from hpcwdl.store.files import write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.destinations import Destinations, normal_destination
 from hpcwdl.tes.forms import run_name
@@ -94,8 +94,8 @@ class Builder:
         os.makedirs(self._run.documents, exist_ok=True)
         workflows = self._prepare_workflows()
         self._problems.raise_any()
-        publish(jobs_file(self._run), msgspec.json.encode(self._jobs))
-        publish(names_file(self._run), msgspec.json.encode(list(names)))
+        write_atomically(jobs_file(self._run), msgspec.json.encode(self._jobs))
+        write_atomically(names_file(self._run), msgspec.json.encode(list(names)))
         plain = [job for job in jobs if job.task and not job.instance]
         name = self._jobs.name
         return Prepared(

@@ -19,7 +19,7 @@ from hpcwdl.json_values import leaves_of
 from hpcwdl.model import FETCH_CALL, CustomError, Failure, Json, Request, Shard, Source
 from hpcwdl.store.folder import RunFolder, shard_name
 from hpcwdl.store.seen import NotFetched, SeenFiles
-from hpcwdl.store.values import digest, stow, unstow
+from hpcwdl.store.values import digest, store_if_large, load_value
 from hpcwdl.tes.plan import image_choices
 from hpcwdl.tes.task import Input, Logbook, Task
 from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of
@@ -264,9 +264,9 @@ class JobsPlan:
             index=(number,) if len(self._jobs) > 1 else (),
             inputs={"jobid": self._jobs[number].jobid},
             request=_TRANSFER,
-            downloads=(stow(self._run, urls),) if (urls := sources_of(task.inputs)) else (),
+            downloads=(store_if_large(self._run, urls),) if (urls := sources_of(task.inputs)) else (),
             images=image_choices(task.images(), self._all.folder),
-            details={"task": stow(self._run, msgspec.to_builtins(replace(task, logbook=book)))}
+            details={"task": store_if_large(self._run, msgspec.to_builtins(replace(task, logbook=book)))}
             | self._awaited(number),
         )
 
@@ -325,7 +325,7 @@ class JobsPlan:
     def _delivery(self, number: int, values: dict[str, Json]) -> Shard:
         job = self._jobs[number]
         assert job.instance
-        values = {name: unstow(self._run, value) for name, value in values.items()}
+        values = {name: load_value(self._run, value) for name, value in values.items()}
         self._state.results[number] = {
             f"{job.instance.workflow}.{name}": value for name, value in values.items()
         }

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from hpcwdl.model import Json
 from hpcwdl.readers.paths import PathResolver
-from hpcwdl.store.files import publish
+from hpcwdl.store.files import write_atomically
 from hpcwdl.tes.places import climbs, join, locate
 from hpcwdl.tibanna.description import Args, FieldError, Language, as_list
 from hpcwdl.transfer.fetch import read_url
@@ -40,7 +40,7 @@ class Workflow(NamedTuple):
     def copy_to(self, folder: str) -> None:
         for name in self.names:
             os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
-            publish(f"{folder}/{name}", self.read(name))
+            write_atomically(f"{folder}/{name}", self.read(name))
 
 
 def find_workflow(args: Args, language: Language, file: Path, buckets: Mapping[str, str]) -> Workflow:

@@ -26,9 +26,9 @@ def deliver(
     target = urls.local_path(url_or_path)
     try:
         if target is not None:
-            outages.outlast(_deliver_locally, local_path, os.path.abspath(target), spent)
+            outages.with_retries(_deliver_locally, local_path, os.path.abspath(target), spent)
         elif scheme_of(url_or_path) == "s3":
-            outages.outlast(_upload, local_path, url_or_path, tags or {})
+            outages.with_retries(_upload, local_path, url_or_path, tags or {})
         else:
             raise TransferError(f"cannot deliver to {redact(url_or_path)}: use a path, file:// or s3://")
     except OSError as error:
@@ -91,7 +91,7 @@ def _place(source: str, target: str, spent: bool) -> None:
         os.replace(draft, target)
     finally:
         with suppress(FileNotFoundError):
-            outages.outlast(os.unlink, draft)
+            outages.with_retries(os.unlink, draft)
 
 
 def _link(source: str, draft: str) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from hpcwdl.store.files import publish_record, read_record
+from hpcwdl.store.files import write_record, read_record
 from hpcwdl.store.values import digest
 
 
@@ -22,7 +22,7 @@ class Download(Struct):
 
     def save(self, downloads_folder: str) -> None:
         os.makedirs(_records(downloads_folder), exist_ok=True)
-        publish_record(_record(downloads_folder, self.place), self, 0o600)  # the URL may be signed
+        write_record(_record(downloads_folder, self.place), self, 0o600)  # the URL may be signed
 
 
 def record_of_copy(path: str, downloads_folder: str) -> Download | None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from hpcwdl import log
 from hpcwdl.model import Image, Source
-from hpcwdl.store.files import mark, publish, read_bytes
+from hpcwdl.store.files import mark, write_atomically, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import redact
@@ -91,7 +91,7 @@ class TransferFolder:
         os.makedirs(self.path, 0o700, exist_ok=True)
         os.makedirs(self._beats, exist_ok=True)
         mark(self._outcomes(epoch))  # or NFS might remember that it was not there
-        publish(f"{self.path}/{name}.json", msgspec.json.encode(transfers))
+        write_atomically(f"{self.path}/{name}.json", msgspec.json.encode(transfers))
 
     def read_list(self, name: str) -> list[Transfer]:
         with suppress(FileNotFoundError):

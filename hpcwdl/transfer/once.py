@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hpcwdl import liveness, timing
 from hpcwdl.store.files import mark, unique_name
-from hpcwdl.store.heartbeat import Heartbeat, Listener
+from hpcwdl.store.heartbeat import Heartbeat, ChangeWatch
 
 _held: set[str] = set()  # this process's own folder in each lock that it holds
 
@@ -85,9 +85,9 @@ def _release(own: str) -> None:
 
 def _wait_for_holder(lock: str) -> None:
     """Return once the lock is gone, clearing it if its holder is dead. Hosts' clocks are never compared."""
-    listener, pause = Listener(), 0.02
+    watch, pause = ChangeWatch(), 0.02
     with suppress(FileNotFoundError):
-        while listener.silence(os.stat(lock).st_mtime_ns) < timing.LOCK_SILENCE:
+        while watch.unchanged_for(os.stat(lock).st_mtime_ns) < timing.LOCK_SILENCE:
             if (holders := os.listdir(lock)) and all(map(liveness.has_exited, holders)):
                 break
             time.sleep(pause)

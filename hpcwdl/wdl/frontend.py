@@ -14,7 +14,7 @@ from hpcwdl.frontend import Notify, Prepared, Submission
 from hpcwdl.model import Json
 from hpcwdl.readers.labels import RowLabels
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import publishing
+from hpcwdl.store.files import writing_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
@@ -173,7 +173,7 @@ def _loader(folder: str = "") -> "Loader":
 def _store_rows(copy: Copy, rows: Iterable[dict[str, Json]]) -> int:
     os.makedirs(copy.folder, exist_ok=True)
     encode, count = msgspec.json.Encoder().encode, 0
-    with publishing(copy.rows) as stream:
+    with writing_atomically(copy.rows) as stream:
         for row in rows:
             stream.write(encode(row) + b"\n")
             count += 1

@@ -165,7 +165,7 @@ class OutputPlace(WorkPlace):
                 return False
         else:
             shutil.copytree(found.real, draft)
-        outages.outlast(_replace, draft, place)
+        outages.with_retries(_replace, draft, place)
         return True
 
     def _settle_links(self, top: str) -> None:
@@ -217,8 +217,8 @@ def _replace(draft: str, place: str) -> None:
     import shutil
 
     outages.make_folders(os.path.dirname(place))
-    with outages.passing_over_absence():
-        outages.outlast(os.unlink, place)
+    with outages.ignoring_absence():
+        outages.with_retries(os.unlink, place)
     remove(place)  # if it is a folder
     try:
         outages.rename(draft, place)

@@ -401,7 +401,7 @@ def _size(path: str) -> int:
 
 def _names(folder: str, most: int | None) -> list[str] | None:
     """None if there are more than `most`."""
-    with outages.passing_over_absence(), os.scandir(folder) as entries:
+    with outages.ignoring_absence(), os.scandir(folder) as entries:
         names = [entry.name for entry in islice(entries, most and most + 1)]
         return sorted(names) if most is None or len(names) <= most else None
     return []

@@ -7,7 +7,7 @@ from functools import cached_property
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.privacy import holds_secret, submitted_secrets
 from hpcwdl.store import outages
-from hpcwdl.store.files import publish
+from hpcwdl.store.files import write_atomically
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles, disk_size, gone_around, read_text
 from hpcwdl.store.values import digest
@@ -62,7 +62,7 @@ class BasePlace:
         path = f"{self.written}/{digest(content)}{suffix}"
         if not (self.run.read_only or os.path.exists(path)):
             outages.make_folders(self.written)
-            publish(path, content, 0o600 if self._is_private(content) else 0o666)
+            write_atomically(path, content, 0o600 if self._is_private(content) else 0o666)
         return path
 
     def _is_private(self, content: bytes) -> bool:

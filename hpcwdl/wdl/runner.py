@@ -86,17 +86,17 @@ class Runner:
         try:
             with _written(attempt.folder.command, script):
                 code, wanted = _execute(command, own, attempt)
-            if learnt.start_over(outages.outlast(own.refusals, code, wanted)):
+            if learnt.start_over(outages.with_retries(own.refusals, code, wanted)):
                 return False
             if wanted:
                 raise Originals.refusal(wanted)
             _judge(code, attempt)
             learnt.keep()
-            outages.outlast(self._collect, task, attempt, command, values | provide(task, attempt, code), own)
+            outages.with_retries(self._collect, task, attempt, command, values | provide(task, attempt, code), own)
             return True
         finally:
             if own.has_files:
-                outages.outlast(own.tidy, attempt.output_paths)
+                outages.with_retries(own.tidy, attempt.output_paths)
             self._evaluator.place = self._idle_place  # lets go of the inputs
 
     def _prepare(
@@ -272,5 +272,5 @@ def _judge(code: int, attempt: Attempt) -> None:
     if accepted != "*" and code not in accepted:
         expected = "" if accepted == [0] else f", but its return codes are {', '.join(map(str, accepted))}"
         raise ShardError(ErrorType.COMMAND_FAILED, f"exited with code {code}{expected}")
-    if details.get("fail_on_stderr") and outages.outlast(os.path.getsize, attempt.folder.stderr):
+    if details.get("fail_on_stderr") and outages.with_retries(os.path.getsize, attempt.folder.stderr):
         raise ShardError(ErrorType.COMMAND_FAILED, "wrote to stderr, and the task sets failOnStderr")

@@ -7,7 +7,7 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
-from hpcwdl.store.values import FEW_ITEMS, INLINE_BYTES, ByIdentity, Stower, members, stow, with_members
+from hpcwdl.store.values import FEW_ITEMS, INLINE_BYTES, ByIdentity, ValueStore, members, store_if_large, with_members
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type
@@ -42,7 +42,7 @@ class ShardMaker:
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
         self._packed: ByIdentity[tuple[Json, list[Json]]] = ByIdentity()
         self._localised: ByIdentity[tuple[Json, Json]] = ByIdentity()
-        self._stow = partial(stow, run) if whole_values else Stower(run).stow
+        self._store_value = partial(store_if_large, run) if whole_values else ValueStore(run).store
         self._deciding = cache(_deciding_inputs)
 
     def pack_inputs(self, shard: Shard, task: Task, inputs: dict[str, Json]) -> None:
@@ -123,7 +123,7 @@ class ShardMaker:
 
     def _pack(self, value: Json, wdl_type: Type.Base) -> tuple[Json, list[Json]]:
         downloads: list[Json] = []
-        return self._stow(self._local(value, wdl_type, downloads)), downloads
+        return self._store_value(self._local(value, wdl_type, downloads)), downloads
 
     def _local(self, value: Json, wdl_type: Type.Base, downloads: list[Json]) -> Json:
         """Adds to `downloads`. A long array that many values hold is gone through once."""
@@ -151,7 +151,7 @@ class ShardMaker:
 
     def _localise(self, value: Json, wdl_type: Type.Base) -> tuple[Json, Json]:
         local, urls = self._urls.localise(value, wdl_type)
-        return local, urls and stow(self.run, [(url, None) for url in urls])
+        return local, urls and store_if_large(self.run, [(url, None) for url in urls])
 
 
 def _deciding_inputs(task: Task) -> list[str]:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from hpcwdl import log
 from hpcwdl.model import Json
-from hpcwdl.store.files import publish, read_bytes, read_record
+from hpcwdl.store.files import write_atomically, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest
@@ -53,9 +53,9 @@ class Copy:
     def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
         os.makedirs(self.folder, exist_ok=True)
         for number, text in enumerate(texts):
-            publish(self.source(manifest, number), text.encode())
-        publish(self._inputs, msgspec.json.encode(inputs))
-        publish(self._manifest, msgspec.json.encode(manifest))
+            write_atomically(self.source(manifest, number), text.encode())
+        write_atomically(self._inputs, msgspec.json.encode(inputs))
+        write_atomically(self._manifest, msgspec.json.encode(manifest))
 
     def manifest(self) -> Manifest:
         return msgspec.json.decode(read_bytes(self._manifest), type=Manifest)
@@ -64,14 +64,14 @@ class Copy:
         return msgspec.json.decode(read_bytes(self._inputs), type=dict)
 
     def write_labels(self, labels: list[str]) -> None:
-        publish(self._labels, msgspec.json.encode(labels))
+        write_atomically(self._labels, msgspec.json.encode(labels))
 
     def labels(self) -> list[str]:
         return read_record(self._labels, list[str])
 
     def write_urls(self, urls: dict[str, str]) -> None:
         os.makedirs(self.folder, exist_ok=True)
-        publish(self._urls, msgspec.json.encode(urls), 0o600)  # they may be signed
+        write_atomically(self._urls, msgspec.json.encode(urls), 0o600)  # they may be signed
 
     def urls(self) -> dict[str, str]:
         """By the paths of their copies. Only the run's owner can read them, and only the owner fetches."""
@@ -90,7 +90,7 @@ class Copy:
             return compiled
         with log.tolerating("keep the compiled document", OSError, RecursionError):
             os.makedirs(self.run.cache, exist_ok=True)
-            publish(self._cached(key), pickle.dumps(compiled), 0o644)
+            write_atomically(self._cached(key), pickle.dumps(compiled), 0o644)
         return compiled
 
     def _recall(self, key: str) -> Any:

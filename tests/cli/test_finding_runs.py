@@ -10,7 +10,7 @@ from support.recorded_run import RecordedRun
 import hpcwdl as package
 from hpcwdl.cli.main import main
 from hpcwdl.store import registry
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import write_record
 
 IDS = {
     "align-20260101-090000-1a2b": "failed",
@@ -30,7 +30,7 @@ def runs(tmp_path, monkeypatch):
             .end(outcome)
         )
         created = time.time() - (3 - day) * 86400
-        publish_record(run.folder.info, replace(run.info, id=run_id, created=created))
+        write_record(run.folder.info, replace(run.info, id=run_id, created=created))
         registry.register(run_id, run.folder)
         os.utime(f"{registry.state_folder()}/runs/{run_id}", (created, created), follow_symlinks=False)
 

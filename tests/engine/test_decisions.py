@@ -7,7 +7,7 @@ import pytest
 
 from hpcwdl import timing
 from hpcwdl.engine import bad_nodes, reconcile, retry, submission
-from hpcwdl.engine.enqueue import make_ticket
+from hpcwdl.engine.enqueue import make_spec
 from hpcwdl.engine.helper_job import next_start
 from hpcwdl.engine.poller import Answer, InQueue
 from hpcwdl.errors import ErrorType
@@ -50,8 +50,8 @@ class NoEvidence:
         return self.restarted
 
 
-def ticket(index=0, tries=Tries(), **fields):  # noqa: B008
-    return make_ticket(Shard(f"t[{index}]", "t", "t", "wdl", "t", (index,), **fields), "", tries, ())
+def spec(index=0, tries=Tries(), **fields):  # noqa: B008
+    return make_spec(Shard(f"t[{index}]", "t", "t", "wdl", "t", (index,), **fields), "", tries, ())
 
 
 class Case:
@@ -60,7 +60,7 @@ class Case:
     def __init__(self, shards=2, elements=2, confirmed=True):
         self.state, self.evidence = RunState(), NoEvidence()
         self.apply(ledger.QueueOpened(0, PLACEMENT, False), ledger.Submitting(0, ARRAY.name, 0, elements))
-        self.state.add_tickets(ledger.Queued(0, 0, shards), [ticket(index) for index in range(shards)])
+        self.state.add_specs(ledger.Queued(0, 0, shards), [spec(index) for index in range(shards)])
         self.apply(*[ledger.Submitted(0, ARRAY.id)] * confirmed)
         self.job, self.queue = self.state.jobs[0], self.state.queues[0]
         self.against_nodes = bad_nodes.NodeEvidence(self.state, lambda _: 9)
@@ -82,9 +82,9 @@ class Case:
             assert msgspec.msgpack.encode(self.state) == before
             self.apply(*(decision.event for decision in decisions), at=at)
 
-    def verdicts(self, at):
+    def judgements(self, at):
         return list(
-            retry.verdicts(self.state, lambda job, name: at >= reconcile.settled_at(job, name, DELAY))
+            retry.judgements(self.state, lambda job, name: at >= reconcile.settled_at(job, name, DELAY))
         )
 
     def pass_time(self, to):
@@ -108,8 +108,8 @@ def test_a_dead_element_is_judged_once_its_last_record_would_have_shown(cause, p
     case.report(0, journal.Started(0, 0))
     case.poll(ended(0, cause), at=100)
     assert reconcile.next_grace_end(case.state, 100, DELAY) == 100 + patience
-    assert case.verdicts(99 + patience) == []
-    assert [verdict.failure.error_type for verdict in case.verdicts(100 + patience)] == [blamed]
+    assert case.judgements(99 + patience) == []
+    assert [judgement.failure.error_type for judgement in case.judgements(100 + patience)] == [blamed]
 
 
 @pytest.mark.parametrize("stopped", [False, True])
@@ -129,9 +129,9 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
         0, journal.Started(1, 0), journal.Finished(50, 0), journal.Started(50, 1), journal.Left(600, True)
     )
     case.poll(ended(0, ErrorType.TIMEOUT))
-    [verdict] = case.verdicts(0)
-    assert (verdict.position, verdict.failure, verdict.alone) == (1, None, True)
-    assert retry.next_attempt(ticket(1), verdict, Site(), case.against_nodes)[1] == Tries(serial=1)
+    [judgement] = case.judgements(0)
+    assert (judgement.position, judgement.failure, judgement.alone) == (1, None, True)
+    assert retry.next_attempt(spec(1), judgement, Site(), case.against_nodes)[1] == Tries(serial=1)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_a_shard_that_shared_its_elements_time_runs_again_alone_and_for_free():
 )
 def test_each_cause_draws_on_its_own_budget(cause, tries, expected):
     case = Case()
-    verdict = retry.Verdict(case.queue, 0, Failure(cause, ""))
-    following = retry.next_attempt(ticket(0, tries, max_retries=1), verdict, Site(), case.against_nodes)
+    judgement = retry.Judgement(case.queue, 0, Failure(cause, ""))
+    following = retry.next_attempt(spec(0, tries, max_retries=1), judgement, Site(), case.against_nodes)
     assert (following and following[0].request) == expected
 
 
@@ -217,7 +217,7 @@ def test_pending_elements_are_surplus_once_every_shard_is_claimed():
 
 @pytest.mark.parametrize(("quota", "used", "room"), [(10, 3, 5), (4, 2, 1), (4, 4, 0)])
 def test_a_quota_keeps_room_for_helper_jobs(quota, used, room):
-    limits = submission.Limits(1000, of_user=quota, helper_enabled=True)
+    limits = submission.JobLimits(1000, of_user=quota, helper_enabled=True)
     answer = Answer(counted=InQueue(used, used, used), job_count=1)
     assert submission.room(Case().state, answer, limits, "short", as_helper=False) == room
 

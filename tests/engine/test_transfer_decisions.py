@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from hpcwdl import timing
-from hpcwdl.engine.transfers import Transfers
+from hpcwdl.engine.transfers import TransferTracker
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Shard
 from hpcwdl.store.folder import RunFolder
@@ -42,10 +42,10 @@ class Jobs:
 def run(tmp_path):
     (tmp_path / "state").mkdir()
     folder = TransferFolder(own := RunFolder(str(tmp_path)))
-    context, jobs = SimpleNamespace(run=own, host_fetchers=None, rehearsal=False, on_slurm=True), Jobs(folder)
+    context, jobs = SimpleNamespace(run=own, host_fetchers=None, is_dry_run=False, on_slurm=True), Jobs(folder)
 
     def new_engine():
-        transfers = Transfers(context, SimpleNamespace(state=RunState()), None)
+        transfers = TransferTracker(context, SimpleNamespace(state=RunState()), None)
         transfers.jobs = jobs
         return transfers
 

@@ -64,8 +64,8 @@ class Replay:
     def __init__(self, lab, scratch):  # noqa: F811
         self._lab = lab
         run = RunFolder(str(lab.run))
-        self._ticket = next(History(run).attempts()).ticket
-        self._folder = run.shard(self._ticket.folder)
+        self._spec = next(History(run).attempts()).spec
+        self._folder = run.shard(self._spec.folder)
         self.launcher = Launcher(run, NodeSettings(scratch=str(scratch)), False)
         self._worker = Worker(run, self.launcher, Allocation(1, 1 << 30, "local"), Termination())
 
@@ -75,7 +75,7 @@ class Replay:
             shutil.rmtree(folder, ignore_errors=True)
         os.mkdir(self._folder.path)
         with outage.in_force():
-            result = self._worker.carry_out(0, self._ticket, self._folder)
+            result = self._worker.carry_out(0, self._spec, self._folder)
         contents = {place: (stamp.size, stamp.content) for place, stamp in result.output_stamps.items()}
         logs = [
             Path(log).read_bytes() for log in (self._folder.stdout, self._folder.stderr) if not result.failure

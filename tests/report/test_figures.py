@@ -104,5 +104,5 @@ def test_two_tasks_of_one_name_are_sized_apart(recorded):
 
 def test_a_partitions_time_limit_does_not_depend_on_the_nodes_clock():
     allocation = Allocation(1, 1, "scontrol", end_time=10_000, time_limit=1800)
-    visit = SimpleNamespace(allocation=allocation, started=4000)
-    assert time_limit(SimpleNamespace(placement=SimpleNamespace(time=None), visit=visit)) == 1800
+    reported = SimpleNamespace(allocation=allocation, started=4000)
+    assert time_limit(SimpleNamespace(placement=SimpleNamespace(time=None), reported=reported)) == 1800

@@ -19,12 +19,12 @@ from hpcwdl.privacy import guarding
 from hpcwdl.report.sharing import SharedRecords, begin_sharing
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import write_record
 from hpcwdl.store.info import read_info, save_environment
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.transaction import Transaction
-from hpcwdl.store.values import Stower, unstow
+from hpcwdl.store.values import ValueStore, load_value
 
 WORKFLOW = """version 1.1
 workflow w {
@@ -200,7 +200,7 @@ def test_files_go_to_their_samples_after_the_list_and_the_folder_were_used_again
 def test_an_attempt_is_closed_until_its_logs_have_been_searched(tmp_path, is_killed):
     recorded = RecordedRun(tmp_path / "run")
     run, shard = recorded.folder, Shard("w.t", "w.t", "t", "wdl", "0")
-    publish_record(run.secrets, ["SECRET-printed"])
+    write_record(run.secrets, ["SECRET-printed"])
     save_environment(run, {})
     os.makedirs((folder := run.shard("w.t/0")).path)
 
@@ -226,7 +226,7 @@ def test_large_values_are_shared_without_their_secrets_where_no_link_can_be_made
     run, transaction = recorded.folder, Transaction(RunReader(recorded.folder))
     links = [f"https://example.org/{number}?sig=SECRET" for number in range(200)]
     given = {"job": {"links": links, "names": ["a" * 3000], "ssh_key": "SECRET" * 1000}, "n": 1}
-    inputs = {name: Stower(run).stow(value) if name == "job" else value for name, value in given.items()}
+    inputs = {name: ValueStore(run).store(value) if name == "job" else value for name, value in given.items()}
     shard = Shard("w.t", "w.t", "t", "wdl", "0", inputs=inputs)
     transaction.decide(ledger.Failed(shard, EXIT_1, Tries()))
     transaction.commit()
@@ -240,7 +240,7 @@ def test_large_values_are_shared_without_their_secrets_where_no_link_can_be_made
     assert not any(b"SECRET" in path.read_bytes() for path in Path(run.shared).rglob("*") if path.is_file())
     shown = RunReader(run.as_shared()).state.failed["w.t"].shard.inputs["job"]
     plain = [link.partition("?")[0] for link in links]
-    assert unstow(run.as_shared(), shown) == {"links": plain, "names": ["a" * 3000], "ssh_key": "***"}
+    assert load_value(run.as_shared(), shown) == {"links": plain, "names": ["a" * 3000], "ssh_key": "***"}
 
 
 @pytest.mark.slow
@@ -266,7 +266,7 @@ def test_another_users_templates_are_not_rendered_whomever_the_run_names(tmp_pat
         pytest.skip("only root can give a run to another user")
     run = RecordedRun(tmp_path / "run").end("succeeded")
     (tmp_path / "report.html.j2").write_text("of the site")
-    publish_record(run.folder.settings, Site(templates=str(tmp_path)))
+    write_record(run.folder.settings, Site(templates=str(tmp_path)))
     assert Path(run.report(tmp_path / "own.html")).read_text() == "of the site"
     os.chown(run.folder.info, 4321, 4321)
     assert "<h2>Timeline</h2>" in Path(Run(run.folder).report(tmp_path / "theirs.html")).read_text()

@@ -6,7 +6,7 @@ from hpcwdl.cache.origins import IMAGE_NOTE, NodeNotes
 from hpcwdl.model import Image, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.notes import read_note
-from hpcwdl.store.queue import Ticket
+from hpcwdl.store.queue import AttemptSpec
 
 
 def sha256(path):
@@ -42,11 +42,11 @@ def test_an_image_is_read_once_for_all_runs(tmp_path, monkeypatch):
         Image("docker://b@sha256:abc", str(sif)),
         Image("file:///c", str(tmp_path)),
     )
-    ticket = Ticket(Shard("t", "t", "t", "wdl", "0"), "", "t/0", images=images)
+    spec = AttemptSpec(Shard("t", "t", "t", "wdl", "0"), "", "t/0", images=images)
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
         NodeNotes(run := RunFolder(str(tmp_path / name))).add(
-            ticket, zip("xyz", (i.reference for i in images), strict=True)
+            spec, zip("xyz", (i.reference for i in images), strict=True)
         )
         assert [read_note(run, IMAGE_NOTE, mark) for mark in "xyz"] == expected
         sif.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from support.simulator.checks import check
 from support.simulator.scenario import Scenario
 
 from hpcwdl.engine import reconcile
-from hpcwdl.engine.helper import Helper
+from hpcwdl.engine.helper import HelperPolicy
 from hpcwdl.errors import ErrorType
 from hpcwdl.scheduler.protocol import Ending
 
@@ -57,7 +57,7 @@ def _blame_the_node(patch):
 
 
 def _leave_no_successor(patch):
-    patch.setattr(Helper, "begin", lambda self, engine: None)
+    patch.setattr(HelperPolicy, "begin", lambda self, engine: None)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hpcwdl.model import Shard
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.folder import RunFolder, plain_name, shard_name
-from hpcwdl.store.queue import Claimer, Queue, Ticket, encode_batch
+from hpcwdl.store.queue import Claimer, Queue, AttemptSpec, encode_batch
 
 
 def new_run(path):
@@ -64,12 +64,12 @@ def test_of_two_commits_with_one_number_only_the_first_takes_effect(tmp_path):
     assert sorted(os.listdir(run.state)) == ["ledger", "queues"]
 
 
-def test_rival_elements_claim_every_ticket_exactly_once(tmp_path):
+def test_rival_elements_claim_every_spec_exactly_once(tmp_path):
     run = new_run(tmp_path)
     for batch in (range(150), range(150, 151), range(151, 400)):
-        tickets = [Ticket(Shard(f"t[{i}]", "t", "t", "wdl", "t"), "", f"t/{i}") for i in batch]
+        specs = [AttemptSpec(Shard(f"t[{i}]", "t", "t", "wdl", "t"), "", f"t/{i}") for i in batch]
         with open(Queue(run, 0).batch_path(batch), "wb") as stream:
-            stream.write(encode_batch(tickets))
+            stream.write(encode_batch(specs))
 
     def element(index):
         claimer = Claimer(run, 0, 0)
@@ -77,6 +77,6 @@ def test_rival_elements_claim_every_ticket_exactly_once(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         claims = [claim for own in pool.map(element, range(8)) for claim in own]
-    assert sorted((position, ticket.folder) for position, ticket in claims) == [
+    assert sorted((position, spec.folder) for position, spec in claims) == [
         (i, f"t/{i}") for i in range(400)
     ]

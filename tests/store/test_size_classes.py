@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hpcwdl.model import Shard
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.store.queue import QueueKind, Ticket
+from hpcwdl.store.queue import QueueKind, AttemptSpec
 from hpcwdl.store.size_classes import into_classes
 from hpcwdl.store.state import QueueState
 from hpcwdl.units import MIB
@@ -17,15 +17,15 @@ def classify(batches, call="t", queues=None):
     """Each request, in MiB and minutes, with what its queue asks for."""
     queues, found = {} if queues is None else queues, []
     for batch in batches:
-        tickets = {}
+        specs = {}
         for size in batch:
             kind = QueueKind(Placement("short", 1, size[0] * MIB, size[1] * 60 or None))
-            tickets.setdefault(kind, []).append(Ticket(Shard("", call, "", "wdl", "", size), "", ""))
-        classes = into_classes(tickets, list(queues.values()), lambda each: each.memory <= MOST_MIB * MIB)
+            specs.setdefault(kind, []).append(AttemptSpec(Shard("", call, "", "wdl", "", size), "", ""))
+        classes = into_classes(specs, list(queues.values()), lambda each: each.memory <= MOST_MIB * MIB)
         for kind, own in classes.items():
             queues.setdefault(kind, QueueState(len(queues), kind)).calls.add(call)
             granted = kind.placement.memory // MIB, (kind.placement.time or 0) // 60
-            found += [(ticket.shard.index, granted) for ticket in own]
+            found += [(spec.shard.index, granted) for spec in own]
     return found
 
 

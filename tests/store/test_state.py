@@ -5,7 +5,7 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcwdl.engine.enqueue import QueueKind, make_ticket
+from hpcwdl.engine.enqueue import QueueKind, make_spec
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
@@ -33,38 +33,38 @@ def test_only_an_attempt_that_was_not_judged_counts(tmp_path_factory, actions):
     os.makedirs(run.ledger)
     os.makedirs(run.job(0).path)
     transaction = Transaction(RunReader(run))
-    element, tickets, expected = journal.Journal(run, 0, "0.1.0"), [], {}
+    element, specs, expected = journal.Journal(run, 0, "0.1.0"), [], {}
 
     def queue(index, serial):
         shard = Shard(f"t[{index}]", "t", "t", "wdl", "t", (index,))
-        tickets.append(make_ticket(shard, "", Tries(serial=serial), ()))
-        transaction.enqueue(tickets[-1], QueueKind(PLACEMENT))
+        specs.append(make_spec(shard, "", Tries(serial=serial), ()))
+        transaction.enqueue(specs[-1], QueueKind(PLACEMENT))
         transaction.commit()
 
     queue(0, 0)
     transaction.decide(ledger.Submitting(0, "job", queue=0))
     transaction.commit()
     for action, pick in actions:
-        position = pick % len(tickets)
-        ticket = tickets[position]
-        is_open = transaction.state.open.get(ticket.shard.key) == (0, position)
+        position = pick % len(specs)
+        spec = specs[position]
+        is_open = transaction.state.open.get(spec.shard.key) == (0, position)
         if action == "queue":
-            queue(len(tickets), 0)
+            queue(len(specs), 0)
         elif action == "save":
             transaction.reader.save(b"plan")
-        elif action == "succeed" and not os.path.exists(run.shard(ticket.folder).path):
-            os.mkdir(run.shard(ticket.folder).path)
+        elif action == "succeed" and not os.path.exists(run.shard(spec.folder).path):
+            os.mkdir(run.shard(spec.folder).path)
             element.write(journal.Started(1, position))
             element.write(journal.Finished(2, position, outputs={"by": position}))
             element.ring()
             transaction.reader.read_journals()
-            expected |= {ticket.shard.key: {"by": position}} if is_open else {}
+            expected |= {spec.shard.key: {"by": position}} if is_open else {}
         elif action in ("retry", "fail") and is_open:
             transaction.decide(ledger.Judged(0, position, LOST))
             if action == "retry":
-                queue(ticket.shard.index[0], ticket.tries.serial + 1)
+                queue(spec.shard.index[0], spec.tries.serial + 1)
             else:
-                transaction.decide(ledger.Failed(ticket.shard, LOST, ticket.tries))
+                transaction.decide(ledger.Failed(spec.shard, LOST, spec.tries))
                 transaction.commit()
 
     assert summary(transaction.state)[0] == expected

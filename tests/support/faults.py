@@ -57,8 +57,8 @@ def run_under_faults(hpcwdl, trial, seed, shards=12, slowness=1):
 
     assert trial.said() == numbers(shards, "!")
     attempts = list(History(RunFolder(str(trial.run))).attempts())
-    reported = Counter(a.ticket.shard.key for a in attempts if a.finished and not a.finished.failure)
-    counted = Counter(a.ticket.shard.key for a in attempts if a.succeeded)
+    reported = Counter(a.spec.shard.key for a in attempts if a.finished and not a.finished.failure)
+    counted = Counter(a.spec.shard.key for a in attempts if a.succeeded)
     assert reported == counted == {f"w.{call}[{i}]": 1 for call in ("t", "after") for i in range(shards)}
     assert os.listdir(f"{trial.run}.strikes")
     hpcwdl("resubmit", "--all", timeout=120 * slowness)

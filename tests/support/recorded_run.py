@@ -4,13 +4,13 @@ import os
 import time
 
 from hpcwdl.api.run import Run
-from hpcwdl.engine.enqueue import make_ticket
+from hpcwdl.engine.enqueue import make_spec
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.settings import Site
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import FORMAT, RunInfo
 from hpcwdl.store.queue import QueueKind, Tries
@@ -47,8 +47,8 @@ class RecordedRun:
             reuse=None,
             site_file=None,
         )
-        publish_record(self.folder.info, info)
-        publish_record(self.folder.settings, Site())
+        write_record(self.folder.info, info)
+        write_record(self.folder.settings, Site())
         self._transaction = Transaction(RunReader(self.folder))
         self._jobs = 0
 
@@ -71,21 +71,21 @@ class RecordedRun:
     ):
         """Attempts, `width` at a time. `failure` and `stderr` may hold {i}, for the last index."""
         tries = Tries(attempt, attempt)
-        tickets = [make_ticket(_shard(call, index, task, labels), "", tries, ()) for index in indexes]
-        for ticket in tickets:
-            self._transaction.enqueue(ticket, QueueKind(placement))
+        specs = [make_spec(_shard(call, index, task, labels), "", tries, ()) for index in indexes]
+        for spec in specs:
+            self._transaction.enqueue(spec, QueueKind(placement))
         self._transaction.commit()
-        queue, first = self._transaction.state.open[tickets[0].shard.key]
+        queue, first = self._transaction.state.open[specs[0].shard.key]
         job, self._jobs = self._jobs, self._jobs + 1
         os.makedirs(self.folder.job(job).path)
         self._transaction.decide(ledger.Submitting(job, f"job{job}", queue=queue))
         allocation = Allocation(placement.cpu, placement.memory, "scontrol", node="c1")
-        for element in range(min(width, len(tickets))):
+        for element in range(min(width, len(specs))):
             name = journal.element_name("1", element, 0)
             log = journal.Journal(self.folder, job, name)
-            for turn, ticket in enumerate(tickets[element::width]):
+            for turn, spec in enumerate(specs[element::width]):
                 position, started = first + element + turn * width, self.now + turn * seconds
-                index = (*ticket.shard.index[-1:], 0)[0]
+                index = (*spec.shard.index[-1:], 0)[0]
                 own = failure and Failure(failure.error_type, failure.reason.replace("{i}", str(index)))
                 finished = journal.Finished(
                     started + seconds, position, own, {}, int(bool(own)), seconds, peak, cores * seconds
@@ -95,19 +95,19 @@ class RecordedRun:
                     log.write(journal.Allocated(started, allocation))
                 log.write(finished)
                 if stderr is not None:
-                    self._write_stderr(ticket, stderr.replace("{i}", str(index)))
+                    self._write_stderr(spec, stderr.replace("{i}", str(index)))
                 if own:
                     self._transaction.decide(ledger.Judged(queue, position, own))
                 if own and final:
                     facts = {"placement": placement, "element": name, "finished": finished}
-                    self._transaction.decide(ledger.Failed(ticket.shard, own, tries, ticket.folder, **facts))
+                    self._transaction.decide(ledger.Failed(spec.shard, own, tries, spec.folder, **facts))
             log.ring()
-        self.now += -(-len(tickets) // width) * seconds
+        self.now += -(-len(specs) // width) * seconds
         self._transaction.commit()
         return self
 
-    def _write_stderr(self, ticket, text):
-        folder = self.folder.shard(ticket.folder)
+    def _write_stderr(self, spec, text):
+        folder = self.folder.shard(spec.folder)
         os.makedirs(folder.work)
         with open(folder.stderr, "w") as log:
             log.write(text)

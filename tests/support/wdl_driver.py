@@ -16,7 +16,7 @@ from hpcwdl.frontend import Submission
 from hpcwdl.model import Allocation, Failure, Shard
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 from hpcwdl.transfer.fetch import fetch
 from hpcwdl.transfer.urls import TransferError
 from hpcwdl.wdl import frontend
@@ -58,7 +58,7 @@ def _take(plan, run, seen):
         for source in list(seen.awaited):
             seen.end_wait(source, _fetch(run, [source]))
     for shard in shards:
-        sources = [source for group in shard.downloads for source in unstow(run, group)]
+        sources = [source for group in shard.downloads for source in load_value(run, group)]
         shard.problem = shard.problem or _fetch(run, sources)
     return shards
 

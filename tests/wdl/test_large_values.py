@@ -53,7 +53,7 @@ def test_it_is_encoded_and_stored_once(wdl, monkeypatch, wdl_type, expression):
     run, shards = scatter(wdl, wdl_type, expression, [f"/data/sample-{n}" for n in range(300)])
     assert len(stored) == len(os.listdir(run.values)) == 1
     assert len(msgspec.json.encode(shards)) < 2000
-    assert "/data/sample-299" in json.dumps(values.unstow(run, shards[-1].inputs["s"]))
+    assert "/data/sample-299" in json.dumps(values.load_value(run, shards[-1].inputs["s"]))
 
 
 def test_its_files_are_looked_at_once_and_still_decide_the_fingerprint(wdl, monkeypatch):
@@ -95,6 +95,6 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dic
 @given(st.lists(VALUES, max_size=3))
 def test_any_value_comes_back_as_it_was(tmp_path_factory, value):
     run = RunFolder(str(tmp_path_factory.getbasetemp() / "values"))
-    packed = values.Stower(run).stow(value)
-    assert values.unstow(run, packed) == value
+    packed = values.ValueStore(run).store(value)
+    assert values.load_value(run, packed) == value
     assert values.whole_text(run, packed) == msgspec.json.encode(value)

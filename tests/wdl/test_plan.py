@@ -11,7 +11,7 @@ from support.wdl_driver import open_plan
 from hpcwdl.errors import ErrorType
 from hpcwdl.frontend import Submission
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import unstow
+from hpcwdl.store.values import load_value
 from hpcwdl.wdl import frontend
 
 STEP = """
@@ -141,7 +141,7 @@ def test_a_large_value_is_stored_once_in_shards_and_in_a_saved_plan(steps):
     )
     assert len(run.ready()) == 200
     assert len(os.listdir(run.run.values)) == len(os.listdir(run.run.written)) == 1
-    assert unstow(run.run, run.shards["w.sub[199].step"].inputs["many"]) == list(range(5000))
+    assert load_value(run.run, run.shards["w.sub[199].step"].inputs["many"]) == list(range(5000))
     assert len(run.plan.save()) < 100_000
 
 

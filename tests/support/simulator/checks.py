@@ -65,7 +65,7 @@ def _check_causes(scenario, entries):
         for event in entry.events:
             if isinstance(event, ledger.Submitting):
                 names[event.job] = event.name
-            elif isinstance(event, ledger.Noticed) and event.element:
+            elif isinstance(event, ledger.EndSeen) and event.element:
                 element = scenario.slurm.started[event.element, names[event.job]]
                 _check_cause(scenario, element, event.ending.cause, moment)
             elif isinstance(event, ledger.Failed):

@@ -34,7 +34,7 @@ from hpcwdl.node import element, forked, oom, pool, reporter
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site import templates
 from hpcwdl.store import lease
-from hpcwdl.store.files import publish_record
+from hpcwdl.store.files import write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import FORMAT, RunInfo, save_environment
 
@@ -70,8 +70,8 @@ class Simulation:
             FORMAT, "run", TOKEN, "w", "wdl", "w.wdl", run.path, *facts, self._max_parallel, None, None
         )
         save_environment(run, {})
-        publish_record(run.settings, self.site)
-        publish_record(run.info, info)
+        write_record(run.settings, self.site)
+        write_record(run.info, info)
         return self.command(
             host, "submit", lambda own: control.start(own, [], _ignore, wait=wait, watch=None)
         )

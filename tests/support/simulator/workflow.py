@@ -109,8 +109,8 @@ class Worker:
     def has_grown(self):
         return False
 
-    def carry_out(self, position, ticket, folder, limit=None, meanwhile=None):
-        simulation, key = self._simulation, ticket.shard.key
+    def carry_out(self, position, spec, folder, limit=None, meanwhile=None):
+        simulation, key = self._simulation, spec.shard.key
         world, command = simulation.world, simulation.workflow.commands[key]
         simulation.executions.append((key, world.current.host))
         if fault := simulation.bad_nodes.get(world.current.host):
@@ -127,7 +127,7 @@ class Worker:
             if meanwhile and moment < seconds:
                 meanwhile()
         finished = journal.Finished(world.time(), position, duration=seconds, return_code=1)
-        if world.current.terminated or (seconds == command.seconds and ticket.tries.own < command.failures):
+        if world.current.terminated or (seconds == command.seconds and spec.tries.own < command.failures):
             finished.failure = Failure(ErrorType.COMMAND_FAILED, "exited with code 1")
         elif seconds < command.seconds:
             finished.failure = Failure(ErrorType.TIMEOUT, "")
@@ -137,5 +137,5 @@ class Worker:
             world.current.element.memory_kills += 1
             simulation.slurm.log(world.current.element, "slurmstepd: error: Detected 1 oom-kill event(s)")
         else:
-            finished.outputs = {"key": key, "folder": ticket.folder, "from": ticket.shard.inputs["from"]}
+            finished.outputs = {"key": key, "folder": spec.folder, "from": spec.shard.inputs["from"]}
         return finished
