@@ -18,7 +18,6 @@ if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
 
 MASK = "***"
 SHORTEST_SECRET = 8  # for a value whose name does not give it away
-UNSEARCHED = stat.S_ISVTX  # in the mode of an attempt's folder that is closed only until it has ended
 _SHORTEST_MASKED = 4  # masking "1" or "no" wherever it stands would garble a log
 _CHUNK_BYTES = 1 << 20
 
@@ -179,17 +178,3 @@ def copy_masked(source: BinaryIO, target: BinaryIO, secrets: Iterable[str]) -> N
             return
 
 
-@contextmanager
-def keeping_private(folder: ShardFolder, secrets: list[str]) -> Iterator[None]:
-    """If an attempt has secrets, close its folder to others and keep them out of its failure's reason."""
-    if secrets:
-        os.chmod(folder.path, os.stat(folder.path).st_mode & ~(0o077 | UNSEARCHED))
-        # The logs have modes of their own, since a later run may link them into another folder.
-        for log in (folder.stdout, folder.stderr):
-            os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))
-    try:
-        yield
-    except ShardError as error:
-        if secrets:
-            raise ShardError(error.error_type, mask(str(error), secrets)) from None
-        raise

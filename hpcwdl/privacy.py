@@ -8,20 +8,17 @@ from functools import lru_cache
 
 from hpcwdl import log
 from hpcwdl.errors import ShardError
-from hpcwdl.masking import (
-    UNSEARCHED,
-    credentials_in,
-    keeping_private,
-    mask,
-    secrets_among,
-    secrets_by_name,
-    secrets_in,
-)
+from hpcwdl.masking import credentials_in
+from hpcwdl.masking import mask
+from hpcwdl.masking import secrets_among
+from hpcwdl.masking import secrets_by_name
+from hpcwdl.masking import secrets_in
 from hpcwdl.model import Shard
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.outages import with_retries
 
+UNSEARCHED = stat.S_ISVTX  # set in the mode of an attempt's folder that is closed only until it has ended
 _SEARCHED_BYTES = 64 << 20  # a longer log is closed unread
 
 
@@ -100,3 +97,19 @@ def _given_secrets(shard: Shard, common: list[str]) -> list[str]:
         return []
     reached = bool(common) and mask(shard.inputs, common) != shard.inputs
     return secrets_by_name(shard.inputs) + common * reached
+
+
+@contextmanager
+def keeping_private(folder: ShardFolder, secrets: list[str]) -> Iterator[None]:
+    """If an attempt has secrets, close its folder to others and keep them out of its failure's reason."""
+    if secrets:
+        os.chmod(folder.path, os.stat(folder.path).st_mode & ~(0o077 | UNSEARCHED))
+        # The logs have modes of their own, since a later run may link them into another folder.
+        for log in (folder.stdout, folder.stderr):
+            os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))
+    try:
+        yield
+    except ShardError as error:
+        if secrets:
+            raise ShardError(error.error_type, mask(str(error), secrets)) from None
+        raise

@@ -21,7 +21,7 @@ from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
 from hpcwdl.engine.fetching_here import fetching_here
-from hpcwdl.engine.helper_job import wake_helper
+from hpcwdl.engine.helper_schedule import wake_helper
 from hpcwdl.engine.policies import Wait, Watch
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
@@ -34,7 +34,7 @@ from hpcwdl.store import registry
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
-from hpcwdl.store.ownership import is_own
+from hpcwdl.store.info import is_own
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.visibility import read_fresh
 from hpcwdl.transfer.lists import TransferFolder

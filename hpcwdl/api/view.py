@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hpcwdl.engine import bad_nodes, reconcile, retry
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.finish import outcome_without_outputs
-from hpcwdl.engine.helper_job import MOST_DEATHS
+from hpcwdl.engine.helper_schedule import MOST_DEATHS
 from hpcwdl.engine.poller import Answer, Evidence, ask
 from hpcwdl.errors import ErrorType, HpcwdlError
 from hpcwdl.model import Failure

@@ -28,7 +28,7 @@ from hpcwdl.store.journal import Fingerprint
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.stamps import entries
-from hpcwdl.store.state import Repairs
+from hpcwdl.store.state_parts import Repairs
 
 # For one shard, of the runs that the index points to: the newest, and the largest of the next ones.
 _NEWEST_TRIED = 8

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.store import outages
-from hpcwdl.store.own_file import OwnFile
+from hpcwdl.store.appending import OwnFile
 
 _CHUNK = 1 << 16
 _LARGE_PIPE = 1 << 20

@@ -8,11 +8,12 @@ from functools import cached_property
 
 from hpcwdl import timing
 from hpcwdl.errors import ErrorType
-from hpcwdl.node.health import FAILURES_IN_A_ROW
+from hpcwdl.node.claims import FAILURES_IN_A_ROW
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec
-from hpcwdl.store.state import QueueState, RunState
+from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.state import RunState
 from hpcwdl.store.transaction import Decision
 
 _MANY_NODES = 5

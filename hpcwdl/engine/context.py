@@ -20,7 +20,7 @@ from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.state import RunState
 
 if TYPE_CHECKING:
-    from hpcwdl.engine.host_fetchers import HostFetchers
+    from hpcwdl.engine.fetchers import HostFetchers
 
 JOB_MARK = ".hpcwdl-"
 _UNKNOWN_NODES = 1000

@@ -11,7 +11,7 @@ from hpcwdl import log, timing
 from hpcwdl.engine import finish, reconcile, retry, submission
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.enqueue import Enqueuer
-from hpcwdl.engine.helper_job import HelperJobs
+from hpcwdl.engine.helper_schedule import HelperJobs
 from hpcwdl.engine.jobs import JobControl
 from hpcwdl.engine.poller import Evidence, Poller
 from hpcwdl.engine.ready import ReadyShards
@@ -24,7 +24,7 @@ from hpcwdl.site.packing import fits
 from hpcwdl.store import journal, ledger, outages
 from hpcwdl.store.lease import Lease
 from hpcwdl.store.reader import RunReader
-from hpcwdl.store.tracked_jobs import Phase
+from hpcwdl.store.state_parts import Phase
 from hpcwdl.store.transaction import Transaction
 
 

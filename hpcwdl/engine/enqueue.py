@@ -25,7 +25,8 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, write_record
 from hpcwdl.store.folder import shard_name
 from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries, claim_folder
-from hpcwdl.store.state import OpenAttempt, QueueState
+from hpcwdl.store.state_parts import OpenAttempt
+from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from hpcwdl import log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, drive
-from hpcwdl.engine.host_fetchers import HostFetchers
+from hpcwdl.engine.fetchers import HostFetchers
 from hpcwdl.engine.policies import Pass, Watch, has_result
 from hpcwdl.report.status import summarise
 from hpcwdl.store.lease import LeaseWatch

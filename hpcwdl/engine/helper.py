@@ -8,7 +8,7 @@ from contextlib import suppress
 from hpcwdl import log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy, drive
-from hpcwdl.engine.helper_job import MOST_DEATHS, pending_helper
+from hpcwdl.engine.helper_schedule import MOST_DEATHS, pending_helper
 from hpcwdl.engine.policies import hand_over, set_next_helper
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.scheduler.allocation import cpus_on_node, element_identity, job_name

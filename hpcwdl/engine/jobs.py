@@ -22,9 +22,9 @@ from hpcwdl.site.lookup import node_settings
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, write_atomically, write_record
 from hpcwdl.store.folder import plain_name
-from hpcwdl.store.manifest import Manifest
-from hpcwdl.store.state import QueueState
-from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.instructions import Manifest
+from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.transaction import Transaction
 
 

@@ -10,14 +10,14 @@ from hpcwdl import boot, log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy
 from hpcwdl.engine.fresh_view import refresh_results
-from hpcwdl.engine.helper_job import MOST_DEATHS, next_start, pending_helper, wake_helper
+from hpcwdl.engine.helper_schedule import MOST_DEATHS, next_start, pending_helper, wake_helper
 from hpcwdl.errors import BadInput
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Start
 from hpcwdl.store import ledger
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
-from hpcwdl.store.manifest import WakeOn
+from hpcwdl.store.instructions import WakeOn
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.visibility import refresh_folder
 

@@ -16,7 +16,7 @@ from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.state import RunState
-from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.visibility import really_missing
 
 _LOG_BYTES = 4096

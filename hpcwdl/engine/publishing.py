@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.fetch_jobs import transfer_request
+from hpcwdl.engine.fetchers import transfer_request
 from hpcwdl.frontend import Plan
 from hpcwdl.frontends import front_end
 from hpcwdl.json_values import texts_in

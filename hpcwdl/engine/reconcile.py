@@ -18,7 +18,7 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import element_name, split_element_name
 from hpcwdl.store.state import RunState
-from hpcwdl.store.tracked_jobs import Notice, Phase, TrackedJob
+from hpcwdl.store.state_parts import Notice, Phase, TrackedJob
 from hpcwdl.store.transaction import Decision
 
 FORGOTTEN = Ending(ErrorType.LOST, "the scheduler no longer knows it")

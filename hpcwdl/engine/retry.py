@@ -21,8 +21,10 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec, Tries
-from hpcwdl.store.state import OpenAttempt, QueueState, RunState
-from hpcwdl.store.tracked_jobs import ElementState, Notice, TrackedJob
+from hpcwdl.store.state_parts import OpenAttempt
+from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.state import RunState
+from hpcwdl.store.state_parts import ElementState, Notice, TrackedJob
 
 CLUSTER_FAULTS = (ErrorType.PREEMPTED, ErrorType.NODE_FAILURE, ErrorType.LOST)
 _NEVER_RETRIED = (ErrorType.CANCELLED, ErrorType.SUBMIT)

@@ -14,8 +14,9 @@ from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.poller import Answer
 from hpcwdl.store import ledger
-from hpcwdl.store.state import QueueState, RunState
-from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.state import RunState
+from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.transaction import Decision
 
 _MOST_ELEMENTS = 10_000  # with no limit in sight, still leave the controller's job table to others

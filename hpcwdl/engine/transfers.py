@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from hpcwdl import liveness, timing
 from hpcwdl.containers.run_images import RunImages
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.fetch_jobs import FetchJobs
-from hpcwdl.engine.host_fetchers import HOST_LIST
+from hpcwdl.engine.fetchers import FetchJobs
+from hpcwdl.engine.fetchers import HOST_LIST
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Image, Json, Shard
 from hpcwdl.site.lookup import override
 from hpcwdl.store.files import mark
-from hpcwdl.store.heartbeat import ChangeWatch
+from hpcwdl.store.lease import ChangeWatch
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.store.values import load_value

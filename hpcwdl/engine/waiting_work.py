@@ -5,11 +5,12 @@ from msgspec.structs import replace
 from hpcwdl import log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.poller import Answer
-from hpcwdl.node.own_memory import resident_memory
+from hpcwdl.node.memory import resident_memory
 from hpcwdl.store.files import write_record
-from hpcwdl.store.manifest import WaitingQueue, WaitingWork
-from hpcwdl.store.state import QueueState, RunState
-from hpcwdl.store.tracked_jobs import Phase
+from hpcwdl.store.instructions import WaitingQueue, WaitingWork
+from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.state import RunState
+from hpcwdl.store.state_parts import Phase
 
 _ELEMENTS_OWN_MEMORY = 64 << 20
 

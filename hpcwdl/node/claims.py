@@ -9,10 +9,14 @@ from hpcwdl import timing
 from hpcwdl.node.shares import Room
 from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.manifest import Manifest, WaitingQueue, WaitingWork
+from hpcwdl.store.instructions import Manifest, WaitingQueue, WaitingWork
 from hpcwdl.store.queue import Claimer, QueueKind, AttemptSpec
+from hpcwdl.store.journal import Finished
+from hpcwdl.store.queue import Tries
 
 _NO_LIMIT = 365 * 86400  # what Slurm gives a job that has none
+FAILURES_IN_A_ROW = 3
+_AFTER_A_SUCCESS = 10  # then they are more likely to be bad rows
 
 
 class Claim(NamedTuple):
@@ -158,3 +162,23 @@ class ElementClock:
         now, limit = time.monotonic(), self._job_limit
         age, left = now - self._began, self._job_began + limit - now if limit else math.inf
         return Timing(age, min(age, self._first_ended), limit, left, holds_a_node)
+
+
+class Health:
+    """Follows the results of one element."""
+
+    def __init__(self) -> None:
+        self._had_fault = False
+        self._in_a_row, self._most = 0, FAILURES_IN_A_ROW
+
+    def note(self, result: Finished, tries: Tries) -> None:
+        self._had_fault |= result.is_node_fault
+        if result.is_quick_failure:
+            self._in_a_row += not tries.own  # one shard's retries say nothing new
+        else:
+            self._in_a_row = 0
+            self._most = self._most if result.failure else _AFTER_A_SUCCESS
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._had_fault or self._in_a_row >= self._most

@@ -13,7 +13,7 @@ from hpcwdl.links import keep_name
 from hpcwdl.model import Allocation
 from hpcwdl.node.claims import Claim, Claims, ElementClock
 from hpcwdl.node.full_disk import with_room
-from hpcwdl.node.health import Health
+from hpcwdl.node.claims import Health
 from hpcwdl.node.reporter import Reporter
 from hpcwdl.node.shares import Room, ShardShare, assign, with_spare
 from hpcwdl.node.signals import Termination
@@ -29,7 +29,7 @@ from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store import journal, outages
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.manifest import Manifest, WaitingWork
+from hpcwdl.store.instructions import Manifest, WaitingWork
 
 if TYPE_CHECKING:
     from hpcwdl.node.pool import Pool, RunningShard

@@ -10,7 +10,7 @@ from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, NodeSettings
 from hpcwdl.node.claims import Claim
-from hpcwdl.node.oom import MemoryKills
+from hpcwdl.node.memory import MemoryKills
 from hpcwdl.node.shares import ShardShare, confine_to
 from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker, load_runner

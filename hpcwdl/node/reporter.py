@@ -1,5 +1,12 @@
-"""How an element's news reaches whoever moves the run on."""
+"""An element's turn at moving its run on, so that what its result makes ready need not wait for a helper job.
 
+The engine runs in a process of its own, whose memory is free again when the next shard starts.
+"""
+
+import subprocess
+
+from hpcwdl import boot
+from hpcwdl.store.folder import RunFolder
 import math
 import os
 import time
@@ -9,19 +16,36 @@ from contextlib import contextmanager, suppress
 from hpcwdl import log, timing
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.node.full_disk import with_room
-from hpcwdl.node.turn import Turn
 from hpcwdl.scheduler.allocation import node_client
 from hpcwdl.scheduler.protocol import Start
 from hpcwdl.store import journal
 from hpcwdl.store.appending import append_to
 from hpcwdl.store.files import mark, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.heartbeat import ChangeWatch
+from hpcwdl.store.lease import ChangeWatch
 from hpcwdl.store.lease import LeaseWatch
-from hpcwdl.store.manifest import Manifest, PendingHelper, WaitingWork, WakeOn
+from hpcwdl.store.instructions import Manifest, PendingHelper, WaitingWork, WakeOn
 
 _SHARDS_A_RING = 50
 _URGENCY: tuple[WakeOn, ...] = ("anything", "results", "trouble")
+
+
+class Turn:
+    """The engine's process, as the element sees it. It waits `stay` seconds for more news."""
+
+    def __init__(self, run: RunFolder, job: int, stay: float) -> None:
+        argv = boot.command("hpcwdl.engine.in_element", run.path, str(job), str(stay))
+        self._process = subprocess.Popen(argv, stdin=subprocess.PIPE)
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def wait(self, *, hurry: bool) -> bool:
+        """True if it went well. With its input closed, the engine leaves after its next step."""
+        if not hurry:
+            self._process.wait()
+        self._process.communicate()
+        return self._process.returncode == 0
 
 
 class Reporter:

@@ -18,7 +18,7 @@ from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.model import Allocation, Failure
 from hpcwdl.node.full_disk import is_full, require_room, with_room
-from hpcwdl.node.own_memory import OwnMemory
+from hpcwdl.node.memory import OwnMemory
 from hpcwdl.node.signals import Termination
 from hpcwdl.privacy import guarding
 from hpcwdl.store import outages

@@ -35,7 +35,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History, PastAttempt, shards_in
 from hpcwdl.store.info import RunInfo, read_info
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.ownership import is_own
+from hpcwdl.store.info import is_own
 from hpcwdl.store.state import RunState
 from hpcwdl.units import show_duration, show_size
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.scheduler.endings import read_ending, state_ending
+from hpcwdl.scheduler.states import read_ending, state_ending
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.local_job import CANCELLED, ElementEnded, LocalJob, ElementStarted, LocalJobHeader, job_ids
 from hpcwdl.scheduler.machine import ProcessId, Share, stop, whole_machine

@@ -13,9 +13,14 @@ from hpcwdl.links import keep_name
 from hpcwdl.store import outages
 from hpcwdl.store.files import Damaged, write_atomically, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
+import os
+
+from hpcwdl.store.folder import RunFolder
+
 
 FORMAT = 2
 ALL_RUNS = "all"
+_NOBODY = 65534  # what NFS shows for an owner whom it cannot map
 
 
 class RunInfo(Struct):
@@ -96,3 +101,8 @@ def read_environment(run: RunFolder) -> dict[str, str]:
         return dict(os.environ)
     except ValueError as error:
         raise Damaged(run.environment, error) from None
+
+
+def is_own(run: RunFolder, info: RunInfo) -> bool:
+    """run.json can claim any user, so its owner must agree."""
+    return info.user == os.getuid() and os.stat(run.info).st_uid in (info.user, _NOBODY)

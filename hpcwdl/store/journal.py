@@ -13,7 +13,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.store.appending import append_to
 from hpcwdl.store.folder import JobFolder, RunFolder
-from hpcwdl.store.own_file import OwnFile
+from hpcwdl.store.appending import OwnFile
 from hpcwdl.store.stamps import Stamp
 from hpcwdl.store.values import digest
 from hpcwdl.store.visibility import read_fresh

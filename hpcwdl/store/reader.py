@@ -15,7 +15,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.queue import Queue, AttemptSpec
 from hpcwdl.store.state import RunState
-from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.visibility import read_fresh
 
 

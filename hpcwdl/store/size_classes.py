@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store.queue import QueueKind, AttemptSpec
-from hpcwdl.store.state import QueueState
+from hpcwdl.store.state_parts import QueueState
 from hpcwdl.units import MIB
 
 _MOST_GROWTH = 1.25

@@ -3,7 +3,6 @@
 Only the methods here change it. Times are on the run's clock, unless they are said to be a node's.
 """
 
-from bisect import bisect_right
 from typing import Literal
 
 from msgspec import Struct, field
@@ -12,106 +11,24 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.node_records import NodeRecords
+from hpcwdl.store.state_parts import NodeRecords, OpenAttempt, Success, QueueState, CallCounts, HelperCounts, Repairs
 from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries
-from hpcwdl.store.tracked_jobs import ElementState, Notice, Phase, TrackedJob
+from hpcwdl.store.state_parts import ElementState, Notice, Phase, TrackedJob
 
 NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
 _ARRAYS_REMEMBERED = 8
 
 
-class OpenAttempt(Struct, array_like=True, gc=False):
-    """An attempt that has neither succeeded nor been judged. The rest of it is in its spec."""
-
-    key: str
-    call: str
-    digest: str
-    serial: int
-    folder: str = ""
-    job: int = -1
-    element: str = ""
-    started: float = 0  # on its node's clock
-    finished: journal.Finished | None = None
-    seen: float = 0  # on the run's clock, it had not started before this
-    share: Allocation | None = None  # None is its element's whole allocation
-    label: str = ""
 
 
-class Success(Struct, array_like=True, gc=False):
-    """A result that the plan has yet to be given."""
-
-    call: str
-    digest: str
-    serial: int
-    outputs: dict[str, Json]
-    folder: str
-    fingerprint: str  # its key, if it may be reused
-    origin: str = ""
-    reused: bool = False
-    finished: journal.Finished | None = None  # kept where it makes outputs again
 
 
-class QueueState(Struct):
-    """The open attempts that share one placement."""
-
-    number: int
-    kind: QueueKind
-    calls: set[str] = set()  # that have had shards in it
-    bounds: list[int] = []  # where each batch ends
-    waiting: dict[int, OpenAttempt] = {}
-    started: dict[int, OpenAttempt] = {}
-    halted: Failure | None = None
-    failed_arrays: int = 0  # in a row, whose elements died before they started any shard
-    homes_end: int = 0  # after the last position that some element tries first
-    submissions: list[float] = []  # the times of the last few arrays
-
-    @property
-    def placement(self) -> Placement:
-        return self.kind.placement
-
-    @property
-    def end(self) -> int:
-        return self.bounds[-1] if self.bounds else 0
-
-    def batch_of(self, position: int) -> range:
-        after = bisect_right(self.bounds, position)
-        return range(self.bounds[after - 1] if after else 0, self.bounds[after])
 
 
-class CallCounts(Struct):
-    """How the shards of one call have fared."""
-
-    succeeded: int = 0
-    reused: int = 0
-    retries: int = 0
-    seconds: float = 0  # taken by those that succeeded, here or in the run that they came from
-    longest: float = 0  # of those that ran here
-    quick_failures: int = 0
-    paused: bool = False
-    was_paused: bool = False  # a user who resubmits after that wants every shard to be tried
 
 
-class HelperCounts(Struct):
-    """How the helper jobs have fared since the run was last submitted or resubmitted."""
-
-    starts: int = 0
-    deaths: int = 0  # in a row
-    quiet: int = 0  # those in a row that found no progress
-    progress: int = -1  # as the last one found it
 
 
-class Repairs(Struct):
-    """What --reuse and `resubmit` have to remember."""
-
-    plans: int = 0  # how often a result that a plan may have taken has stopped counting
-    taken: dict[str, str] = {}  # the folder of each execution that came from another run
-    outdated_checksums: set[str] = set()
-    gone: dict[str, int] = {}  # outputs that no command can be given until they are made again; their sizes
-    remaking: dict[str, ledger.Withdrawn] = {}
-    redo: dict[str, Tries] = {}  # taken back, and not yet queued again
-    unchecked: set[str] = set()
-    keep_finished: bool = False
-    left_failed: int = 0  # failures that the last resubmission did not take back
 
 
 class RunState(Struct):

@@ -1,5 +1,13 @@
-"""Gathers decisions, which count at once in this process's state and for everyone else once committed."""
+"""A run's own clock: seconds that have surely passed since it was submitted.
 
+Hosts' clocks differ, so a process only adds what its own host's clock shows to what the ledger says. The time
+since the last entry goes uncounted if another host wrote that, so a wait on this clock is never too short.
+"""
+
+import os
+import time
+
+from hpcwdl.store.state import RunState
 import os
 import time
 from collections import Counter
@@ -11,12 +19,24 @@ from msgspec.structs import astuple
 from hpcwdl import log
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import ledger
-from hpcwdl.store.clock import RunClock
 from hpcwdl.store.queue import BATCH_SIZE, QueueKind, AttemptSpec, encode_batch
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.size_classes import into_classes
 
 _LOGGED_OF_A_KIND = 20  # in one commit
+
+
+class RunClock:
+    """The run's clock in one process."""
+
+    def __init__(self, state: RunState) -> None:
+        self.host = os.uname().nodename
+        host, then = state.last_writer
+        self.opened = state.clock + (max(0, time.time() - then) if host == self.host else 0)
+        self._began = time.monotonic()
+
+    def now(self) -> float:
+        return self.opened + time.monotonic() - self._began
 
 
 class Decision(NamedTuple):

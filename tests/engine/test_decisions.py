@@ -8,7 +8,7 @@ import pytest
 from hpcwdl import timing
 from hpcwdl.engine import bad_nodes, reconcile, retry, submission
 from hpcwdl.engine.enqueue import make_spec
-from hpcwdl.engine.helper_job import next_start
+from hpcwdl.engine.helper_schedule import next_start
 from hpcwdl.engine.poller import Answer, InQueue
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, Request, Shard
@@ -17,7 +17,7 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.state import RunState
-from hpcwdl.store.tracked_jobs import Phase
+from hpcwdl.store.state_parts import Phase
 from hpcwdl.units import GIB
 
 PLACEMENT = Placement("short", 1, GIB, 600)

@@ -17,7 +17,7 @@ from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
-from hpcwdl.store.own_file import OwnFile
+from hpcwdl.store.appending import OwnFile
 
 WDL = """version 1.2
 task t {

@@ -6,7 +6,7 @@ import pytest
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
-from hpcwdl.node.oom import MemoryKills, OomCounter
+from hpcwdl.node.memory import MemoryKills, OomCounter
 from hpcwdl.store.journal import Finished
 
 VERSION_2 = ("0::/slurm/job_7/step_batch/user/task_0\n", "slurm/job_7/step_batch/user/task_0/memory.events")

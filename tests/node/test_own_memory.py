@@ -6,7 +6,7 @@ import sys
 def test_what_can_be_dropped_is_given_back_and_what_cannot_ends_the_element():
     # In a process of its own, since this one may give back what earlier tests left.
     script = """
-from hpcwdl.node.own_memory import OwnMemory
+from hpcwdl.node.memory import OwnMemory
 cache, kept, MIB = [], [], 1 << 20
 memory = OwnMemory(500 * MIB, cache.clear)
 print(memory.has_grown())

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, NodeSettings
 from hpcwdl.node.claims import Timing, is_in_time, may_take
-from hpcwdl.node.health import Health
+from hpcwdl.node.claims import Health
 from hpcwdl.node.shares import Room, assign, with_spare
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.manifest import Manifest, WaitingQueue
+from hpcwdl.store.instructions import Manifest, WaitingQueue
 from hpcwdl.store.queue import QueueKind, Tries
 from hpcwdl.units import GIB, MIB
 

@@ -7,7 +7,10 @@ from support.recorded_run import PLACEMENT, RecordedRun
 from hpcwdl.report.status import summarise
 from hpcwdl.report.status_text import headline
 from hpcwdl.store.info import read_info
-from hpcwdl.store.state import CallCounts, OpenAttempt, QueueState, RunState
+from hpcwdl.store.state_parts import CallCounts
+from hpcwdl.store.state_parts import OpenAttempt
+from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.state import RunState
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from hpcwdl.store import ledger
-from hpcwdl.store.clock import RunClock
+from hpcwdl.store.transaction import RunClock
 from hpcwdl.store.state import RunState
 
 

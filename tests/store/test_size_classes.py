@@ -7,7 +7,7 @@ from hpcwdl.model import Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store.queue import QueueKind, AttemptSpec
 from hpcwdl.store.size_classes import into_classes
-from hpcwdl.store.state import QueueState
+from hpcwdl.store.state_parts import QueueState
 from hpcwdl.units import MIB
 
 MOST_MIB = 4000  # that the partition holds

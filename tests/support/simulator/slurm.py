@@ -7,7 +7,7 @@ from collections import Counter
 from support.simulator.world import Process
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.scheduler.endings import read_ending, state_ending
+from hpcwdl.scheduler.states import read_ending, state_ending
 from hpcwdl.scheduler.protocol import (
     Cluster,
     Full,

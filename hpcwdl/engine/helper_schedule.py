@@ -15,9 +15,9 @@ from hpcwdl.scheduler.protocol import Full, JobRef, Refused, Start, Unreachable
 from hpcwdl.store import ledger
 from hpcwdl.store.files import write_record, read_record, unique_name
 from hpcwdl.store.journal import split_element_name
-from hpcwdl.store.manifest import PendingHelper, WakeOn
+from hpcwdl.store.instructions import PendingHelper, WakeOn
 from hpcwdl.store.state import RunState
-from hpcwdl.store.tracked_jobs import Phase, TrackedJob
+from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.transaction import Transaction
 
 MOST_DEATHS = 10  # helper jobs that die one after another will go on dying

@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.scheduler.bounds import in_force
+from hpcwdl.scheduler.rights import in_force
 from hpcwdl.scheduler.protocol import Access, Bound, Cluster, NodeShape, Partition
 from hpcwdl.scheduler.records import Record, least, names, number
 from hpcwdl.scheduler.rights import Qos, Right, Rights
