@@ -2,15 +2,11 @@
 
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO
 
-from hpcwdl.errors import ShardError
 from hpcwdl.json_values import map_texts
-from hpcwdl.store.folder import ShardFolder
 from hpcwdl.transfer.urls import redact
 
 if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
@@ -176,5 +172,3 @@ def copy_masked(source: BinaryIO, target: BinaryIO, secrets: Iterable[str]) -> N
         pending = pending[max(done, decided) :]
         if not chunk:
             return
-
-

@@ -8,11 +8,7 @@ from functools import lru_cache
 
 from hpcwdl import log
 from hpcwdl.errors import ShardError
-from hpcwdl.masking import credentials_in
-from hpcwdl.masking import mask
-from hpcwdl.masking import secrets_among
-from hpcwdl.masking import secrets_by_name
-from hpcwdl.masking import secrets_in
+from hpcwdl.masking import credentials_in, mask, secrets_among, secrets_by_name, secrets_in
 from hpcwdl.model import Shard
 from hpcwdl.store.files import read_bytes, read_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
@@ -105,8 +101,8 @@ def keeping_private(folder: ShardFolder, secrets: list[str]) -> Iterator[None]:
     if secrets:
         os.chmod(folder.path, os.stat(folder.path).st_mode & ~(0o077 | UNSEARCHED))
         # The logs have modes of their own, since a later run may link them into another folder.
-        for log in (folder.stdout, folder.stderr):
-            os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))
+        for path in (folder.stdout, folder.stderr):
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
     try:
         yield
     except ShardError as error:

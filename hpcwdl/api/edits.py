@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from hpcwdl.model import Json
-from hpcwdl.store.files import write_record, read_record
+from hpcwdl.store.files import read_record, write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.stamps import content_digest, stamp

@@ -27,7 +27,7 @@ from hpcwdl.privacy import submitted_secrets
 from hpcwdl.report.provenance import Document, Invocation, Provenance, read_provenance
 from hpcwdl.report.safe_text import printable, without_secrets
 from hpcwdl.report.sharing import begin_sharing, share_file
-from hpcwdl.store.files import write_record, writing_atomically, read_bytes
+from hpcwdl.store.files import read_bytes, write_record, writing_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo

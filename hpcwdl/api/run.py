@@ -22,7 +22,7 @@ from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import drive
 from hpcwdl.engine.fetching_here import fetching_here
 from hpcwdl.engine.helper_schedule import wake_helper
-from hpcwdl.engine.policies import Wait, Watch
+from hpcwdl.engine.policies import WaitPolicy, Watch
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
@@ -33,8 +33,7 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.info import read_info
-from hpcwdl.store.info import is_own
+from hpcwdl.store.info import is_own, read_info
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.visibility import read_fresh
 from hpcwdl.transfer.lists import TransferFolder
@@ -82,7 +81,7 @@ class Run:
         if self.info.user == os.getuid():  # any other user only watches
             self._require_own()
         with self.interruptible(notify or ignore):
-            drive(Context(self.folder, notify or ignore), policy := Wait(watch))
+            drive(Context(self.folder, notify or ignore), policy := WaitPolicy(watch))
         return policy.status
 
     def outputs(self, *, partial: bool = False) -> dict[str, Json]:

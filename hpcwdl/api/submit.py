@@ -38,7 +38,7 @@ from hpcwdl.site.disks import name_on_nodes
 from hpcwdl.site.loading import load_site
 from hpcwdl.site.settings import Overrides, Site
 from hpcwdl.store import registry
-from hpcwdl.store.files import mark, write_record, unique_name
+from hpcwdl.store.files import mark, unique_name, write_record
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import ALL_RUNS, FORMAT, RunInfo, save_environment
 

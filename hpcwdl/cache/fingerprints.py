@@ -21,7 +21,7 @@ from hpcwdl.links import real_path
 from hpcwdl.model import Image, Json, Request, Shard
 from hpcwdl.store import values
 from hpcwdl.store.companions import Companions, is_index_of
-from hpcwdl.store.files import write_atomically, read_bytes
+from hpcwdl.store.files import read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.journal import Fingerprint, Finished

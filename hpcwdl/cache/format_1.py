@@ -27,7 +27,7 @@ from hpcwdl.store.files import read_bytes
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import ANYWHERE, Stamp, entries
-from hpcwdl.store.values import digest, reference, load_value
+from hpcwdl.store.values import digest, load_value, reference
 from hpcwdl.transfer.downloads import version_of_copy
 from hpcwdl.transfer.fetch import adopt, copy_of
 from hpcwdl.transfer.urls import redact

@@ -12,7 +12,7 @@ from functools import cache
 from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store import registry
-from hpcwdl.store.files import mark, write_atomically, read_bytes
+from hpcwdl.store.files import mark, read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder
 
 BUCKET_BYTES = 1 << 20  # when a file grows past this, its older half is dropped

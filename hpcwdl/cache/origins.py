@@ -8,7 +8,7 @@ from contextlib import suppress
 from hpcwdl import log
 from hpcwdl.model import Image
 from hpcwdl.scheduler.allocation import node_name
-from hpcwdl.store.files import mark, write_atomically, read_bytes
+from hpcwdl.store.files import mark, read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.notes import note_path, read_note, write_note

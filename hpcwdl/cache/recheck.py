@@ -19,7 +19,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import entries
-from hpcwdl.store.values import reference, load_value
+from hpcwdl.store.values import load_value, reference
 from hpcwdl.transfer.lists import Fetching
 
 FOLLOWS = "an input comes from a shard that runs again"

@@ -136,7 +136,9 @@ class Reuse:
             source, old, condition = self._find(spec.shard, description, wanted)
             old = replace(old, finished=replace(old.finished, fingerprint=wanted))
             takeover = Takeover(source, old, self._run, spec, self._repairs.taken)
-            taken = takeover.carry_out(condition, self._repairs.outdated_checksums, is_dry_run=self._is_dry_run)
+            taken = takeover.carry_out(
+                condition, self._repairs.outdated_checksums, is_dry_run=self._is_dry_run
+            )
             self._pass_notes_on(
                 source, source.execution(old).partition("/")[0], str(wanted.files.get(IMAGE, ""))
             )

@@ -15,7 +15,7 @@ from hpcwdl.cache.run_results import OutputCondition, RunResults
 from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.store import ledger
-from hpcwdl.store.files import write_atomically, unique_name
+from hpcwdl.store.files import unique_name, write_atomically
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.stamps import entries, stamp

@@ -16,7 +16,7 @@ from hpcwdl.model import Allocation, NodeSettings
 from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
 from hpcwdl.report.safe_text import printable
-from hpcwdl.store.files import write_record, read_record
+from hpcwdl.store.files import read_record, write_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec

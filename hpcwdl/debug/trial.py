@@ -23,7 +23,7 @@ from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.lookup import node_settings
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import write_record, read_record
+from hpcwdl.store.files import read_record, write_record
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.history import History
 from hpcwdl.store.info import read_environment, read_info

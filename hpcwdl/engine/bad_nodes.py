@@ -12,8 +12,8 @@ from hpcwdl.node.claims import FAILURES_IN_A_ROW
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec
-from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.state import RunState
+from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.transaction import Decision
 
 _MANY_NODES = 5
@@ -100,7 +100,7 @@ class NodeEvidence:
     def nodes_to_avoid(self, queue: QueueState, now: float, enough: int) -> tuple[str, ...]:
         """`enough` arrays must have lost elements on a node. A doubtful node is better than none."""
         records, since = self._state.nodes, now - timing.NODE_AVOIDED
-        if records.excused_at >= max(0, since):
+        if records.avoidance_lifted_at >= max(0, since):
             return ()
         lost = ((node, times.values()) for node, times in records.lost_elements.items())
         own = {

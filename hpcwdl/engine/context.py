@@ -1,6 +1,8 @@
 """What every part of the engine needs to know of its run and its cluster."""
 
 import os
+import sys
+import time
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,7 +16,7 @@ from hpcwdl.scheduler.protocol import Cluster, Partition, Scheduler, Unreachable
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site
-from hpcwdl.store.files import Damaged, write_record, read_record
+from hpcwdl.store.files import Damaged, read_record, write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_environment, read_info
 from hpcwdl.store.state import RunState
@@ -134,3 +136,8 @@ class Context:
 
     def job_name(self, label: str, number: int) -> str:
         return f"{label[-48:].lstrip('.-')}{JOB_MARK}{self.info.token}-{number}"
+
+
+def print_with_time(message: str) -> None:
+    with suppress(OSError):  # the log is on the run's disk, which may be full
+        print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)

@@ -11,14 +11,14 @@ from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, Policy, drive
 from hpcwdl.engine.jobs import JobScript
-from hpcwdl.engine.policies import Launch, Wait, Watch
+from hpcwdl.engine.policies import SubmitPolicy, WaitPolicy, Watch
 from hpcwdl.errors import PROBLEMS_SHOWN, BadInput, ErrorType, HpcwdlError, ShardError, refuse_shards
 from hpcwdl.model import Shard
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import JobRef, Scheduler
 from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
-from hpcwdl.store.files import write_record, read_tail
+from hpcwdl.store.files import read_tail, write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
@@ -55,7 +55,7 @@ def start(
         context.notify(f"run {context.info.id} in {context.run.path}")
         return True
 
-    drive(context, Wait(watch) if wait else Launch(context), first)
+    drive(context, WaitPolicy(watch) if wait else SubmitPolicy(context), first)
 
 
 def dry_run(context: Context, foreseen: Sequence[Shard]) -> list[JobScript]:
@@ -113,7 +113,7 @@ def _submit_first_arrays(engine: Engine) -> None:
     if not (engine.context.on_slurm and (state.open or engine.blocked or engine.awaits_transfers)):
         return
     try:
-        engine.helpers.stand_by()
+        engine.helpers.ensure_pending()
         if engine.jobs.needs_fresh_count:
             engine.poll()
         engine.submit(gather=False)
@@ -127,7 +127,7 @@ def _submit_first_arrays(engine: Engine) -> None:
         raise NothingSubmitted(str(error)) from None
 
 
-class _Cancel(Wait):
+class _CancelPolicy(WaitPolicy):
     """Waits, but not for ever."""
 
     author = "cancel"
@@ -135,16 +135,16 @@ class _Cancel(Wait):
     def begin(self, engine: Engine) -> None:
         engine.stop("the run was cancelled", cancelled=True)
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         if time.monotonic() > self._began + timing.CANCEL_PATIENCE:
             why = engine.poller.unreachable or "its jobs are slow to end"
             raise HpcwdlError(f"the run is being cancelled, but {why}; `hpcwdl wait` sees that through")
         return True
 
-    def tries_again(self, context: Context, error: Exception) -> bool:
+    def should_retry(self, context: Context, error: Exception) -> bool:
         if isinstance(error, OSError):
             raise error
-        return super().tries_again(context, error)
+        return super().should_retry(context, error)
 
 
 def cancel(context: Context) -> Status:
@@ -154,7 +154,7 @@ def cancel(context: Context) -> Status:
         return True
 
     try:
-        drive(context, policy := _Cancel(), first)
+        drive(context, policy := _CancelPolicy(), first)
     except OSError as error:
         return _cancel_unrecorded(context, error)
     return policy.status
@@ -195,7 +195,7 @@ def resubmit(
 
     def first(engine: Engine) -> bool:
         state, repair = engine.state, engine.enqueuer.repair
-        _settle(engine)
+        _record_recent_endings(engine)
         keys = [] if (succeeded := state.outcome == "succeeded") else _chosen(engine, change)
         findings = repair.recheck(() if change.keep_finished else None)
         if succeeded and not repair.outdates_outputs(findings, keep_finished=change.keep_finished):
@@ -213,7 +213,7 @@ def resubmit(
         context.notify(f"run {context.info.id} in {context.run.path}")
         return True
 
-    policy = Wait(watch) if wait else Launch(context)
+    policy = WaitPolicy(watch) if wait else SubmitPolicy(context)
     policy.author = "resubmit"
     drive(context, policy, first)
     return sum(counts)
@@ -228,14 +228,14 @@ def _refresh_downloads(context: Context, watch: Watch | None) -> None:
         refresh_downloads(context.run, context.site, context.notify, show)
 
 
-def _settle(engine: Engine) -> None:
+def _record_recent_endings(engine: Engine) -> None:
     """Record what has happened or is just happening, without submitting anything."""
     state, deadline = engine.state, engine.now() + timing.RESUBMIT_PATIENCE
     engine.step(submit=False)
     while not state.outcome and (now := engine.now()) < deadline:
         if not (state.stopped or engine.grace_end < deadline or engine.unclear_until > now):
             break
-        engine.nap()
+        engine.sleep()
         engine.step(submit=False)
     if state.stopped and not state.outcome:
         run_id = engine.context.info.id

@@ -34,21 +34,21 @@ class Policy:
     author = ""  # in the log
     own_job: int | None = None  # the helper job that this process is
     in_a_job = False  # of this run
-    host_array: int | None = None  # the array in one of whose elements this process runs
+    own_array: int | None = None  # the array in one of whose elements this process runs
     gathers = True  # shards that become ready one by one may wait for each other
     submits = True
 
-    def awaits_turn(self, context: Context) -> bool:
+    def wait_until_needed(self, context: Context) -> bool:
         """Returns True once this process is to take the lease, or False if it is not needed."""
         return True
 
-    def may_only_look(self, context: Context, reason: str) -> None:
+    def on_read_only(self, context: Context, reason: str) -> None:
         raise BadInput(f"run {context.info.id} cannot be changed here: {reason}")
 
     def begin(self, engine: "Engine") -> None:
         pass
 
-    def stays(self, engine: "Engine") -> bool:
+    def should_stay(self, engine: "Engine") -> bool:
         """Asked after each step."""
         return False
 
@@ -56,7 +56,7 @@ class Policy:
         """True to take the run on again."""
         return False
 
-    def tries_again(self, context: Context, error: Exception) -> bool:
+    def should_retry(self, context: Context, error: Exception) -> bool:
         """After another process took over, or the disk or the controller failed. It may raise the error."""
         raise error
 
@@ -66,19 +66,19 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
     with context.logging(policy.author):
         while True:
             try:
-                if not (first or policy.awaits_turn(context)):
+                if not (first or policy.wait_until_needed(context)):
                     break
                 reader = RunReader(context.run)
                 if reason := context.read_only_reason or context.other_cluster(reader.state, policy.in_a_job):
-                    return (Policy() if first else policy).may_only_look(context, reason)
+                    return (Policy() if first else policy).on_read_only(context, reason)
                 with Engine(context, reader, policy) as engine:
                     if first and not first(engine):
                         return None
                     first = None
                     policy.begin(engine)
                     engine.step()
-                    while not engine.state.outcome and policy.stays(engine):
-                        engine.nap()
+                    while not engine.state.outcome and policy.should_stay(engine):
+                        engine.sleep()
                         engine.step()
                     if not policy.leave(engine):
                         return None
@@ -88,7 +88,7 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
                     raise
                 if outages.is_gone(context.run.info):
                     raise HpcwdlError(f"the run's folder is gone: {context.run.path}") from None
-                if not (first or policy.tries_again(context, error)):
+                if not (first or policy.should_retry(context, error)):
                     break
     return None
 
@@ -106,15 +106,17 @@ class Engine:
         self.poller = Poller(context, reader, self.now())
         self.enqueuer = Enqueuer(context, self.transaction)
         self.transfers = self.enqueuer.transfers
-        self.jobs = JobControl(context, self.transaction, self.poller, policy.own_job, policy.host_array)
+        self.jobs = JobControl(context, self.transaction, self.poller, policy.own_job, policy.own_array)
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
-        self.heard = self._advanced = self._saved_at = self.now()  # when there was last news, and so on
+        self.last_news = self._decided_at = self._saved_at = self.now()  # when there was last news, and so on
         self.grace_end = math.inf  # when late records will have shown
         self._due = self._signalled_at = self._read_at = -math.inf
         self._first_look = self.now(), self.state.progress
         self._saving_took, self._unsaved = 0.0, False
         self._waiting_work = WaitingWorkFile(context, self.state)
-        self._acted_on: int | None = None  # the bell's offset before the news that is yet to be acted on
+        self._unhandled_from: int | None = (
+            None  # the bell's offset before the news that is yet to be acted on
+        )
         self._shared = SharedRecords(context.run, context.info)
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
@@ -156,10 +158,10 @@ class Engine:
             if self.now() >= self.poller.due or self.context.scheduler.has_news():
                 self.poll()
             if self.transfers.has_news():
-                self.heard, self._due = self.now(), min(self._due, self._advanced + self._pace())
+                self.last_news, self._due = self.now(), min(self._due, self._decided_at + self._pace())
             if at_once or self.now() >= self.due:
-                self._advanced, self._due, self._unsaved = self.now(), math.inf, True
-                self._acted_on = None
+                self._decided_at, self._due, self._unsaved = self.now(), math.inf, True
+                self._unhandled_from = None
                 self._retry()
                 self._enqueue()
                 self.commit()
@@ -178,20 +180,23 @@ class Engine:
             finish.tidy_up(self.context, self.transaction, self.policy.own_job, self.commit)
 
     def _tell_elements(self, *, is_leaving: bool = False) -> None:
-        heard = self.state.bell_offset if self._acted_on is None else self._acted_on
+        acknowledged = self.state.updates_offset if self._unhandled_from is None else self._unhandled_from
         matter = not self.state.outcome and self.results_matter
         self._waiting_work.update(
-            self.poller.answer, heard, self.now(), results_matter=matter, is_leaving=is_leaving
+            self.poller.answer, acknowledged, self.now(), results_matter=matter, is_leaving=is_leaving
         )
 
     def _read_journals(self) -> None:
         # Before anything is concluded from silence, every journal is opened, and not just those that rang.
         if everything := (now := self.now()) >= self.grace_end:
             self._read_at = now
-        offset = self.state.bell_offset
+        offset = self.state.updates_offset
         if self._reader.read_journals(everything=everything):
-            self.heard, self._acted_on = self.now(), offset if self._acted_on is None else self._acted_on
-            self._due = min(self._due, self._advanced + self._pace())
+            self.last_news, self._unhandled_from = (
+                self.now(),
+                offset if self._unhandled_from is None else self._unhandled_from,
+            )
+            self._due = min(self._due, self._decided_at + self._pace())
         departures, self._reader.departures = self._reader.departures, []
         if any(left.troubled for left in departures):
             self._signalled_at = self.now()
@@ -200,9 +205,11 @@ class Engine:
 
     def _needs_explaining(self, departures: list[journal.Left]) -> bool:
         """An element's leaving is worth a query only if it was in trouble, or shards wait for its place."""
-        waits = self.jobs.short or any(queue.halted and queue.waiting for queue in self.state.queues.values())
-        deserted = bool(self.state.open and not self.is_at_work)
-        return waits or deserted or any(left.troubled for left in departures)
+        waits = self.jobs.lacks_elements or any(
+            queue.halted and queue.waiting for queue in self.state.queues.values()
+        )
+        has_no_elements = bool(self.state.open and not self.is_at_work)
+        return waits or has_no_elements or any(left.troubled for left in departures)
 
     def poll(self) -> None:
         """Ask the scheduler, and reconcile the state with its answer."""
@@ -230,9 +237,9 @@ class Engine:
         for queue in [
             queue for queue in state.queues.values() if queue.waiting and queue.number not in served
         ]:
-            if not submission.may_be_hosted(state, queue):
+            if not submission.may_be_claimed_elsewhere(state, queue):
                 # Those that were passed over lost their elements between being drawn and being started.
-                for position in list(queue.waiting) if queue.halted else self.jobs.passed_over(queue):
+                for position in list(queue.waiting) if queue.halted else self.jobs.drawn_but_waiting(queue):
                     self.enqueuer.conclude(retry.Judgement(queue, position, queue.halted))
             elif queue.halted and not state.stopped:
                 self.enqueuer.withdraw(queue, list(queue.waiting), queue.halted)
@@ -294,11 +301,11 @@ class Engine:
             self.ready.start_anew()
         self._due = -math.inf
 
-    def nap(self) -> None:
+    def sleep(self) -> None:
         """Short while news is fresh, so that a chain of quick steps is quick."""
         now = self.now()
-        pause = max(timing.NAP_SHORTEST + (now - self.heard) * timing.NAP_GROWTH, self._pace() / 4)
-        pause = max(min(pause, timing.NAP_LONGEST), self._backlog_pause())
+        pause = max(timing.SLEEP_SHORTEST + (now - self.last_news) * timing.SLEEP_GROWTH, self._pace() / 4)
+        pause = max(min(pause, timing.SLEEP_LONGEST), self._backlog_pause())
         log.flush()
         time.sleep(max(0, min(pause, self.due - now, self.poller.due - now)))
 
@@ -309,7 +316,7 @@ class Engine:
         backlog, ended = len(state.open) - 3 * running, (state.progress - before) / 2
         if min(backlog, ended, running) <= 0:
             return 0
-        return min(backlog * (self.now() - since) / ended / 8, timing.NAP_WITH_BACKLOG)
+        return min(backlog * (self.now() - since) / ended / 8, timing.SLEEP_WITH_BACKLOG)
 
     def _pace(self) -> float:
         return min(len(self.state.open) * timing.STEP_PER_OPEN_SHARD, timing.STEP)
@@ -327,13 +334,13 @@ class Engine:
         self._saved_at, self._saving_took, self._unsaved = self.now(), self.now() - began, False
 
     def release(self) -> bool:
-        """Give up the lease. True if an element has reported meanwhile, and counts on being heard."""
+        """Give up the lease. True if an element has reported meanwhile, and counts on being acknowledged."""
         self._tell_elements(is_leaving=True)
         with suppress(FileNotFoundError):
-            os.unlink(self.context.run.turn_taken)
+            os.unlink(self.context.run.engine_claim)
         self._lease.release()
-        unheard = journal.read_bell(self.context.run, self.state.bell_offset)[0]
-        return bool(unheard) or self._acted_on is not None
+        unread = journal.read_updates(self.context.run, self.state.updates_offset)[0]
+        return bool(unread) or self._unhandled_from is not None
 
     # What policies go by.
 
@@ -382,7 +389,12 @@ class Engine:
     @property
     def results_matter(self) -> bool:
         """Whether a shard's success may call for a new submission."""
-        return self.context.info.chained or self.jobs.short or not self.ready.drained or self.awaits_transfers
+        return (
+            self.context.info.chained
+            or self.jobs.lacks_elements
+            or not self.ready.drained
+            or self.awaits_transfers
+        )
 
     def status(self) -> Status:
         notes = [*filter(None, [self.poller.unreachable]), *self.state.holdups]

@@ -24,9 +24,8 @@ from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, write_record
 from hpcwdl.store.folder import shard_name
-from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries, claim_folder
-from hpcwdl.store.state_parts import OpenAttempt
-from hpcwdl.store.state_parts import QueueState
+from hpcwdl.store.queue import AttemptSpec, QueueKind, Tries, claim_folder
+from hpcwdl.store.state_parts import OpenAttempt, QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
 
@@ -42,7 +41,7 @@ class Enqueuer:
     def __init__(self, context: Context, transaction: Transaction) -> None:
         self._context = context
         self._transaction, self._state = transaction, transaction.state
-        self._told_of_clamping: set[str] = set()
+        self._clamped_calls: set[str] = set()
         self._evidence = bad_nodes.NodeEvidence(self._state, context.node_count)
         self._emptied: set[str] = set()  # the paused calls whose waiting shards this process has withdrawn
         self.images = RunImages(context.site, context.environment, uses=context.info.containers)
@@ -103,14 +102,16 @@ class Enqueuer:
         preemptible = tries.preempted < request.preemptible
         placement = self._context.placer.place(request, preemptible=preemptible, clamp=clamp or local)
         smaller = placement.cpu < (request.cpu or 0) or placement.memory < (request.memory or 0)
-        if smaller and not clamp and shard.call not in self._told_of_clamping:
-            self._told_of_clamping.add(shard.call)
+        if smaller and not clamp and shard.call not in self._clamped_calls:
+            self._clamped_calls.add(shard.call)
             granted = f"{placement.cpu} CPUs and {show_size(placement.memory)}"
             self._context.notify(f"{shard.call} asks for more than there is, and gets {granted}")
         return placement
 
     def conclude(
-        self, judgement: retry.Judgement, custom_errors: Callable[[Shard], Iterable[CustomError]] | None = None
+        self,
+        judgement: retry.Judgement,
+        custom_errors: Callable[[Shard], Iterable[CustomError]] | None = None,
     ) -> None:
         """Close an attempt, and queue the next if there is to be one."""
         context, queue = self._context, judgement.queue
@@ -139,7 +140,7 @@ class Enqueuer:
                 kind = replace(kind, avoid=kind.avoid or (quick.node,))
             self._transaction.enqueue(again[0], kind)
         if failed:
-            (self._leave_note if again else self._fail)(failed)
+            (self._write_attempt_error if again else self._fail)(failed)
 
     def judge(
         self, judgements: list[retry.Judgement], custom_errors: Callable[[Shard], Iterable[CustomError]]
@@ -179,7 +180,9 @@ class Enqueuer:
             if claim_folder(self._context.run, queue.waiting[position].folder):
                 self.conclude(retry.Judgement(queue, position, failure))
 
-    def _next_spec(self, spec: AttemptSpec, judgement: retry.Judgement) -> tuple[AttemptSpec, Placement] | None:
+    def _next_spec(
+        self, spec: AttemptSpec, judgement: retry.Judgement
+    ) -> tuple[AttemptSpec, Placement] | None:
         placement = judgement.queue.placement
         following = retry.next_attempt(spec, judgement, self._context.site, self._evidence)
         if following is None or self._state.stopped or (judgement.failure and judgement.element is None):
@@ -200,10 +203,10 @@ class Enqueuer:
     def _fail(self, failed: ledger.Failed) -> None:
         if failed.element or failed.failure.error_type is not ErrorType.CANCELLED:
             failed.folder = shard_name(failed.shard.call, failed.shard.index, failed.tries.serial)
-            self._leave_note(failed)
+            self._write_attempt_error(failed)
         self._transaction.decide(failed, f"{failed.shard.key} has failed with {self._cause_of(failed)}")
 
-    def _leave_note(self, failed: ledger.Failed) -> None:
+    def _write_attempt_error(self, failed: ledger.Failed) -> None:
         """Keep an attempt's entry of the error JSON beside its logs."""
         assert failed.folder
         run = self._context.run

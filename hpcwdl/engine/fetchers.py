@@ -1,29 +1,25 @@
 """Lists of transfers as shards, which are queued, retried and cancelled like any other."""
 
-from collections.abc import Iterator
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
+from hpcwdl import liveness, log, timing
+from hpcwdl.containers.runtime import find_runtime
 from hpcwdl.engine.context import Context
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import FETCH_CALL, Failure, Request, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.settings import HelperTable, PartitionSettings, Site
-from hpcwdl.store.folder import shard_name
-from hpcwdl.store.queue import QueueKind, AttemptSpec
-from hpcwdl.store.transaction import Transaction
-from hpcwdl.transfer.lists import FAULT, Transfer, TransferFolder
-import subprocess
-import time
-from collections.abc import Sequence
-from functools import cached_property
-
-from hpcwdl import liveness, log, timing
-from hpcwdl.containers.runtime import find_runtime
-from hpcwdl.engine.context import Context
 from hpcwdl.store.files import unique_name
-from hpcwdl.transfer.lists import FetcherHeartbeat, Fetching, Transfer, TransferFolder
+from hpcwdl.store.folder import shard_name
+from hpcwdl.store.queue import AttemptSpec, QueueKind
+from hpcwdl.store.transaction import Transaction
+from hpcwdl.transfer.lists import FAULT, FetcherHeartbeat, Fetching, Transfer, TransferFolder
 
 _FEWEST_FILES = 32  # of a list, before there is a second
 _RETRIES = 20  # each goes on where the last ran out of time
@@ -171,13 +167,13 @@ class HostFetchers:
         self._folder.write_list(name, transfers, epoch)
         beat = FetcherHeartbeat(liveness.own_name(), time.time(), Fetching(len(transfers)))
         self._folder.write_beat(name, beat, first=True)
-        with open(self._folder.log, "ab") as log:
+        with open(self._folder.log, "ab") as output:
             self._processes[name] = subprocess.Popen(
                 command(context.run, name, epoch, awaited=awaited),
                 env=context.environment,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
             )
         return name
 

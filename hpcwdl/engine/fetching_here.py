@@ -9,7 +9,7 @@ from hpcwdl import log, timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.driver import Engine, drive
 from hpcwdl.engine.fetchers import HostFetchers
-from hpcwdl.engine.policies import Pass, Watch, has_result
+from hpcwdl.engine.policies import PassPolicy, Watch, has_result
 from hpcwdl.report.status import summarise
 from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.reader import RunReader
@@ -47,7 +47,7 @@ class _Follower:
                 if not LeaseWatch(context.run).is_held():
                     news_at = math.inf
                     with log.tolerating("move the run on", OSError):
-                        drive(context, _CatchUp(self._show))
+                        drive(context, _AfterFetchingPolicy(self._show))
                     pause = min(1 + (now - self._began) / 10, timing.GATHERING_LONGEST)
                     pass_at = time.monotonic() + pause
                 elif now > news_at + timing.FETCHING_NEWS_READ:
@@ -64,7 +64,7 @@ class _Follower:
             self._show_at = now + timing.FETCHER_BEAT + 20 * (time.monotonic() - now)
 
 
-class _CatchUp(Pass):
+class _AfterFetchingPolicy(PassPolicy):
     """Submits the shards whose files have come."""
 
     author = "submit"
@@ -73,9 +73,9 @@ class _CatchUp(Pass):
         super().__init__()
         self._show = show
 
-    def awaits_turn(self, context: Context) -> bool:
+    def wait_until_needed(self, context: Context) -> bool:
         return True
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         self._show()
-        return super().stays(engine)
+        return super().should_stay(engine)

@@ -58,7 +58,7 @@ def tidy_up(
 ) -> None:
     """Once the end is committed. Safe to repeat; the helper job stays until the end has been announced."""
     state, command = transaction.state, context.site.notify
-    is_due = mark(context.run.announced(state.epoch)) and command
+    is_due = mark(context.run.notified(state.epoch)) and command
     if is_due and (problem := run_notify_command(command, context.environment, context.info, state)):
         context.notify(problem)
     for job in state.helper_jobs():

@@ -1,15 +1,13 @@
 """The helper job: moves a run on while that is worth an allocation, and leaves a successor."""
 
 import gc
-import sys
 import time
-from contextlib import suppress
 
 from hpcwdl import log, timing
-from hpcwdl.engine.context import Context
+from hpcwdl.engine.context import Context, print_with_time
 from hpcwdl.engine.driver import Engine, Policy, drive
 from hpcwdl.engine.helper_schedule import MOST_DEATHS, pending_helper
-from hpcwdl.engine.policies import hand_over, set_next_helper
+from hpcwdl.engine.policies import save_and_release, set_next_helper
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.scheduler.allocation import cpus_on_node, element_identity, job_name
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
@@ -20,16 +18,14 @@ from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.reader import RunReader
 
 
-def say(message: str) -> None:
-    with suppress(OSError):  # the log is on the run's disk, which may be full
-        print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)
-
-
 def main(run_path: str, token: str, number: str) -> int:
     gc.enable()
     run = RunFolder(run_path)
     # Its run may have been deleted, and another submitted in its place.
-    if outages.is_gone(run.info) or (context := outages.with_retries(Context, run, say)).info.token != token:
+    if (
+        outages.is_gone(run.info)
+        or (context := outages.with_retries(Context, run, print_with_time)).info.token != token
+    ):
         return 0
     try:
         drive(context, HelperPolicy(context, int(number)))
@@ -75,15 +71,17 @@ class HelperPolicy(Policy):
         engine.poll()
         # The successor comes first, in case this job dies.
         why = "in case this helper job dies"
-        if state.helpers.deaths >= MOST_DEATHS or engine.helpers.set(Start((self._me.id,)), "trouble", why):
-            mark(context.run.job(self.own_job).relieved)
+        if state.helpers.deaths >= MOST_DEATHS or engine.helpers.schedule(
+            Start((self._me.id,)), "trouble", why
+        ):
+            mark(context.run.job(self.own_job).has_successor)
         if engine.helpers.refusal:
             # Arrays would be refused from this node too, and their shards would fail for it.
             raise HpcwdlError(
                 f"use `hpcwdl wait` or cron, as this job cannot submit: {engine.helpers.refusal}"
             )
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         now = engine.now()
         if engine.poller.unreachable or engine.has_unconfirmed:
             if not pending_helper(engine.state):
@@ -93,7 +91,7 @@ class HelperPolicy(Policy):
             return self._has_time
         soon = engine.due < now + timing.HELPER_STAY and not (engine.blocked or engine.jobs.held_up)
         # With no element running, this job may be what keeps them from starting.
-        busy = engine.results_matter and now - engine.heard < timing.HELPER_STAY and engine.is_at_work
+        busy = engine.results_matter and now - engine.last_news < timing.HELPER_STAY and engine.is_at_work
         return self._has_time and bool(soon or busy or engine.waits_for_time or engine.state.stopped)
 
     def leave(self, engine: Engine) -> bool:
@@ -108,13 +106,13 @@ class HelperPolicy(Policy):
         engine.transaction.decide(
             left, "going back into the queue, as no other helper job can follow" * requeue
         )
-        hand_over(engine)
+        save_and_release(engine)
         if requeue:
             self._has_started = False
             engine.context.scheduler.requeue(self._me)
         return False
 
-    def tries_again(self, context: Context, error: Exception) -> bool:
+    def should_retry(self, context: Context, error: Exception) -> bool:
         with log.tolerating("read the settings again", OSError):
             context.read_settings()
         if isinstance(error, ledger.Superseded):
@@ -123,9 +121,9 @@ class HelperPolicy(Policy):
             if other and other.id and other.number != self.own_job and LeaseWatch(context.run).is_held():
                 return False
         else:
-            say(str(error))
+            print_with_time(str(error))
             with log.tolerating("go back into the queue", Unreachable):
                 if not self._has_time and context.scheduler.requeue(self._me):
                     return False
-        time.sleep(timing.NAP_LONGEST if isinstance(error, ledger.Superseded) else timing.RETRY_PAUSE)
+        time.sleep(timing.SLEEP_LONGEST if isinstance(error, ledger.Superseded) else timing.RETRY_PAUSE)
         return True

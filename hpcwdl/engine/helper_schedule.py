@@ -13,9 +13,9 @@ from hpcwdl.engine.poller import Answer, Poller
 from hpcwdl.errors import HpcwdlError, ShardError
 from hpcwdl.scheduler.protocol import Full, JobRef, Refused, Start, Unreachable
 from hpcwdl.store import ledger
-from hpcwdl.store.files import write_record, read_record, unique_name
-from hpcwdl.store.journal import split_element_name
+from hpcwdl.store.files import read_record, unique_name, write_record
 from hpcwdl.store.instructions import PendingHelper, WakeOn
+from hpcwdl.store.journal import split_element_name
 from hpcwdl.store.state import RunState
 from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.transaction import Transaction
@@ -59,7 +59,12 @@ class HelperJobs:
     """Submits the pending helper job, or changes when it starts."""
 
     def __init__(
-        self, context: Context, transaction: Transaction, poller: Poller, jobs: JobControl, poll: Callable[[], None]
+        self,
+        context: Context,
+        transaction: Transaction,
+        poller: Poller,
+        jobs: JobControl,
+        poll: Callable[[], None],
     ) -> None:
         self._context, self._transaction, self._state = context, transaction, transaction.state
         self._poller, self._jobs, self._poll = poller, jobs, poll
@@ -74,12 +79,12 @@ class HelperJobs:
             ):
                 self.refusal = f"it would never start: {row.waiting_for}"
 
-    def stand_by(self) -> None:
+    def ensure_pending(self) -> None:
         """Call it before any array is submitted, since those might fill a quota."""
         if not (self._state.outcome or pending_helper(self._state)):
-            self.set(Start(delay=timing.STANDBY_FIRST), "anything", "in case this process ends")
+            self.schedule(Start(delay=timing.STANDBY_FIRST), "anything", "in case this process ends")
 
-    def set(self, start: Start, wake_on: WakeOn, why: str) -> bool:
+    def schedule(self, start: Start, wake_on: WakeOn, why: str) -> bool:
         """True if a helper job will come."""
         run, state = self._context.run, self._state
         # Elements must not go by an earlier setting: hurrying a job that has been requeued makes it fail.
@@ -146,7 +151,7 @@ class HelperJobs:
                 if self._own_job is None:
                     raise
                 with suppress(FileNotFoundError):
-                    os.unlink(self._context.run.job(self._own_job).relieved)
+                    os.unlink(self._context.run.job(self._own_job).has_successor)
             self._close(job, "it cannot be changed, so another takes its place")
             if not pending_helper(self._state):
                 self._poll()  # which shows the place that it has left

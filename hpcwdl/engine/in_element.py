@@ -6,10 +6,9 @@ import sys
 import time
 
 from hpcwdl import log, timing
-from hpcwdl.engine.context import Context
+from hpcwdl.engine.context import Context, print_with_time
 from hpcwdl.engine.driver import Engine, Policy, drive
-from hpcwdl.engine.helper import say
-from hpcwdl.engine.policies import hand_over, set_next_helper
+from hpcwdl.engine.policies import save_and_release, set_next_helper
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.lease import LeaseWatch
@@ -20,41 +19,41 @@ def main(run_path: str, job: str, stay: str) -> int:
     gc.enable()
     try:
         context = Context(RunFolder(run_path), lambda _: None)
-        drive(context, InElement(int(job), float(stay)))
+        drive(context, ElementPolicy(int(job), float(stay)))
     except (HpcwdlError, OSError) as error:
-        say(f"left the run to others: {error}")
+        print_with_time(f"left the run to others: {error}")
         return 1
     return 0
 
 
-def is_hurried() -> bool:
+def is_asked_to_leave() -> bool:
     """The element closes our input when it needs the memory back."""
     return bool(select.select([sys.stdin], [], [], 0)[0])
 
 
-class InElement(Policy):
+class ElementPolicy(Policy):
     """Stays for as long as shards are gathering, unless the element has one to run."""
 
     author, in_a_job = "element", True
 
     def __init__(self, job: int, stay: float) -> None:
-        self.host_array = job
-        self._stay, self._deadline = stay, time.monotonic() + timing.TURN_LONGEST
+        self.own_array = job
+        self._stay, self._deadline = stay, time.monotonic() + timing.ENGINE_LONGEST
 
-    def awaits_turn(self, context: Context) -> bool:
+    def wait_until_needed(self, context: Context) -> bool:
         if LeaseWatch(context.run).is_held():
             raise HpcwdlError("another process is moving it on")
         return True
 
     @property
     def _may_stay(self) -> bool:
-        return time.monotonic() < self._deadline and not is_hurried()
+        return time.monotonic() < self._deadline and not is_asked_to_leave()
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         now, is_held_up = engine.now(), engine.blocked or engine.jobs.held_up
         soon = not is_held_up and engine.soon < now + self._deadline - time.monotonic()
         at_work = any(queue.started for queue in engine.state.queues.values())
-        busy = at_work and now - engine.heard < self._stay
+        busy = at_work and now - engine.last_news < self._stay
         return self._may_stay and (soon or busy)
 
     def leave(self, engine: Engine) -> bool:
@@ -67,4 +66,6 @@ class InElement(Policy):
         if not set_next_helper(engine):
             log.note("no helper job could be set from this element")
         self.gathers = True
-        return hand_over(engine, may_return=time.monotonic() < self._deadline and not is_hurried())
+        return save_and_release(
+            engine, may_return=time.monotonic() < self._deadline and not is_asked_to_leave()
+        )

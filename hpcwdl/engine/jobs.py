@@ -23,8 +23,7 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, write_atomically, write_record
 from hpcwdl.store.folder import plain_name
 from hpcwdl.store.instructions import Manifest
-from hpcwdl.store.state_parts import QueueState
-from hpcwdl.store.state_parts import Phase, TrackedJob
+from hpcwdl.store.state_parts import Phase, QueueState, TrackedJob
 from hpcwdl.store.transaction import Transaction
 
 
@@ -44,55 +43,55 @@ class JobControl:
         transaction: Transaction,
         poller: Poller,
         own_job: int | None,
-        host_array: int | None,
+        own_array: int | None,
     ) -> None:
-        self._host_array = host_array
+        self._own_array = own_array
         self._context, self._transaction, self._poller, self.own_job = context, transaction, poller, own_job
         self._state, self._now = transaction.state, transaction.clock.now
         self.limits = submission.JobLimits.of(context)
-        self._wanting_since: dict[int, float] = {}
+        self._short_since: dict[int, float] = {}
         self._done: set[object] = set()
         self._fits = math.inf  # elements that a quota of unknown size was last seen to take
         self._full_until, self._full_pause = -math.inf, timing.QUOTA_PAUSE_FIRST
         self._refusal = "the job quota is full"
         self.due = math.inf
-        self.short = False  # some shards have no element in sight
+        self.lacks_elements = False  # some shards have no element in sight
         self.held_up: str | None = None  # by a quota, in these words
         self.dry_run_scripts: list[JobScript] = []
 
     def submit_arrays(self, *, not_before: float, gather: bool) -> None:
         state = self._state
         deadline = self._now() + (timing.DRY_RUN if self._context.is_dry_run else timing.STEP)
-        self.due, self.short, self.held_up = math.inf, False, None
+        self.due, self.lacks_elements, self.held_up = math.inf, False, None
         gather &= any(queue.started for queue in state.queues.values()) or state.has_idle_element
-        earlier, self._wanting_since = self._wanting_since, {}
-        wanting = list(submission.wanting_queues(state, self._poller.answer))
+        earlier, self._short_since = self._short_since, {}
+        short_queues = list(submission.queues_short_of_elements(state, self._poller.answer))
         # A whole node with room to spare can take shards of other queues, if it has their time.
-        wanting.sort(
+        short_queues.sort(
             key=lambda each: -(each[0].placement.time or math.inf) if self._gets_nodes(each[0]) else 0
         )
         promised = 0.0
-        for queue, wanted in wanting:
+        for queue, wanted in short_queues:
             if self._gets_nodes(queue) and not self.limits.max_parallel:
                 slots = self._element_size(queue).slots
                 if (
                     wanted % slots / slots
                     <= submission.spare_nodes(state, self._poller.answer, queue) - promised
                 ):
-                    promised, self.short = promised + wanted % slots / slots, True
+                    promised, self.lacks_elements = promised + wanted % slots / slots, True
                     wanted -= wanted % slots
-            since = self._wanting_since[queue.number] = earlier.get(queue.number, self._now())
+            since = self._short_since[queue.number] = earlier.get(queue.number, self._now())
             gathers = gather and wanted < self.limits.array_size
             due = max(not_before, self._full_until, submission.gathered_at(queue, since) if gathers else 0)
             if self._now() >= due:
-                unclaimed = len(queue.waiting) - len(self.passed_over(queue))
+                unclaimed = len(queue.waiting) - len(self.drawn_but_waiting(queue))
                 wanted = self._fill(queue, min(wanted, unclaimed), deadline)
             else:
                 self.due = min(self.due, due)
                 self.held_up = self._refusal if due == self._full_until else self.held_up
-            self.short |= wanted > 0
+            self.lacks_elements |= wanted > 0
 
-    def passed_over(self, queue: QueueState) -> list[int]:
+    def drawn_but_waiting(self, queue: QueueState) -> list[int]:
         """The waiting positions that elements have drawn, and so will not try again."""
         passed, batch, drawn = [], range(0), range(0)
         for position in queue.waiting:
@@ -113,7 +112,9 @@ class JobControl:
             facts = self._state, self._poller.answer, self.limits
             element = self._element_size(queue)
             size = submission.array_size(*facts, queue, wanted, element.slots)
-            room = submission.room(*facts, queue.placement.partition, as_helper=self.own_job is not None)
+            room = submission.elements_allowed(
+                *facts, queue.placement.partition, as_helper=self.own_job is not None
+            )
             if size.elements <= 0 or room <= 0:
                 self.held_up = self._refusal if size.elements > 0 else self.held_up
                 break
@@ -151,8 +152,8 @@ class JobControl:
 
     def _manifest(self, queue: QueueState, placement: Placement, size: submission.ArraySize) -> Manifest:
         context, state = self._context, self._state
-        start, home = submission.first_positions(state, self._poller.answer, queue)
-        settings, call = node_settings(context.site, placement.partition), queue.waiting[home].call
+        start, base = submission.first_positions(state, self._poller.answer, queue)
+        settings, call = node_settings(context.site, placement.partition), queue.waiting[base].call
         settings = replace(settings, pack_window=settings.pack_window * (not queue.kind.alone))
         settings = replace(settings, linger=settings.linger * context.info.chained)
         evidence = self._node_evidence()
@@ -161,7 +162,7 @@ class JobControl:
             context.info.executor,
             queue.number,
             start,
-            home,
+            base,
             size.elements,
             placement,
             settings,
@@ -184,13 +185,13 @@ class JobControl:
         avoid = evidence.nodes_to_avoid(queue, self._now(), context.site.retries.node_failures)
         job = Job(name, folder.script, folder.path, placement, size, throttle, avoid_nodes=avoid)
         why = f"{size:,} elements for {len(queue.waiting):,} waiting shards of queue {queue.number}"
-        intent = ledger.Submitting(state.job_count, name, queue.number, size, throttle, manifest.home)
+        intent = ledger.Submitting(state.job_count, name, queue.number, size, throttle, manifest.base)
         intent.slots, intent.avoids_nodes = slots, bool(avoid)
         intent.avoids_many = 4 * len(avoid) >= evidence.nodes(queue)
         try:
             self._submit(intent, job, why, manifest)
         except Refused as error:
-            if self._host_array is not None:  # a site may refuse everything that a node submits
+            if self._own_array is not None:  # a site may refuse everything that a node submits
                 self._transaction.commit()
                 raise
             halted = ledger.Halted(queue.number, Failure(ErrorType.SUBMIT, str(error)))
@@ -223,7 +224,9 @@ class JobControl:
         script, intent.booted = self._render(intent, job), context.cluster.booted
         arrays = (moment for queue in self._state.queues.values() for moment in queue.submissions[-1:])
         last = max([*arrays, *(each.since for each in self._state.helper_jobs())], default=-math.inf)
-        time.sleep(max(0, last + context.site.limits.submit_interval - self._now()) * (not context.is_dry_run))
+        time.sleep(
+            max(0, last + context.site.limits.submit_interval - self._now()) * (not context.is_dry_run)
+        )
         transaction.decide(intent, f"submitting {job.name}: {why}")
         transaction.commit()
         os.makedirs(folder.path, exist_ok=True)
@@ -271,14 +274,14 @@ class JobControl:
         """After a commit, bring the scheduler and the elements in line with the jobs' phases."""
         state, answer = self._state, self._poller.answer
         # Cancelling the array in which this process runs ends it.
-        for job in sorted(state.jobs.values(), key=lambda job: job.number == self._host_array):
+        for job in sorted(state.jobs.values(), key=lambda job: job.number == self._own_array):
             if job.phase is Phase.QUEUED and not state.stopped:
                 continue
             folder, is_array = self._context.run.job(job.number), job.intent.queue is not None
             rows, is_newer = answer.rows.get(job.number, ()), job.number >= answer.job_count
             phases = {"pending"} if is_newer else {row.phase for row in rows}
             if job.number != self.own_job and (job.phase is Phase.CLOSED or (state.stopped and is_array)):
-                if is_array and self._is_new("closed", job.number):
+                if is_array and self._is_first_time("closed", job.number):
                     with suppress(FileNotFoundError):  # it was refused
                         mark(folder.closed)
                 if phases - {"ended"}:
@@ -294,13 +297,13 @@ class JobControl:
 
     def _cancel(self, job: TrackedJob, *, pending_only: bool) -> None:
         """Once for each answer: the next shows whether it worked."""
-        if job.ref and self._is_new("cancelled", job.number, pending_only, self._poller.answer.time):
+        if job.ref and self._is_first_time("cancelled", job.number, pending_only, self._poller.answer.time):
             if pending_only:
                 mark(self._context.run.job(job.number).trimmed)
             with log.tolerating(f"cancel job {job.id}", Unreachable):
                 self._context.scheduler.cancel(job.ref, pending_only=pending_only)
 
-    def _is_new(self, *deed: object) -> bool:
-        new = deed not in self._done
-        self._done.add(deed)
+    def _is_first_time(self, *action: object) -> bool:
+        new = action not in self._done
+        self._done.add(action)
         return new

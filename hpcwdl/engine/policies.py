@@ -16,8 +16,8 @@ from hpcwdl.report.status import Status, summarise
 from hpcwdl.scheduler.protocol import Start
 from hpcwdl.store import ledger
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.instructions import WakeOn
+from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.visibility import refresh_folder
 
@@ -29,7 +29,7 @@ def has_result(run: RunFolder) -> bool:
     return os.path.exists(run.outputs) or os.path.exists(run.error)
 
 
-class Wait(Policy):
+class WaitPolicy(Policy):
     """Stays until the run ends, and moves it on whenever nobody else does.
 
     A helper job, put off again and again, stands by in case this process is killed.
@@ -42,31 +42,31 @@ class Wait(Policy):
         self._watch = watch
         self._began = time.monotonic()
         self._shown, self._showing_took = -math.inf, 0.0
-        self._complaint = ""
-        self._armed, self._put_off_at = False, 0.0
+        self._last_error = ""
+        self._has_helper, self._put_off_at = False, 0.0
 
-    def awaits_turn(self, context: Context) -> bool:
+    def wait_until_needed(self, context: Context) -> bool:
         lease = LeaseWatch(context.run)
-        return self._look_on(context, lambda: not lease.is_held())
+        return self._watch_until(context, lambda: not lease.is_held())
 
-    def may_only_look(self, context: Context, reason: str) -> None:
+    def on_read_only(self, context: Context, reason: str) -> None:
         if context.info.displacement(context.run):
             raise BadInput(f"run {context.info.id} cannot be followed here: {reason}")
         context.notify(f"only watching the run, since {reason}")
-        self._look_on(context, lambda: False)
+        self._watch_until(context, lambda: False)
 
-    def _look_on(self, context: Context, is_our_turn: Callable[[], bool]) -> bool:
-        run, heard = context.run, time.monotonic()
-        if is_our_turn() and not has_result(run):
+    def _watch_until(self, context: Context, is_needed: Callable[[], bool]) -> bool:
+        run, last_news = context.run, time.monotonic()
+        if is_needed() and not has_result(run):
             return True
         reader = RunReader(run)
         while not (reader.state.outcome and has_result(run)):
-            if is_our_turn():
+            if is_needed():
                 return True
-            self._show(time.monotonic() - heard, lambda: summarise(run, context.info, reader.state))
-            time.sleep(min(0.1 + (time.monotonic() - heard) * timing.NAP_GROWTH, timing.NAP_LONGEST))
+            self._show(time.monotonic() - last_news, lambda: summarise(run, context.info, reader.state))
+            time.sleep(min(0.1 + (time.monotonic() - last_news) * timing.SLEEP_GROWTH, timing.SLEEP_LONGEST))
             if reader.read_ledger() | reader.read_journals():
-                heard = time.monotonic()
+                last_news = time.monotonic()
             reader.state.forget_successes()
         self.status = summarise(run, context.info, reader.state)
         refresh_results(run, context.info, succeeded=reader.state.outcome == "succeeded")
@@ -75,36 +75,44 @@ class Wait(Policy):
     def begin(self, engine: Engine) -> None:
         # One that this engine has just submitted need not be put off yet.
         job = pending_helper(engine.state)
-        self._armed = job is not None and job.since >= engine.transaction.clock.opened and job.id is not None
-        self._put_off_at = engine.now() + (timing.STANDBY_FIRST - timing.STANDBY_MARGIN) * self._armed
+        self._has_helper = (
+            job is not None and job.since >= engine.transaction.clock.opened and job.id is not None
+        )
+        self._put_off_at = engine.now() + (timing.STANDBY_FIRST - timing.STANDBY_MARGIN) * self._has_helper
         self._keep_standby(engine)
         engine.helpers.keep_reserve(is_wanted=False)
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         self._keep_standby(engine)
-        self._show(0 if engine.awaits_transfers else engine.now() - engine.heard, engine.status)
+        self._show(0 if engine.awaits_transfers else engine.now() - engine.last_news, engine.status)
         return True
 
     def _keep_standby(self, engine: Engine) -> None:
         now, state = engine.now(), engine.state
-        if not state.outcome and (now >= self._put_off_at or (self._armed and not pending_helper(state))):
+        if not state.outcome and (
+            now >= self._put_off_at or (self._has_helper and not pending_helper(state))
+        ):
             age = time.monotonic() - self._began
             delay = round(min(max(3 * age, timing.STANDBY_FIRST), timing.STANDBY_LONGEST))
-            self._armed = engine.helpers.set(Start(delay=delay), "anything", "in case `wait` is killed")
-            self._put_off_at = now + (delay - timing.STANDBY_MARGIN if self._armed else timing.STANDBY_MARGIN)
+            self._has_helper = engine.helpers.schedule(
+                Start(delay=delay), "anything", "in case `wait` is killed"
+            )
+            self._put_off_at = now + (
+                delay - timing.STANDBY_MARGIN if self._has_helper else timing.STANDBY_MARGIN
+            )
 
     def leave(self, engine: Engine) -> bool:
         self.status, context = engine.status(), engine.context
         refresh_results(context.run, context.info, succeeded=engine.state.outcome == "succeeded")
         return False
 
-    def tries_again(self, context: Context, error: Exception) -> bool:
+    def should_retry(self, context: Context, error: Exception) -> bool:
         with log.tolerating("read the settings again", OSError):
             context.read_settings()  # `resubmit` may have changed them
         if not isinstance(error, ledger.Superseded):
-            if str(error) != self._complaint:
+            if str(error) != self._last_error:
                 context.notify(f"cannot move the run on for now, and will keep trying: {error}")
-            self._complaint = str(error)
+            self._last_error = str(error)
             time.sleep(timing.RETRY_PAUSE)
         return True
 
@@ -116,7 +124,7 @@ class Wait(Policy):
             self._shown, self._showing_took = now, time.monotonic() - now
 
 
-class Pass(Policy):
+class PassPolicy(Policy):
     """Does what can be done in a few seconds, and leaves the rest to a helper job. Cron makes such passes."""
 
     author, gathers = "cron", False
@@ -125,16 +133,16 @@ class Pass(Policy):
         self._deadline = time.monotonic() + timing.PASS
         self.is_carried_on = True  # by a helper job or another process, once `drive` has returned
 
-    def awaits_turn(self, context: Context) -> bool:
+    def wait_until_needed(self, context: Context) -> bool:
         return not LeaseWatch(context.run).is_surely_held()
 
-    def may_only_look(self, context: Context, reason: str) -> None:
+    def on_read_only(self, context: Context, reason: str) -> None:
         """Cron on another cluster may share this one's home."""
 
     def begin(self, engine: Engine) -> None:
-        engine.helpers.stand_by()
+        engine.helpers.ensure_pending()
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         left = self._deadline - time.monotonic()
         # The next pass may be on another host, where the time in between would not count.
         if engine.waits_for_time and not engine.jobs.limits.uses_helper:
@@ -144,7 +152,7 @@ class Pass(Policy):
     def leave(self, engine: Engine) -> bool:
         if not engine.state.outcome:
             self.is_carried_on = engine.state.helpers.deaths < MOST_DEATHS and set_next_helper(engine)
-            hand_over(engine)
+            save_and_release(engine)
         if not self.is_carried_on:
             self.leave_without_helper(engine)
         return False
@@ -152,14 +160,14 @@ class Pass(Policy):
     def leave_without_helper(self, engine: Engine) -> None:
         """The next pass will come anyway."""
 
-    def tries_again(self, context: Context, error: Exception) -> bool:
+    def should_retry(self, context: Context, error: Exception) -> bool:
         if isinstance(error, OSError):
             raise error
         self.is_carried_on = isinstance(error, ledger.Superseded)
         return False
 
 
-class Launch(Pass):
+class SubmitPolicy(PassPolicy):
     """The one step of `submit` and `resubmit` without --wait."""
 
     author = "submit"
@@ -168,7 +176,7 @@ class Launch(Pass):
         super().__init__()
         self.submits = context.on_slurm  # a local run's elements are the background process's to start
 
-    def stays(self, engine: Engine) -> bool:
+    def should_stay(self, engine: Engine) -> bool:
         return False
 
     def leave_without_helper(self, engine: Engine) -> None:
@@ -186,7 +194,7 @@ class Launch(Pass):
             )
         start_in_background(context)
 
-    def tries_again(self, context: Context, error: Exception) -> bool:
+    def should_retry(self, context: Context, error: Exception) -> bool:
         if not isinstance(error, ledger.Superseded):
             context.notify(f"submitting was cut short, and `hpcwdl wait` carries the run on: {error}")
         return False
@@ -194,7 +202,7 @@ class Launch(Pass):
 
 def set_next_helper(engine: Engine) -> bool:
     """Have a helper job come when there may be work to do. False if none will."""
-    # Room in a quota, or another run's end, is not worth a helper job every few seconds.
+    # Resources in a quota, or another run's end, is not worth a helper job every few seconds.
     now, held_up = engine.now(), bool(engine.blocked or engine.jobs.held_up)
     due = now if engine.waits_for_time else math.inf if held_up else engine.due
     start = next_start(
@@ -202,18 +210,18 @@ def set_next_helper(engine: Engine) -> bool:
         engine.poller.answer,
         now,
         due=due,
-        is_held_up=held_up or engine.jobs.short or engine.transfers.depend_on_a_host,
+        is_held_up=held_up or engine.jobs.lacks_elements or engine.transfers.depend_on_a_host,
     )
     wake_on: WakeOn = "results" if engine.results_matter else "trouble"
     if start.after_any:
-        is_set = engine.helpers.set(start, wake_on, f"when an array ends, on {wake_on}, or by a timer")
+        is_set = engine.helpers.schedule(start, wake_on, f"when an array ends, on {wake_on}, or by a timer")
     else:
-        is_set = engine.helpers.set(start, "anything", f"to look again in {start.delay} s")
+        is_set = engine.helpers.schedule(start, "anything", f"to look again in {start.delay} s")
     engine.helpers.keep_reserve(is_wanted=is_set and not engine.jobs.held_up)
     return is_set
 
 
-def hand_over(engine: Engine, *, may_return: bool = False) -> bool:
+def save_and_release(engine: Engine, *, may_return: bool = False) -> bool:
     """True if news has come meanwhile, for which this process is to return."""
     engine.save()
     has_news = engine.release() and not engine.state.outcome
@@ -224,13 +232,13 @@ def hand_over(engine: Engine, *, may_return: bool = False) -> bool:
 
 def start_in_background(context: Context) -> None:
     """For a local run, and for one whose helper job cannot be submitted yet."""
-    with open(context.run.driver_log, "ab") as log:
+    with open(context.run.driver_log, "ab") as output:
         subprocess.Popen(
             boot.command("hpcwdl.engine.background", context.run.path, "stay"),
             env=context.environment,
             cwd=context.run.path,
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=output,
+            stderr=output,
             start_new_session=True,
         )

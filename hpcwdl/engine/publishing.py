@@ -28,7 +28,7 @@ class _Progress(Struct):
     plan: bytes | None = None  # of the document
     ready: list[Shard] = []
     unfinished: int = 0  # the document's shards that were given and have not succeeded
-    told: dict[str, list[str]] = {}  # the names of each label's outputs that have a shard
+    published: dict[str, list[str]] = {}  # the names of each label's outputs that have a shard
     # A TES task delivers to the same paths in every attempt, so only its execution shows that they are new.
     delivering: dict[str, str] = {}  # the label of each unfinished one, by key
     executions: dict[str, int] = {}  # a checksum for each label, which no order of results changes
@@ -60,11 +60,11 @@ class PublishingPlan:
         progress.delivering |= {shard.key: shard.label for shard in shards if shard.kind == "tes"}
         if len(shards) < limit:
             for label, index, outputs in self._plan.newly_finished():
-                progress.told.setdefault(label, []).extend(outputs)
+                progress.published.setdefault(label, []).extend(outputs)
                 self._add(PUBLISH_CALL, index, label, {label: outputs})
             if not (progress.ended or progress.unfinished or self._plan.outputs() is None):
                 progress.ended = True
-                self._add(f"{PUBLISH_CALL}-run", (), "", self._untold())
+                self._add(f"{PUBLISH_CALL}-run", (), "", self._unpublished())
             room = limit - len(shards)
             shards, progress.ready = shards + progress.ready[:room], progress.ready[room:]
         return shards
@@ -94,10 +94,10 @@ class PublishingPlan:
     def save(self) -> bytes:
         return msgspec.msgpack.encode(msgspec.structs.replace(self._progress, plan=self._plan.save()))
 
-    def _untold(self) -> dict[str, dict[str, Json]]:
+    def _unpublished(self) -> dict[str, dict[str, Json]]:
         rest: dict[str, dict[str, Json]] = {}
         for label, name, value in self._plan.finished_outputs():
-            if name not in self._progress.told.get(label, ()):
+            if name not in self._progress.published.get(label, ()):
                 rest.setdefault(label, {})[name] = value
         return rest
 

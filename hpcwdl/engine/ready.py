@@ -39,9 +39,9 @@ class ReadyShards:
 
     def _open_plan(self, saved: bytes | None) -> None:
         context, progress, waiting = self._context, None, list[Shard]()
-        self._owed: dict[str, str] = {}  # the digests of the shards whose results the plan waits for
+        self._awaited: dict[str, str] = {}  # the digests of the shards whose results the plan waits for
         if saved:
-            self._owed, progress, waiting = msgspec.msgpack.decode(saved, type=_Saved)
+            self._awaited, progress, waiting = msgspec.msgpack.decode(saved, type=_Saved)
         self._seen = SeenFiles(context.run, self._state.repairs.gone)
         self._transfers.reset(self._seen, waiting)
         self.plan = open_plan(context, progress, self._seen)
@@ -71,10 +71,10 @@ class ReadyShards:
 
     @property
     def _room(self) -> int:
-        return WINDOW - len(self._owed) + len(self._state.failed)
+        return WINDOW - len(self._awaited) + len(self._state.failed)
 
     def save(self) -> bytes:
-        return msgspec.msgpack.encode((self._owed, self.plan.save(), self._transfers.waiting()))
+        return msgspec.msgpack.encode((self._awaited, self.plan.save(), self._transfers.waiting()))
 
     def update_index(self) -> None:
         """For `--reuse all`. A home that cannot be written from here is made up for by `index.catch_up`."""
@@ -95,8 +95,8 @@ class ReadyShards:
             self.start_anew()
             self._take(deadline)
         self._seen.save()
-        if self.is_done and all(key in self._state.failed for key in self._owed):
-            self._transfers.call_off()
+        if self.is_done and all(key in self._state.failed for key in self._awaited):
+            self._transfers.stop_fetching_ahead()
         self._transfers.dispatch(more_to_come=self.has_more)
         self._enqueuer.reruns.report()
         self.record_faults()
@@ -111,16 +111,16 @@ class ReadyShards:
     def _take(self, deadline: float) -> None:
         state, repair = self._state, self._repair
         repair.look_afresh()
-        self._hand_over([key for key in state.successes if key in self._owed])
+        self._give_to_plan([key for key in state.successes if key in self._awaited])
         self.drained &= self.plan.blocked() is None
         while self.has_more:
             shards = self._released() if self._transfers.released else self._from_plan()
             repair.need(self._seen.wanted, "the workflow")
             queued = sum(map(self._consider, shards))
-            self._hand_over([shard.key for shard in shards if shard.key in state.successes])
+            self._give_to_plan([shard.key for shard in shards if shard.key in state.successes])
             if queued and not repair.is_due and time.monotonic() > deadline:
                 break
-        waits = self._owed or self._seen.awaited or repair.is_due
+        waits = self._awaited or self._seen.awaited or repair.is_due
         if self.drained and not (waits or self._end_checked):
             self._end_checked = True
             repair.check_end(self.plan.output_paths)
@@ -135,34 +135,34 @@ class ReadyShards:
         """Those that waited for transfers. One from a snapshot may have run since."""
         released = self._transfers.released
         shards = [released.popleft() for _ in range(min(_TAKE, len(released)))]
-        return [shard for shard in shards if shard.key in self._owed]
+        return [shard for shard in shards if shard.key in self._awaited]
 
     def _consider(self, shard: Shard) -> bool:
         """True if it has to run."""
         state, key = self._state, shard.key
-        self._owed[key] = own = _digest(shard)
+        self._awaited[key] = own = _digest(shard)
         if key in state.open or key in state.failed:
             return False
         if shard.problem and self._seen.wanted:
-            self._owed[key] = ""  # the next plan will have the file
+            self._awaited[key] = ""  # the next plan will have the file
             return False
         if key in state.successes:
             self._repair.restore(key)
             if state.successes[key].digest == own or self._repair.keeps(shard):
-                self._owed[key] = state.successes[key].digest
+                self._awaited[key] = state.successes[key].digest
                 return False
         return self._enqueuer.admit(shard, own)
 
-    def _hand_over(self, keys: list[str]) -> None:
+    def _give_to_plan(self, keys: list[str]) -> None:
         if self._transaction.has_moves:
             self._transaction.commit()  # the plan may read the files of the shards that were just taken over
         for key in keys:
-            if self._owed[key] != self._state.successes[key].digest:
+            if self._awaited[key] != self._state.successes[key].digest:
                 self._outdated = True
                 continue
             self._repair.restore(key)
-            success = self._state.hand_over(key)
-            del self._owed[key]
+            success = self._state.pop_success(key)
+            del self._awaited[key]
             origin = success.origin or self._context.info.execution(success.folder)
             self.plan.succeeded(key, success.outputs, origin)
             if success.fingerprint:

@@ -99,7 +99,7 @@ def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Itera
             yield Decision(noticed, f"element {index} of {_named(job)} {_ended(ending, node)}")
 
 
-def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+def stuck_or_cancelled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
     """Those that would never start, and those that a person has cancelled."""
     for job in state.arrays() if not state.stopped else ():
         rows, begun = answer.rows.get(job.number, []), begun_indexes(job)
@@ -107,7 +107,7 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
             row for row in rows if _cause(row.ending) is ErrorType.CANCELLED and row.index not in begun
         ]
         pending = [row for row in rows if row.phase == "pending" and not row.held]
-        is_starved = job.intent.avoids_many and _has_waited_in_vain(state, job, answer.time)
+        is_starved = job.intent.avoids_many and _has_waited_too_long(state, job, answer.time)
         lacks_nodes = any(row.stuck or row.lacks_nodes or (is_starved and not begun) for row in pending)
         if job.intent.avoids_nodes and lacks_nodes:
             if job.phase is Phase.QUEUED:
@@ -131,7 +131,7 @@ def troubled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iter
                 yield from _halt_as_cancelled(state, job)
 
 
-def _has_waited_in_vain(state: RunState, job: TrackedJob, now: float) -> bool:
+def _has_waited_too_long(state: RunState, job: TrackedJob, now: float) -> bool:
     """For another node. If its calls have got on elsewhere, the avoided nodes are bad and it waits on."""
     calls = state.queue_of(job).calls
     if now - job.submitted < timing.NODE_AVOIDED or any(state.calls[call].succeeded for call in calls):
@@ -154,7 +154,14 @@ def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterato
             yield Decision(noticed, f"{_named(job)} {'has ended' if job.id else 'was never submitted'}{rest}")
 
 
-STEPS = (confirmed_jobs, ended_helpers, failed_launches, ended_elements, troubled_arrays, ended_arrays)
+STEPS = (
+    confirmed_jobs,
+    ended_helpers,
+    failed_launches,
+    ended_elements,
+    stuck_or_cancelled_arrays,
+    ended_arrays,
+)
 
 
 def _is_over(job: TrackedJob, answer: Answer) -> bool:

@@ -21,10 +21,8 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec, Tries
-from hpcwdl.store.state_parts import OpenAttempt
-from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.state import RunState
-from hpcwdl.store.state_parts import ElementState, Notice, TrackedJob
+from hpcwdl.store.state_parts import ElementState, Notice, OpenAttempt, QueueState, TrackedJob
 
 CLUSTER_FAULTS = (ErrorType.PREEMPTED, ErrorType.NODE_FAILURE, ErrorType.LOST)
 _NEVER_RETRIED = (ErrorType.CANCELLED, ErrorType.SUBMIT)
@@ -83,14 +81,19 @@ def _on_failure(judgement: Judgement, finished: Finished) -> Judgement:
 
 
 def _on_death(
-    state: RunState, judgement: Judgement, attempt: OpenAttempt, notice: Notice, has_company: bool
+    state: RunState, judgement: Judgement, attempt: OpenAttempt, notice: Notice, had_neighbours: bool
 ) -> Judgement:
     element, ending = judgement.element or ElementState(), notice.ending or Ending(ErrorType.LOST)
     own, limit = attempt.finished and attempt.finished.failure, _time_limit(judgement)
-    judgement.ended = element.left.time if element.left else attempt.finished.time if attempt.finished else None
+    judgement.ended = (
+        element.left.time if element.left else attempt.finished.time if attempt.finished else None
+    )
     had = judgement.ended - attempt.started if judgement.ended else 0
     lacked_time = attempt.started > element.first_started and had < (limit or math.inf) - timing.LIMIT_GRACE
-    is_not_to_blame = {ErrorType.TIMEOUT: lacked_time, ErrorType.OUT_OF_MEMORY: has_company or attempt.share}
+    is_not_to_blame = {
+        ErrorType.TIMEOUT: lacked_time,
+        ErrorType.OUT_OF_MEMORY: had_neighbours or attempt.share,
+    }
     if own and ending.cause is not ErrorType.OUT_OF_MEMORY and not state.stopped:
         judgement.failure = own
     elif state.stopped and ending.cause in (None, ErrorType.LOST, ErrorType.CANCELLED):

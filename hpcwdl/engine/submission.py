@@ -14,9 +14,8 @@ from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.poller import Answer
 from hpcwdl.store import ledger
-from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.state import RunState
-from hpcwdl.store.state_parts import Phase, TrackedJob
+from hpcwdl.store.state_parts import Phase, QueueState, TrackedJob
 from hpcwdl.store.transaction import Decision
 
 _MOST_ELEMENTS = 10_000  # with no limit in sight, still leave the controller's job table to others
@@ -65,7 +64,7 @@ def arrays_by_queue(state: RunState) -> dict[int, list[TrackedJob]]:
     return dict(found)
 
 
-def wanting_queues(state: RunState, answer: Answer) -> Iterator[tuple[QueueState, int]]:
+def queues_short_of_elements(state: RunState, answer: Answer) -> Iterator[tuple[QueueState, int]]:
     """Each queue that has more waiting shards than the elements in sight will take, and how many more."""
     by_queue = arrays_by_queue(state)
     for queue in state.queues.values():
@@ -82,20 +81,24 @@ def _about_to_claim(job: TrackedJob) -> int:
     return sum(element.idle or not element.shards for element in job.alive().values())
 
 
-def spare_nodes(state: RunState, answer: Answer, guest: QueueState) -> float:
+def spare_nodes(state: RunState, answer: Answer, wanting: QueueState) -> float:
     """What the whole nodes in sight for other queues will have free, in nodes."""
-    spare, time = 0.0, guest.placement.time or math.inf
+    spare, time = 0.0, wanting.placement.time or math.inf
     for number, jobs in arrays_by_queue(state).items():
-        host, slots = state.queues[number], jobs[-1].intent.slots
-        if host is not guest and host.kind.may_host(guest.kind) and (host.placement.time or math.inf) >= time:
+        other, slots = state.queues[number], jobs[-1].intent.slots
+        if (
+            other is not wanting
+            and other.kind.may_take_from(wanting.kind)
+            and (other.placement.time or math.inf) >= time
+        ):
             in_sight = sum(job.intent.slots * answer.coming(job) for job in jobs)
-            spare += max(0, in_sight - len(host.waiting)) / slots * (slots > 1)
+            spare += max(0, in_sight - len(other.waiting)) / slots * (slots > 1)
     return spare
 
 
-def may_be_hosted(state: RunState, queue: QueueState) -> bool:
+def may_be_claimed_elsewhere(state: RunState, queue: QueueState) -> bool:
     """Whether an element of another queue may have claimed one of its shards."""
-    return any(state.queue_of(job).kind.may_host(queue.kind) for job in state.arrays())
+    return any(state.queue_of(job).kind.may_take_from(queue.kind) for job in state.arrays())
 
 
 def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
@@ -105,20 +108,25 @@ def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
             requeued = job.notices and any(row.phase == "pending" for row in answer.rows.get(job.number, ()))
             if answer.coming(job) or requeued:
                 yield Decision(ledger.Trimmed(job.number), f"no shard is left for the rest of job {job.id}")
-        elif job.phase is Phase.QUEUED and state.nodes.suspects and answer.coming(job) and _is_draining(job):
+        elif (
+            job.phase is Phase.QUEUED
+            and state.nodes.suspects
+            and answer.coming(job)
+            and _is_wasted_on_bad_nodes(job)
+        ):
             yield Decision(ledger.Trimmed(job.number), f"the rest of job {job.id} would land on bad nodes")
 
 
-def _is_draining(job: TrackedJob) -> bool:
+def _is_wasted_on_bad_nodes(job: TrackedJob) -> bool:
     """Slurm would feed the whole array to a bad node, where each element leaves at once."""
     return sum(bool(each.left and not each.shards) for each in job.elements.values()) >= _WASTED_ELEMENTS
 
 
-def gathered_at(queue: QueueState, wanting_since: float) -> float:
+def gathered_at(queue: QueueState, short_since: float) -> float:
     """Shards that become ready one by one wait for each other, so that they make few arrays."""
-    recent = [moment for moment in queue.submissions if moment > wanting_since - timing.GATHERING_RECENT]
+    recent = [moment for moment in queue.submissions if moment > short_since - timing.GATHERING_RECENT]
     pause = min(timing.GATHERING_FIRST * 2.0 ** len(recent), timing.GATHERING_LONGEST)
-    return max([wanting_since + timing.GATHERING_FIRST, *(moment + pause for moment in recent[-1:])])
+    return max([short_since + timing.GATHERING_FIRST, *(moment + pause for moment in recent[-1:])])
 
 
 class ArraySize(NamedTuple):
@@ -148,7 +156,9 @@ def array_size(
     return ArraySize(min(math.ceil(wanted / slots), most), throttle, slots)
 
 
-def room(state: RunState, answer: Answer, limits: JobLimits, partition: str, *, as_helper: bool) -> int:
+def elements_allowed(
+    state: RunState, answer: Answer, limits: JobLimits, partition: str, *, as_helper: bool
+) -> int:
     """Leaves a place for this run's next helper job and, if the quota allows, for another run's first."""
     # A run with nothing in the queue takes even the last place, which its element gives back.
     least = 0 if answer.has_elements(state) else 1
@@ -189,8 +199,8 @@ def _free_places(state: RunState, answer: Answer, limits: JobLimits) -> Iterator
 def first_positions(state: RunState, answer: Answer, queue: QueueState) -> tuple[int, int]:
     """For a new array: the first that is free, and the one that its element 0 tries first."""
     start = next(iter(queue.waiting))
-    covered = queue.homes_end in queue.waiting and _live_elements(state, answer, [queue])
-    return start, queue.homes_end if covered else start
+    covered = queue.assigned_end in queue.waiting and _live_elements(state, answer, [queue])
+    return start, queue.assigned_end if covered else start
 
 
 def _live_elements(state: RunState, answer: Answer, queues: list[QueueState]) -> int:

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from hpcwdl import liveness, timing
 from hpcwdl.containers.run_images import RunImages
 from hpcwdl.engine.context import Context
-from hpcwdl.engine.fetchers import FetchJobs
-from hpcwdl.engine.fetchers import HOST_LIST
+from hpcwdl.engine.fetchers import HOST_LIST, FetchJobs
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Failure, Image, Json, Shard
 from hpcwdl.site.lookup import override
@@ -91,7 +90,7 @@ class TransferTracker:
                     continue
                 self.jobs.partitions[transfer] = partition
                 self._add_need(transfer, [transfer])
-            if self._holds(shard, [self._needs[transfer]]):
+            if self._must_wait(shard, [self._needs[transfer]]):
                 return None
             images += filter(None, [self._outcomes[transfer.id].image])
         return tuple(images)
@@ -99,7 +98,9 @@ class TransferTracker:
     def lacks_files(self, shard: Shard, *, versions_only: bool = False) -> bool:
         """True if the shard has to wait."""
         groups = () if self._context.is_dry_run else shard.downloads
-        return bool(groups) and self._holds(shard, [self._files(group, versions_only) for group in groups])
+        return bool(groups) and self._must_wait(
+            shard, [self._files(group, versions_only) for group in groups]
+        )
 
     def forget(self, key: str) -> None:
         """The shard has failed, whatever else it waited for."""
@@ -111,7 +112,7 @@ class TransferTracker:
             self._add_need(key, [each for each in transfers if each in self._listed or not self._has(each)])
         return self._needs[key]
 
-    def _holds(self, shard: Shard, needs: list[_Need]) -> bool:
+    def _must_wait(self, shard: Shard, needs: list[_Need]) -> bool:
         if failure := next((need.failure for need in needs if need.failure), None):
             raise ShardError(failure.error_type, failure.reason)
         unmet = [need for need in needs if need.missing]
@@ -127,7 +128,7 @@ class TransferTracker:
         for transfer in set(transfers):
             self._wanted.setdefault(transfer.id, (transfer, []))[1].append(need)
         for transfer in transfers:
-            self._settle(transfer.id)
+            self._update_waiters(transfer.id)
 
     def _has(self, transfer: Transfer) -> bool:
         if transfer.kind == "image":
@@ -161,16 +162,16 @@ class TransferTracker:
             if outcome.failure and earlier and not earlier.final and earlier.failure != outcome.failure:
                 outcome.failure += f"; at submission: {earlier.failure}"
             self._outcomes[outcome.id] = outcome
-        stirred = [outcome.id for outcome in outcomes]
+        changed = [outcome.id for outcome in outcomes]
         for name in ended:
             failure = self.jobs.failure(name)
             for transfer in (each for each in self._lists.pop(name) if self._listed.get(each) == name):
                 del self._listed[transfer]
                 self._job_failures |= {transfer: failure} if failure else {}
-                stirred.append(transfer.id)
-        for transfer_id in stirred:
-            self._settle(transfer_id)
-        return bool(stirred)
+                changed.append(transfer.id)
+        for transfer_id in changed:
+            self._update_waiters(transfer_id)
+        return bool(changed)
 
     def _add_list(self, name: str, transfers: list[Transfer]) -> None:
         assert self._lists is not None
@@ -197,7 +198,7 @@ class TransferTracker:
         self._folder.remove_beat(name)
         return True
 
-    def _settle(self, transfer_id: str) -> None:
+    def _update_waiters(self, transfer_id: str) -> None:
         """Tell those that wait for it if it has ended, and else see that it is on a list."""
         if transfer_id not in self._wanted:
             return
@@ -293,9 +294,9 @@ class TransferTracker:
         except ShardError as error:
             self._job_failures |= dict.fromkeys(for_jobs, Failure(error.error_type, str(error)))
             for transfer in for_jobs:
-                self._settle(transfer.id)
+                self._update_waiters(transfer.id)
 
-    def call_off(self) -> None:
+    def stop_fetching_ahead(self) -> None:
         """No shard is left that could need anything, so a job that fetches ahead may stop."""
         self._unlisted = {}
         if self.jobs.count:

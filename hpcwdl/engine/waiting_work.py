@@ -1,4 +1,4 @@
-"""Keeps elements told of the work that waits, so that they can take what fits."""
+"""Keeps elements written of the work that waits, so that they can take what fits."""
 
 from msgspec.structs import replace
 
@@ -8,9 +8,8 @@ from hpcwdl.engine.poller import Answer
 from hpcwdl.node.memory import resident_memory
 from hpcwdl.store.files import write_record
 from hpcwdl.store.instructions import WaitingQueue, WaitingWork
-from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.state import RunState
-from hpcwdl.store.state_parts import Phase
+from hpcwdl.store.state_parts import Phase, QueueState
 
 _ELEMENTS_OWN_MEMORY = 64 << 20
 
@@ -20,31 +19,31 @@ class WaitingWorkFile:
 
     def __init__(self, context: Context, state: RunState) -> None:
         self._context, self._state = context, state
-        self._told: WaitingWork | None = None
+        self._written: WaitingWork | None = None
 
     def update(
-        self, answer: Answer, heard: int, now: float, *, results_matter: bool, is_leaving: bool = False
+        self, answer: Answer, acknowledged: int, now: float, *, results_matter: bool, is_leaving: bool = False
     ) -> None:
-        state, told = self._state, self._told or WaitingWork()
+        state, written = self._state, self._written or WaitingWork()
         queues = (
             each for each in state.queues.values() if each.waiting and not (each.halted or each.kind.alone)
         )
         work = replace(
-            told,
+            written,
             epoch=state.epoch,
             queues=[self._describe(queue, now) for queue in queues],
             results_matter=results_matter,
             has_ended=state.outcome is not None,
         )
         if is_leaving or state.has_idle_element:
-            work.heard = heard
-        if is_leaving or not self._told:
+            work.acknowledged = acknowledged
+        if is_leaving or not self._written:
             work.elements = max(1, sum(map(answer.live, state.arrays())))
             work.engine_memory = _ELEMENTS_OWN_MEMORY + 2 * resident_memory()
-        if work != self._told and not self._context.is_dry_run:
+        if work != self._written and not self._context.is_dry_run:
             with log.tolerating("tell elements what is waiting", OSError):
                 write_record(self._context.run.waiting_work, work)
-                self._told = work
+                self._written = work
 
     def _describe(self, queue: QueueState, now: float) -> WaitingQueue:
         calls = [self._state.calls[name] for name in queue.calls]

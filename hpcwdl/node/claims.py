@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hpcwdl import timing
-from hpcwdl.node.shares import Room
+from hpcwdl.node.shares import Resources
 from hpcwdl.scheduler.protocol import JobRef
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.instructions import Manifest, WaitingQueue, WaitingWork
-from hpcwdl.store.queue import Claimer, QueueKind, AttemptSpec
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import Tries
+from hpcwdl.store.queue import AttemptSpec, Claimer, QueueKind, Tries
 
 _NO_LIMIT = 365 * 86400  # what Slurm gives a job that has none
 FAILURES_IN_A_ROW = 3
@@ -24,12 +23,12 @@ class Claim(NamedTuple):
 
     position: int
     spec: AttemptSpec
-    size: Room
+    size: Resources
     limit: int | None  # its seconds; None is all that the job has
     queue: int | None = None  # None is the element's own
 
 
-class Timing(NamedTuple):
+class ElementTimes(NamedTuple):
     """Where an element stands in its life, in seconds."""
 
     age: float
@@ -44,7 +43,9 @@ def is_short(kind: QueueKind, is_quick: bool) -> bool:
     return (kind.placement.time or math.inf) <= timing.SHORT_SHARD or (is_quick and not kind.timed)
 
 
-def is_in_time(kind: QueueKind, limit: int | None, is_quick: bool, now: Timing, pack_window: float) -> bool:
+def is_in_time(
+    kind: QueueKind, limit: int | None, is_quick: bool, now: ElementTimes, pack_window: float
+) -> bool:
     """A shard that lacked part of its time might be stopped, and have to run twice."""
     short, limit = is_short(kind, is_quick), limit or _NO_LIMIT
     shortfall = limit * (timing.QUICK_TIME_SHORTFALL if short and is_quick else timing.TIME_SHORTFALL)
@@ -55,13 +56,15 @@ def is_in_time(kind: QueueKind, limit: int | None, is_quick: bool, now: Timing, 
     return is_open and pack_window > 0 and now.left >= limit - shortfall
 
 
-def may_take(manifest: Manifest, other: WaitingQueue, node: str, now: Timing) -> bool:
-    """Of another queue's shard, for which there is room."""
+def may_take(manifest: Manifest, other: WaitingQueue, node: str, now: ElementTimes) -> bool:
+    """Of another queue's shard, that fits."""
     kind, is_quick = other.kind, other.is_quick
-    fills_it = manifest.whole_node or Room.of(manifest.placement).is_mostly_filled_by(Room.of(kind.placement))
+    fills_it = manifest.whole_node or Resources.of(manifest.placement).is_mostly_filled_by(
+        Resources.of(kind.placement)
+    )
     return (
         manifest.kind is not None
-        and manifest.kind.may_host(kind)
+        and manifest.kind.may_take_from(kind)
         and node not in kind.avoid
         and (fills_it or is_short(kind, is_quick))
         and is_in_time(kind, other.limit, is_quick, now, manifest.settings.pack_window)
@@ -78,24 +81,24 @@ class Claims:
         self._asked: dict[JobRef, tuple[float, bool]] = {}  # when, and the answer
         self._run, self._manifest, self._node = run, manifest, node
         self._kind = manifest.kind or QueueKind(manifest.placement)
-        self._size = Room.of(self._kind.placement)
+        self._size = Resources.of(self._kind.placement)
         self._own = Claimer(run, manifest.queue, manifest.start)
-        self._own.expect(manifest.home)
+        self._own.expect(manifest.base)
         self._others: dict[int, Claimer] = {}
         self._longest: dict[str, float] = {}  # of each call's shards that ran here
         self.is_exhausted = False  # the last try found nothing in its own queue
 
     def first(self, index: int) -> Claim | None:
         """As in a plain array, the shard with the element's own index if that is free."""
-        return self._of_own(self._own.claim(self._manifest.home + index) or self._own.claim_next())
+        return self._of_own(self._own.claim(self._manifest.base + index) or self._own.claim_next())
 
     def next(
-        self, room: Room, now: Timing, read_work: Callable[[], WaitingWork], is_first: bool
+        self, free: Resources, now: ElementTimes, read_work: Callable[[], WaitingWork], is_first: bool
     ) -> Claim | None:
         """The shards that an element starts with have all of its time."""
-        may_take_own = room.holds(self._size) and (is_first or self._is_own_in_time(now))
+        may_take_own = free.holds(self._size) and (is_first or self._is_own_in_time(now))
         own = self._of_own(self._own.claim_next()) if may_take_own else None
-        return own or next(self._of_others(room, now, read_work()), None)
+        return own or next(self._of_others(free, now, read_work()), None)
 
     def note_duration(self, claim: Claim, seconds: float) -> None:
         call = claim.spec.shard.call
@@ -108,7 +111,7 @@ class Claims:
         self.is_exhausted = claimed is None
         return claimed and Claim(*claimed, self._size, self._kind.placement.time)
 
-    def _is_own_in_time(self, now: Timing) -> bool:
+    def _is_own_in_time(self, now: ElementTimes) -> bool:
         limit, window = self._kind.placement.time or now.job_limit, self._manifest.settings.pack_window
         if is_in_time(self._kind, limit, False, now, window):
             return True
@@ -119,15 +122,15 @@ class Claims:
         longest = self._longest.get(spec.shard.call, math.inf) if spec else math.inf
         return longest <= min(timing.QUICK_SHARD, now.left / 10)
 
-    def _of_others(self, room: Room, now: Timing, work: WaitingWork) -> Iterator[Claim]:
+    def _of_others(self, free: Resources, now: ElementTimes, work: WaitingWork) -> Iterator[Claim]:
         manifest = self._manifest
         # After a resubmission, nobody may be reading this element's journal any more.
         others = [
             each for each in work.queues if each.number != manifest.queue and work.epoch == manifest.epoch
         ]
-        for other in sorted(others, key=lambda each: Room.of(each.kind.placement), reverse=True):
-            size = Room.of(other.kind.placement)
-            if room.holds(size) and may_take(manifest, other, self._node, now) and self._is_wanted(other):
+        for other in sorted(others, key=lambda each: Resources.of(each.kind.placement), reverse=True):
+            size = Resources.of(other.kind.placement)
+            if free.holds(size) and may_take(manifest, other, self._node, now) and self._is_wanted(other):
                 if other.number not in self._others:
                     self._others[other.number] = Claimer(self._run, other.number, other.start)
                 if claimed := self._others[other.number].claim_next(other.end):
@@ -144,7 +147,7 @@ class Claims:
 
 
 class ElementClock:
-    """Keeps an element's `Timing`."""
+    """Keeps an element's `ElementTimes`."""
 
     def __init__(self, job_limit: int | None) -> None:
         self._began = self._job_began = time.monotonic()
@@ -158,10 +161,10 @@ class ElementClock:
     def note_end(self) -> None:
         self._first_ended = min(self._first_ended, time.monotonic() - self._began)
 
-    def now(self, holds_a_node: bool = False) -> Timing:
+    def now(self, holds_a_node: bool = False) -> ElementTimes:
         now, limit = time.monotonic(), self._job_limit
         age, left = now - self._began, self._job_began + limit - now if limit else math.inf
-        return Timing(age, min(age, self._first_ended), limit, left, holds_a_node)
+        return ElementTimes(age, min(age, self._first_ended), limit, left, holds_a_node)
 
 
 class Health:

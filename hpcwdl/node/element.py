@@ -11,11 +11,10 @@ from msgspec.structs import replace
 from hpcwdl import timing
 from hpcwdl.links import keep_name
 from hpcwdl.model import Allocation
-from hpcwdl.node.claims import Claim, Claims, ElementClock
-from hpcwdl.node.full_disk import with_room
-from hpcwdl.node.claims import Health
+from hpcwdl.node.claims import Claim, Claims, ElementClock, Health
+from hpcwdl.node.full_disk import retry_while_full
 from hpcwdl.node.reporter import Reporter
-from hpcwdl.node.shares import Room, ShardShare, assign, with_spare
+from hpcwdl.node.shares import Resources, ShardShare, assign, with_spare
 from hpcwdl.node.signals import Termination
 from hpcwdl.scheduler.allocation import (
     cpus_on_node,
@@ -52,13 +51,13 @@ class Element:
         self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
         self._tried_trimming = False
         self._idle_since: float | None = None
-        self._ended_at = self._heard_at = time.monotonic()
+        self._ended_at = self._acknowledged_at = time.monotonic()
 
     def serve(self) -> int:
         """The element's exit status: 0 unless it was stopped."""
         self._reporter.add(journal.Began(time.time(), cpus_on_node()))
         self._reporter.flush()
-        self._reporter.attend(b"+")
+        self._reporter.tally(b"+")
         # A trim may yet hit an element that was pending a moment ago.
         if os.path.exists(self._job.bad_node(self._node)):
             self._reporter.note("trouble")
@@ -83,12 +82,16 @@ class Element:
         return allocation
 
     @cached_property
-    def _whole(self) -> Room:
-        asked = Room.of(self._manifest.placement)
+    def _whole(self) -> Resources:
+        asked = Resources.of(self._manifest.placement)
         # Slurm does not count all that it grants, such as GPUs that are no GRES.
-        return Room(*map(max, asked, Room.of(self._allocation))) if self._manifest.whole_node else asked
+        return (
+            Resources(*map(max, asked, Resources.of(self._allocation)))
+            if self._manifest.whole_node
+            else asked
+        )
 
-    def _free(self) -> Room:
+    def _free(self) -> Resources:
         free = self._whole
         for share in self._pool.shares if self._pool else ():
             free = free.less(share.size)
@@ -96,26 +99,28 @@ class Element:
 
     def _may_claim(self) -> bool:
         pool = self._pool
-        has_suffered = pool is not None and (pool.has_grown or pool.kills.count > 0)
-        return not (self._is_stopped() or self._is_troubled or self._health.is_in_doubt or has_suffered)
+        is_short_of_memory = pool is not None and (pool.has_grown or pool.kills.count > 0)
+        return not (self._is_stopped() or self._is_troubled or self._health.is_in_doubt or is_short_of_memory)
 
     def _claim(self, *, first: bool = False) -> list[Claim]:
         """As many shards as fit what is free."""
         if not self._may_claim():
             return []
         claims: list[Claim] = []
-        room, take = self._free(), self._claims.next
-        now = self._clock.now(self._manifest.whole_node and room != self._whole)
+        free, take = self._free(), self._claims.next
+        now = self._clock.now(self._manifest.whole_node and free != self._whole)
         most = (self._manifest.most_shards or self._whole.cpu) - len(self._pool.shares if self._pool else ())
-        while len(claims) < most and room.cpu > 0:
+        while len(claims) < most and free.cpu > 0:
             if first and not self._manifest.whole_node:
-                claim = with_room(partial(self._claims.first, self._index), self._gives_up_claiming)
+                claim = retry_while_full(partial(self._claims.first, self._index), self._gives_up_claiming)
             else:
-                claim = with_room(partial(take, room, now, self._read_work, first), self._gives_up_claiming)
+                claim = retry_while_full(
+                    partial(take, free, now, self._read_work, first), self._gives_up_claiming
+                )
             if claim is None:
                 break
             claims.append(claim)
-            room = room.less(claim.size)
+            free = free.less(claim.size)
         if self._claims.is_exhausted and not (self._manifest.settings.linger and (claims or self._pool)):
             self._trim()
         return claims
@@ -123,15 +128,17 @@ class Element:
     def _gives_up_claiming(self) -> bool:
         """Asked before each wait for the disk. The last result must not wait with it."""
         self._reporter.flush()
-        self._reporter.tell(is_busy=False)
+        self._reporter.announce(is_busy=False)
         return self._is_stopped()
 
     def _read_work(self) -> WaitingWork:
         self._reporter.flush()
         work = self._reporter.read_work()
-        if self._reporter.is_heard:
-            self._heard_at = time.monotonic()
-        if time.monotonic() > self._heard_at + timing.QUICK_SHARD:  # a sibling may have proved long since
+        if self._reporter.is_acknowledged:
+            self._acknowledged_at = time.monotonic()
+        if (
+            time.monotonic() > self._acknowledged_at + timing.QUICK_SHARD
+        ):  # a sibling may have proved long since
             return replace(work, queues=[replace(queue, is_quick=False) for queue in work.queues])
         return work
 
@@ -163,13 +170,13 @@ class Element:
         reporter.flush()
         if claims:
             self._idle_since = None
-            reporter.tell(is_busy=True, free_memory=free_memory)
+            reporter.announce(is_busy=True, free_memory=free_memory)
             left = free_memory - sum(share.memory for share in shares) if shares else 0
-            if reporter.turn and left < reporter.work.engine_memory:
-                reporter.end_turn(hurry=True)
+            if reporter.engine and left < reporter.work.engine_memory:
+                reporter.wait_for_engine(hurry=True)
             self._launch(claims, shares)
         elif self._pool and self._pool.is_busy:
-            reporter.tell(is_busy=not self._free().cpu, free_memory=free_memory)
+            reporter.announce(is_busy=not self._free().cpu, free_memory=free_memory)
         if self._pool:
             self._pool.dismiss_idle()
 
@@ -188,7 +195,7 @@ class Element:
         if self._is_stopped():
             return
         if shares is None:
-            self._pool.run_whole(claims[0], limits[0], partial(self._reporter.tell, is_busy=True))
+            self._pool.run_whole(claims[0], limits[0], partial(self._reporter.announce, is_busy=True))
         for arguments in zip(claims, limits, shares or (), strict=False):
             self._pool.start(*arguments)
 
@@ -215,12 +222,12 @@ class Element:
             self._idle_since = time.monotonic()
             reporter.add(journal.Idle(time.time()))
             reporter.flush()
-        reporter.tell(is_busy=False, free_memory=self._whole.memory)
+        reporter.announce(is_busy=False, free_memory=self._whole.memory)
         work, waited = reporter.work, time.monotonic() - self._idle_since
-        if reporter.turn:
+        if reporter.engine:
             return True
-        if not reporter.is_heard:
-            return waited < max(settings.linger, timing.HEARD_WITHIN)
+        if not reporter.is_acknowledged:
+            return waited < max(settings.linger, timing.ACKNOWLEDGED_WITHIN)
         # Shards that this element cannot take may be waiting for its place.
         return waited < settings.linger and not (work.queues or work.has_ended)
 
@@ -238,15 +245,15 @@ class Element:
             self._trim()
         # An engine counts on an idle element, and the last one may have ended the run.
         leaves_work = self._idle_since is not None and outages.with_retries(self._claims.has_own_left)
-        is_last = reporter.attend(b"-") and (os.path.exists(self._job.trimmed) or self._has_all_started())
-        has_told_all = self._pool is not None and reporter.work.results_matter
-        is_urgent = is_troubled or leaves_work or (is_last and not has_told_all)
+        is_last = reporter.tally(b"-") and (os.path.exists(self._job.trimmed) or self._has_all_started())
+        has_announced_all = self._pool is not None and reporter.work.results_matter
+        is_urgent = is_troubled or leaves_work or (is_last and not has_announced_all)
         reporter.add(journal.Left(time.time(), is_troubled), "trouble" if is_urgent else "anything")
         reporter.flush()
         # Of a troubled element, only Slurm can tell the rest, once the job has ended.
-        reporter.tell(is_busy=False, free_memory=0 if is_troubled else self._manifest.placement.memory)
-        if reporter.turn:
-            reporter.end_turn()
+        reporter.announce(is_busy=False, free_memory=0 if is_troubled else self._manifest.placement.memory)
+        if reporter.engine:
+            reporter.wait_for_engine()
             reporter.add(journal.Exited(time.time()))
             reporter.flush()
 

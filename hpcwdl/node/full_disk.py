@@ -14,7 +14,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL_BYTES = 1 << 20
 
 
-def with_room(action: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
+def retry_while_full(action: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
     """It also waits for a file server that gives errors."""
     deadline = None
     while True:
@@ -28,7 +28,7 @@ def with_room(action: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
             time.sleep(timing.FULL_DISK_PAUSE)
 
 
-def require_room(folder: str) -> None:
+def require_space(folder: str) -> None:
     """Raises OSError if a few files cannot be made there. Only trying shows a user's quota."""
     paths = [f"{folder}/.room{number}" for number in range(8)]
     try:
@@ -43,7 +43,7 @@ def require_room(folder: str) -> None:
 def is_full(folder: str, *, try_it: bool) -> bool:
     try:
         if try_it:
-            require_room(folder)
+            require_space(folder)
         disk = os.statvfs(folder)
     except OSError as error:
         return error.errno in FULL

@@ -3,20 +3,17 @@
 Under cgroups only the largest process dies. The job goes on, and its command may even exit with 0.
 """
 
+import gc
 import os
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.journal import Finished
-import gc
-import os
-from collections.abc import Callable
-from contextlib import suppress
 
 _SHARE = 0.02  # of the limit, that the element may add to what it started with
 _LEAST = 16 << 20
@@ -58,7 +55,7 @@ class MemoryKills:
         self._counter = counter or OomCounter()
         self._exposed: set[str] = set()  # the shards that were running at a kill
         self._unexplained = 0
-        self._guilty_peak = 0
+        self._peak_over_share = 0
         self.count = 0
 
     def look(self, running: Iterable[str]) -> None:
@@ -73,14 +70,14 @@ class MemoryKills:
         was_killed = result.killed or result.return_code == 128 + signal.SIGKILL
         peak = result.peak_memory
         # A sum over processes may count shared pages twice, so a success must be well over its share.
-        is_guilty = share is None or peak > share * (1 if result.failure else 1.5)
+        is_over_share = share is None or peak > share * (1 if result.failure else 1.5)
         # Exit code 0 clears no shard, since the killed process may have been part of a pipe. But the kernel
         # kills the largest process first.
-        may_be_hit = self._unexplained > 0 and 4 * peak >= self._guilty_peak
-        if is_guilty or was_killed or may_be_hit:
-            result.failure, result.is_suspect = Failure(ErrorType.OUT_OF_MEMORY, ""), not is_guilty
-        self._unexplained -= is_guilty or was_killed
-        self._guilty_peak = max(self._guilty_peak, peak * is_guilty)
+        may_be_hit = self._unexplained > 0 and 4 * peak >= self._peak_over_share
+        if is_over_share or was_killed or may_be_hit:
+            result.failure, result.is_suspect = Failure(ErrorType.OUT_OF_MEMORY, ""), not is_over_share
+        self._unexplained -= is_over_share or was_killed
+        self._peak_over_share = max(self._peak_over_share, peak * is_over_share)
 
 
 class OwnMemory:

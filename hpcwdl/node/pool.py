@@ -151,9 +151,7 @@ class Pool:
 
         def answer(request: tuple[Claim, int | None]) -> tuple[Finished, bool]:
             claim, limit = request
-            result = worker.carry_out(
-                claim.position, claim.spec, self._run.shard(claim.spec.folder), limit
-            )
+            result = worker.carry_out(claim.position, claim.spec, self._run.shard(claim.spec.folder), limit)
             return result, termination.requested or worker.has_grown()
 
         try:

@@ -3,34 +3,30 @@
 The engine runs in a process of its own, whose memory is free again when the next shard starts.
 """
 
-import subprocess
-
-from hpcwdl import boot
-from hpcwdl.store.folder import RunFolder
 import math
 import os
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from hpcwdl import log, timing
+from hpcwdl import boot, log, timing
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.node.full_disk import with_room
+from hpcwdl.node.full_disk import retry_while_full
 from hpcwdl.scheduler.allocation import node_client
 from hpcwdl.scheduler.protocol import Start
 from hpcwdl.store import journal
 from hpcwdl.store.appending import append_to
 from hpcwdl.store.files import mark, read_bytes, read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.lease import ChangeWatch
-from hpcwdl.store.lease import LeaseWatch
 from hpcwdl.store.instructions import Manifest, PendingHelper, WaitingWork, WakeOn
+from hpcwdl.store.lease import ChangeWatch, LeaseWatch
 
-_SHARDS_A_RING = 50
+_SHARDS_AN_UPDATE = 50
 _URGENCY: tuple[WakeOn, ...] = ("anything", "results", "trouble")
 
 
-class Turn:
+class EngineProcess:
     """The engine's process, as the element sees it. It waits `stay` seconds for more news."""
 
     def __init__(self, run: RunFolder, job: int, stay: float) -> None:
@@ -49,23 +45,25 @@ class Turn:
 
 
 class Reporter:
-    """Writes the journal and rings the bell. If nobody listens, it has the element take a turn at moving the
-    run on, or else wakes the helper job."""
+    """Writes an element's journal, and sees that an engine reads it.
+
+    If no process holds the lease, the element starts an engine itself, or else wakes the helper job.
+    """
 
     def __init__(
         self, run: RunFolder, job: int, manifest: Manifest, name: str, is_stopped: Callable[[], bool]
     ) -> None:
         self._run, self._job, self._manifest, self._name = run, run.job(job), manifest, name
         self._number, self._is_stopped = job, is_stopped
-        self._journal = with_room(lambda: journal.Journal(run, job, name), is_stopped)
+        self._journal = retry_while_full(lambda: journal.Journal(run, job, name), is_stopped)
         self._lease, self._helper = LeaseWatch(run), ChangeWatch()
         self._held: list[journal.AnyRecord] = []
         self._news: WakeOn | None = None  # the most urgent that no engine is known to have heard
-        self._has_rung, self._rung_at, self._offset, self._shards = True, -math.inf, 0, 0
-        self._rung_for = 0  # shards
-        self._began = self._turn_at = time.monotonic()
+        self._has_announced, self._announced_at, self._offset, self._shards = True, -math.inf, 0, 0
+        self._announced_shards = 0  # shards
+        self._began = self._engine_started_at = time.monotonic()
         self.work = WaitingWork()
-        self.turn: Turn | None = None
+        self.engine: EngineProcess | None = None
 
     def add(self, record: journal.AnyRecord, news: WakeOn = "anything") -> None:
         """It is written by the next `flush`, with whatever follows it at once."""
@@ -74,11 +72,11 @@ class Reporter:
         self.note(news)
 
     def note(self, news: WakeOn) -> None:
-        self._news, self._has_rung = max(news, self._news or news, key=_URGENCY.index), False
+        self._news, self._has_announced = max(news, self._news or news, key=_URGENCY.index), False
 
     def flush(self) -> None:
         if self._held:
-            with_room(lambda: self._journal.write(*self._held), self._is_stopped)
+            retry_while_full(lambda: self._journal.write(*self._held), self._is_stopped)
             self._held = []
 
     def read_work(self) -> WaitingWork:
@@ -88,59 +86,59 @@ class Reporter:
         return self.work
 
     @property
-    def is_heard(self) -> bool:
-        return self._has_rung and self.work.heard >= self._offset
+    def is_acknowledged(self) -> bool:
+        return self._has_announced and self.work.acknowledged >= self._offset
 
-    def attend(self, sign: bytes) -> bool:
+    def tally(self, sign: bytes) -> bool:
         """True if every element of the array that has begun has also left."""
-        with self.logging_errors("note its attendance"):
-            append_to(self._job.attendance, sign)
-            return sign == b"-" and 2 * (signs := read_bytes(self._job.attendance)).count(sign) >= len(signs)
+        with self.logging_errors("count itself among its array's elements"):
+            append_to(self._job.tally, sign)
+            return sign == b"-" and 2 * (signs := read_bytes(self._job.tally)).count(sign) >= len(signs)
         return False
 
-    def tell(self, *, is_busy: bool, free_memory: int = 0) -> None:
+    def announce(self, *, is_busy: bool, free_memory: int = 0) -> None:
         """A busy element tells less often. One with no free memory cannot take a turn."""
         now = time.monotonic()
-        pause = min((self._shards - 1) * timing.RING_PAUSE_PER_SHARD, timing.RING_PAUSE_LONGEST)
-        may_wait = self._news != "trouble" and self._shards < self._rung_for + _SHARDS_A_RING
-        if self.turn and self.turn.has_ended():
-            self.end_turn()
-        if is_busy and (self._has_rung or (may_wait and now < self._rung_at + pause)):
+        pause = min((self._shards - 1) * timing.UPDATE_PAUSE_PER_SHARD, timing.UPDATE_PAUSE_LONGEST)
+        may_wait = self._news != "trouble" and self._shards < self._announced_shards + _SHARDS_AN_UPDATE
+        if self.engine and self.engine.has_ended():
+            self.wait_for_engine()
+        if is_busy and (self._has_announced or (may_wait and now < self._announced_at + pause)):
             return
-        if not self._has_rung:
-            self._offset, self._has_rung, self._rung_at = self._journal.ring(), True, now
-            self._rung_for = self._shards
-        if self._manifest.executor != "slurm" or self._news is None or self.turn:
+        if not self._has_announced:
+            self._offset, self._has_announced, self._announced_at = self._journal.announce(), True, now
+            self._announced_shards = self._shards
+        if self._manifest.executor != "slurm" or self._news is None or self.engine:
             return
         if self._lease.is_held():
             # It hears the bell before it lets go. But only an idle element will see whether it did.
-            self._news = None if is_busy or self.is_heard else self._news
+            self._news = None if is_busy or self.is_acknowledged else self._news
             return
         news, self._news = self._news, None
         self.read_work()
-        if not (self.is_heard or self._takes_turn(news, is_busy, free_memory)):
+        if not (self.is_acknowledged or self._starts_engine(news, is_busy, free_memory)):
             self._wake_helper(news)
 
-    def _takes_turn(self, news: WakeOn, is_busy: bool, free_memory: int) -> bool:
+    def _starts_engine(self, news: WakeOn, is_busy: bool, free_memory: int) -> bool:
         """Also True if another element is about to."""
         work, now = self.work, time.monotonic()
         matters = news == "trouble" or (news == "results" and work.results_matter)
-        too_soon = is_busy and now < self._turn_at + work.elements * timing.TURN_PAUSE_PER_ELEMENT
+        too_soon = is_busy and now < self._engine_started_at + work.elements * timing.ENGINE_PAUSE_PER_ELEMENT
         may = self._manifest.may_submit and 0 < work.engine_memory <= free_memory and not self._is_stopped()
         if not (matters and may) or too_soon or work.has_ended:
             return False
         with self.logging_errors("move the run on"):
-            if mark(self._run.turn_taken):
-                stay = min(max(1, (now - self._began) * timing.TURN_STAY_SHARE), timing.HELPER_STAY)
-                self.turn, self._turn_at = Turn(self._run, self._number, stay), now
+            if mark(self._run.engine_claim):
+                stay = min(max(1, (now - self._began) * timing.ENGINE_STAY_SHARE), timing.HELPER_STAY)
+                self.engine, self._engine_started_at = EngineProcess(self._run, self._number, stay), now
             return True
         return False
 
-    def end_turn(self, *, hurry: bool = False) -> None:
-        turn, self.turn = self.turn, None
-        if turn and not turn.wait(hurry=hurry):
-            with self.logging_errors("give up its turn"), suppress(FileNotFoundError):
-                os.unlink(self._run.turn_taken)
+    def wait_for_engine(self, *, hurry: bool = False) -> None:
+        engine, self.engine = self.engine, None
+        if engine and not engine.wait(hurry=hurry):
+            with self.logging_errors("withdraw its claim to run the engine"), suppress(FileNotFoundError):
+                os.unlink(self._run.engine_claim)
             if not self._lease.is_held():
                 self._wake_helper("trouble")
 
@@ -148,9 +146,9 @@ class Reporter:
         # The helper job's own start condition covers whatever fails here.
         with self.logging_errors("wake the helper job"), suppress(FileNotFoundError):
             helper = read_record(self._run.pending_helper, PendingHelper)
-            rest = helper.pause - self._helper.unchanged_for(helper.sleep)
+            rest = helper.pause - self._helper.unchanged_for(helper.setting)
             cares = _URGENCY.index(news) >= _URGENCY.index(helper.wake_on)
-            if cares and mark(self._run.job(helper.number).woken(helper.sleep)):
+            if cares and mark(self._run.job(helper.number).woken(helper.setting)):
                 node_client("slurm").reschedule(helper.job, Start(delay=max(0, round(rest))))
 
     @contextmanager

@@ -11,7 +11,7 @@ from hpcwdl.model import Allocation
 from hpcwdl.scheduler.protocol import Placement
 
 
-class Room(NamedTuple):
+class Resources(NamedTuple):
     """Amounts of each resource."""
 
     cpu: int
@@ -19,16 +19,16 @@ class Room(NamedTuple):
     gpus: int
 
     @classmethod
-    def of(cls, size: Placement | Allocation) -> "Room":
+    def of(cls, size: Placement | Allocation) -> "Resources":
         return cls(size.cpu, size.memory, size.gpus if isinstance(size, Placement) else len(size.gpu_ids))
 
-    def holds(self, other: "Room") -> bool:
+    def holds(self, other: "Resources") -> bool:
         return self.cpu >= other.cpu and self.memory >= other.memory and self.gpus >= other.gpus
 
-    def less(self, other: "Room") -> "Room":
-        return Room(self.cpu - other.cpu, self.memory - other.memory, self.gpus - other.gpus)
+    def less(self, other: "Resources") -> "Resources":
+        return Resources(self.cpu - other.cpu, self.memory - other.memory, self.gpus - other.gpus)
 
-    def is_mostly_filled_by(self, other: "Room") -> bool:
+    def is_mostly_filled_by(self, other: "Resources") -> bool:
         """At most a quarter of each resource would be idle."""
         return all(4 * used >= 3 * there for there, used in zip(self, other, strict=True))
 
@@ -41,21 +41,21 @@ class ShardShare(NamedTuple):
     gpus: tuple[int, ...]
 
     @property
-    def size(self) -> Room:
-        return Room(len(self.cpus), self.memory, len(self.gpus))
+    def size(self) -> Resources:
+        return Resources(len(self.cpus), self.memory, len(self.gpus))
 
     def within(self, allocation: Allocation) -> Allocation:
         gpu_ids = tuple(name for number, name in enumerate(allocation.gpu_ids) if number in self.gpus)
         return replace(allocation, cpu=len(self.cpus), memory=self.memory, gpu_ids=gpu_ids)
 
 
-def with_spare(wanted: Sequence[Room], free: Room) -> list[Room]:
+def with_spare(wanted: Sequence[Resources], free: Resources) -> list[Resources]:
     """All that is free, spread evenly. Spare GPUs go only to those that asked for one."""
-    spare = Room(*(there - sum(amounts) for there, *amounts in zip(free, *wanted, strict=True)))
+    spare = Resources(*(there - sum(amounts) for there, *amounts in zip(free, *wanted, strict=True)))
     cpus, mebibytes = _evenly(spare.cpu, len(wanted)), _evenly(spare.memory >> 20, len(wanted))
     gpus = iter(_evenly(spare.gpus, sum(each.gpus > 0 for each in wanted)))
     return [
-        Room(each.cpu + cpu, each.memory + (more << 20), each.gpus and each.gpus + next(gpus))
+        Resources(each.cpu + cpu, each.memory + (more << 20), each.gpus and each.gpus + next(gpus))
         for each, cpu, more in zip(wanted, cpus, mebibytes, strict=True)
     ]
 
@@ -64,7 +64,7 @@ def _evenly(amount: int, parts: int) -> list[int]:
     return [amount // parts + (part < amount % parts) for part in range(parts)]
 
 
-def assign(sizes: Iterable[Room], whole: Room, taken: Sequence[ShardShare]) -> list[ShardShare]:
+def assign(sizes: Iterable[Resources], whole: Resources, taken: Sequence[ShardShare]) -> list[ShardShare]:
     """The lowest CPUs and GPUs that are free, so that a shard tends to get the share of the one before."""
     cpus = iter(sorted(set(range(whole.cpu)).difference(*(share.cpus for share in taken))))
     gpus = iter(sorted(set(range(whole.gpus)).difference(*(share.gpus for share in taken))))

@@ -17,7 +17,7 @@ from hpcwdl.cache.recording import Recorder
 from hpcwdl.containers.launcher import Launcher
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.model import Allocation, Failure
-from hpcwdl.node.full_disk import is_full, require_room, with_room
+from hpcwdl.node.full_disk import is_full, require_space, retry_while_full
 from hpcwdl.node.memory import OwnMemory
 from hpcwdl.node.signals import Termination
 from hpcwdl.privacy import guarding
@@ -70,11 +70,15 @@ class Worker:
         try:
             self._attempt(spec, folder, allocation, result)
         except ShardError as error:
-            result.failure = self._minding_the_disk(Failure(error.error_type, str(error)), result, folder)
+            result.failure = self._checked_for_full_disk(
+                Failure(error.error_type, str(error)), result, folder
+            )
         except OSError as error:
             kind = ErrorType.OUTPUT if result.duration >= 0 else ErrorType.INPUT
             cause = outages.node_failure(error) if outages.is_outage(error) else ShardError(kind, str(error))
-            result.failure = self._minding_the_disk(Failure(cause.error_type, str(cause)), result, folder)
+            result.failure = self._checked_for_full_disk(
+                Failure(cause.error_type, str(cause)), result, folder
+            )
         except MemoryError:
             result.failure = Failure(ErrorType.OUT_OF_MEMORY, "")
         except Exception as error:
@@ -117,7 +121,7 @@ class Worker:
             self._launcher.interrupt()
         return command.must_stop is not None and command.must_stop()
 
-    def _minding_the_disk(self, failure: Failure, result: Finished, folder: ShardFolder) -> Failure:
+    def _checked_for_full_disk(self, failure: Failure, result: Finished, folder: ShardFolder) -> Failure:
         """A full disk also swallows the message that would have said so."""
         if self._termination.requested or not is_full(folder.path, try_it=result.duration < 0):
             return failure
@@ -126,14 +130,16 @@ class Worker:
             return Failure(failure.error_type, reason)
         # No command has failed, so it is the cluster's failure, and the next attempt should find room.
         with suppress(OSError):
-            with_room(lambda: require_room(folder.path), lambda: self._termination.requested)
+            retry_while_full(lambda: require_space(folder.path), lambda: self._termination.requested)
         return Failure(ErrorType.LOST, reason)
 
     def _forget(self) -> None:
         for runner in self._runners.values():
             runner.forget()
 
-    def _attempt(self, spec: AttemptSpec, folder: ShardFolder, allocation: Allocation, result: Finished) -> None:
+    def _attempt(
+        self, spec: AttemptSpec, folder: ShardFolder, allocation: Allocation, result: Finished
+    ) -> None:
         shard = spec.shard
         variables = {
             "HPCWDL_CPU": str(allocation.cpu),

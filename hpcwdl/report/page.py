@@ -33,9 +33,8 @@ from hpcwdl.site.templates import SHIPPED, render
 from hpcwdl.store.files import read_record, read_tail
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History, PastAttempt, shards_in
-from hpcwdl.store.info import RunInfo, read_info
+from hpcwdl.store.info import RunInfo, is_own, read_info
 from hpcwdl.store.ledger import Failed
-from hpcwdl.store.info import is_own
 from hpcwdl.store.state import RunState
 from hpcwdl.units import show_duration, show_size
 

@@ -19,11 +19,11 @@ from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import RunSecrets, run_secrets
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
-from hpcwdl.store.files import Damaged, mark, write_atomically, write_record, read_bytes
+from hpcwdl.store.files import Damaged, mark, read_bytes, write_atomically, write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.queue import Queue, AttemptSpec, encode_batch
+from hpcwdl.store.queue import AttemptSpec, Queue, encode_batch
 from hpcwdl.store.reader import read_batch
 from hpcwdl.store.values import has_parts, reference, stored_path, stored_value
 from hpcwdl.transfer.urls import redact

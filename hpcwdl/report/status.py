@@ -13,9 +13,8 @@ from hpcwdl.scheduler.protocol import JobState
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import HostClocks
 from hpcwdl.store.info import RunInfo
-from hpcwdl.store.state_parts import CallCounts
-from hpcwdl.store.state_parts import OpenAttempt
 from hpcwdl.store.state import RunState
+from hpcwdl.store.state_parts import CallCounts, OpenAttempt
 from hpcwdl.transfer.lists import Fetching, TransferFolder
 
 State = Literal["running", "succeeded", "failed", "cancelled"]

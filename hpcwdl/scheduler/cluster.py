@@ -11,10 +11,9 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.scheduler.rights import in_force
 from hpcwdl.scheduler.protocol import Access, Bound, Cluster, NodeShape, Partition
 from hpcwdl.scheduler.records import Record, least, names, number
-from hpcwdl.scheduler.rights import Qos, Right, Rights
+from hpcwdl.scheduler.rights import Qos, Right, Rights, in_force
 from hpcwdl.units import MIB, parse_duration
 
 _GPUS = re.compile(r"(?:^|,)gpu(?::(?!no_consume)([^:,(]+))?(?::no_consume)?:(\d+)(?=[(,]|$)")

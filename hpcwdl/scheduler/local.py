@@ -13,9 +13,15 @@ from contextlib import suppress
 from msgspec import Struct
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.scheduler.states import read_ending, state_ending
 from hpcwdl.scheduler.environment import scrub
-from hpcwdl.scheduler.local_job import CANCELLED, ElementEnded, LocalJob, ElementStarted, LocalJobHeader, job_ids
+from hpcwdl.scheduler.local_job import (
+    CANCELLED,
+    ElementEnded,
+    ElementStarted,
+    LocalJob,
+    LocalJobHeader,
+    job_ids,
+)
 from hpcwdl.scheduler.machine import ProcessId, Share, stop, whole_machine
 from hpcwdl.scheduler.protocol import (
     Cluster,
@@ -29,6 +35,7 @@ from hpcwdl.scheduler.protocol import (
     Refused,
     Start,
 )
+from hpcwdl.scheduler.states import read_ending, state_ending
 from hpcwdl.units import MIB
 
 MAX_ARRAY_SIZE = 100_000

@@ -1,19 +1,14 @@
 """The limits of a QOS or an association that one job can break all by itself."""
 
 import re
-from collections.abc import Sequence
-from typing import Literal
-
-from hpcwdl.scheduler.protocol import Bound
-from hpcwdl.scheduler.records import Record, names, number
-from hpcwdl.units import MIB
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
 from hpcwdl.scheduler.protocol import Bound
 from hpcwdl.scheduler.records import Record, least, names, number
-from hpcwdl.units import parse_duration
+from hpcwdl.units import MIB, parse_duration
 
 # Slurm's name for a limit, and the field that holds it.
 QOS_FIELDS = {

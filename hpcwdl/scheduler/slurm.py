@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from hpcwdl import log, timing
+from hpcwdl.scheduler.cluster import current_user, survey
 from hpcwdl.scheduler.commands import Commands
-from hpcwdl.scheduler.states import read_ending
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Cluster, Ending, Job, JobRef, JobState, Refused, Unreachable
 from hpcwdl.scheduler.records import Record, names, parse_config, parse_records, parse_table
 from hpcwdl.scheduler.rights import ACCOUNT_COLUMNS, GRANT_COLUMNS, QOS_COLUMNS, Rights, read_rights
 from hpcwdl.scheduler.sbatch import NoJobId, Submitter
-from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows
-from hpcwdl.scheduler.cluster import current_user, survey
+from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows, read_ending
 
 _IDS_A_QUERY = 1000
 

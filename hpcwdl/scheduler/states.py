@@ -2,15 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-
-from hpcwdl.scheduler.protocol import JobRef, JobState
-from hpcwdl.units import parse_duration
-import re
+from functools import lru_cache
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.scheduler.protocol import Ending
-import re
-from functools import lru_cache
+from hpcwdl.scheduler.protocol import Ending, JobRef, JobState
+from hpcwdl.units import parse_duration
 
 # The free text comes last, so that other jobs' odd names can spoil nothing but their own reasons.
 SQUEUE_FORMAT = "JobArrayID:0|,State:0|,exit_code:0|,TimeUsed:0@,Partition:0@,NodeList:0|,Name:0|,Reason:0"

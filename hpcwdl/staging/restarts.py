@@ -8,7 +8,7 @@ from contextlib import suppress
 from hpcwdl.attempt import Attempt
 from hpcwdl.containers.scratch import remove
 from hpcwdl.staging.effects import Effect
-from hpcwdl.store.files import Damaged, write_record, read_record
+from hpcwdl.store.files import Damaged, read_record, write_record
 from hpcwdl.store.folder import RunFolder, ShardFolder, plain_name
 from hpcwdl.store.outages import with_retries
 
@@ -93,7 +93,10 @@ class LogSearch:
 
     def __init__(self, folder: ShardFolder) -> None:
         self._text = "\n".join(
-            [with_retries(_ends, folder.stderr, _HEAD_AND_TAIL), with_retries(_ends, folder.stdout, _STDOUT_TAIL)]
+            [
+                with_retries(_ends, folder.stderr, _HEAD_AND_TAIL),
+                with_retries(_ends, folder.stdout, _STDOUT_TAIL),
+            ]
         )
 
     def lines(self, sign: re.Pattern[str]) -> list[str]:

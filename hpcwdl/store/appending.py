@@ -1,7 +1,6 @@
 """Appending to a file so that other hosts can see it at once."""
 
 import os
-import os
 from contextlib import suppress
 
 from hpcwdl.store import outages

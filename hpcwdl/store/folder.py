@@ -35,8 +35,10 @@ class JobFolder:
         # These two tell an element that is just starting to leave at once. The ledger has the job's phase.
         self.trimmed = f"{path}/trimmed"  # hpcwdl is cancelling its pending elements
         self.closed = f"{path}/closed"  # nobody reads its journals any more
-        self.attendance = f"{path}/attendance"  # + for each element that began, and - for each that left
-        self.relieved = f"{path}/relieved"  # another job follows this helper job; its script looks for this
+        self.tally = f"{path}/attendance"  # + for each element that began, and - for each that left
+        self.has_successor = (
+            f"{path}/relieved"  # another job follows this helper job; its script looks for this
+        )
 
     def log(self, index: int) -> str:
         return f"{self.path}/{index}.log"
@@ -47,8 +49,8 @@ class JobFolder:
     def bad_node(self, node: str) -> str:
         return f"{self.path}/bad-{plain_name(node)}"
 
-    def woken(self, sleep: str) -> str:
-        return f"{self.path}/woken-{sleep}"
+    def woken(self, setting: str) -> str:
+        return f"{self.path}/woken-{setting}"
 
 
 class RunFolder:
@@ -93,9 +95,9 @@ class RunFolder:
         self.local = f"{self.state}/local"
         self.lease = f"{self.state}/lease"
         self.updates = f"{self.state}/bell"
-        self.pending_helper = f"{self.state}/sleeper.json"
+        self.pending_helper = f"{self.state}/settinger.json"
         self.waiting_work = f"{self.state}/waiting.json"
-        self.turn_taken = f"{self.state}/turn-taken"  # by the one element that is about to take the lease
+        self.engine_claim = f"{self.state}/turn-taken"  # by the one element that is about to take the lease
         self.driver_log = f"{self.state}/background.log"
         self.submission = f"{self.state}/submission.json"
         self.seen = f"{self.state}/seen.jsonl"
@@ -117,7 +119,7 @@ class RunFolder:
     def earlier_outputs(self, epoch: int) -> str:
         return f"{self.state}/outputs-{epoch}.json"
 
-    def announced(self, epoch: int) -> str:
+    def notified(self, epoch: int) -> str:
         return f"{self.state}/announced-{epoch}"
 
 

@@ -17,7 +17,7 @@ from hpcwdl.store.files import Damaged, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import HostClocks
 from hpcwdl.store.info import read_info
-from hpcwdl.store.queue import Queue, AttemptSpec
+from hpcwdl.store.queue import AttemptSpec, Queue
 from hpcwdl.store.reader import read_batch
 
 
@@ -202,14 +202,14 @@ class History:
         latest: dict[str, ledger.Result | None] = {}
         places: dict[str, int] = {}  # in the order; a result that stands again keeps its own
         with self._stopping_at_damage():
-            for place, (key, result) in enumerate(self._words()):
+            for place, (key, result) in enumerate(self._outcomes_in_order()):
                 latest[key] = result
                 if result:
                     places.setdefault(result.spec.folder, place)
         standing = sorted(filter(None, latest.values()), key=lambda result: places[result.spec.folder])
         return {result.spec.shard.key: result for result in standing}
 
-    def _words(self) -> Iterator[tuple[str, ledger.Result | None]]:
+    def _outcomes_in_order(self) -> Iterator[tuple[str, ledger.Result | None]]:
         """Each decision on a shard, with the result that it leaves standing."""
         for event, entry in self._decisions:
             match event:
@@ -234,7 +234,8 @@ class History:
 def _share_out(held: float, reports: list[Reported]) -> float:
     """An element's CPU seconds go to its shards, as far as each filled it. Returns what none of them gets."""
     weights = [
-        (reported.allocation.cpu if reported.allocation else 1) * max((reported.ended or 0) - reported.started, 0.001)
+        (reported.allocation.cpu if reported.allocation else 1)
+        * max((reported.ended or 0) - reported.started, 0.001)
         for reported in reports
     ]
     total = sum(weights)

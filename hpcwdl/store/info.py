@@ -11,12 +11,8 @@ import hpcwdl
 from hpcwdl.errors import BadInput
 from hpcwdl.links import keep_name
 from hpcwdl.store import outages
-from hpcwdl.store.files import Damaged, write_atomically, read_bytes, read_record
+from hpcwdl.store.files import Damaged, read_bytes, read_record, write_atomically
 from hpcwdl.store.folder import RunFolder
-import os
-
-from hpcwdl.store.folder import RunFolder
-
 
 FORMAT = 2
 ALL_RUNS = "all"

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpcwdl.model import NodeSettings
 from hpcwdl.scheduler.protocol import JobRef, Placement
@@ -18,7 +18,7 @@ class Manifest(Struct, omit_defaults=True):
     executor: Literal["slurm", "local"]
     queue: int
     start: int  # the first position that was free at submission
-    home: int  # element i tries position home + i first
+    base: int = field(name="home")  # element i tries position base + i first
     elements: int
     placement: Placement  # what each element asked for
     settings: NodeSettings
@@ -46,7 +46,7 @@ class WaitingWork(Struct, omit_defaults=True):
     """The run as the engine last saw it. It may be out of date, so nothing but speed rests on it."""
 
     epoch: int = 0
-    heard: int = 0  # how much of the bell the engine has acted on
+    acknowledged: int = field(default=0, name="heard")  # how much of the bell the engine has acted on
     queues: list[WaitingQueue] = []
     results_matter: bool = False  # a success may call for a new submission
     elements: int = 1  # that are pending or running
@@ -59,6 +59,8 @@ class PendingHelper(Struct):
 
     job: JobRef
     number: int
-    sleep: str  # differs each time its start is set, so that one element a time wakes it
+    setting: str = field(
+        name="sleep"
+    )  # differs each time its start is set, so that one element a time wakes it
     wake_on: WakeOn
     pause: float = 0  # the least seconds from the setting of its start to the start

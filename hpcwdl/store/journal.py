@@ -11,9 +11,8 @@ from msgspec import Struct, field
 from hpcwdl import log, timing
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Json
-from hpcwdl.store.appending import append_to
+from hpcwdl.store.appending import OwnFile, append_to
 from hpcwdl.store.folder import JobFolder, RunFolder
-from hpcwdl.store.appending import OwnFile
 from hpcwdl.store.stamps import Stamp
 from hpcwdl.store.values import digest
 from hpcwdl.store.visibility import read_fresh
@@ -151,11 +150,11 @@ def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[An
     return records, offset
 
 
-def read_bell(run: RunFolder, offset: int) -> tuple[set[tuple[int, str]], int]:
+def read_updates(run: RunFolder, offset: int) -> tuple[set[tuple[int, str]], int]:
     """The jobs and elements that rang since `offset`, and the offset after them."""
     lines, offset = _read_lines(run.updates, offset)
-    rings = (line.decode(errors="replace").partition(" ") for line in set(lines))
-    return {(int(job), element) for job, _, element in rings if job.isdecimal()}, offset
+    updated = (line.decode(errors="replace").partition(" ") for line in set(lines))
+    return {(int(job), element) for job, _, element in updated if job.isdecimal()}, offset
 
 
 def _read_lines(path: str, offset: int) -> tuple[list[bytes], int]:
@@ -174,15 +173,15 @@ class Journal:
 
     def __init__(self, run: RunFolder, job: int, element: str) -> None:
         self._file = OwnFile(run.job(job).journal(element))
-        self._bell = run.updates
-        self._ring = f"{job} {element}\n".encode()
+        self._updates = run.updates
+        self._update_line = f"{job} {element}\n".encode()
 
     def write(self, *records: AnyRecord) -> None:
         """After an OSError, the next call must begin with the same records."""
         self._file.write_through(_encode_lines(records))
 
-    def ring(self) -> int:
+    def announce(self) -> int:
         """Returns the bell's offset after the ring."""
-        with log.tolerating("ring the bell", OSError):
-            return append_to(self._bell, self._ring)
+        with log.tolerating("add to the list of updated journals", OSError):
+            return append_to(self._updates, self._update_line)
         return 0

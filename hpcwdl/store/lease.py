@@ -4,16 +4,9 @@ import os
 import time
 from collections.abc import Callable
 
-from hpcwdl import log, timing
-import os
-import time
-
 from hpcwdl import liveness, log, timing
 from hpcwdl.store.files import write_atomically
 from hpcwdl.store.folder import RunFolder
-
-
-
 
 
 class Heartbeat:
@@ -27,13 +20,13 @@ class Heartbeat:
         self._still_ours = still_ours
         self._stopped = threading.Event()
         threading.Thread(
-            target=contextvars.copy_context().run, args=[self._keep_beating], daemon=True
+            target=contextvars.copy_context().run, args=[self._keep_touching], daemon=True
         ).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _keep_beating(self) -> None:
+    def _keep_touching(self) -> None:
         while not self._stopped.wait(timing.HEARTBEAT) and self._still_ours():
             with log.tolerating(f"touch {self._path}", OSError):
                 os.utime(self._path)
@@ -100,5 +93,5 @@ class LeaseWatch:
         while self.is_held():
             if self._watch.changes:
                 return True
-            time.sleep(timing.NAP_LONGEST / 4)
+            time.sleep(timing.SLEEP_LONGEST / 4)
         return False

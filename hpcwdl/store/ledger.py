@@ -20,7 +20,7 @@ from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store.files import Damaged, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.journal import Finished
-from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries
+from hpcwdl.store.queue import AttemptSpec, QueueKind, Tries
 from hpcwdl.store.visibility import read_fresh
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -80,7 +80,7 @@ class Submitting(JobEvent, tag="Submitting"):
     queue: int | None = None  # None for a helper job
     elements: int = 1
     max_parallel: int | None = None
-    home: int = 0
+    base: int = field(default=0, name="home")  # as in Manifest
     booted: int = 0  # as in Cluster; if that differs later, the controller may have lost the job
     slots: int = 1  # shards of its queue that one element runs at once
     avoids_nodes: bool = False

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from hpcwdl import log
-from hpcwdl.store.files import write_atomically, read_bytes
+from hpcwdl.store.files import read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder, plain_name
 
 

@@ -33,13 +33,13 @@ class QueueKind(Struct, frozen=True, omit_defaults=True):
     timed: bool = False  # the task itself says how long it may take
     avoid: tuple[str, ...] = ()  # nodes on which they have failed
 
-    def may_host(self, guest: "QueueKind") -> bool:
+    def may_take_from(self, queue: "QueueKind") -> bool:
         """Whether an element of this queue may take the other's shards, their size and time aside."""
-        own, other = self.placement, guest.placement
-        if self.alone or guest.alone or other.tmp > own.tmp or other.gpu_type not in (None, own.gpu_type):
+        own, other = self.placement, queue.placement
+        if self.alone or queue.alone or other.tmp > own.tmp or other.gpu_type not in (None, own.gpu_type):
             return False
         is_ordinary = not (own.preemptible or own.gpus or other.gpus)
-        return _terms(own) == _terms(other) or (self.movable and guest.movable and is_ordinary)
+        return _terms(own) == _terms(other) or (self.movable and queue.movable and is_ordinary)
 
 
 def _terms(placement: Placement) -> Placement:

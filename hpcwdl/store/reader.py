@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from hpcwdl import log, timing
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.files import Damaged, write_atomically, read_bytes
+from hpcwdl.store.files import Damaged, read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
-from hpcwdl.store.queue import Queue, AttemptSpec
+from hpcwdl.store.queue import AttemptSpec, Queue
 from hpcwdl.store.state import RunState
 from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.visibility import read_fresh
@@ -56,13 +56,13 @@ class RunReader:
     def read_journals(self, *, everything: bool = False) -> bool:
         """True if there were new records. Without `everything`, only from elements that rang."""
         state = self.state
-        rings, offset = journal.read_bell(self.run, state.bell_offset)
-        state.add_rings(offset)
+        updated, offset = journal.read_updates(self.run, state.updates_offset)
+        state.set_updates_offset(offset)
         for number, job in state.jobs.items():
             if job.intent.queue is not None and (everything or job.phase is Phase.CLOSED):
-                rings.update((number, name) for name in journal.list_elements(self.run.job(number)))
+                updated.update((number, name) for name in journal.list_elements(self.run.job(number)))
         news = False
-        for number, name in sorted(rings):
+        for number, name in sorted(updated):
             if number in state.jobs and name.count(".") >= 2:
                 news |= self._read_journal(state.jobs[number], name)
         state.forget_closed_jobs()

@@ -19,7 +19,7 @@ from hpcwdl.paths import lineage
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.values import store_if_large, load_value
+from hpcwdl.store.values import load_value, store_if_large
 
 _RECENT = 1024
 SIZE_WANTED = -1  # in place of that of an output which is gone, until it is made again
@@ -57,8 +57,8 @@ def read_seen(run: RunFolder) -> dict[str, Seen]:
 
 
 def add_seen(run: RunFolder, looks: list[Seen]) -> None:
-    with open(run.seen, "ab") as log:
-        log.write(b"\n" + msgspec.json.Encoder().encode_lines(looks))
+    with open(run.seen, "ab") as stream:
+        stream.write(b"\n" + msgspec.json.Encoder().encode_lines(looks))
 
 
 def changed_since_seen(run: RunFolder) -> Iterator[str]:
@@ -125,7 +125,9 @@ class SeenFiles:
                 raise
             return str(load_value(self._run, known))
         self._note(
-            path, "text", lambda: Seen(path, text=None if self._is_made(path) else store_if_large(self._run, text))
+            path,
+            "text",
+            lambda: Seen(path, text=None if self._is_made(path) else store_if_large(self._run, text)),
         )
         return text
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.store.queue import QueueKind, AttemptSpec
+from hpcwdl.store.queue import AttemptSpec, QueueKind
 from hpcwdl.store.state_parts import QueueState
 from hpcwdl.units import MIB
 
@@ -33,7 +33,9 @@ class _Class(Struct):
 
 
 def into_classes(
-    specs: Mapping[QueueKind, list[AttemptSpec]], queues: Iterable[QueueState], fits: Callable[[Placement], bool]
+    specs: Mapping[QueueKind, list[AttemptSpec]],
+    queues: Iterable[QueueState],
+    fits: Callable[[Placement], bool],
 ) -> dict[QueueKind, list[AttemptSpec]]:
     """Each spec under the kind of queue that it is to wait in, which may be one of `queues`."""
     known: dict[QueueKind, list[QueueState]] = {}

@@ -8,27 +8,25 @@ from typing import Literal
 from msgspec import Struct, field
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.model import Allocation, Failure, Json
-from hpcwdl.scheduler.protocol import Placement
+from hpcwdl.model import Failure
 from hpcwdl.store import journal, ledger
-from hpcwdl.store.state_parts import NodeRecords, OpenAttempt, Success, QueueState, CallCounts, HelperCounts, Repairs
-from hpcwdl.store.queue import QueueKind, AttemptSpec, Tries
-from hpcwdl.store.state_parts import ElementState, Notice, Phase, TrackedJob
+from hpcwdl.store.queue import AttemptSpec, Tries
+from hpcwdl.store.state_parts import (
+    CallCounts,
+    ElementState,
+    HelperCounts,
+    NodeRecords,
+    Notice,
+    OpenAttempt,
+    Phase,
+    QueueState,
+    Repairs,
+    Success,
+    TrackedJob,
+)
 
 NODE_FAULTS = (ErrorType.NODE_FAILURE, ErrorType.LOST)
 _ARRAYS_REMEMBERED = 8
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 class RunState(Struct):
@@ -36,7 +34,7 @@ class RunState(Struct):
 
     entries: int = 0
     last_moves: list[tuple[str, str]] = []
-    bell_offset: int = 0
+    updates_offset: int = 0
     clock: float = 0
     last_writer: tuple[str, float] = ("", 0)  # the host of the last entry, and its own time then
     cluster: ledger.BoundToCluster | None = None
@@ -106,7 +104,7 @@ class RunState(Struct):
 
     def add_specs(self, event: ledger.Queued, specs: list[AttemptSpec]) -> None:
         queue = self.queues[event.queue]
-        queue.bounds.append(event.end)
+        queue.batch_ends.append(event.end)
         for position, spec in enumerate(specs, event.first):
             key, call = spec.shard.key, spec.shard.call
             self._supersede(key, call)
@@ -136,7 +134,7 @@ class RunState(Struct):
             case ledger.Suspected():
                 self.nodes.add_suspect(event, entry.clock)
             case ledger.AvoidanceLifted():
-                self.nodes.excused_at = entry.clock
+                self.nodes.avoidance_lifted_at = entry.clock
             case ledger.Paused():
                 self.calls[event.call].paused = self.calls[event.call].was_paused = True
                 self.faults.append(event.reason)
@@ -172,7 +170,7 @@ class RunState(Struct):
                 job.enter(Phase.QUEUED, now, Phase.SUBMITTING)
                 if job.intent.queue is not None:
                     queue = self.queue_of(job)
-                    queue.homes_end = max(queue.homes_end, job.intent.home + job.intent.elements)
+                    queue.assigned_end = max(queue.assigned_end, job.intent.base + job.intent.elements)
                     queue.submissions = [*queue.submissions, now][-_ARRAYS_REMEMBERED:]
             case ledger.Renamed():
                 job.renamed = event.name
@@ -358,8 +356,8 @@ class RunState(Struct):
             call.longest = max(call.longest, record.duration)
             self.unjudged.add((queue.number, record.position))
 
-    def add_rings(self, offset: int) -> None:
-        self.bell_offset = offset
+    def set_updates_offset(self, offset: int) -> None:
+        self.updates_offset = offset
 
     # What is kept only as long as it is needed. None of it changes where the run stands.
 
@@ -368,7 +366,7 @@ class RunState(Struct):
         kept = (j for j in self.jobs.values() if j.phase is not Phase.CLOSED or j.bytes_read < j.bytes_known)
         self.jobs = {job.number: job for job in kept}
 
-    def hand_over(self, key: str) -> Success:
+    def pop_success(self, key: str) -> Success:
         """A success that the plan now has."""
         return self.successes.pop(key)
 

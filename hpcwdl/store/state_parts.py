@@ -2,20 +2,13 @@
 
 from bisect import bisect_right
 from enum import Enum
-from hpcwdl.model import Failure, Json
-from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.store.queue import QueueKind, Tries
 
 from msgspec import Struct
 
-from hpcwdl.model import Allocation
-from hpcwdl.scheduler.protocol import Ending, JobRef
+from hpcwdl.model import Allocation, Failure, Json
+from hpcwdl.scheduler.protocol import Ending, JobRef, Placement
 from hpcwdl.store import journal, ledger
-from msgspec import Struct
-
-from hpcwdl.store import ledger
-
-
+from hpcwdl.store.queue import QueueKind, Tries
 
 
 class Notice(Struct):
@@ -109,7 +102,7 @@ class NodeRecords(Struct):
     # The quick failures that started after the node's last success did, each with its queue and position.
     in_a_row: dict[str, list[tuple[ledger.QuickFailure, int, int]]] = {}
     last_success: dict[str, float] = {}  # its start, on the node's clock
-    excused_at: float = -1
+    avoidance_lifted_at: float = -1
 
     def add_success(self, call: str, node: str, started: float) -> None:
         self.last_success[node] = max(started, self.last_success.get(node, 0))
@@ -167,12 +160,12 @@ class QueueState(Struct):
     number: int
     kind: QueueKind
     calls: set[str] = set()  # that have had shards in it
-    bounds: list[int] = []  # where each batch ends
+    batch_ends: list[int] = []  # where each batch ends
     waiting: dict[int, OpenAttempt] = {}
     started: dict[int, OpenAttempt] = {}
     halted: Failure | None = None
     failed_arrays: int = 0  # in a row, whose elements died before they started any shard
-    homes_end: int = 0  # after the last position that some element tries first
+    assigned_end: int = 0  # after the last position that some element tries first
     submissions: list[float] = []  # the times of the last few arrays
 
     @property
@@ -181,11 +174,11 @@ class QueueState(Struct):
 
     @property
     def end(self) -> int:
-        return self.bounds[-1] if self.bounds else 0
+        return self.batch_ends[-1] if self.batch_ends else 0
 
     def batch_of(self, position: int) -> range:
-        after = bisect_right(self.bounds, position)
-        return range(self.bounds[after - 1] if after else 0, self.bounds[after])
+        after = bisect_right(self.batch_ends, position)
+        return range(self.batch_ends[after - 1] if after else 0, self.batch_ends[after])
 
 
 class CallCounts(Struct):

@@ -6,10 +6,6 @@ since the last entry goes uncounted if another host wrote that, so a wait on thi
 
 import os
 import time
-
-from hpcwdl.store.state import RunState
-import os
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -19,9 +15,10 @@ from msgspec.structs import astuple
 from hpcwdl import log
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store import ledger
-from hpcwdl.store.queue import BATCH_SIZE, QueueKind, AttemptSpec, encode_batch
+from hpcwdl.store.queue import BATCH_SIZE, AttemptSpec, QueueKind, encode_batch
 from hpcwdl.store.reader import RunReader
 from hpcwdl.store.size_classes import into_classes
+from hpcwdl.store.state import RunState
 
 _LOGGED_OF_A_KIND = 20  # in one commit
 

@@ -10,7 +10,7 @@ import msgspec
 
 from hpcwdl.model import Json
 from hpcwdl.recent import Recent
-from hpcwdl.store.files import write_atomically, read_bytes
+from hpcwdl.store.files import read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder
 
 INLINE_BYTES = 2048

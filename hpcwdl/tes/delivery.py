@@ -40,7 +40,9 @@ def deliver_outputs(
     )
     senders: dict[str, str] = {}
     for parcel in parcels:
-        for target, file in outages.with_retries(_files, parcel).items() if _is_unforeseen(parcel.output) else ():
+        for target, file in (
+            outages.with_retries(_files, parcel).items() if _is_unforeseen(parcel.output) else ()
+        ):
             if senders.setdefault(target, file) != file:
                 raise ShardError(ErrorType.OUTPUT, f"two outputs would be delivered to {redact(target)}")
             if task.shared_destinations:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from hpcwdl.attempt import Attempt, Command
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
-from hpcwdl.privacy import keeping_private
 from hpcwdl.model import Image
+from hpcwdl.privacy import keeping_private
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.restarts import LearntEffects, LogSearch
 from hpcwdl.store import outages

@@ -19,7 +19,7 @@ from hpcwdl.json_values import leaves_of
 from hpcwdl.model import FETCH_CALL, CustomError, Failure, Json, Request, Shard, Source
 from hpcwdl.store.folder import RunFolder, shard_name
 from hpcwdl.store.seen import NotFetched, SeenFiles
-from hpcwdl.store.values import digest, store_if_large, load_value
+from hpcwdl.store.values import digest, load_value, store_if_large
 from hpcwdl.tes.plan import image_choices
 from hpcwdl.tes.task import Input, Logbook, Task
 from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of

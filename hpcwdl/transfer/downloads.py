@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from hpcwdl.store.files import write_record, read_record
+from hpcwdl.store.files import read_record, write_record
 from hpcwdl.store.values import digest
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from hpcwdl import log
 from hpcwdl.model import Image, Source
-from hpcwdl.store.files import mark, write_atomically, read_bytes
+from hpcwdl.store.files import mark, read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import redact

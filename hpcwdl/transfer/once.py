@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hpcwdl import liveness, timing
 from hpcwdl.store.files import mark, unique_name
-from hpcwdl.store.lease import Heartbeat, ChangeWatch
+from hpcwdl.store.lease import ChangeWatch, Heartbeat
 
 _held: set[str] = set()  # this process's own folder in each lock that it holds
 

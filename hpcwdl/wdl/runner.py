@@ -92,7 +92,9 @@ class Runner:
                 raise Originals.refusal(wanted)
             _judge(code, attempt)
             learnt.keep()
-            outages.with_retries(self._collect, task, attempt, command, values | provide(task, attempt, code), own)
+            outages.with_retries(
+                self._collect, task, attempt, command, values | provide(task, attempt, code), own
+            )
             return True
         finally:
             if own.has_files:

@@ -7,7 +7,15 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
-from hpcwdl.store.values import FEW_ITEMS, INLINE_BYTES, ByIdentity, ValueStore, members, store_if_large, with_members
+from hpcwdl.store.values import (
+    FEW_ITEMS,
+    INLINE_BYTES,
+    ByIdentity,
+    ValueStore,
+    members,
+    store_if_large,
+    with_members,
+)
 from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from hpcwdl import log
 from hpcwdl.model import Json
-from hpcwdl.store.files import write_atomically, read_bytes, read_record
+from hpcwdl.store.files import read_bytes, read_record, write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest

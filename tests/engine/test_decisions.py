@@ -170,7 +170,9 @@ def test_a_pending_array_that_vanished_was_cancelled_unless_the_controller_resta
     case.poll()
     case.pass_time(DELAY)
     assert reconcile.was_all_cancelled(case.state, case.answer(), 0) != restarted
-    assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [2] * restarted
+    assert [wanted for _, wanted in submission.queues_short_of_elements(case.state, case.answer())] == [
+        2
+    ] * restarted
 
 
 @pytest.mark.parametrize("is_ending", [False, True])
@@ -203,9 +205,9 @@ def test_an_array_that_would_never_start_halts_its_queue():
 
 def test_elements_are_wanted_for_shards_that_none_in_sight_will_take():
     case = Case(5, 2)
-    assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [3]
+    assert [wanted for _, wanted in submission.queues_short_of_elements(case.state, case.answer())] == [3]
     case.report(0, journal.Started(0, 0), journal.Finished(1, 0), journal.Idle(1))
-    assert [wanted for _, wanted in submission.wanting_queues(case.state, case.answer())] == [2]
+    assert [wanted for _, wanted in submission.queues_short_of_elements(case.state, case.answer())] == [2]
 
 
 def test_pending_elements_are_surplus_once_every_shard_is_claimed():
@@ -219,7 +221,7 @@ def test_pending_elements_are_surplus_once_every_shard_is_claimed():
 def test_a_quota_keeps_room_for_helper_jobs(quota, used, room):
     limits = submission.JobLimits(1000, of_user=quota, helper_enabled=True)
     answer = Answer(counted=InQueue(used, used, used), job_count=1)
-    assert submission.room(Case().state, answer, limits, "short", as_helper=False) == room
+    assert submission.elements_allowed(Case().state, answer, limits, "short", as_helper=False) == room
 
 
 def test_a_node_is_avoided_for_a_while_after_two_arrays_lost_elements_there():

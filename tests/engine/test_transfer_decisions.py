@@ -42,7 +42,10 @@ class Jobs:
 def run(tmp_path):
     (tmp_path / "state").mkdir()
     folder = TransferFolder(own := RunFolder(str(tmp_path)))
-    context, jobs = SimpleNamespace(run=own, host_fetchers=None, is_dry_run=False, on_slurm=True), Jobs(folder)
+    context, jobs = (
+        SimpleNamespace(run=own, host_fetchers=None, is_dry_run=False, on_slurm=True),
+        Jobs(folder),
+    )
 
     def new_engine():
         transfers = TransferTracker(context, SimpleNamespace(state=RunState()), None)

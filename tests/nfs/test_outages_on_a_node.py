@@ -15,9 +15,9 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, NodeSettings
 from hpcwdl.node.signals import Termination
 from hpcwdl.node.worker import Worker
+from hpcwdl.store.appending import OwnFile
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
-from hpcwdl.store.appending import OwnFile
 
 WDL = """version 1.2
 task t {

@@ -9,7 +9,7 @@ from hpcwdl import open_run
 from hpcwdl.model import Shard
 from hpcwdl.store.files import write_atomically
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.queue import Claimer, Queue, AttemptSpec, encode_batch
+from hpcwdl.store.queue import AttemptSpec, Claimer, Queue, encode_batch
 from hpcwdl.store.visibility import read_fresh, really_missing
 
 
@@ -56,7 +56,9 @@ def test_an_element_finds_a_batch_that_its_cached_listing_lacks(tmp_path, monkey
     os.makedirs(f"{run.calls}/t")
     os.utime(queue.path, (1, 1))
     os.listdir(queue.path)
-    write_atomically(queue.batch_path(range(1)), encode_batch([AttemptSpec(Shard("t", "t", "t", "wdl", ""), "", "t/0")]))
+    write_atomically(
+        queue.batch_path(range(1)), encode_batch([AttemptSpec(Shard("t", "t", "t", "wdl", ""), "", "t/0")])
+    )
     os.utime(queue.path, (1, 1))
     claimer = Claimer(run, 0, 0)
     assert claimer.claim(0) is None

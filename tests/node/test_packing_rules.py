@@ -6,18 +6,17 @@ from hypothesis import strategies as st
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure, NodeSettings
-from hpcwdl.node.claims import Timing, is_in_time, may_take
-from hpcwdl.node.claims import Health
-from hpcwdl.node.shares import Room, assign, with_spare
+from hpcwdl.node.claims import ElementTimes, Health, is_in_time, may_take
+from hpcwdl.node.shares import Resources, assign, with_spare
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.store.journal import Finished
 from hpcwdl.store.instructions import Manifest, WaitingQueue
+from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import QueueKind, Tries
 from hpcwdl.units import GIB, MIB
 
 DAY = 86400
 LARGE = Placement("short", 8, 8 * GIB, DAY)
-EARLY = Timing(age=5, first_ended=5, job_limit=DAY, left=DAY - 5)
+EARLY = ElementTimes(age=5, first_ended=5, job_limit=DAY, left=DAY - 5)
 
 
 def host(placement=LARGE, **fields):
@@ -76,15 +75,15 @@ def test_a_gpu_is_not_kept_for_another_partitions_shard():
 )
 def test_a_shard_starts_only_with_nearly_all_of_its_time(limit, is_quick, age, left, in_time):
     kind = QueueKind(Placement("short", 1, GIB, limit), timed=True)
-    assert is_in_time(kind, limit, is_quick, Timing(age, age, DAY, left), 600) == in_time
+    assert is_in_time(kind, limit, is_quick, ElementTimes(age, age, DAY, left), 600) == in_time
 
 
-rooms = st.builds(Room, st.integers(1, 8), st.integers(1, 9000).map(MIB.__mul__), st.integers(0, 2))
+rooms = st.builds(Resources, st.integers(1, 8), st.integers(1, 9000).map(MIB.__mul__), st.integers(0, 2))
 
 
 @given(st.lists(rooms, min_size=1, max_size=8), rooms)
 def test_shares_use_up_a_node_and_never_overlap(wanted, spare):
-    whole = Room(*map(sum, zip(spare, *wanted, strict=True)))
+    whole = Resources(*map(sum, zip(spare, *wanted, strict=True)))
     shares = assign(with_spare(wanted, whole), whole, [])
     assert all(share.size.holds(each) for share, each in zip(shares, wanted, strict=True))
     assert sorted(cpu for share in shares for cpu in share.cpus) == list(range(whole.cpu))

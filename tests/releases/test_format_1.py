@@ -63,7 +63,11 @@ def test_the_tags_on_disk_stay():
         *("Rested", "Judged", "Failed", "Reused", "Faulted", "Stopped", "Ended", "Reopened"),
     }
     assert tags(*get_args(journal.AnyRecord)) >= {"Began", "Allocated", "Started", "Finished", "Idle", "Left"}
-    assert tags(local_job.Submitted, local_job.Started, local_job.Ended) == {"Submitted", "Started", "Ended"}
+    assert tags(local_job.LocalJobHeader, local_job.ElementStarted, local_job.ElementEnded) == {
+        "Submitted",
+        "Started",
+        "Ended",
+    }
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -7,10 +7,8 @@ from support.recorded_run import PLACEMENT, RecordedRun
 from hpcwdl.report.status import summarise
 from hpcwdl.report.status_text import headline
 from hpcwdl.store.info import read_info
-from hpcwdl.store.state_parts import CallCounts
-from hpcwdl.store.state_parts import OpenAttempt
-from hpcwdl.store.state_parts import QueueState
 from hpcwdl.store.state import RunState
+from hpcwdl.store.state_parts import CallCounts, OpenAttempt, QueueState
 
 
 @pytest.fixture

@@ -11,14 +11,12 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation
 from hpcwdl.scheduler import slurm
 from hpcwdl.scheduler.allocation import from_scontrol, from_variables
-from hpcwdl.scheduler.states import read_ending
+from hpcwdl.scheduler.cluster import User, survey
 from hpcwdl.scheduler.protocol import Full, JobRef, NodeShape, Placement, Refused, Unreachable
-from hpcwdl.scheduler.states import explain
 from hpcwdl.scheduler.records import names, parse_records
 from hpcwdl.scheduler.rights import Rights, read_rights
 from hpcwdl.scheduler.sbatch import classify
-from hpcwdl.scheduler.states import count_indexes, parse_rows
-from hpcwdl.scheduler.cluster import User, survey
+from hpcwdl.scheduler.states import count_indexes, explain, parse_rows, read_ending
 from hpcwdl.units import MIB, show_ranges
 
 ASKED = Allocation(9, 9, "request")

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 from hpcwdl.errors import ShardError
 from hpcwdl.model import Request
-from hpcwdl.scheduler.rights import QOS_FIELDS, read_bounds
-from hpcwdl.scheduler.protocol import Full, Placement, Refused
-from hpcwdl.scheduler.rights import read_rights
-from hpcwdl.scheduler.sbatch import Submitter
 from hpcwdl.scheduler.cluster import User, survey
+from hpcwdl.scheduler.protocol import Full, Placement, Refused
+from hpcwdl.scheduler.rights import QOS_FIELDS, read_bounds, read_rights
+from hpcwdl.scheduler.sbatch import Submitter
 from hpcwdl.site.admission import add_slurm_answers
 from hpcwdl.site.placement import Placer
 from hpcwdl.site.sbatch_check import SbatchCheck

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from hpcwdl.store import ledger
-from hpcwdl.store.transaction import RunClock
 from hpcwdl.store.state import RunState
+from hpcwdl.store.transaction import RunClock
 
 
 @pytest.mark.parametrize(("another_wrote_since", "expected"), [(False, 105), (True, 6)])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hpcwdl.model import Shard
 from hpcwdl.store import journal, ledger
 from hpcwdl.store.folder import RunFolder, plain_name, shard_name
-from hpcwdl.store.queue import Claimer, Queue, AttemptSpec, encode_batch
+from hpcwdl.store.queue import AttemptSpec, Claimer, Queue, encode_batch
 
 
 def new_run(path):
@@ -77,6 +77,4 @@ def test_rival_elements_claim_every_spec_exactly_once(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         claims = [claim for own in pool.map(element, range(8)) for claim in own]
-    assert sorted((position, spec.folder) for position, spec in claims) == [
-        (i, f"t/{i}") for i in range(400)
-    ]
+    assert sorted((position, spec.folder) for position, spec in claims) == [(i, f"t/{i}") for i in range(400)]

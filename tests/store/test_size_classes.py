@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hpcwdl.model import Shard
 from hpcwdl.scheduler.protocol import Placement
-from hpcwdl.store.queue import QueueKind, AttemptSpec
+from hpcwdl.store.queue import AttemptSpec, QueueKind
 from hpcwdl.store.size_classes import into_classes
 from hpcwdl.store.state_parts import QueueState
 from hpcwdl.units import MIB

@@ -56,7 +56,7 @@ def test_only_an_attempt_that_was_not_judged_counts(tmp_path_factory, actions):
             os.mkdir(run.shard(spec.folder).path)
             element.write(journal.Started(1, position))
             element.write(journal.Finished(2, position, outputs={"by": position}))
-            element.ring()
+            element.announce()
             transaction.reader.read_journals()
             expected |= {spec.shard.key: {"by": position}} if is_open else {}
         elif action in ("retry", "fail") and is_open:

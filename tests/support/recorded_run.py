@@ -101,7 +101,7 @@ class RecordedRun:
                 if own and final:
                     facts = {"placement": placement, "element": name, "finished": finished}
                     self._transaction.decide(ledger.Failed(spec.shard, own, tries, spec.folder, **facts))
-            log.ring()
+            log.announce()
         self.now += -(-len(specs) // width) * seconds
         self._transaction.commit()
         return self

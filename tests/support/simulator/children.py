@@ -58,8 +58,8 @@ def with_answers(world, processes, timeout):
     return ready()
 
 
-class Turn:
-    """As node.turn.Turn, with the real engine."""
+class EngineProcess:
+    """As node.turn.EngineProcess, with the real engine."""
 
     def __init__(self, simulation, run, job, stay):
         self._world, self._status = simulation.world, []
@@ -75,7 +75,7 @@ class Turn:
         return not self._process.alive
 
     def wait(self, *, hurry):
-        self._process.is_hurried = hurry
+        self._process.is_asked_to_leave = hurry
         while self._process.alive:
             self._world.sleep(60)
         return self._status == [0]

@@ -30,7 +30,7 @@ from hpcwdl.engine import (
 from hpcwdl.engine.driver import drive
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation
-from hpcwdl.node import element, forked, oom, pool, reporter
+from hpcwdl.node import element, forked, memory, pool, reporter
 from hpcwdl.scheduler.protocol import Unreachable
 from hpcwdl.site import templates
 from hpcwdl.store import lease
@@ -40,7 +40,7 @@ from hpcwdl.store.info import FORMAT, RunInfo, save_environment
 
 TOKEN = "5e1f5e1f"
 # Looking less often for news that has not come makes a seed several times quicker.
-_LONG_NAPS = {"NAP_GROWTH": 0.7, "NAP_SHORTEST": 0.2, "NAP_LONGEST": 8, "CATCH_UP_PAUSE": 3}
+_LONG_SLEEPS = {"SLEEP_GROWTH": 0.7, "SLEEP_SHORTEST": 0.2, "SLEEP_LONGEST": 8, "CATCH_UP_PAUSE": 3}
 
 
 def _ignore(*_, **__):
@@ -77,7 +77,7 @@ class Simulation:
         )
 
     def wait(self, host):
-        return self.command(host, "wait", lambda own: drive(own, policies.Wait()))
+        return self.command(host, "wait", lambda own: drive(own, policies.WaitPolicy()))
 
     def cancel(self, host):
         return self.command(host, "cancel", control.cancel)
@@ -142,12 +142,12 @@ class Simulation:
     # What stands in for the operating system.
 
     @contextmanager
-    def installed(self, *, real_naps=False):
+    def installed(self, *, real_sleeps=False):
         world, files = self.world, self.files
         with pytest.MonkeyPatch.context() as patch:
             for module, name, stand_in in self._stand_ins():
                 patch.setattr(module, name, stand_in)
-            for name, seconds in () if real_naps else _LONG_NAPS.items():
+            for name, seconds in () if real_sleeps else _LONG_SLEEPS.items():
                 patch.setattr(timing, name, seconds)
             for name in files.CALLS:
                 patch.setattr(os, name, _either(getattr(files, name), getattr(os, name)))
@@ -189,8 +189,8 @@ class Simulation:
             (boot, "command", lambda *words: list(words)),
             (templates, "render", lambda *_, **__: ""),
             (policies, "start_in_background", in_background),
-            (helper, "say", _ignore),
-            (background, "say", _ignore),
+            (helper, "print_with_time", _ignore),
+            (background, "print_with_time", _ignore),
             (helper, "element_identity", identity),
             (element, "element_identity", identity),
             (element, "node_client", lambda _: slurm),
@@ -200,13 +200,13 @@ class Simulation:
             (element, "job_name", lambda: world.current.element.job.ref.name),
             (helper, "job_name", lambda: world.current.element.job.ref.name),
             (reporter, "node_client", lambda _: slurm),
-            (reporter, "Turn", lambda *arguments: children.Turn(self, *arguments)),
-            (in_element, "is_hurried", lambda: world.current.is_hurried),
-            (in_element, "say", _ignore),
+            (reporter, "EngineProcess", lambda *arguments: children.EngineProcess(self, *arguments)),
+            (in_element, "is_asked_to_leave", lambda: world.current.is_asked_to_leave),
+            (in_element, "print_with_time", _ignore),
             (waiting_work, "resident_memory", lambda: 50 << 20),
             (forked, "Forked", lambda answerer: children.Forked(world, answerer)),
             (forked, "with_answers", lambda *arguments: children.with_answers(world, *arguments)),
-            (oom, "OomCounter", lambda: _OomCounter(world.current.element)),
+            (memory, "OomCounter", lambda: _OomCounter(world.current.element)),
             (pool, "Termination", lambda: _Termination(world.current)),
             (pool, "confine_to", _ignore),
             (pool, "load_runner", _ignore),

@@ -7,7 +7,6 @@ from collections import Counter
 from support.simulator.world import Process
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.scheduler.states import read_ending, state_ending
 from hpcwdl.scheduler.protocol import (
     Cluster,
     Full,
@@ -18,6 +17,7 @@ from hpcwdl.scheduler.protocol import (
     Refused,
     Unreachable,
 )
+from hpcwdl.scheduler.states import read_ending, state_ending
 from hpcwdl.units import GIB
 
 MIN_JOB_AGE = 300

@@ -121,7 +121,7 @@ class Worker:
             )
         seconds = min(command.seconds, (limit or math.inf) + timing.LIMIT_GRACE)
         began = world.now
-        for moment in (min(seconds, 0.2), min(seconds, timing.RING_PAUSE_LONGEST + 0.2), seconds):
+        for moment in (min(seconds, 0.2), min(seconds, timing.UPDATE_PAUSE_LONGEST + 0.2), seconds):
             while world.now < began + moment and not world.current.terminated:
                 world.sleep(began + moment - world.now)
             if meanwhile and moment < seconds:

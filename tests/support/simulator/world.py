@@ -29,7 +29,7 @@ class Process:
         self.read_only = False
         self.element = None  # of the job that it belongs to
         self.children = []
-        self.dies_of_term = self.is_hurried = False
+        self.dies_of_term = self.is_asked_to_leave = False
         self.thread = None
         self.turn = 0
 
