@@ -13,13 +13,14 @@ _HOMES = {
     "list_runs": "api.run",
     "open_run": "api.run",
     "pull": "api.documents",
-    "resubmit_all": "api.sweep",
+    "resubmit_all": "api.cron",
     "submit": "api.submit",
     "template": "api.documents",
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from hpcwdl.api.cron import resubmit_all as resubmit_all
     from hpcwdl.api.documents import check as check
     from hpcwdl.api.documents import pull as pull
     from hpcwdl.api.documents import template as template
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from hpcwdl.api.run import open_run as open_run
     from hpcwdl.api.submit import dry_run as dry_run
     from hpcwdl.api.submit import submit as submit
-    from hpcwdl.api.sweep import resubmit_all as resubmit_all
     from hpcwdl.errors import BadInput as BadInput
     from hpcwdl.errors import HpcwdlError as HpcwdlError
     from hpcwdl.report.status import Status as Status

@@ -23,7 +23,7 @@ _FLAGS = {
 _NOT_REPEATED = ("assignments", "dir", "notify", "reuse")
 
 
-class Submitted(Struct):
+class SubmittedCommand(Struct):
     """How a run was submitted."""
 
     folder: str  # the current one
@@ -57,21 +57,21 @@ def record_submission(
     paths = [os.path.abspath(path) for path in read if path and os.path.isfile(path)]
     with suppress(UnicodeError):  # a name that JSON cannot hold; the notice is then given as for format 1
         write_record(
-            run.submission, Submitted(os.getcwd(), arguments, {path: _digest(path) for path in paths})
+            run.submission, SubmittedCommand(os.getcwd(), arguments, {path: _digest(path) for path in paths})
         )
     return list(dict.fromkeys(paths))
 
 
 def notice_of_edits(run: RunFolder, info: RunInfo) -> str | None:
     try:
-        submitted = read_record(run.submission, Submitted)
+        submitted = read_record(run.submission, SubmittedCommand)
         edited = [
             path
             for path, before in submitted.files.items()
             if os.path.isfile(path) and _digest(path) != before
         ]
     except FileNotFoundError:  # format 1
-        submitted = Submitted(os.getcwd(), [info.source, "YOUR_OTHER_ARGUMENTS"], {})
+        submitted = SubmittedCommand(os.getcwd(), [info.source, "YOUR_OTHER_ARGUMENTS"], {})
         newer = os.path.isfile(info.source) and os.path.getmtime(info.source) > os.path.getmtime(run.info)
         edited = [info.source] * newer
     if not edited:

@@ -27,8 +27,8 @@ def publishing_folder(given: PathLike | None, run: RunFolder, *, overwrite: bool
 def begin_publishing(run: RunFolder, folder: str | None) -> None:
     """Makes the folder and its manifest, so that a fault shows now and not when the first sample ends."""
     if folder is not None:
-        from hpcwdl.results.delivery import Delivery
-        from hpcwdl.results.finding import OutputFinder
+        from hpcwdl.results.by_label import Delivery
+        from hpcwdl.results.output_files import OutputFinder
 
         try:
             Delivery(OutputFinder(run), folder, link=False, overwrite=False).begin()

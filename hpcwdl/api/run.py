@@ -41,12 +41,12 @@ from hpcwdl.transfer.lists import TransferFolder
 if TYPE_CHECKING:  # imported when used, so that a waiting process stays small
     from hpcwdl.debug.trial import Trial
     from hpcwdl.report.figures import Figures
-    from hpcwdl.report.logs import Logs, Piece
+    from hpcwdl.report.logs import LogPaths, LogPiece
     from hpcwdl.report.provenance import Provenance
     from hpcwdl.report.trace import TraceRow
     from hpcwdl.results.clean import Cleaned
     from hpcwdl.results.collect import Collected
-    from hpcwdl.results.so_far import SoFar
+    from hpcwdl.results.partial import PartialOutputs
 
 
 class Run:
@@ -68,9 +68,9 @@ class Run:
     def site(self) -> Site:
         return read_record(self.folder.settings, Site)
 
-    def look(self) -> view.View:
+    def look(self) -> view.RunView:
         """The run's state, its jobs and what holds it up. It changes nothing."""
-        return view.look(self.folder) if self._is_own else view.View(RunReader(self.folder).state, [], [])
+        return view.look(self.folder) if self._is_own else view.RunView(RunReader(self.folder).state, [], [])
 
     def status(self) -> Status:
         """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
@@ -89,7 +89,7 @@ class Run:
 
         With `partial`, whatever its state: what is finished so far, with None for the rest.
         """
-        from hpcwdl.results.whereabouts import relocated
+        from hpcwdl.results.locations import relocated
 
         try:
             content = msgspec.json.decode(read_fresh(self.folder.outputs))
@@ -104,16 +104,16 @@ class Run:
                 f"run {self.id} has no outputs: it {'was ' * (state == 'cancelled')}{advice}"
             ) from None
 
-    def _so_far(self, final: dict[str, Json] | None) -> "SoFar":
-        from hpcwdl.results.so_far import outputs_so_far
+    def _so_far(self, final: dict[str, Json] | None) -> "PartialOutputs":
+        from hpcwdl.results.partial import partial_outputs
 
-        return outputs_so_far(self.folder, self.info, RunReader(self.folder).state, final)
+        return partial_outputs(self.folder, self.info, RunReader(self.folder).state, final)
 
     def errors(self) -> dict[str, Json]:
         """The error JSON; for a run that is still going, of what has failed so far."""
         return dict(msgspec.json.decode(b"".join(error_document(self.folder, self.info, self.look().state))))
 
-    def logs(self, key: str | None = None, attempt: int | None = None) -> "Logs":
+    def logs(self, key: str | None = None, attempt: int | None = None) -> "LogPaths":
         """The log files of a shard's last attempt, or of the given one, counted from 0."""
         from hpcwdl.report.logs import find_logs
 
@@ -126,7 +126,7 @@ class Run:
         shell: bool = False,
         dir: PathLike | None = None,
         notify: Notify | None = None,
-        watch: "Callable[[Piece], None] | None" = None,
+        watch: "Callable[[LogPiece], None] | None" = None,
     ) -> "Trial":
         """Run a shard again on this machine, outside the run's record; `watch` is given its logs."""
         from hpcwdl.debug.trial import debug_shard
@@ -136,25 +136,25 @@ class Run:
 
     def figures(self) -> "Figures":
         """What each call asked for and used, and what to ask for next time."""
-        from hpcwdl.report.forms import run_figures
+        from hpcwdl.report.formats import run_figures
 
         return run_figures(self.folder, self.look().state)
 
     def report(self, file: PathLike, form: str | None = None) -> str:
         """Write html, json, tsv or toml, as `form` or else the file's name says. Returns the file's path."""
-        from hpcwdl.report.forms import write_report
+        from hpcwdl.report.formats import write_report
 
         return write_report(self.folder, self.look().state, file, form)
 
     def trace(self) -> "list[TraceRow]":
         """A row for each attempt, and for each result that was reused."""
-        from hpcwdl.report.forms import run_trace
+        from hpcwdl.report.formats import run_trace
 
         return run_trace(self.folder, self.look().state)[0]
 
     def provenance(self) -> "Provenance":
         """The version, the command line, the documents' checksums, the inputs and the images' digests."""
-        from hpcwdl.report.forms import run_trace
+        from hpcwdl.report.formats import run_trace
 
         return run_trace(self.folder, RunReader(self.folder).state)[1]
 
@@ -168,8 +168,8 @@ class Run:
         overwrite: bool = False,
     ) -> "Collected":
         """Copy or hard-link the output files to a folder, by output or by label."""
+        from hpcwdl.results.by_label import deliver_by_label
         from hpcwdl.results.collect import collect_outputs
-        from hpcwdl.results.delivery import deliver_by_label
 
         if overwrite and not by_label:
             raise BadInput("--overwrite goes with --by-label")

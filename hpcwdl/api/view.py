@@ -19,7 +19,7 @@ from hpcwdl.store.state import RunState
 from hpcwdl.store.transaction import Transaction
 
 
-class View(NamedTuple):
+class RunView(NamedTuple):
     """A run as it stands now."""
 
     state: RunState
@@ -27,20 +27,20 @@ class View(NamedTuple):
     notes: list[str]
 
 
-def look(folder: RunFolder) -> View:
+def look(folder: RunFolder) -> RunView:
     context = Context(run := RunFolder(folder.path, read_only=True), lambda _: None)
     reader = RunReader(run)
     state, unsaved = reader.state, Transaction(reader)
     if state.outcome or context.read_only_reason:
-        return View(state, [], [])
+        return RunView(state, [], [])
     try:
         answer = ask(context, reader, unsaved.clock.now())
         if state.last_writer[0] != unsaved.clock.host:
             answer.unlisted.clear()  # from here, a job would look new for ever
         if not answer.rows and (elsewhere := context.other_cluster(state)):
-            return View(state, [], [f"its jobs cannot be seen from here: {elsewhere}"])
+            return RunView(state, [], [f"its jobs cannot be seen from here: {elsewhere}"])
     except HpcwdlError as error:
-        return View(state, [], [str(error)])
+        return RunView(state, [], [str(error)])
     rows, notes = answer.all_rows(), list(state.holdups)
     stuck = [row for row in rows if row.stuck]
     deserted = not answer.unlisted and all(row.phase == "ended" or row.stuck for row in rows)
@@ -48,7 +48,7 @@ def look(folder: RunFolder) -> View:
         _presume(context, unsaved, answer, deserted)
         if deserted and not state.outcome:
             notes.insert(0, f"{_why_deserted(state, stuck)}; `hpcwdl wait {context.info.id}` moves it on")
-    return View(state, rows, [] if state.outcome else notes)
+    return RunView(state, rows, [] if state.outcome else notes)
 
 
 def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: bool) -> None:

@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from hpcwdl.report.logs import Logs, Piece, Stream
+from hpcwdl.report.logs import LogPaths, LogPiece, Stream
 from hpcwdl.report.safe_text import printable, with_label
 
 _LONGEST_HELD = 1 << 20
@@ -13,10 +13,10 @@ class LogPrinter:
 
     def __init__(self, output: TextIO) -> None:
         self._output = output
-        self._heading: tuple[Logs, Stream] | None = None
+        self._heading: tuple[LogPaths, Stream] | None = None
         self._held = b""  # an unfinished line may end in half a character or colour code
 
-    def print(self, piece: Piece) -> None:
+    def print(self, piece: LogPiece) -> None:
         if self._heading != (piece.logs, piece.stream):
             self.close()
             gap = "\n" * (self._heading is not None)

@@ -28,7 +28,7 @@ for _command in (
     *(viewing.errors, viewing.logs, files.debug, running.resubmit, running.cancel),
     *(files.outputs, viewing.trace, viewing.report, files.clean),
 ):
-    app.command(_command.__name__.removesuffix("_runs"), cls=options.Command)(_command)
+    app.command(_command.__name__.removesuffix("_runs"), cls=options.Subcommand)(_command)
 app.add_typer(site.app, name="site")
 
 

@@ -13,7 +13,7 @@ from hpcwdl.errors import BadInput
 _TAKE_ONE_FILE = ("inputs", "rows", "partials", "site")
 
 
-class Command(TyperCommand):
+class Subcommand(TyperCommand):
     """A subcommand that refuses a second file for an option, which would silently replace the first."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ _MOST_PAUSE = 900
 _PAUSE_SHARE = 0.25  # of the time waited so far
 
 
-class Progress(Protocol):
+class ProgressDisplay(Protocol):
     """Shows a run's status and notices while a command waits."""
 
     def watch(self, status: Status) -> None: ...
@@ -29,7 +29,7 @@ class Progress(Protocol):
     def close(self) -> None: ...
 
 
-def following() -> AbstractContextManager[Progress]:
+def following() -> AbstractContextManager[ProgressDisplay]:
     import_module("hpcwdl.report.explanations")  # needed at the end, when hpcwdl may have been upgraded
     if is_fancy(sys.stderr):
         from hpcwdl.cli.live import LiveProgress

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _GROUPS_AT_THE_END = 3
 
 
-class Executor(str, Enum):
+class ExecutorChoice(str, Enum):
     """The values of `--executor`."""
 
     SLURM = "slurm"
@@ -67,7 +67,8 @@ def submit(
     ] = None,
     wait: options.Wait = False,
     executor: Annotated[
-        Executor | None, typer.Option(help="Default: the site's choice, else Slurm where sbatch is found.")
+        ExecutorChoice | None,
+        typer.Option(help="Default: the site's choice, else Slurm where sbatch is found."),
     ] = None,
     no_container: Annotated[bool, typer.Option("--no-container", help="Run commands on the host.")] = False,
     site: options.SiteFile = None,
@@ -258,7 +259,7 @@ def resubmit(
 
 
 def _sweep() -> None:
-    from hpcwdl.api.sweep import resubmit_all
+    from hpcwdl.api.cron import resubmit_all
 
     if problems := resubmit_all():
         say("\n".join(problems))

@@ -40,7 +40,7 @@ def cron() -> None:
     show(cron_line())
 
 
-@app.command(cls=options.Command)
+@app.command(cls=options.Subcommand)
 def check(
     file: Annotated[
         Path | None, typer.Argument(metavar="[FILE]", help="A site file, read over the others as --site is.")
@@ -76,7 +76,7 @@ def check(
         probe_site(file or site, folder, image, seconds, say, show)
 
 
-@app.command("show", cls=options.Command)
+@app.command("show", cls=options.Subcommand)
 def show_site(
     site: options.SiteFile = None,
     cpu: Annotated[int | None, typer.Option(metavar="N", min=1, help="A request's CPUs.")] = None,

@@ -235,7 +235,7 @@ def report(
       hpcwdl report RUN --format tsv
       hpcwdl report RUN -o sizes.toml && hpcwdl submit ... --site sizes.toml
     """
-    from hpcwdl.report.forms import report_text
+    from hpcwdl.report.formats import report_text
 
     opened = open_named(run)
     chosen = "json" if as_json else form.value if form else None

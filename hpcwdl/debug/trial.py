@@ -17,7 +17,7 @@ from hpcwdl.frontend import Notify
 from hpcwdl.model import Allocation, Failure, Json
 from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.keys import select
-from hpcwdl.report.logs import STREAMS, Logs, Piece, read_new
+from hpcwdl.report.logs import STREAMS, LogPaths, LogPiece, read_new
 from hpcwdl.report.safe_text import with_label
 from hpcwdl.scheduler.environment import scrub
 from hpcwdl.scheduler.protocol import Placement
@@ -50,7 +50,7 @@ def debug_shard(
     shell: bool,
     dir: str | os.PathLike[str] | None,
     notify: Notify,
-    watch: Callable[[Piece], None] | None,
+    watch: Callable[[LogPiece], None] | None,
 ) -> Trial:
     """Run a shard as its last attempt ran, or open a shell in the place of its command."""
     spec, placement, granted, reason = _last_attempt(run, key)
@@ -71,7 +71,7 @@ def debug_shard(
     process = subprocess.Popen(
         boot.command("hpcwdl.debug.process", run.path, folder.path), env=_environment(run)
     )
-    _run_to_end(process, Logs(shard.key, folder.stdout, folder.stderr), watch, shell)
+    _run_to_end(process, LogPaths(shard.key, folder.stdout, folder.stderr), watch, shell)
     try:
         result = read_record(result_file(folder), Finished)
     except FileNotFoundError:
@@ -135,7 +135,7 @@ def _environment(run: RunFolder) -> dict[str, str]:
 
 
 def _run_to_end(
-    process: subprocess.Popen[bytes], logs: Logs, watch: Callable[[Piece], None] | None, shell: bool
+    process: subprocess.Popen[bytes], logs: LogPaths, watch: Callable[[LogPiece], None] | None, shell: bool
 ) -> None:
     offsets = dict.fromkeys(STREAMS, 0)
     # In a shell, Ctrl-C is the shell's.

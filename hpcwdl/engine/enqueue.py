@@ -15,8 +15,8 @@ from hpcwdl.engine.context import Context
 from hpcwdl.engine.transfers import TransferTracker
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import CustomError, Failure, Image, Request, Shard
-from hpcwdl.report.causes import find_custom_error
 from hpcwdl.report.error_json import error_entry
+from hpcwdl.report.failure_reasons import find_custom_error
 from hpcwdl.report.safe_text import without_secrets
 from hpcwdl.report.secrets import run_secrets
 from hpcwdl.scheduler.protocol import Placement

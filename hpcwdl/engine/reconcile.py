@@ -11,7 +11,7 @@ from hpcwdl import timing
 from hpcwdl.engine.poller import Answer, Evidence, begun_indexes
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
-from hpcwdl.report.causes import explain
+from hpcwdl.report.failure_reasons import explain
 from hpcwdl.scheduler.protocol import Ending, JobState
 from hpcwdl.site.lookup import cluster_retries
 from hpcwdl.site.settings import Site

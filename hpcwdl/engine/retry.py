@@ -14,7 +14,7 @@ from hpcwdl import timing
 from hpcwdl.engine.bad_nodes import NodeEvidence
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure, Shard
-from hpcwdl.report.causes import explain
+from hpcwdl.report.failure_reasons import explain
 from hpcwdl.scheduler.protocol import Ending
 from hpcwdl.site.lookup import cluster_retries
 from hpcwdl.site.settings import Site

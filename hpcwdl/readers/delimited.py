@@ -14,7 +14,7 @@ from hpcwdl.readers.cells import Cell, semicolon_column_kind
 from hpcwdl.readers.grid import HEADER_SEARCH_ROWS, Grid
 from hpcwdl.readers.headers import HeaderGuess, guess_header
 from hpcwdl.readers.odd_rows import cell_fault
-from hpcwdl.readers.sheets import Record
+from hpcwdl.readers.sheets import NumberedCells
 from hpcwdl.units import MIB, show_size
 
 MAX_CELL_BYTES = 16 * MIB
@@ -44,7 +44,7 @@ def read_delimited(stream: TextIO, path: Path, known: Sequence[str]) -> Grid:
 class _Reading:
     """A table's first lines, split at one separator."""
 
-    def __init__(self, separator: str, guess: HeaderGuess, rows: list[Record]) -> None:
+    def __init__(self, separator: str, guess: HeaderGuess, rows: list[NumberedCells]) -> None:
         self.separator = separator
         self.guess = guess
         self.top, self.header = rows[: guess.position + 1], rows[guess.position][1]
@@ -73,7 +73,7 @@ class _Reading:
         return self.guess.known_names, self.guess.several_columns, regular, self.guess.earliness
 
 
-def _records(stream: TextIO, path: Path, reading: _Reading, after: int) -> Iterator[Record]:
+def _records(stream: TextIO, path: Path, reading: _Reading, after: int) -> Iterator[NumberedCells]:
     latest = ""
     taken: list[str] = []  # the lines of the record that is being read
     separator, width = reading.separator, len(reading.header)

@@ -9,7 +9,7 @@ from hpcwdl.model import Json
 from hpcwdl.readers import odd_rows
 from hpcwdl.readers.cells import Cell
 from hpcwdl.readers.headers import bare, column_names, could_be_name, distinct, spellings
-from hpcwdl.readers.sheets import Record
+from hpcwdl.readers.sheets import NumberedCells
 
 HEADER_SEARCH_ROWS = 200
 _ROWS_KEPT = 10_000  # to check a total against
@@ -26,9 +26,9 @@ class Grid:
         self,
         path: Path,
         unit: str,
-        top: Sequence[Record],
+        top: Sequence[NumberedCells],
         known: Sequence[str],
-        records: Callable[[int], Iterable[Record]],
+        records: Callable[[int], Iterable[NumberedCells]],
         kinds: list[type[Cell]] | None = None,
     ) -> None:
         """`top` has the records down to the header, and `records` gives those after a number."""
@@ -63,7 +63,7 @@ class Grid:
             names.pop()
         return names
 
-    def _find_earlier_header(self, above: list[Record]) -> None:
+    def _find_earlier_header(self, above: list[NumberedCells]) -> None:
         """The row that names the most inputs may head the second of two tables."""
         for number, cells in above:
             names = [name for name in column_names(cells) if name]

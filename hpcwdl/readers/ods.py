@@ -10,7 +10,7 @@ from zipfile import ZipFile
 from hpcwdl.readers.cells import FormattedNumber
 from hpcwdl.readers.number_formats import plain_number, show_duration
 from hpcwdl.readers.odd_rows import UNCALCULATED
-from hpcwdl.readers.sheets import MOST_COLUMNS, Record, Sheet, fill_merged
+from hpcwdl.readers.sheets import MOST_COLUMNS, NumberedCells, Sheet, fill_merged
 
 _TABLE, _OFFICE, _TEXT, _STYLE = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("table", "office", "text", "style")
@@ -44,7 +44,7 @@ def sheets(archive: ZipFile) -> Iterator[Sheet]:
 
 def _records(
     runs: list[tuple[range, list[str]]], merged: dict[int, list[tuple[int, int]]]
-) -> Iterator[Record]:
+) -> Iterator[NumberedCells]:
     return fill_merged(((number, list(cells)) for rows, cells in runs for number in rows), merged)
 
 

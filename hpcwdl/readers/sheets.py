@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 MOST_COLUMNS = 16_384
 
-Record = tuple[int, list[str]]  # the number of a line or row, and its cells
+NumberedCells = tuple[int, list[str]]  # the number of a line or row, and its cells
 
 
 class Sheet(NamedTuple):
     """A sheet's name, and a way to go through its rows that are not empty."""
 
     name: str
-    records: Callable[[], Iterator[Record]]
+    records: Callable[[], Iterator[NumberedCells]]
 
 
-def fill_merged(records: Iterable[Record], merged: dict[int, list[tuple[int, int]]]) -> Iterator[Record]:
+def fill_merged(
+    records: Iterable[NumberedCells], merged: dict[int, list[tuple[int, int]]]
+) -> Iterator[NumberedCells]:
     """A cell merged down a column is stored in its first row only.
 
     `merged` has the column and the last row of each such cell, by its first row.

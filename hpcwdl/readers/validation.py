@@ -8,7 +8,7 @@ from hpcwdl.model import Json
 
 FieldPath = tuple[str | int, ...]  # keys as they were written, and positions in lists
 Convert = Callable[[Json], Json]  # gives the value in force, or raises ValueError with the cause
-Shape = Union[Convert, "ListOf", "MapOf", "Record"]
+Shape = Union[Convert, "ListOf", "MapOf", "RecordOf"]
 
 
 class ListOf(NamedTuple):
@@ -25,7 +25,7 @@ class MapOf(NamedTuple):
     name: Convert = str
 
 
-class Record(NamedTuple):
+class RecordOf(NamedTuple):
     """A mapping with known fields."""
 
     fields: dict[str, Shape]
@@ -50,14 +50,14 @@ class Validator(ABC):
                     for key, item in value.items()
                     if item is not None
                 }
-            if isinstance(shape, Record) and (isinstance(value, dict) or value is None):
+            if isinstance(shape, RecordOf) and (isinstance(value, dict) or value is None):
                 return self._read_record(value or {}, shape, path)
             self.report(path, self.explain_shape(value, shape, path))
         except (ValueError, ArithmeticError) as error:
             self.report(path, str(error))
         return None
 
-    def _read_record(self, given: dict[str, Json], record: Record, path: FieldPath) -> dict[str, Json]:
+    def _read_record(self, given: dict[str, Json], record: RecordOf, path: FieldPath) -> dict[str, Json]:
         found: dict[str, Json] = {}
         for key, value in given.items():
             name = None if value is None else self.field_name(key, value)
@@ -80,7 +80,7 @@ class Validator(ABC):
         return key
 
     @abstractmethod
-    def explain_shape(self, value: Json, shape: ListOf | MapOf | Record, path: FieldPath) -> str:
+    def explain_shape(self, value: Json, shape: ListOf | MapOf | RecordOf, path: FieldPath) -> str:
         """The problem with a value that should have been a list or a mapping."""
 
     @abstractmethod
@@ -88,5 +88,5 @@ class Validator(ABC):
         """Note a bad value."""
 
     @abstractmethod
-    def report_unknown(self, path: FieldPath, name: str, value: Json, record: Record) -> None:
+    def report_unknown(self, path: FieldPath, name: str, value: Json, record: RecordOf) -> None:
         """Note a field that the record does not have."""

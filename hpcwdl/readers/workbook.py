@@ -19,7 +19,7 @@ from hpcwdl.readers import ods, xlsx
 from hpcwdl.readers.grid import HEADER_SEARCH_ROWS, Grid
 from hpcwdl.readers.headers import guess_header
 from hpcwdl.readers.number_formats import plain_number, show_duration, show_moment
-from hpcwdl.readers.sheets import Record, Sheet, fill_merged
+from hpcwdl.readers.sheets import NumberedCells, Sheet, fill_merged
 from hpcwdl.readers.text import MAX_FILE_BYTES
 from hpcwdl.units import show_size
 
@@ -48,7 +48,7 @@ def read_workbook(content: bytes, path: Path, known: Sequence[str]) -> Grid:
     if best[0] and len(rivals) > 1:
         raise BadInput(f"{path}: sheets {' and '.join(rivals)} each hold such a table; hide all but one")
 
-    def records(after: int) -> Iterator[Record]:
+    def records(after: int) -> Iterator[NumberedCells]:
         with _reading(path):
             yield from (record for record in chosen.records() if record[0] > after)
 
@@ -94,7 +94,7 @@ def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
         return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
-def _binary_records(sheet: CalamineSheet) -> Iterator[Record]:
+def _binary_records(sheet: CalamineSheet) -> Iterator[NumberedCells]:
     if sheet.start is None:
         return iter(())
     merged: dict[int, list[tuple[int, int]]] = {}

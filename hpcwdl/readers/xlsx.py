@@ -11,7 +11,7 @@ from zipfile import ZipFile
 
 from hpcwdl.readers.number_formats import BUILT_IN, Show, plain_number, shower
 from hpcwdl.readers.odd_rows import UNCALCULATED
-from hpcwdl.readers.sheets import MOST_COLUMNS, Record, Sheet, fill_merged
+from hpcwdl.readers.sheets import MOST_COLUMNS, NumberedCells, Sheet, fill_merged
 
 _MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)["']""")
 _ESCAPE = re.compile(r"_x(?![dD][89a-fA-F])([0-9A-Fa-f]{4})_")
@@ -75,14 +75,14 @@ class Workbook:
             for number, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf"))
         }
 
-    def _records(self, part: str) -> Iterator[Record]:
+    def _records(self, part: str) -> Iterator[NumberedCells]:
         content = _read(self._archive, part)
         merged: dict[int, list[tuple[int, int]]] = {}
         for column, top, bottom in _MERGED.findall(content):
             merged.setdefault(int(top), []).append((_column(column.decode()), int(bottom)))
         return fill_merged(self._rows(content), merged)
 
-    def _rows(self, content: bytes) -> Iterator[Record]:
+    def _rows(self, content: bytes) -> Iterator[NumberedCells]:
         number = 0
         for _, row in iterparse(io.BytesIO(content)):
             if not row.tag.endswith("}row"):

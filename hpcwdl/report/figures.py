@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from hpcwdl.report.as_dict import AsDict
 from hpcwdl.report.safe_text import one_line, tsv_line, without_secrets
-from hpcwdl.report.sizing import Suggestion, suggest
 from hpcwdl.report.status import State, Status
+from hpcwdl.report.suggestions import Suggestion, suggest
 from hpcwdl.report.usage import CallUsage, call_usage
 from hpcwdl.site.site_file import show_key, show_value
 from hpcwdl.store.history import PastAttempt

@@ -26,7 +26,7 @@ _CHUNK_BYTES = 1 << 20
 _PAUSES = (0.2, 2.0)
 
 
-class Logs(Struct, AsDict, frozen=True):
+class LogPaths(Struct, AsDict, frozen=True):
     """The paths of one attempt's stdout and stderr. Either is missing if its command never started."""
 
     key: str
@@ -38,10 +38,10 @@ class Logs(Struct, AsDict, frozen=True):
         return self.stdout if stream == "stdout" else self.stderr
 
 
-class Piece(Struct):
+class LogPiece(Struct):
     """Some bytes read from one stream of an attempt's logs."""
 
-    logs: Logs
+    logs: LogPaths
     stream: Stream
     content: bytes
 
@@ -50,7 +50,7 @@ class NotStarted(HpcwdlError):
     """The shard has no logs yet, but the run is still going."""
 
 
-def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None) -> Logs:
+def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None) -> LogPaths:
     """The logs of a shard's last attempt, or of the given one, counted from 0.
 
     Where `key` leaves a choice, a failed shard comes first, then a running one, then the newest.
@@ -60,11 +60,11 @@ def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None
     return _find(run, RunReader(run).state, key, attempt, running_first=False)
 
 
-def _logs(key: str, folder: ShardFolder, label: str) -> Logs:
-    return Logs(key, folder.stdout, folder.stderr, label)
+def _logs(key: str, folder: ShardFolder, label: str) -> LogPaths:
+    return LogPaths(key, folder.stdout, folder.stderr, label)
 
 
-def _latest(run: RunFolder, key: str, label: str = "") -> Logs | None:
+def _latest(run: RunFolder, key: str, label: str = "") -> LogPaths | None:
     """From one listing, however large the run."""
     call, index = split_key(key)
     parent, first = os.path.split(run.shard(shard_name(call, index, 0)).path)
@@ -98,7 +98,7 @@ def _label(state: RunState, key: str) -> str:
 
 def _find(
     run: RunFolder, state: RunState, typed: str | None, attempt: int | None, *, running_first: bool
-) -> Logs:
+) -> LogPaths:
     wanted = select(typed, run, state)
     failures = wanted.failures(state)
     failed, running = [failed.shard.key for failed in failures if failed.element], _running(state, wanted)
@@ -116,7 +116,7 @@ def _find(
     raise HpcwdlError("no shard has run; `hpcwdl errors` says why")
 
 
-def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: int | None) -> Logs | None:
+def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: int | None) -> LogPaths | None:
     def started(containing: str, holds: Callable[[str], bool]) -> Iterator[Listed]:
         listed = (each for each in newest_first(run, containing) if holds(each.key))
         return (each for each in listed if _has_started(run.shard(each.folder)))
@@ -138,15 +138,17 @@ def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: i
     return _logs(key, run.shard(chosen.folder), chosen.label)
 
 
-def read_logs(logs: Logs, streams: Sequence[Stream] = STREAMS, tail: int | None = None) -> Iterator[Piece]:
+def read_logs(
+    logs: LogPaths, streams: Sequence[Stream] = STREAMS, tail: int | None = None
+) -> Iterator[LogPiece]:
     """Each log in turn, or its last `tail` lines. An empty log gives one empty piece."""
     _require_readable(logs, streams)
     for stream in streams:
-        yield Piece(logs, stream, b"")
+        yield LogPiece(logs, stream, b"")
         yield from read_new(logs, {stream: _tail_offset(logs.path(stream), tail)})
 
 
-def _require_readable(logs: Logs, streams: Sequence[Stream]) -> None:
+def _require_readable(logs: LogPaths, streams: Sequence[Stream]) -> None:
     try:
         for stream in streams:
             with suppress(FileNotFoundError):
@@ -164,7 +166,7 @@ def follow_logs(
     streams: Sequence[Stream] = STREAMS,
     tail: int | None = None,
     was_cancelled: Callable[[], bool] = bool,
-) -> Iterator[Piece]:
+) -> Iterator[LogPiece]:
     """As they are written, through any retries, until the shard has ended.
 
     `was_cancelled` may ask the scheduler, and is called ever less often.
@@ -193,7 +195,7 @@ def follow_logs(
             _catch_up(reader)
 
 
-def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> Logs:
+def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> LogPaths:
     """While it waits it reads only what is new, since a search of the history reads all."""
     state, pauses = reader.state, _pauses()
     while True:
@@ -222,7 +224,7 @@ def _pauses() -> Iterator[float]:
         pause = min(longest, pause * 1.2)
 
 
-def read_new(logs: Logs, offsets: dict[Stream, int]) -> Iterator[Piece]:
+def read_new(logs: LogPaths, offsets: dict[Stream, int]) -> Iterator[LogPiece]:
     """What the logs hold past these offsets, which move on."""
     for stream in offsets:
         with suppress(FileNotFoundError), open(logs.path(stream), "rb") as file:
@@ -231,7 +233,7 @@ def read_new(logs: Logs, offsets: dict[Stream, int]) -> Iterator[Piece]:
             end = os.fstat(file.fileno()).st_size
             while file.tell() < end and (content := file.read(_CHUNK_BYTES)):
                 offsets[stream] += len(content)
-                yield Piece(logs, stream, content)
+                yield LogPiece(logs, stream, content)
 
 
 def _tail_offset(path: str, lines: int | None) -> int:

@@ -16,7 +16,7 @@ from hpcwdl.links import link_text, resolve
 from hpcwdl.model import Json
 from hpcwdl.paths import is_within
 from hpcwdl.report.as_dict import AsDict
-from hpcwdl.results.whereabouts import as_path, counterparts, ended_attempts, output_paths
+from hpcwdl.results.locations import as_path, counterparts, ended_attempts, output_paths
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder

@@ -10,7 +10,7 @@ from msgspec import Struct
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
 from hpcwdl.model import Json
 from hpcwdl.report.as_dict import AsDict
-from hpcwdl.results.finding import OutputFile, OutputFinder, map_paths, pair_indexes, short_name
+from hpcwdl.results.output_files import OutputFile, OutputFinder, map_paths, pair_indexes, short_name
 from hpcwdl.store.files import unique_name
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.transfer.trees import walk

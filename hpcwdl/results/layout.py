@@ -9,7 +9,7 @@ from zlib import crc32
 
 from hpcwdl.paths import lineage
 from hpcwdl.results import manifest
-from hpcwdl.results.finding import OutputFile, Trail, pair_indexes, short_name
+from hpcwdl.results.output_files import OutputFile, Trail, pair_indexes, short_name
 from hpcwdl.store.folder import SHARD_NAME, plain_name
 from hpcwdl.transfer.trees import walk
 

@@ -6,8 +6,8 @@ import shlex
 from hpcwdl.attempt import Attempt
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.results import manifest
-from hpcwdl.results.delivery import Delivery, InTheWay
-from hpcwdl.results.finding import OutputFinder
+from hpcwdl.results.by_label import Delivery, InTheWay
+from hpcwdl.results.output_files import OutputFinder
 from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import read_info

@@ -15,7 +15,7 @@ from hpcwdl.errors import BadInput, Problems, did_you_mean
 from hpcwdl.model import CustomError, Json
 from hpcwdl.readers.pasted import paste_advice
 from hpcwdl.readers.text import read_text
-from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Shape, Validator
+from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, RecordOf, Shape, Validator
 from hpcwdl.site.settings import NOT_IN_FILES, Site
 from hpcwdl.site.value_readers import READERS
 from hpcwdl.transfer.urls import redact
@@ -47,17 +47,17 @@ class SiteFile(Validator):
         lines = (self._lines.get(key[:length]) for length in range(len(key), 0, -1))
         return next((f"{self.path}, line {line}" for line in lines if line), str(self.path))
 
-    def explain_shape(self, value: Json, shape: ListOf | MapOf | Record, path: FieldPath) -> str:
+    def explain_shape(self, value: Json, shape: ListOf | MapOf | RecordOf, path: FieldPath) -> str:
         key = show_key(_key_of(path))
         if isinstance(shape, ListOf):
-            return f"must be a list; write {f'[[{key}]]' if isinstance(shape.item, Record) else [value]}"
+            return f"must be a list; write {f'[[{key}]]' if isinstance(shape.item, RecordOf) else [value]}"
         return f"must be a table; write [{key}] above its keys"
 
     def report(self, path: FieldPath, problem: str) -> None:
         key = _key_of(path)
         self._problems.add(f"{self.place(key)}: {show_key(key)}: {problem}")
 
-    def report_unknown(self, path: FieldPath, name: str, value: Json, record: Record) -> None:
+    def report_unknown(self, path: FieldPath, name: str, value: Json, record: RecordOf) -> None:
         key = _key_of(path)
         advice = _suggest(name, list(record.fields))
         if isinstance(value, dict) and key[0] == "tasks":
@@ -109,7 +109,7 @@ def _shape_of(kind: inspect.Type, folder: str) -> Shape:
         return MapOf(_shape_of(kind.value_type, folder), partial(_convert, kind.key_type, folder))
     if isinstance(kind, inspect.StructType):
         fields = [field for field in kind.fields if field.name not in NOT_IN_FILES]
-        return Record(
+        return RecordOf(
             {field.name: _shape_of(field.type, folder) for field in fields},
             required=tuple(field.name for field in fields if field.required),
             check=_check_pattern if kind.cls is CustomError else None,

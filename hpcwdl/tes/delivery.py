@@ -15,7 +15,7 @@ from hpcwdl.store.values import digest
 from hpcwdl.tes.links import CopyOut, settle_links
 from hpcwdl.tes.places import climbs, declared_path, join
 from hpcwdl.tes.staging import Stage, is_pattern, was_written
-from hpcwdl.tes.task import Output, Task
+from hpcwdl.tes.task import TesOutput, TesTask
 from hpcwdl.transfer.deliver import deliver
 from hpcwdl.transfer.trees import inside, walk
 from hpcwdl.transfer.urls import is_url, redact
@@ -26,11 +26,11 @@ class Parcel(NamedTuple):
 
     source: str
     place: str | None
-    output: Output
+    output: TesOutput
 
 
 def deliver_outputs(
-    task: Task, stage: Stage, attempt: Attempt, run: RunFolder, copy_out: CopyOut | None
+    task: TesTask, stage: Stage, attempt: Attempt, run: RunFolder, copy_out: CopyOut | None
 ) -> None:
     """Nothing is sent unless every output is there."""
     parcels = outages.with_retries(
@@ -57,7 +57,7 @@ def deliver_outputs(
             attempt.output_paths.append(delivered[-1])
 
 
-def _is_unforeseen(output: Output) -> bool:
+def _is_unforeseen(output: TesOutput) -> bool:
     """Whether the names that it delivers could not be told at submission."""
     return is_pattern(output) or (output.type != "DIRECTORY" and (output.url or "").endswith("/"))
 
@@ -71,7 +71,7 @@ def _files(parcel: Parcel) -> dict[str, str]:
     return {join(parcel.place, name): entry.path for name, entry in walk(parcel.source) if not entry.is_dir()}
 
 
-def _parcels(output: Output, stage: Stage, tmpdir: str, copy_out: CopyOut | None) -> Iterator[Parcel]:
+def _parcels(output: TesOutput, stage: Stage, tmpdir: str, copy_out: CopyOut | None) -> Iterator[Parcel]:
     if is_pattern(output):
         yield from _matches(output, stage, copy_out)
         return
@@ -96,7 +96,7 @@ def _parcels(output: Output, stage: Stage, tmpdir: str, copy_out: CopyOut | None
     yield Parcel(source, place, output)
 
 
-def _matches(output: Output, stage: Stage, copy_out: CopyOut | None) -> Iterator[Parcel]:
+def _matches(output: TesOutput, stage: Stage, copy_out: CopyOut | None) -> Iterator[Parcel]:
     stage.for_host()
     prefix = (output.path_prefix or "").rstrip("/")
     pattern = declared_path(output.path).lstrip("/")

@@ -13,7 +13,7 @@ from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
-from hpcwdl.tes.task import Task
+from hpcwdl.tes.task import TesTask
 from hpcwdl.tes.template import read_batch, rows_file, shard_task, task_of
 from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of
 from hpcwdl.transfer.urls import unsigned
@@ -30,7 +30,7 @@ class Describer:
         self._listings = Companions()
         self._batch_writes = cache(self._read_batch_writes)
 
-    def task(self, shard: Shard) -> Task:
+    def task(self, shard: Shard) -> TesTask:
         return shard_task(self._run, shard, self._batch)
 
     def describe(self, shard: Shard) -> Description:

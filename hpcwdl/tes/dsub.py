@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from hpcwdl.errors import did_you_mean
-from hpcwdl.tes.task import Input, Output, Task
+from hpcwdl.tes.task import TesInput, TesOutput, TesTask
 from hpcwdl.transfer.urls import redact
 
 _FILE_FLAGS = ("--input", "--input-recursive", "--output", "--output-recursive")
@@ -63,7 +63,7 @@ def split_wildcard(url: str) -> tuple[str, str | None]:
     return (folder or ".", name) if "*" in name else (url, None)
 
 
-def add_files(task: Task, columns: Sequence[FileColumn], row: Mapping[str, str]) -> None:
+def add_files(task: TesTask, columns: Sequence[FileColumn], row: Mapping[str, str]) -> None:
     for column in columns:
         if not row.get(column.name):
             continue
@@ -71,8 +71,8 @@ def add_files(task: Task, columns: Sequence[FileColumn], row: Mapping[str, str])
         url, pattern = split_wildcard(row[column.name])
         folder = posixpath.dirname(path)
         if not column.is_output:
-            task.inputs.append(Input(folder if pattern else path, url, pattern=pattern))
+            task.inputs.append(TesInput(folder if pattern else path, url, pattern=pattern))
         elif column.recursive:  # dsub lets rows share a folder, so this is every file in it
-            task.outputs += [Output(f"{path}/{names}", url, path_prefix=path) for names in ("*", ".*")]
+            task.outputs += [TesOutput(f"{path}/{names}", url, path_prefix=path) for names in ("*", ".*")]
         else:
-            task.outputs.append(Output(path, url, path_prefix=folder if pattern else None))
+            task.outputs.append(TesOutput(path, url, path_prefix=folder if pattern else None))

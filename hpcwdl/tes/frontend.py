@@ -13,9 +13,9 @@ from hpcwdl.store.files import write_atomically, writing_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.tes.checks import variables_used
-from hpcwdl.tes.forms import Source, read_source
 from hpcwdl.tes.intake import Intake
 from hpcwdl.tes.plan import BatchPlan, image_choices
+from hpcwdl.tes.reading import GivenBatch, read_given_batch
 from hpcwdl.tes.template import INDEX, batch_file, labels_file, rows_file
 from hpcwdl.tes.url_inputs import BatchUrls, constant_urls
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
@@ -26,7 +26,7 @@ def recognises(document: Json) -> bool:
 
 
 def check(file: Path, site: Site, notify: Notify) -> str:
-    source = read_source(Submission([file]), site.buckets, notify)
+    source = read_given_batch(Submission([file]), site.buckets, notify)
     batch = source.batch
     if batch.form == "task" and _variables(source):
         batch.form, source.awaits_rows = "repeat", True
@@ -41,12 +41,12 @@ def check(file: Path, site: Site, notify: Notify) -> str:
 
 
 def template(file: Path, task: str | None, optional: bool = False) -> Json:
-    source = read_source(Submission([file], task=task), {}, _discard)
+    source = read_given_batch(Submission([file], task=task), {}, _discard)
     return {name: "String" for name in _variables(source) if name != INDEX}
 
 
 def transfers(submission: Submission, site: Site) -> list[Transfer]:
-    source = read_source(submission, site.buckets, _discard)
+    source = read_given_batch(submission, site.buckets, _discard)
     if source.awaits_rows or source.batch.form == "task":
         named = [executor.get("image") for executor in source.batch.template.get("executors", ())]
         images = image_choices(dict.fromkeys(name for name in named if name and "{%" not in name))
@@ -57,7 +57,7 @@ def transfers(submission: Submission, site: Site) -> list[Transfer]:
 
 
 def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
-    source = read_source(submission, site.buckets, notify)
+    source = read_given_batch(submission, site.buckets, notify)
     batch = source.batch
     if source.awaits_rows:
         raise BadInput(
@@ -94,7 +94,7 @@ def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles |
     return BatchPlan(run, saved)
 
 
-def _variables(source: Source) -> list[str]:
+def _variables(source: GivenBatch) -> list[str]:
     return list(dict(variables_used(source.batch.template)))
 
 

@@ -8,7 +8,7 @@ from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.tes.checks import Checker, TemplateChecks
-from hpcwdl.tes.forms import Source, read_variables
+from hpcwdl.tes.reading import GivenBatch, read_variables
 from hpcwdl.tes.reserved import RESERVED, is_placed, is_read_by_command
 from hpcwdl.tes.schema import read_task
 from hpcwdl.tes.template import INDEX, PLACEHOLDER, merge, substitute, variables_of
@@ -20,7 +20,7 @@ Keep = Callable[[dict[str, Json]], object]
 class Intake:
     """Checks a batch's rows one by one, and hands each on to be stored."""
 
-    def __init__(self, source: Source, *, inputs_exist: bool) -> None:
+    def __init__(self, source: GivenBatch, *, inputs_exist: bool) -> None:
         self.source = source
         self.batch = source.batch
         resolvers = [PathResolver(file) for file in dict.fromkeys((source.row_file, source.file))]

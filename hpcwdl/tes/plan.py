@@ -20,7 +20,7 @@ Needs = tuple[Request, int, tuple[tuple[str, ...], ...]]  # the request, the ret
 _DELIVERED = "outputs"
 
 
-class _State(Struct):
+class _SavedBatchPlan(Struct):
     """What a `BatchPlan` saves, to go on from later."""
 
     taken: int = 0
@@ -45,7 +45,7 @@ class BatchPlan:
     def __init__(self, run: RunFolder, saved: bytes | None) -> None:
         self._run = run
         self._batch = read_batch(run)
-        self._state = msgspec.json.decode(saved, type=_State) if saved else _State()
+        self._state = msgspec.json.decode(saved, type=_SavedBatchPlan) if saved else _SavedBatchPlan()
         self._fields_vary = self._batch.form == "partials" or (
             self._batch.form != "task" and any(variables_used(_needed_fields(self._batch.template)))
         )

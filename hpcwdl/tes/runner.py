@@ -20,12 +20,12 @@ from hpcwdl.store.files import absence_hint, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.visibility import really_missing
 from hpcwdl.tes.description import Describer
+from hpcwdl.tes.effects import ExecutorEffects
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_of, written_variables
 from hpcwdl.tes.staging import Stage, is_device
-from hpcwdl.tes.task import Executor, Input, Logbook, Output, Task
+from hpcwdl.tes.task import JobLog, TesExecutor, TesInput, TesOutput, TesTask
 from hpcwdl.tes.url_inputs import fetched_url
-from hpcwdl.tes.uses import Uses
 from hpcwdl.transfer.urls import is_url
 
 if TYPE_CHECKING:
@@ -64,12 +64,12 @@ class Runner:
     def forget(self) -> None:
         """It keeps only the batch's template, which every shard needs."""
 
-    def _try(self, task: Task, sources: list[str | None], attempt: Attempt, learnt: LearntEffects) -> bool:
+    def _try(self, task: TesTask, sources: list[str | None], attempt: Attempt, learnt: LearntEffects) -> bool:
         """False if the executors turned out to need other staging, and are to run again."""
         images = dict(zip(task.images(), attempt.images, strict=False))
         contained = [executor.image in images for executor in task.executors]
         with _failing_as(ErrorType.INPUT):
-            uses = Uses(task, sources, learnt)
+            uses = ExecutorEffects(task, sources, learnt)
             work = _emptied(task.root) if task.root else attempt.folder.work
             stage = Stage(task, work, attempt, uses.effects())
             stage.bring_in(task.inputs, sources, on_host=not any(contained))
@@ -96,7 +96,7 @@ class Runner:
                 stage.drop_copies(keep=attempt.output_paths)
         return True
 
-    def _source(self, entry: Input, aside: str | None) -> str | None:
+    def _source(self, entry: TesInput, aside: str | None) -> str | None:
         if entry.content or not entry.url:
             return entry.path if entry.content is None and os.path.exists(entry.path) else None
         if is_url(entry.url):
@@ -109,10 +109,10 @@ class Runner:
             )
         return entry.url
 
-    def _deliver(self, task: Task, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
+    def _deliver(self, task: TesTask, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
         if task.manifest:
             manifest = outages.with_retries(read_bytes, stage.host_path(task.manifest))
-            listed = msgspec.json.decode(manifest, type=list[Output] | str)
+            listed = msgspec.json.decode(manifest, type=list[TesOutput] | str)
             if isinstance(listed, str):
                 raise ShardError(ErrorType.OUTPUT, listed)
             task.outputs += listed
@@ -132,7 +132,7 @@ def _emptied(folder: str) -> str:
 
 
 def _run_executors(
-    task: Task, images: dict[str, Image], stage: Stage, attempt: Attempt, originals: Originals
+    task: TesTask, images: dict[str, Image], stage: Stage, attempt: Attempt, originals: Originals
 ) -> ShardError | None:
     """Gives the failure of the one that ended them."""
     for position, executor in enumerate(task.executors):
@@ -157,7 +157,7 @@ def _copy_out(attempt: Attempt, stage: Stage, image: Image, path: str, copy: str
 
 
 def _command(
-    task: Task, executor: Executor, images: dict[str, Image], stage: Stage, attempt: Attempt
+    task: TesTask, executor: TesExecutor, images: dict[str, Image], stage: Stage, attempt: Attempt
 ) -> Command:
     command = Command(
         executor.command,
@@ -244,25 +244,25 @@ def _failing_as(error_type: ErrorType) -> Iterator[None]:
 
 
 @contextmanager
-def _logged(book: Logbook | None, attempt: Attempt) -> Iterator[None]:
+def _logged(book: JobLog | None, attempt: Attempt) -> Iterator[None]:
     if book is None:
         yield
         return
-    from hpcwdl.tes import logbook
+    from hpcwdl.tes import job_log
 
     logs = [attempt.folder.stdout, attempt.folder.stderr]
-    facts = {"start_time": logbook.now()} if book.opens else {}
+    facts = {"start_time": job_log.now()} if book.opens else {}
     facts |= {"node": attempt.allocation.node, "folder": attempt.folder.path}
     if book.opens:
         with _failing_as(ErrorType.OUTPUT):
-            logbook.record_start(book)
+            job_log.record_start(book)
     try:
         yield
     except ShardError as error:
         with suppress(HpcwdlError, OSError):  # the job's own failure matters more
-            logbook.record_end(book, logs, facts, str(error))
+            job_log.record_end(book, logs, facts, str(error))
         raise
     if book.closes:
         with _failing_as(ErrorType.OUTPUT):
             facts |= {"Output files": attempt.outputs.get("outputs", [])}
-            outages.with_retries(logbook.record_end, book, logs, facts, None)
+            outages.with_retries(job_log.record_end, book, logs, facts, None)

@@ -10,7 +10,7 @@ import msgspec
 from hpcwdl.errors import did_you_mean
 from hpcwdl.model import Json
 from hpcwdl.readers.cells import as_bool
-from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, Record, Validator
+from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, RecordOf, Validator
 
 Complain = Callable[[str, str], None]  # the field's path, and what is wrong with it
 
@@ -45,7 +45,7 @@ class _TaskValidator(Validator):
         name = _OLD_SPELLINGS.get(name, name)
         return None if value == "" and name != "content" else name
 
-    def explain_shape(self, value: Json, shape: ListOf | MapOf | Record, path: FieldPath) -> str:
+    def explain_shape(self, value: Json, shape: ListOf | MapOf | RecordOf, path: FieldPath) -> str:
         if isinstance(shape, ListOf):
             return f"must be a list{shape.example}"
         return "must be a map of names to text" if isinstance(shape, MapOf) else "must be an object"
@@ -54,7 +54,7 @@ class _TaskValidator(Validator):
         field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
         self._complain(field.removeprefix("."), problem)
 
-    def report_unknown(self, path: FieldPath, name: str, value: Json, record: Record) -> None:
+    def report_unknown(self, path: FieldPath, name: str, value: Json, record: RecordOf) -> None:
         self.report(path, f"is not a field of a TES task{did_you_mean(name, list(record.fields))}")
 
 
@@ -96,7 +96,7 @@ def _snake_case(name: str) -> str:
 
 
 _LABELS = ("name", "description")
-_EXECUTOR = Record(
+_EXECUTOR = RecordOf(
     {
         "command": ListOf(_text, ' of arguments, such as ["sh", "-c", "..."]'),
         **dict.fromkeys(("image", "workdir", "stdin", "stdout", "stderr"), _text),
@@ -105,11 +105,11 @@ _EXECUTOR = Record(
     },
     ignored=("ports",),
 )
-_INPUT = Record(
+_INPUT = RecordOf(
     {"path": _text, "url": _text, "content": _content, "type": _kind}, ignored=(*_LABELS, "streamable")
 )
-_OUTPUT = Record({"path": _text, "url": _text, "path_prefix": _text, "type": _kind}, ignored=_LABELS)
-_RESOURCES = Record(
+_OUTPUT = RecordOf({"path": _text, "url": _text, "path_prefix": _text, "type": _kind}, ignored=_LABELS)
+_RESOURCES = RecordOf(
     {
         **dict.fromkeys(("cpu_cores", "ram_gb", "disk_gb"), _text),
         "preemptible": _flag,
@@ -118,7 +118,7 @@ _RESOURCES = Record(
         "backend_parameters_strict": _flag,
     }
 )
-_TASK = Record(
+_TASK = RecordOf(
     {
         "name": _text,
         "executors": ListOf(_EXECUTOR),

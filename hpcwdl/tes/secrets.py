@@ -16,12 +16,12 @@ from hpcwdl.masking import (
 )
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.tes.task import Task
+from hpcwdl.tes.task import TesTask
 from hpcwdl.tes.template import PLACEHOLDER, Batch, read_batch, shard_task
 from hpcwdl.transfer.urls import redact
 
 
-def secrets_of(task: Task) -> list[str]:
+def secrets_of(task: TesTask) -> list[str]:
     """The texts to mask wherever the task's command may have printed them."""
     found = task.secrets + (task.logbook.secrets if task.logbook else [])
     for executor in task.executors:
@@ -33,7 +33,7 @@ def secrets_of(task: Task) -> list[str]:
     return found
 
 
-def written_variables(task: Task) -> list[str]:
+def written_variables(task: TesTask) -> list[str]:
     """The values that staging would write to a file, since an input's `content` has them."""
     contents = [entry.content for entry in task.inputs if entry.content]
     return [

@@ -20,7 +20,7 @@ from hpcwdl.staging.staged_files import MOST_STAGED, StagedFiles, copy_file, mem
 from hpcwdl.store import outages
 from hpcwdl.tes.copies import copy_input, is_small
 from hpcwdl.tes.places import declared_path
-from hpcwdl.tes.task import Executor, Input, Output, Task
+from hpcwdl.tes.task import TesExecutor, TesInput, TesOutput, TesTask
 
 MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
 # A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.
@@ -30,7 +30,7 @@ _SYSTEM_FOLDER = re.compile(r"|/(etc|opt|var|dev|proc|sys)|(/usr(/local)?)?(/(s?
 class Stage:
     """The declared paths of one try at a task."""
 
-    def __init__(self, task: Task, work: str, attempt: Attempt, effects: Effects) -> None:
+    def __init__(self, task: TesTask, work: str, attempt: Attempt, effects: Effects) -> None:
         """`effects` are those of the executors on the declared paths."""
         self.work = work
         self._root = work  # the same, as commands on the host name it
@@ -50,7 +50,7 @@ class Stage:
         self._pattern: re.Pattern[str] | None = None
         self._declare(task)
 
-    def _declare(self, task: Task) -> None:
+    def _declare(self, task: TesTask) -> None:
         self._folders.update(map(declared_path, task.volumes))
         for executor in task.executors:
             streams = (executor.stdout, executor.stderr)
@@ -68,7 +68,7 @@ class Stage:
         for folder in self._folders:
             outages.make_folders(self.work + folder)
 
-    def _leave_to_the_command(self, task: Task) -> None:
+    def _leave_to_the_command(self, task: TesTask) -> None:
         """A folder of outputs that the command wants to make itself is treated as a file that it makes."""
         for folder, effect in self._effects.by_path.items():
             inside = {
@@ -83,7 +83,7 @@ class Stage:
                 self._files = self._files - inside | {folder}
                 self._named.add(folder)
 
-    def _is_folder(self, output: Output, task: Task) -> bool:
+    def _is_folder(self, output: TesOutput, task: TesTask) -> bool:
         """TES lets `type` be left out, but a folder must exist before the command starts."""
         if output.type or output.path in self._files:
             return output.type == "DIRECTORY"
@@ -96,12 +96,12 @@ class Stage:
             for text in (*executor.command, executor.stdout or "", executor.workdir or "")
         )
 
-    def bring_in(self, inputs: list[Input], sources: list[str | None], on_host: bool) -> None:
+    def bring_in(self, inputs: list[TesInput], sources: list[str | None], on_host: bool) -> None:
         """Place each input, given where on the host it is, if it is a file there."""
         paths = [declared_path(entry.path) for entry in inputs]
         uses = Counter(path for path, _ in set(zip(paths, sources, strict=True)))
         self._named.update(path for path, source in zip(paths, sources, strict=True) if path != source)
-        own: dict[str, tuple[Input, str | None]] = {}
+        own: dict[str, tuple[TesInput, str | None]] = {}
         for entry, path, source in zip(inputs, paths, sources, strict=True):
             if entry.pattern and source:
                 self._link_matches(path, source, entry.pattern)
@@ -213,7 +213,7 @@ class Stage:
             if f"{path}/{name}" not in written:
                 self._in_place.setdefault(f"{path}/{name}", f"{source}/{name}")
 
-    def _write(self, path: str, entry: Input, source: str | None, on_host: bool) -> None:
+    def _write(self, path: str, entry: TesInput, source: str | None, on_host: bool) -> None:
         if source is None and entry.content is None:
             return
         target = self.work + path
@@ -322,7 +322,7 @@ class Stage:
         linked = [source for path, source in self._in_place.items() if path not in singly]
         return mounts, linked
 
-    def is_all_streams(self, executor: Executor) -> bool:
+    def is_all_streams(self, executor: TesExecutor) -> bool:
         """Whether nothing is declared but this executor's streams, which need no mounts."""
         streams = {executor.stdin, executor.stdout, executor.stderr}
         words = "\n".join([*executor.command, *executor.env.values(), executor.workdir or ""])
@@ -358,7 +358,7 @@ class Stage:
         return self._pattern.sub(self._root, text)
 
 
-def is_pattern(output: Output) -> bool:
+def is_pattern(output: TesOutput) -> bool:
     return output.path_prefix is not None and has_wildcard(output.path)
 
 

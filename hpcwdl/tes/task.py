@@ -9,7 +9,7 @@ from hpcwdl.model import Json
 Kind = Literal["FILE", "DIRECTORY"]
 
 
-class Executor(Struct, omit_defaults=True):
+class TesExecutor(Struct, omit_defaults=True):
     """One command of a TES task, with its image, streams and environment."""
 
     command: list[str]
@@ -22,7 +22,7 @@ class Executor(Struct, omit_defaults=True):
     ignore_error: bool = False
 
 
-class Input(Struct, omit_defaults=True):
+class TesInput(Struct, omit_defaults=True):
     """A file or folder that a TES task needs, from a URL or from text."""
 
     path: str
@@ -39,7 +39,7 @@ class Input(Struct, omit_defaults=True):
     pattern: str | None = None  # of the folder at `url`, only the files whose names match
 
 
-class Output(Struct, omit_defaults=True):
+class TesOutput(Struct, omit_defaults=True):
     """A file or folder that a TES task makes, and where it is to be delivered."""
 
     path: str
@@ -54,7 +54,7 @@ class Output(Struct, omit_defaults=True):
     source: str | None = None  # where it is on the host, if an earlier shard made it
 
 
-class Logbook(Struct, omit_defaults=True):
+class JobLog(Struct, omit_defaults=True):
     """Where the log and a marker of the outcome go, after a failure too."""
 
     stem: str  # a path or URL, to which .log, .success and the like are added
@@ -65,12 +65,12 @@ class Logbook(Struct, omit_defaults=True):
     secrets: list[str] = []  # masked in all that is sent
 
 
-class Task(Struct, omit_defaults=True):
+class TesTask(Struct, omit_defaults=True):
     """A TES task with its variables filled in: executors to run in order, with their inputs and outputs."""
 
-    executors: list[Executor] = []
-    inputs: list[Input] = []
-    outputs: list[Output] = []
+    executors: list[TesExecutor] = []
+    inputs: list[TesInput] = []
+    outputs: list[TesOutput] = []
     volumes: list[str] = []
     # Beyond TES:
     modules: list[str] = []
@@ -78,7 +78,7 @@ class Task(Struct, omit_defaults=True):
     manifest: str | None = None  # a declared path, where an executor lists more outputs, or a fault
     shared_destinations: bool = False  # other shards may deliver under the same URLs
     root: str | None = None  # where to stage, if not in the shard's folder
-    logbook: Logbook | None = None
+    logbook: JobLog | None = None
     secrets: list[str] = []  # of the variables that are in no executor's environment
 
     def images(self) -> list[str]:

@@ -15,7 +15,7 @@ from hpcwdl.store.values import load_value
 from hpcwdl.tes import dsub
 from hpcwdl.tes.places import anchor, locate
 from hpcwdl.tes.reserved import withheld
-from hpcwdl.tes.task import Task
+from hpcwdl.tes.task import TesTask
 
 INDEX = "TASK_INDEX"
 PLACEHOLDER = re.compile(r"\{%\s*([A-Za-z_][\w.-]*)\s*%\}")
@@ -94,20 +94,20 @@ def template_of(batch: Batch, row: dict[str, Json]) -> dict[str, Json]:
     return merge(batch.template, row) if batch.form == "partials" else batch.template
 
 
-def shard_task(run: RunFolder, shard: Shard, batch: Callable[[], Batch]) -> Task:
+def shard_task(run: RunFolder, shard: Shard, batch: Callable[[], Batch]) -> TesTask:
     """A Tibanna job's shard has its task with it, and its run has no batch to read."""
     if "task" in shard.details:
-        return msgspec.convert(load_value(run, shard.details["task"]), Task)
+        return msgspec.convert(load_value(run, shard.details["task"]), TesTask)
     return task_of(batch(), shard.index[-1] if shard.index else 0, shard.inputs)
 
 
-def task_of(batch: Batch, index: int, row: dict[str, Json]) -> Task:
+def task_of(batch: Batch, index: int, row: dict[str, Json]) -> TesTask:
     fields = template = template_of(batch, row)
     variables = {}
     if batch.form != "task":
         variables = variables_of(batch, index, row)
         fields = substitute(fields, variables)
-    task = msgspec.convert(fields, Task)
+    task = msgspec.convert(fields, TesTask)
     exported = {name: value for name, value in variables.items() if name.isidentifier() and name.isascii()}
     for name in withheld(exported, row if batch.form == "vars" else (), template):
         del exported[name]

@@ -8,23 +8,23 @@ from msgspec.structs import replace
 
 from hpcwdl.model import Json, Source
 from hpcwdl.tes.checks import variables_used
-from hpcwdl.tes.task import Input
+from hpcwdl.tes.task import TesInput
 from hpcwdl.tes.template import PLACEHOLDER, Batch, task_of
 from hpcwdl.transfer.urls import is_remote
 
 _NOT_A_FILE_URL = re.compile(rb'(?<!file)://([^/"]*)')
 
 
-def fetched_url(entry: Input) -> str:
+def fetched_url(entry: TesInput) -> str:
     url = entry.url or ""
     return url.rstrip("/") + "/" if entry.type == "DIRECTORY" or entry.pattern else url
 
 
-def is_fetched(entry: Input) -> bool:
+def is_fetched(entry: TesInput) -> bool:
     return not entry.content and is_remote(entry.url or "")
 
 
-def sources_of(inputs: list[Input]) -> list[Source]:
+def sources_of(inputs: list[TesInput]) -> list[Source]:
     return [(fetched_url(entry), entry.profile) for entry in inputs if is_fetched(entry)]
 
 

@@ -20,21 +20,29 @@ from hpcwdl.site.settings import Site
 from hpcwdl.store.files import write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.destinations import Destinations, normal_destination
-from hpcwdl.tes.forms import run_name
 from hpcwdl.tes.places import join
 from hpcwdl.tes.plan import image_choices
-from hpcwdl.tes.task import Executor, Input, Logbook, Task
+from hpcwdl.tes.reading import run_name
+from hpcwdl.tes.task import JobLog, TesExecutor, TesInput, TesTask
 from hpcwdl.tes.url_inputs import sources_of
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycles
-from hpcwdl.tibanna.description import FieldError, as_list, public_record
 from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT
-from hpcwdl.tibanna.job import DiskRule, Instance, Job, Jobs, group_folder, jobs_file, names_file
+from hpcwdl.tibanna.job import (
+    DiskRule,
+    TibannaJob,
+    TibannaJobs,
+    WorkflowInstance,
+    group_folder,
+    jobs_file,
+    names_file,
+)
 from hpcwdl.tibanna.plan import DELIVER, STAGE
 from hpcwdl.tibanna.reading import Draft, reporting
+from hpcwdl.tibanna.schema import FieldError, as_list, public_record
 from hpcwdl.tibanna.sizing import disks, disks_for_inputs, read_disk
-from hpcwdl.tibanna.sources import Workflow
 from hpcwdl.tibanna.targets import path_outputs
+from hpcwdl.tibanna.workflow_files import WorkflowFiles
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.transfer.urls import TransferError, is_url
 
@@ -69,9 +77,9 @@ class Builder:
         self._run = run
         self._site = site
         self._problems = Problems()
-        self._jobs = Jobs(common_name(drafts), os.getcwd(), [], [])
-        self._copies: dict[Workflow, str] = {}
-        self._cwl: dict[Workflow, list[Json]] = {}
+        self._jobs = TibannaJobs(common_name(drafts), os.getcwd(), [], [])
+        self._copies: dict[WorkflowFiles, str] = {}
+        self._cwl: dict[WorkflowFiles, list[Json]] = {}
 
     def build(self) -> Prepared:
         """Raises BadInput."""
@@ -139,16 +147,16 @@ class Builder:
                 names[name].append(number)
         return dict(names)
 
-    def _job(self, draft: Draft) -> Job:
+    def _job(self, draft: Draft) -> TibannaJob:
         command = shell_text(draft.description.args.command or "")
         secrets = secrets_among(draft.env.items()) + (url_secrets(command) if "://" in command else [])
         record = public_record(draft.document, secrets)
         record["Job"] = {"JOBID": draft.jobid, "run": self._run.path}
         errors = draft.description.args.custom_errors + draft.description.custom_errors
-        logbook = Logbook(draft.log_stem, record, secrets=secrets)
-        return Job(draft.jobid, draft.request, logbook, custom_errors=errors)
+        logbook = JobLog(draft.log_stem, record, secrets=secrets)
+        return TibannaJob(draft.jobid, draft.request, logbook, custom_errors=errors)
 
-    def _check_needs(self, draft: Draft, job: Job) -> None:
+    def _check_needs(self, draft: Draft, job: TibannaJob) -> None:
         if draft.language == "cwl":
             cwl.require_cwltool()
         places = {"config.log_bucket": draft.log_stem}
@@ -163,7 +171,7 @@ class Builder:
                 advice = "map its bucket under [buckets] in the site file, or pip install 'hpcwdl[s3]'"
                 raise FieldError(field, f"{place} is on S3; {advice}")
 
-    def _size_disk(self, draft: Draft, job: Job) -> None:
+    def _size_disk(self, draft: Draft, job: TibannaJob) -> None:
         number, multiplies = read_disk(draft.description.config)
         as_is = draft.description.config.ebs_size_as_is
         inputs = [source for _, source in draft.layout.sources]
@@ -177,20 +185,20 @@ class Builder:
             except TransferError as error:
                 raise FieldError("config.ebs_size", str(error)) from None
 
-    def _copy(self, workflow: Workflow) -> str:
+    def _copy(self, workflow: WorkflowFiles) -> str:
         if workflow not in self._copies:
             folder = f"{self._run.documents}/workflow-{len(self._copies)}"
             workflow.copy_to(folder)
             self._copies[workflow] = folder
         return self._copies[workflow]
 
-    def _task(self, draft: Draft) -> Task:
+    def _task(self, draft: Draft) -> TesTask:
         args, layout, workflow = draft.description.args, draft.layout, draft.workflow
         if workflow:
             for name in workflow.names:
                 source = f"{self._copy(workflow)}/{name}"
-                layout.put(Input(f"{layout.workdir}/{name}", source, script=True), workflow.field(name))
-        task = Task(
+                layout.put(TesInput(f"{layout.workdir}/{name}", source, script=True), workflow.field(name))
+        task = TesTask(
             inputs=list(layout.inputs.values()),
             outputs=[output for output, _ in path_outputs(draft.targets)],
             volumes=[ROOT, INPUT, OUT, layout.workdir],
@@ -204,7 +212,7 @@ class Builder:
             cwl.complete_task(task, args, layout, draft.targets, draft.env, self._site.containers)
         else:
             command = ["sh", "-c", shell_text(args.command or "")]
-            task.executors = [Executor(command, args.container_image, layout.workdir, env=draft.env)]
+            task.executors = [TesExecutor(command, args.container_image, layout.workdir, env=draft.env)]
         return task
 
     def _check_output_names(self, draft: Draft, known: list[str] | None, qualifier: str = "") -> None:
@@ -239,7 +247,7 @@ class Builder:
 
     def _prepare_workflows(self) -> list[Prepared]:
         """A plan's instances all start at once, so jobs share one only if they become ready together."""
-        groups: dict[tuple[Workflow, object], list[int]] = defaultdict(list)
+        groups: dict[tuple[WorkflowFiles, object], list[int]] = defaultdict(list)
         for number, (draft, job) in enumerate(zip(self._drafts, self._jobs.jobs, strict=True)):
             if draft.workflow and draft.language == "wdl":
                 gate = number if draft.layout.rearranged else (tuple(job.after_jobs), tuple(job.after_runs))
@@ -250,7 +258,7 @@ class Builder:
                 prepared.append(self._prepare_group(workflow, numbers))
         return prepared
 
-    def _prepare_group(self, workflow: Workflow, numbers: list[int]) -> Prepared:
+    def _prepare_group(self, workflow: WorkflowFiles, numbers: list[int]) -> Prepared:
         from hpcwdl.wdl.frontend import prepare_instances
         from hpcwdl.wdl.language.types import holds_paths
         from hpcwdl.wdl.stored import Copy
@@ -273,7 +281,7 @@ class Builder:
         for number in numbers:
             draft = self._drafts[number]
             self._check_output_names(draft, outputs, f"{prepared.name}.")
-            self._jobs.jobs[number].instance = Instance(
+            self._jobs.jobs[number].instance = WorkflowInstance(
                 group, prepared.name, outputs, draft.targets, draft.env
             )
         return prepared
@@ -283,7 +291,7 @@ class Builder:
         draft = self._drafts[number]
         layout, root = draft.layout, f"{self._run.downloads}/job-{number}"
         if layout.rearranged:
-            self._jobs.jobs[number].task = Task(inputs=list(layout.inputs.values()), root=root)
+            self._jobs.jobs[number].task = TesTask(inputs=list(layout.inputs.values()), root=root)
         in_place = {source.path: source.url for _, source in layout.sources}
 
         def on_host(text: str) -> Json:

@@ -15,17 +15,17 @@ from hpcwdl.readers.cells import guess
 from hpcwdl.readers.documents import parse_yaml
 from hpcwdl.readers.text import read_text
 from hpcwdl.site.settings import ContainersTable
-from hpcwdl.tes.task import Executor, Input, Task
-from hpcwdl.tibanna.description import Args, FieldError
-from hpcwdl.tibanna.inputs import ROOT, Layout
+from hpcwdl.tes.task import TesExecutor, TesInput, TesTask
+from hpcwdl.tibanna.inputs import ROOT, InputLayout
+from hpcwdl.tibanna.schema import Args, FieldError
 from hpcwdl.tibanna.targets import Targets
 
-ORDER = f"{ROOT}/job.json"
+INPUTS = f"{ROOT}/job.json"
 SETTINGS = f"{ROOT}/settings.json"
 MANIFEST = f"{ROOT}/outputs.json"
 
 
-class Order(Struct):
+class CwlInputs(Struct):
     """The part of a job that names declared paths, which the runner rewrites."""
 
     root: str
@@ -33,7 +33,7 @@ class Order(Struct):
     parameters: dict[str, Json]
 
 
-class Settings(Struct):
+class CwlSettings(Struct):
     """The part of a CWL job that reaches cwltool's driver unchanged."""
 
     main: str
@@ -60,18 +60,23 @@ def read_arguments(args: Args) -> list[str]:
 
 
 def complete_task(
-    task: Task, args: Args, layout: Layout, targets: Targets, env: dict[str, str], site: ContainersTable
+    task: TesTask,
+    args: Args,
+    layout: InputLayout,
+    targets: Targets,
+    env: dict[str, str],
+    site: ContainersTable,
 ) -> None:
     arguments = [f"--preserve-environment={name}" for name in env] + read_arguments(args)
     options = [*site.options, *(f"--bind={bind}" for bind in site.binds)]
-    settings = Settings(args.cwl_main_filename or "", arguments, targets, site.runtime, options)
-    order = Order(ROOT, layout.arguments, guess(args.input_parameters))
+    settings = CwlSettings(args.cwl_main_filename or "", arguments, targets, site.runtime, options)
+    order = CwlInputs(ROOT, layout.arguments, guess(args.input_parameters))
     task.inputs += [
-        Input(ORDER, content=msgspec.json.encode(order).decode(), script=True),
-        Input(SETTINGS, content=msgspec.json.encode(settings).decode()),
+        TesInput(INPUTS, content=msgspec.json.encode(order).decode(), script=True),
+        TesInput(SETTINGS, content=msgspec.json.encode(settings).decode()),
     ]
-    driver = [sys.executable, "-I", "-m", "hpcwdl.tibanna.cwl_driver", ORDER, SETTINGS, MANIFEST]
-    task.executors = [Executor(driver, workdir=layout.workdir, env=env)]
+    driver = [sys.executable, "-I", "-m", "hpcwdl.tibanna.cwl_driver", INPUTS, SETTINGS, MANIFEST]
+    task.executors = [TesExecutor(driver, workdir=layout.workdir, env=env)]
     task.manifest = MANIFEST
 
 

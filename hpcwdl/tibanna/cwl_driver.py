@@ -26,8 +26,8 @@ from hpcwdl.containers.runtime import (
 from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.tes.runner import NESTED_IMAGES
-from hpcwdl.tibanna.cwl import Order, Settings
-from hpcwdl.tibanna.targets import Result, named_outputs
+from hpcwdl.tibanna.cwl import CwlInputs, CwlSettings
+from hpcwdl.tibanna.targets import WorkflowOutput, named_outputs
 
 _AS_TIBANNA = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
 _PASSED_ON = ("HPCWDL_", *GPU_VARIABLES)
@@ -44,8 +44,8 @@ exec {program} "$quiet" "$verb" {options} "$@"
 
 
 def main(order_file: str, settings_file: str, manifest: str) -> int:
-    order = msgspec.json.decode(Path(order_file).read_bytes(), type=Order)
-    settings = msgspec.json.decode(Path(settings_file).read_bytes(), type=Settings)
+    order = msgspec.json.decode(Path(order_file).read_bytes(), type=CwlInputs)
+    settings = msgspec.json.decode(Path(settings_file).read_bytes(), type=CwlSettings)
     images = msgspec.json.decode(os.environ.pop(NESTED_IMAGES, "{}"))
     job = Path(order.root, "inputs.json")
     job.write_bytes(msgspec.json.encode(map_texts(order.files, _file_object) | order.parameters))
@@ -77,7 +77,7 @@ def _file_object(path: str) -> Json:
     return {"class": "Directory" if os.path.isdir(path) else "File", "location": Path(path).as_uri()}
 
 
-def _container_arguments(settings: Settings, images: dict[str, str]) -> list[str]:
+def _container_arguments(settings: CwlSettings, images: dict[str, str]) -> list[str]:
     """cwltool calls `singularity`; the one that it finds is the site's program, with the site's options."""
     runtime = find_runtime(settings.runtime, os.environ)
     if runtime is None:
@@ -135,10 +135,10 @@ def _file_objects(value: Json) -> Iterator[Json]:
             yield from _file_objects(item)
 
 
-def _result(value: Json) -> Result:
+def _result(value: Json) -> WorkflowOutput:
     files = list(_file_objects(value))
     secondary = [one["path"] for file in files for one in file.get("secondaryFiles", ())]
-    return Result([file["path"] for file in files], files != [value], secondary)
+    return WorkflowOutput([file["path"] for file in files], files != [value], secondary)
 
 
 if __name__ == "__main__":

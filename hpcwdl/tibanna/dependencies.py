@@ -10,11 +10,11 @@ import msgspec
 from hpcwdl.errors import BadInput
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.registry import find_run, registered
-from hpcwdl.tibanna.description import Description, FieldError, as_list
-from hpcwdl.tibanna.job import Job, names_file
+from hpcwdl.tibanna.job import TibannaJob, names_file
+from hpcwdl.tibanna.schema import FieldError, JobDescription, as_list
 
 
-def dependency_names(description: Description) -> list[str]:
+def dependency_names(description: JobDescription) -> list[str]:
     """An execution's ARN ends with its run_name."""
     for given in (description.dependency, description.args.dependency, description.config.dependency):
         if given and (names := as_list(given.exec_arn) + as_list(given.job_id)):
@@ -28,7 +28,7 @@ class Directory:
     def __init__(self, jobs_by_name: dict[str, list[int]]) -> None:
         self._jobs = jobs_by_name
 
-    def link(self, job: Job, number: int, name: str) -> None:
+    def link(self, job: TibannaJob, number: int, name: str) -> None:
         if others := [other for other in self._jobs.get(name, ()) if other != number]:
             job.after_jobs = sorted({*job.after_jobs, *others})
             return
@@ -53,7 +53,7 @@ class Directory:
         return {name: path for _, path, names in sorted(found) for name in names}
 
 
-def refuse_cycles(jobs: list[Job]) -> None:
+def refuse_cycles(jobs: list[TibannaJob]) -> None:
     try:
         TopologicalSorter({number: job.after_jobs for number, job in enumerate(jobs)}).prepare()
     except CycleError as error:

@@ -17,7 +17,7 @@ from hpcwdl.tibanna.building import Builder, common_name
 from hpcwdl.tibanna.dependencies import dependency_names
 from hpcwdl.tibanna.plan import JobsPlan
 from hpcwdl.tibanna.reading import is_description, read_drafts, reporting
-from hpcwdl.tibanna.sources import Workflow
+from hpcwdl.tibanna.workflow_files import WorkflowFiles
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.transfer.urls import is_url
 
@@ -63,7 +63,7 @@ def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles |
     return JobsPlan(run, saved, seen)
 
 
-def _workflow_transfers(workflow: Workflow, label: str, site: Site) -> list[Transfer]:
+def _workflow_transfers(workflow: WorkflowFiles, label: str, site: Site) -> list[Transfer]:
     """Reads the workflow's documents, and so raises BadInput for a broken one."""
     problems, found = Problems(), []
     with tempfile.TemporaryDirectory() as copies, reporting(problems, label):

@@ -8,8 +8,8 @@ from msgspec import Struct
 from hpcwdl.model import Json
 from hpcwdl.paths import is_within
 from hpcwdl.tes.places import climbs, declared_path, locate
-from hpcwdl.tes.task import Input
-from hpcwdl.tibanna.description import FieldError, Language, convert
+from hpcwdl.tes.task import TesInput
+from hpcwdl.tibanna.schema import FieldError, Language, convert
 from hpcwdl.transfer.urls import is_url
 from hpcwdl.units import MIB
 
@@ -52,13 +52,13 @@ def file_key_path(key: str, folders: tuple[str, ...], path: str) -> str:
     return declared
 
 
-class Layout:
+class InputLayout:
     """A job's input files, each with its source and its path in the container."""
 
     def __init__(self, language: Language, buckets: Mapping[str, str]) -> None:
         self.workdir = f"{ROOT}/{language}"
-        self.inputs: dict[str, Input] = {}  # by declared path
-        self.sources: list[tuple[str, Input]] = []  # each object, after the field that names it
+        self.inputs: dict[str, TesInput] = {}  # by declared path
+        self.sources: list[tuple[str, TesInput]] = []  # each object, after the field that names it
         self.arguments: dict[str, Json] = {}  # the declared paths that each named input stands for
         self.rearranged = False  # some file is not simply an object under its own name
         self._buckets = buckets
@@ -110,7 +110,7 @@ class Layout:
         declared = declared_path(target or f"{mounted if entry.mount else INPUT}/{key}")
         if entry.unzip:
             declared = declared.removesuffix(f".{entry.unzip}")
-        source = Input(declared, url, profile=entry.profile, unzip=entry.unzip, read_only=entry.mount)
+        source = TesInput(declared, url, profile=entry.profile, unzip=entry.unzip, read_only=entry.mount)
         if not entry.mount and (self._runs_command or not named):
             source.writable_up_to = _COPIED_BYTES
         self.sources.append((path, source))
@@ -118,14 +118,14 @@ class Layout:
             self.put(source, path)
         if entry.mount and is_url(url):
             self.put(
-                Input(declared_path(f"{mounted}/{key}"), url, profile=entry.profile, read_only=True), path
+                TesInput(declared_path(f"{mounted}/{key}"), url, profile=entry.profile, read_only=True), path
             )
         elif entry.mount:
             whole = object_place(bucket, "", self._buckets, path).rstrip("/")
-            self.put(Input(mounted, whole, read_only=True), path)
+            self.put(TesInput(mounted, whole, read_only=True), path)
         return declared
 
-    def put(self, entry: Input, path: str) -> None:
+    def put(self, entry: TesInput, path: str) -> None:
         earlier = self.inputs.setdefault(entry.path, entry)
         if (earlier.url, earlier.unzip) != (entry.url, entry.unzip):
             raise FieldError(

@@ -6,7 +6,7 @@ from msgspec import Struct
 from hpcwdl.model import CustomError, Request
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.tes.task import Input, Logbook, Task
+from hpcwdl.tes.task import JobLog, TesInput, TesTask
 from hpcwdl.tibanna.targets import Targets
 
 
@@ -15,10 +15,10 @@ class DiskRule(Struct):
 
     factor: float
     as_is: bool
-    inputs: list[Input]
+    inputs: list[TesInput]
 
 
-class Instance(Struct):
+class WorkflowInstance(Struct):
     """A job's place among the instances of one WDL workflow."""
 
     group: int
@@ -28,26 +28,26 @@ class Instance(Struct):
     env: dict[str, str]
 
 
-class Job(Struct, omit_defaults=True):
+class TibannaJob(Struct, omit_defaults=True):
     """One Tibanna job: what it runs, what it asks for and what it waits for."""
 
     jobid: str
     request: Request
-    logbook: Logbook
-    task: Task | None = None  # the job itself; for WDL, what stages its inputs, if anything must
-    instance: Instance | None = None
+    logbook: JobLog
+    task: TesTask | None = None  # the job itself; for WDL, what stages its inputs, if anything must
+    instance: WorkflowInstance | None = None
     disk_rule: DiskRule | None = None
     after_jobs: list[int] = []
     after_runs: list[str] = []  # their folders
     custom_errors: list[CustomError] = []
 
 
-class Jobs(Struct):
+class TibannaJobs(Struct):
     """All the Tibanna jobs of one run."""
 
     name: str
     folder: str  # where they were submitted
-    jobs: list[Job]
+    jobs: list[TibannaJob]
     groups: list[list[int]]  # jobs of one WDL workflow that start together, in the order of its instances
 
     def key(self, number: int) -> str:
@@ -67,5 +67,5 @@ def group_folder(group: int) -> str:
     return f"wdl-{group}"
 
 
-def read_jobs(run: RunFolder) -> Jobs:
-    return msgspec.json.decode(read_bytes(jobs_file(run)), type=Jobs)
+def read_jobs(run: RunFolder) -> TibannaJobs:
+    return msgspec.json.decode(read_bytes(jobs_file(run)), type=TibannaJobs)

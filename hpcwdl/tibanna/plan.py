@@ -21,11 +21,11 @@ from hpcwdl.store.folder import RunFolder, shard_name
 from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest, load_value, store_if_large
 from hpcwdl.tes.plan import image_choices
-from hpcwdl.tes.task import Input, Logbook, Task
+from hpcwdl.tes.task import JobLog, TesInput, TesTask
 from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of
-from hpcwdl.tibanna.job import Instance, group_folder, read_jobs
+from hpcwdl.tibanna.job import WorkflowInstance, group_folder, read_jobs
 from hpcwdl.tibanna.sizing import disks_for_inputs
-from hpcwdl.tibanna.targets import Result, named_outputs
+from hpcwdl.tibanna.targets import WorkflowOutput, named_outputs
 from hpcwdl.transfer.fetch import copy_of
 from hpcwdl.transfer.urls import Outage, TransferError, is_url
 from hpcwdl.units import GIB
@@ -41,7 +41,7 @@ _LATE_LOGS = 1000  # the run's end waits for these; jobs that ran come first
 _LATE_LOG_SECONDS = 60
 
 
-class _State(Struct):
+class _SavedJobsPlan(Struct):
     """What a `JobsPlan` saves, to go on from later."""
 
     started: set[int] = set()
@@ -61,7 +61,7 @@ class JobsPlan:
         self._run = run
         self._all = read_jobs(run)
         self._jobs = self._all.jobs
-        self._state = msgspec.msgpack.decode(saved, type=_State) if saved else _State()
+        self._state = msgspec.msgpack.decode(saved, type=_SavedJobsPlan) if saved else _SavedJobsPlan()
         self._ready = deque(self._state.ready)
         self._workflows: dict[int, WorkflowPlan] = {}
         self._stirred = dict.fromkeys(self._state.workflows)  # groups that may have shards to give
@@ -183,7 +183,7 @@ class JobsPlan:
                 log.note("the bucket for logs does not answer, so the other jobs' logs are not sent")
 
     def _send_log(self, number: int, failures: dict[str, Json], run_reason: str) -> None:
-        from hpcwdl.tes.logbook import record_end
+        from hpcwdl.tes.job_log import record_end
 
         book = replace(self._jobs[number].logbook, calls=self._state.calls.get(number, {}))
         shown = list(failures.items())[:_LOGGED_CALLS]
@@ -243,17 +243,17 @@ class JobsPlan:
                 shard.problem = shard.problem or Failure(ErrorType.INPUT, str(error))
         return job.request
 
-    def _copies_to_measure(self, number: int) -> list[Input]:
+    def _copies_to_measure(self, number: int) -> list[TesInput]:
         """The inputs that decide its disk, so that no server is asked. Raises as `SeenFiles.require`."""
         inputs = rule.inputs if (rule := self._jobs[number].disk_rule) else []
         copies = {(url, by): copy_of(url, self._run.downloads, by) for url, by in sources_of(inputs)}
         self._seen.require(copies)
         return [
-            Input(entry.path, copies[fetched_url(entry), entry.profile]) if is_fetched(entry) else entry
+            TesInput(entry.path, copies[fetched_url(entry), entry.profile]) if is_fetched(entry) else entry
             for entry in inputs
         ]
 
-    def _shard(self, number: int, step: str, task: Task, book: Logbook) -> Shard:
+    def _shard(self, number: int, step: str, task: TesTask, book: JobLog) -> Shard:
         suffix = f".{step}" if step else ""
         return Shard(
             key=self._all.key(number) + suffix,
@@ -329,7 +329,7 @@ class JobsPlan:
         self._state.results[number] = {
             f"{job.instance.workflow}.{name}": value for name, value in values.items()
         }
-        task, problem = Task(shared_destinations=len(self._jobs) > 1), None
+        task, problem = TesTask(shared_destinations=len(self._jobs) > 1), None
         try:
             task.outputs = named_outputs(job.instance.targets, _results(job.instance, values))
         except ValueError as error:
@@ -367,14 +367,14 @@ def _paths(value: Json) -> Iterator[str]:
     return (leaf for leaf in leaves_of(value) if isinstance(leaf, str) and leaf.startswith("/"))
 
 
-def _results(instance: Instance, values: dict[str, Json]) -> dict[str, Result]:
+def _results(instance: WorkflowInstance, values: dict[str, Json]) -> dict[str, WorkflowOutput]:
     """By qualified name, and by plain name where a target uses that."""
     targets = instance.targets
     mentioned = {*targets.primary, *(name for names in targets.alternatives.values() for name in names)}
     results = {}
     for name, value in values.items():
         if value is not None:
-            result = Result(
+            result = WorkflowOutput(
                 list(_paths(value)) if name in instance.file_outputs else [], not isinstance(value, str)
             )
             results[f"{instance.workflow}.{name}"] = result

@@ -12,14 +12,14 @@ from hpcwdl.errors import BadInput, Problems
 from hpcwdl.frontend import Notify, Submission
 from hpcwdl.model import Json, Request
 from hpcwdl.site.settings import Site
-from hpcwdl.tes.forms import parsed
+from hpcwdl.tes.reading import parsed
 from hpcwdl.tes.schema import as_text
 from hpcwdl.tibanna import cwl
-from hpcwdl.tibanna.description import Description, FieldError, Language, read_description, unused_fields
-from hpcwdl.tibanna.inputs import Layout, object_place
+from hpcwdl.tibanna.inputs import InputLayout, object_place
+from hpcwdl.tibanna.schema import FieldError, JobDescription, Language, read_description, unused_fields
 from hpcwdl.tibanna.sizing import read_disk, read_request
-from hpcwdl.tibanna.sources import Workflow, find_workflow
 from hpcwdl.tibanna.targets import Targets, read_targets
+from hpcwdl.tibanna.workflow_files import WorkflowFiles, find_workflow
 
 MAX_JOBS = 100_000
 _JOBID_LENGTH = 12
@@ -31,15 +31,15 @@ class Draft:
 
     label: str  # its file, for messages
     document: dict[str, Json]
-    description: Description
+    description: JobDescription
     language: Language
     jobid: str
     log_stem: str
     request: Request
-    layout: Layout
+    layout: InputLayout
     targets: Targets
     env: dict[str, str]
-    workflow: Workflow | None
+    workflow: WorkflowFiles | None
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def _draft(file: Path, label: str, document: dict[str, Json], site: Site, proble
     jobid = description.jobid or "".join(
         secrets.choice(string.ascii_letters + string.digits) for _ in range(_JOBID_LENGTH)
     )
-    layout, request, workflow = Layout(language, site.buckets), Request(), None
+    layout, request, workflow = InputLayout(language, site.buckets), Request(), None
     for section in ("input_files", "secondary_files"):
         for key, value in getattr(args, section).items():
             with reporting(problems, label):
@@ -123,7 +123,7 @@ def _draft(file: Path, label: str, document: dict[str, Json], site: Site, proble
     )
 
 
-def _faults(description: Description, jobid: str, targets: Targets) -> Iterator[tuple[str, str]]:
+def _faults(description: JobDescription, jobid: str, targets: Targets) -> Iterator[tuple[str, str]]:
     args, language = description.args, description.language
     runs_command = language in ("shell", "snakemake")
     if not re.fullmatch(r"[^/\x00-\x1f]{1,150}", jobid):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from hpcwdl.model import Request
 from hpcwdl.site.settings import InstanceType
-from hpcwdl.tes.task import Input
-from hpcwdl.tibanna.description import Config, FieldError, as_list
+from hpcwdl.tes.task import TesInput
+from hpcwdl.tibanna.schema import Config, FieldError, as_list
 from hpcwdl.transfer.fetch import size_of
 from hpcwdl.units import GIB
 
@@ -92,7 +92,7 @@ def disks(gib: float, as_is: bool) -> tuple[tuple[str, int], ...]:
     return (("", (max(math.ceil(gib), _MIN_DISK_GIB) + _SPARE_DISK_GIB * (not as_is)) * GIB),)
 
 
-def disks_for_inputs(factor: float, as_is: bool, inputs: list[Input]) -> tuple[tuple[str, int], ...]:
+def disks_for_inputs(factor: float, as_is: bool, inputs: list[TesInput]) -> tuple[tuple[str, int], ...]:
     """Raises TransferError."""
     return disks(factor * sum(size_of(entry.url or "", entry.profile) for entry in inputs) / GIB, as_is)
 

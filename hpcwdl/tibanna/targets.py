@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from hpcwdl.model import Json
 from hpcwdl.tes.places import join
-from hpcwdl.tes.task import Output
-from hpcwdl.tibanna.description import Args, FieldError, convert, without_blanks
+from hpcwdl.tes.task import TesOutput
 from hpcwdl.tibanna.inputs import ROOT, file_key_path, object_place
+from hpcwdl.tibanna.schema import Args, FieldError, convert, without_blanks
 
 _PAIRED_SUFFIX = 3  # Tibanna pairs a secondary file with its target by this many last characters
 
@@ -35,7 +35,7 @@ class Targets(Struct, omit_defaults=True):
     alternatives: dict[str, list[str]] = {}
 
 
-class Result(Struct):
+class WorkflowOutput(Struct):
     """The files of one output of a workflow."""
 
     paths: list[str]
@@ -95,14 +95,14 @@ def _read_target(given: Json, bucket: str, buckets: Mapping[str, str], path: str
     return Target(object_place(value.bucket_name or bucket, key, buckets, path), path, tags, value.unzip)
 
 
-def _output(target: Target, path: str, name: str, source: str | None = None) -> Output:
+def _output(target: Target, path: str, name: str, source: str | None = None) -> TesOutput:
     file_name = name if target.place.endswith("/") else None
-    return Output(
+    return TesOutput(
         path, target.place, tags=target.tags, unzip=target.unzip, file_name=file_name, source=source
     )
 
 
-def _sibling(target: Target, path: str, source: str | None) -> Output:
+def _sibling(target: Target, path: str, source: str | None) -> TesOutput:
     """Outside CWL, a secondary file is the primary's name plus the target's last suffix, if that exists."""
     suffix = os.path.splitext(target.place)[1]
     output = _output(
@@ -112,7 +112,7 @@ def _sibling(target: Target, path: str, source: str | None) -> Output:
     return output
 
 
-def path_outputs(targets: Targets) -> Iterator[tuple[Output, Target]]:
+def path_outputs(targets: Targets) -> Iterator[tuple[TesOutput, Target]]:
     """What the file:// keys ask for."""
     for path in dict.fromkeys([*targets.primary, *targets.secondary]):
         if path.startswith("/"):
@@ -123,12 +123,12 @@ def path_outputs(targets: Targets) -> Iterator[tuple[Output, Target]]:
                 yield _sibling(target, path, None) if primary else _output(target, path, name), target
 
 
-def named_outputs(targets: Targets, results: Mapping[str, Result]) -> list[Output]:
+def named_outputs(targets: Targets, results: Mapping[str, WorkflowOutput]) -> list[TesOutput]:
     """With no output_target at all, every file goes to the bucket under its own name. Raises ValueError."""
     wanted = {name: target for name, target in targets.primary.items() if not name.startswith("/")}
     if not targets.primary:
         wanted = {name: Target(targets.bucket, name) for name, result in results.items() if result.paths}
-    outputs: list[Output] = []
+    outputs: list[TesOutput] = []
     for name, target in wanted.items():
         choices = [
             results[other] for other in (name, *targets.alternatives.get(name, ())) if other in results
@@ -137,13 +137,13 @@ def named_outputs(targets: Targets, results: Mapping[str, Result]) -> list[Outpu
             raise ValueError(f"the workflow gave no value for {name}, which output_target names")
         outputs += _primaries(target, name, choices[0])
         outputs += _secondaries(targets, name, choices[0])
-    sent: dict[tuple[str | None, ...], Output] = {
+    sent: dict[tuple[str | None, ...], TesOutput] = {
         (one.source, one.url, one.file_name): one for one in outputs
     }
     return list(sent.values())
 
 
-def _primaries(target: Target, name: str, result: Result) -> Iterator[Output]:
+def _primaries(target: Target, name: str, result: WorkflowOutput) -> Iterator[TesOutput]:
     names = [os.path.basename(path) for path in result.paths]
     names_repeat = len(set(names)) < len(names)
     for position, (path, base) in enumerate(zip(result.paths, names, strict=True)):
@@ -155,7 +155,7 @@ def _primaries(target: Target, name: str, result: Result) -> Iterator[Output]:
         yield _output(Target(place, target.field, target.tags, target.unzip), name, base, path)
 
 
-def _secondaries(targets: Targets, name: str, result: Result) -> Iterator[Output]:
+def _secondaries(targets: Targets, name: str, result: WorkflowOutput) -> Iterator[TesOutput]:
     unpaired = list(targets.secondary.get(name, ()))
     if result.secondary is None:
         if not result.is_array:

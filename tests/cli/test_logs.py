@@ -9,7 +9,7 @@ from support.recorded_run import EXIT_1, RecordedRun
 
 from hpcwdl.cli.log_printer import LogPrinter
 from hpcwdl.errors import BadInput
-from hpcwdl.report.logs import Logs, Piece, follow_logs, read_logs
+from hpcwdl.report.logs import LogPaths, LogPiece, follow_logs, read_logs
 
 
 def test_logs_of_a_failed_run(hpcwdl, failed):
@@ -102,7 +102,7 @@ def test_a_whole_key_needs_no_record_of_the_run(run, monkeypatch):
 def test_tail_gives_the_last_lines(tmp_path_factory, text, count):
     path = tmp_path_factory.getbasetemp() / "tailed"
     path.write_text(text)
-    pieces = read_logs(Logs("k", str(path), ""), ["stdout"], count)
+    pieces = read_logs(LogPaths("k", str(path), ""), ["stdout"], count)
     expected = text.splitlines(keepends=True)[-count:] if count else []
     assert b"".join(piece.content for piece in pieces).decode() == "".join(expected)
 
@@ -113,7 +113,7 @@ def test_where_a_log_is_cut_does_not_show(cut):
     output = io.StringIO()
     printer = LogPrinter(output)
     for part in (content[:cut], content[cut:]):
-        printer.print(Piece(Logs("k", "", ""), "stdout", part))
+        printer.print(LogPiece(LogPaths("k", "", ""), "stdout", part))
     printer.close()
     assert output.getvalue() == "==> k stdout <==\néred\n10%\n90%\n\\x1b[2J\\xff\n"
 

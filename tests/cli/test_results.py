@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcwdl.results.collect import _lay_out
-from hpcwdl.results.finding import OutputFile
+from hpcwdl.results.output_files import OutputFile
 
 SHAPES = r"""
 version 1.2

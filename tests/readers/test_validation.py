@@ -1,4 +1,4 @@
-from hpcwdl.readers.validation import ListOf, MapOf, Record, Validator
+from hpcwdl.readers.validation import ListOf, MapOf, RecordOf, Validator
 
 
 class Collecting(Validator):
@@ -29,8 +29,8 @@ def ordered(span):
         raise ValueError("low is above high")
 
 
-SPAN = Record({"low": positive, "high": positive}, required=("low",), ignored=("note",), check=ordered)
-SHAPE = Record({"spans": ListOf(SPAN), "counts": MapOf(positive, str.upper), "sizes": ListOf(positive)})
+SPAN = RecordOf({"low": positive, "high": positive}, required=("low",), ignored=("note",), check=ordered)
+SHAPE = RecordOf({"spans": ListOf(SPAN), "counts": MapOf(positive, str.upper), "sizes": ListOf(positive)})
 
 
 def read(document):
@@ -50,7 +50,7 @@ def test_every_fault_is_named_by_the_keys_as_written():
         (("Spans", 1), "low is above high"),
         (("Spans", 2, "LOW"), "repeats low in another spelling; keep one"),
         (("Spans", 2, "Hi"), "hi is none of low, high"),
-        (("Spans", 3), "no Record"),
+        (("Spans", 3), "no RecordOf"),
         (("counts", "a"), "too small"),
         (("sizes",), "no ListOf"),
     ]

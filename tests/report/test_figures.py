@@ -7,8 +7,8 @@ from support.recorded_run import EXIT_1, PLACEMENT, RecordedRun
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Allocation, Failure
-from hpcwdl.report.forms import report_text
-from hpcwdl.report.sizing import Suggestion
+from hpcwdl.report.formats import report_text
+from hpcwdl.report.suggestions import Suggestion
 from hpcwdl.report.usage import Spread, time_limit
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.site.loading import load_site

@@ -8,7 +8,7 @@ from support.needs import require
 from support.recorded_run import EXIT_1, RecordedRun
 
 from hpcwdl.errors import BadInput
-from hpcwdl.report.forms import report_text
+from hpcwdl.report.formats import report_text
 
 # The report allows no script but its own, so it is measured from a page around it.
 FRAME = """<pre id="facts"></pre><script>

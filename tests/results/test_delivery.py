@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from support.recorded_run import RecordedRun
 
 from hpcwdl.errors import BadInput, HpcwdlError
-from hpcwdl.results.delivery import deliver_by_label
-from hpcwdl.results.finding import OutputFile
+from hpcwdl.results.by_label import deliver_by_label
 from hpcwdl.results.layout import label_folder, lay_out
-from hpcwdl.results.so_far import SoFar
+from hpcwdl.results.output_files import OutputFile
+from hpcwdl.results.partial import PartialOutputs
 
 
 class Made:
@@ -29,7 +29,9 @@ class Made:
         return str(path)
 
     def deliver(self, to, by_label, *, overwrite=False, link=False):
-        return deliver_by_label(self.folder, SoFar({}, by_label, []), to, link=link, overwrite=overwrite)
+        return deliver_by_label(
+            self.folder, PartialOutputs({}, by_label, []), to, link=link, overwrite=overwrite
+        )
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from hpcwdl.staging.effects import Effects
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.tes import destinations, frontend
 from hpcwdl.tes.staging import Stage
-from hpcwdl.tes.task import Output, Task
+from hpcwdl.tes.task import TesOutput, TesTask
 from hpcwdl.tes.template import merge, read_batch, substitute, task_of
 
 TRUE = {"executors": [{"command": ["true"]}]}
@@ -270,7 +270,10 @@ def test_destinations_clash_exactly_when_one_holds_another(places):
     ],
 )
 def test_only_declared_paths_are_rewritten_for_the_host(tmp_path, text, expected):
-    task, folder = Task(outputs=[Output("/outs/a"), Output("/tmp/declared")]), ShardFolder(str(tmp_path))
+    task, folder = (
+        TesTask(outputs=[TesOutput("/outs/a"), TesOutput("/tmp/declared")]),
+        ShardFolder(str(tmp_path)),
+    )
     attempt = Attempt(Shard("t", "t", "t", "tes", ""), folder, 0, None, (), "", None)
     stage = Stage(task, str(tmp_path), attempt, Effects())
     assert stage.rewrite(text).replace(str(tmp_path), "W") == (expected or text)

@@ -10,20 +10,20 @@ from hpcwdl.staging.restarts import EXISTS, READ_ONLY, REFUSED, LearntEffects, L
 from hpcwdl.staging.staged_files import members, small_text
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.staging import Stage
-from hpcwdl.tes.task import Task
+from hpcwdl.tes.task import TesTask
 
 _ELSEWHERE = "/hpcwdl/work"  # stands for a working folder that is none of the declared ones
 _HARD_LINKS = "hard links"
 
 
-class Uses:
+class ExecutorEffects:
     """Works out what a task's executors do to each of its declared paths.
 
     The paths differ from index to index, so a learnt effect's key has the position of an input or output:
     "input 2/a/b" is a file in the third input, and "output 0/.." the folder of the first output.
     """
 
-    def __init__(self, task: Task, sources: Sequence[str | None], learnt: LearntEffects) -> None:
+    def __init__(self, task: TesTask, sources: Sequence[str | None], learnt: LearntEffects) -> None:
         self._task = task
         self._learnt = learnt
         self._inputs = [declared_path(entry.path) for entry in task.inputs]

@@ -98,7 +98,7 @@ class Config(Struct):
     dependency: Dependency | None = None
 
 
-class Description(Struct):
+class JobDescription(Struct):
     """One Tibanna job description, with the fields that hpcwdl uses."""
 
     args: Args
@@ -143,12 +143,12 @@ def without_blanks(section: Json) -> Json:
     return {key: value for key, value in section.items() if value not in ("", None, {})}
 
 
-def read_description(document: dict[str, Json]) -> Description:
+def read_description(document: dict[str, Json]) -> JobDescription:
     sections = {name: without_blanks(document.get(name) or {}) for name in ("args", "config")}
     fields = without_blanks(document) | sections
     if isinstance(fields.get("jobid"), int):
         fields["jobid"] = str(fields["jobid"])
-    description = convert(fields, Description)
+    description = convert(fields, JobDescription)
     # A YAML file's plain values stay untyped until the workflow says what they are.
     description.args.input_parameters = sections["args"].get("input_parameters", {})
     return description
@@ -158,7 +158,7 @@ def unused_fields(document: dict[str, Json]) -> tuple[list[str], list[str]]:
     """A description's cloud-only fields, and its unknown ones, each with the nearest known name."""
     cloud, unknown = [], []
     sections = (
-        ("", document, Description),
+        ("", document, JobDescription),
         ("args.", document["args"], Args),
         ("config.", document["config"], Config),
     )

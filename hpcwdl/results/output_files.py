@@ -9,7 +9,7 @@ from msgspec import Struct
 from hpcwdl.cache.run_results import RunResults
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
-from hpcwdl.results.whereabouts import as_path, ended_attempts, output_paths, relocated
+from hpcwdl.results.locations import as_path, ended_attempts, output_paths, relocated
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info

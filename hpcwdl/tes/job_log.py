@@ -13,7 +13,7 @@ import msgspec
 from hpcwdl.masking import copy_masked, mask
 from hpcwdl.model import Json
 from hpcwdl.store.folder import ShardFolder
-from hpcwdl.tes.task import Logbook
+from hpcwdl.tes.task import JobLog
 from hpcwdl.transfer.deliver import deliver
 from hpcwdl.transfer.urls import is_url
 
@@ -22,14 +22,14 @@ def now() -> str:
     return time.strftime("%Y%m%d-%H:%M:%S-UTC", time.gmtime())
 
 
-def record_start(book: Logbook) -> None:
+def record_start(book: JobLog) -> None:
     _send(book, "run.json", _pretty(book.description))
     for outcome in ("success", "error"):
         _withdraw(f"{book.stem}.{outcome}")
     _send(book, "job_started", b"")
 
 
-def record_end(book: Logbook, logs: list[str], facts: dict[str, Json], failure: str | None) -> None:
+def record_end(book: JobLog, logs: list[str], facts: dict[str, Json], failure: str | None) -> None:
     """The marker goes last, so that whoever sees it finds the rest."""
     failure = mask(failure, book.secrets)
     with _sending(f"{book.stem}.log") as log:
@@ -58,7 +58,7 @@ def _pretty(record: Json) -> bytes:
     return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
 
 
-def _send(book: Logbook, suffix: str, content: bytes) -> None:
+def _send(book: JobLog, suffix: str, content: bytes) -> None:
     with _sending(f"{book.stem}.{suffix}") as stream:
         stream.write(content)
 

@@ -13,10 +13,10 @@ from hpcwdl.model import Json
 from hpcwdl.paths import is_within, lineage
 from hpcwdl.results import manifest
 from hpcwdl.results.collect import Collected
-from hpcwdl.results.finding import OutputFinder, map_paths, short_name
 from hpcwdl.results.layout import Placed, label_folder, lay_out
 from hpcwdl.results.manifest import Line, ManifestFile, path_cell, text_cell
-from hpcwdl.results.so_far import SoFar
+from hpcwdl.results.output_files import OutputFinder, map_paths, short_name
+from hpcwdl.results.partial import PartialOutputs
 from hpcwdl.store.files import mark, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.transfer.once import make_once
@@ -30,7 +30,7 @@ class InTheWay(HpcwdlError):
 
 
 def deliver_by_label(
-    run: RunFolder, so_far: SoFar, to: str | os.PathLike[str], *, link: bool, overwrite: bool
+    run: RunFolder, so_far: PartialOutputs, to: str | os.PathLike[str], *, link: bool, overwrite: bool
 ) -> Collected:
     """Raises HpcwdlError for the labels that could not be delivered, once all the others have been."""
     problems = Problems()

@@ -23,7 +23,7 @@ _NAME_BYTES = 100
 
 
 @dataclass
-class Source:
+class GivenBatch:
     """A batch as the user gave it, its template read and its rows not yet."""
 
     batch: Batch
@@ -45,7 +45,7 @@ def run_name(text: str, default: str) -> str:
     return name.encode()[:_NAME_BYTES].decode(errors="ignore").strip(" ._-:") or default
 
 
-def read_source(submission: Submission, buckets: dict[str, str], notify: Notify) -> Source:
+def read_given_batch(submission: Submission, buckets: dict[str, str], notify: Notify) -> GivenBatch:
     file = submission.files[0]
     if len(submission.files) > 1 or submission.task:
         raise BadInput(f"{file}: a TES task or batch is submitted alone and without --task")
@@ -61,7 +61,7 @@ def read_source(submission: Submission, buckets: dict[str, str], notify: Notify)
     batch = Batch(name, form or "task", template, list(dict.fromkeys(folders)), buckets=buckets)
     batch.variables = _common_variables(submission)
     batch.count = 0 if form else 1
-    source = Source(batch, file, [(0, {})], lambda _: str(file), row_file, RowLabels(submission.label))
+    source = GivenBatch(batch, file, [(0, {})], lambda _: str(file), row_file, RowLabels(submission.label))
     if submission.label and form in (None, "repeat"):
         raise BadInput(f"--label: {file} has no rows to label; give it --rows, or leave --label out")
     if form == "repeat" or (form is None and (batch.variables or wrapped)):

@@ -9,7 +9,7 @@ from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.frontends import front_end
 from hpcwdl.model import Json
 from hpcwdl.paths import is_within
-from hpcwdl.results.whereabouts import relocated
+from hpcwdl.results.locations import relocated
 from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.history import History
@@ -23,7 +23,7 @@ _TAKE = 1000
 _CHANGED = "the workflow depends on a secret, or has read a file that has changed since"
 
 
-class SoFar(Struct):
+class PartialOutputs(Struct):
     """A run's outputs, as a whole and sample by sample."""
 
     outputs: dict[str, Json]  # as in the outputs JSON, with nulls for what is missing
@@ -55,7 +55,9 @@ class _FilesAsSeen(SeenFiles):
         return super().size(relocated(path, self._run, self._info))
 
 
-def outputs_so_far(folder: RunFolder, info: RunInfo, state: RunState, final: dict[str, Json] | None) -> SoFar:
+def partial_outputs(
+    folder: RunFolder, info: RunInfo, state: RunState, final: dict[str, Json] | None
+) -> PartialOutputs:
     """`final` is the outputs JSON of a run that has succeeded."""
     run = RunFolder(folder.path, read_only=True)
     results = History(run).results()
@@ -64,10 +66,12 @@ def outputs_so_far(folder: RunFolder, info: RunInfo, state: RunState, final: dic
     else:
         found = _from_deliveries(info, state, results, final)
     outputs, by_label = relocated([found.outputs, found.by_label], run, info)
-    return SoFar(outputs, by_label, found.unfinished)
+    return PartialOutputs(outputs, by_label, found.unfinished)
 
 
-def _from_workflow(run: RunFolder, info: RunInfo, state: RunState, results: dict[str, Result]) -> SoFar:
+def _from_workflow(
+    run: RunFolder, info: RunInfo, state: RunState, results: dict[str, Result]
+) -> PartialOutputs:
     plan = front_end("wdl").open_plan(run, Site(), None, _FilesAsSeen(run, info, state.repairs.gone))
     unused = {key: result for key, result in results.items() if result.spec.shard.kind == "wdl"}
     may_be_renamed = state.epoch and not run.is_shared  # only the owner has what a resubmission read
@@ -84,7 +88,7 @@ def _from_workflow(run: RunFolder, info: RunInfo, state: RunState, results: dict
     by_label: dict[str, dict[str, Json]] = {}
     for label, name, value in plan.finished_outputs():
         by_label.setdefault(label, {})[name] = value
-    return SoFar(
+    return PartialOutputs(
         plan.partial_outputs(), by_label, [label for label, done in plan.labels().items() if not done]
     )
 
@@ -98,7 +102,7 @@ def _unsortable(info: RunInfo, why: str) -> HpcwdlError:
 
 def _from_deliveries(
     info: RunInfo, state: RunState, results: dict[str, Result], final: dict[str, Json] | None
-) -> SoFar:
+) -> PartialOutputs:
     """Without a plan: the documents of TES and Tibanna runs are private, and Tibanna's plan asks S3."""
     name, by_label, places = f"{info.name}.outputs", {}, {}
     for result in results.values():
@@ -115,4 +119,4 @@ def _from_deliveries(
         each.label for queue in state.queues.values() for each in (queue.started | queue.waiting).values()
     ]
     unfinished = dict.fromkeys(filter(None, [*(shard.label for shard in failed), *open_labels]))
-    return SoFar(outputs, by_label or {"": outputs}, list(unfinished))
+    return PartialOutputs(outputs, by_label or {"": outputs}, list(unfinished))

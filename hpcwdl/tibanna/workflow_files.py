@@ -10,12 +10,12 @@ from hpcwdl.model import Json
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.store.files import write_atomically
 from hpcwdl.tes.places import climbs, join, locate
-from hpcwdl.tibanna.description import Args, FieldError, Language, as_list
+from hpcwdl.tibanna.schema import Args, FieldError, Language, as_list
 from hpcwdl.transfer.fetch import read_url
 from hpcwdl.transfer.urls import TransferError, is_url
 
 
-class Workflow(NamedTuple):
+class WorkflowFiles(NamedTuple):
     """The language of a job's workflow, and where its files are."""
 
     language: Language
@@ -43,7 +43,7 @@ class Workflow(NamedTuple):
             write_atomically(f"{folder}/{name}", self.read(name))
 
 
-def find_workflow(args: Args, language: Language, file: Path, buckets: Mapping[str, str]) -> Workflow:
+def find_workflow(args: Args, language: Language, file: Path, buckets: Mapping[str, str]) -> WorkflowFiles:
     """Nothing is fetched. Raises FieldError."""
 
     def given(name: str) -> Json:
@@ -66,7 +66,7 @@ def find_workflow(args: Args, language: Language, file: Path, buckets: Mapping[s
     except ValueError as error:
         raise FieldError(f"args.{language}_{field}", str(error)) from None
     names = dict.fromkeys(filter(None, [given("main_filename"), *as_list(given("child_filenames"))]))
-    workflow = Workflow(language, folder, tuple(names))
+    workflow = WorkflowFiles(language, folder, tuple(names))
     for name in names:
         if climbs(name) or name.startswith("/") or "\0" in name:
             raise FieldError(workflow.field(name), f"{name!r} would not stay inside the workflow's folder")
