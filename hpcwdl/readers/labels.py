@@ -54,6 +54,10 @@ class RowLabels:
     def chosen_among(self, columns: Sequence[str]) -> list[str]:
         return label_columns(columns, self._chosen) if self._chosen else []
 
+    def first_choice(self, columns: Sequence[str]) -> list[str]:
+        """The column that gives the labels unless it proves unfit, if there is one."""
+        return label_columns(columns, self._chosen)[:1]
+
     def watch(
         self, rows: Iterable[tuple[int, Json]], place: Callable[[int], str], columns: Sequence[str] = ()
     ) -> Iterator[tuple[int, Json]]:

@@ -95,7 +95,7 @@ class InputReader:
         """A table, the inputs that its columns give, and their values in each row."""
         names = list(self.parameters.inputs)
         table = read_table(given, names + [f"{self.parameters.target.name}.{name}" for name in names])
-        columns = self._match_inputs(table)
+        columns = self._match_inputs(table, labels.first_choice(table.columns))
         self.require([*self.mentioned, *columns.values()], f"{table.source}: there is no column for it, so ")
         resolver = PathResolver(given if isinstance(given, Path) else None)
         converters = {column: (name, self._converter(name, resolver)) for column, name in columns.items()}
@@ -130,20 +130,22 @@ class InputReader:
         except BadInput as error:  # broken rows are named together with the wrong values of the others
             self.problems.add(str(error))
 
-    def _match(self, table: Table, names: list[str], wanted: str) -> ColumnMatch:
+    def _match(
+        self, table: Table, names: list[str], wanted: str, labelling: Collection[str] = ()
+    ) -> ColumnMatch:
         match = match_columns(table.columns, names)
         for problem in match.problems:
             self.problems.add(f"{table.source}: {problem}")
-        if match.unused:
-            shown = ", ".join(match.unused[:_NAMES_SHOWN]) + ", ..." * (len(match.unused) > _NAMES_SHOWN)
+        if ignored := [column for column in match.unused if column not in labelling]:
+            shown = ", ".join(ignored[:_NAMES_SHOWN]) + ", ..." * (len(ignored) > _NAMES_SHOWN)
             self._notify(f"{table.source}: ignoring the columns that match no {wanted}: {shown}")
         return match
 
-    def _match_inputs(self, table: Table) -> dict[str, str]:
+    def _match_inputs(self, table: Table, labelling: Collection[str]) -> dict[str, str]:
         parameters, file = self.parameters, table.source
         exact = [column for column in table.columns if parameters.resolve(column)]
         names = list(dict.fromkeys([*parameters.inputs, *exact]))
-        match = self._match(table, names, f"input of {parameters.target.name}")
+        match = self._match(table, names, f"input of {parameters.target.name}", labelling)
         for column in match.unused:
             owner = parameters.inputs.get(name := column.rpartition(".")[0])
             if owner and members_of(owner.type):

@@ -268,3 +268,9 @@ def test_rows_of_a_workflow_with_urls_and_nested_settings(hpcwdl, s3, web, tmp_p
         "w.text": ["a b.txtref.txtfolder/one.txt!z", "cref.txtfolder/one.txtz"],
         "w.size": [7, 1],
     }
+
+
+def test_the_column_that_labels_the_rows_is_not_called_ignored(wdl):
+    rows = wdl.write("rows.csv", "sample,id,file\nliver,1,main.wdl\n")
+    wdl.prepare(CAT, rows=rows)
+    assert wdl.notices == [f"{rows}: ignoring the columns that match no input of cat: id"]
