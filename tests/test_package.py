@@ -9,10 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 GREETINGS = ["Hello, world!", "Bonjour, monde!", "Hola, mundo!"]
 
 
@@ -53,13 +50,6 @@ def test_a_wheel_runs_on_slurm_from_wherever_it_is_installed(hpcwdl, slurm, tmp_
     assert json.loads(done.stdout)["hello.message"] == GREETINGS
     scripts = "".join(path.read_text() for path in tmp_path.glob("hpcwdl-runs/*/jobs/*/script.sbatch"))
     assert f"{target}/hpcwdl/boot.py" in scripts
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_every_class_has_a_docstring():

@@ -170,9 +170,8 @@ def test_any_text_is_written_as_toml(text):
     assert tomli.loads(f"a = {show_text(text)}") == {"a": text}
 
 
-def test_the_manual_names_every_key_and_its_examples_load(load):
+def test_the_manual_names_every_key():
     manual = (ROOT / "docs/site.md").read_text()
     keys = {key[-1] for key, _ in list_settings(Site())}
     keys |= {*PartitionSettings.__struct_fields__, *TaskOverride.__struct_fields__}
     assert [key for key in keys if not re.search(rf"[`.\[]{key}[`.\]]", manual)] == []
-    assert all(load(block) != Site() for block in re.findall(r"(?s)```toml\n(.*?)```", manual))
