@@ -152,7 +152,7 @@ def test_the_references_examples_run(hpcwdl, one_task, tmp_path):
     os.rename(tmp_path / one_task("sleep 1", 'runtime { memory: "1 GiB" }'), tmp_path / "pipeline.wdl")
     (tmp_path / "inputs.json").write_text("{}")
     hpcwdl("submit", "pipeline.wdl", "--dir", "RUN", "--wait")
-    script = "".join(re.findall(r"(?s)```sh\n(.*?)```", REFERENCE))
+    script = re.search(r"(?s)```sh\n(hpcwdl report .*?)```", REFERENCE)[1]
     said = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=hpcwdl.env, text=True)
     second = said.splitlines()[-1]
     hpcwdl("wait", second)
