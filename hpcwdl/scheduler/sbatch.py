@@ -87,8 +87,7 @@ class Submitter:
         if job.elements is not None:
             yield f"--array=0-{job.elements - 1}" + (f"%{job.max_parallel}" if job.max_parallel else "")
         yield from _resources(job.placement)
-        for option in job.placement.options:
-            yield from [option] if re.match(r"--[\w-]+=", option) else _split(option)
+        yield from _site_options(job.placement)
         if job.start.after_any:
             yield f"--dependency={dependency(job.start)}"
         if job.start.delay:
@@ -151,6 +150,11 @@ def _resources(placement: Placement) -> Iterator[str]:
     return (f"--{name}={value}" for name, value in values.items() if value)
 
 
+def _site_options(placement: Placement) -> Iterator[str]:
+    for option in placement.options:
+        yield from [option] if re.match(r"--[\w-]+=", option) else _split(option)
+
+
 def _split(option: str) -> list[str]:
     """`--mail-type FAIL` or `-C avx2` as arguments, of which a long option's stay together."""
     try:
@@ -162,7 +166,7 @@ def _split(option: str) -> list[str]:
 
 def _exclusion(job: Job) -> list[str]:
     """Replaces the site's own --exclude, and so repeats it."""
-    site = [option.partition("=")[2] for option in job.placement.options if option.startswith("--exclude=")]
+    site = re.findall(r"(?:^| )(?:--exclude=|-x ?)(\S+)", " ".join(_site_options(job.placement)))
     nodes = [*job.placement.excluded_nodes, *job.avoid_nodes]
     return [f"--exclude={','.join([*site, *nodes])}"] if nodes else []
 

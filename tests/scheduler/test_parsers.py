@@ -12,10 +12,10 @@ from hpcwdl.model import Allocation
 from hpcwdl.scheduler import slurm
 from hpcwdl.scheduler.allocation import from_scontrol, from_variables
 from hpcwdl.scheduler.cluster import User, survey
-from hpcwdl.scheduler.protocol import Full, JobRef, NodeShape, Placement, Refused, Unreachable
+from hpcwdl.scheduler.protocol import Full, Job, JobRef, NodeShape, Placement, Refused, Unreachable
 from hpcwdl.scheduler.records import names, parse_records
 from hpcwdl.scheduler.rights import Rights, read_rights
-from hpcwdl.scheduler.sbatch import classify
+from hpcwdl.scheduler.sbatch import Submitter, classify
 from hpcwdl.scheduler.states import count_indexes, explain, parse_rows, read_ending
 from hpcwdl.units import MIB, show_ranges
 
@@ -253,3 +253,9 @@ def test_preemption_by_qos():
     config = {"PreemptType": "preempt/qos", "PreemptMode": "REQUEUE"}
     found = partitions({"DenyQos": "spare"}, {"AllowQos": "spare"}, config=config, rights=rights)
     assert [(each.preemptible, each.needs_qos) for each in found] == [(False, ()), (True, ("spare",))]
+
+
+@pytest.mark.parametrize("option", ["--exclude=n[1-2]", "--exclude n[1-2]", "-x n[1-2]", "-xn[1-2]"])
+def test_avoiding_a_node_keeps_the_nodes_that_the_site_excludes(option):
+    job = Job("j", "script", "/logs", Placement("short", 1, MIB, options=(option,)), avoid_nodes=("bad",))
+    assert Submitter({}).command(job)[-2] == "--exclude=n[1-2],bad"
