@@ -87,7 +87,8 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
         elif row.phase == "pending" and 0 <= number < state.job_count:
             answer.left_behind.append(row.job)
     answer.counted = InQueue(*counts)
-    new = (job for job in state.jobs.values() if job.id and now - job.submitted < timing.LISTING_LAG)
+    # A job has no time of submission until sbatch has answered, nor in a ledger of format 1.
+    new = (job for job in state.jobs.values() if job.submitted and now - job.submitted < timing.LISTING_LAG)
     answer.unlisted = {job.number for job in new if context.on_slurm} - answer.rows.keys()
     for job in state.arrays():
         rows, started = answer.rows.get(job.number, []), begun_indexes(job)
