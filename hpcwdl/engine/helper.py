@@ -9,7 +9,7 @@ from hpcwdl.engine.driver import Engine, Policy, drive
 from hpcwdl.engine.helper_schedule import MOST_DEATHS, pending_helper
 from hpcwdl.engine.policies import save_and_release, set_next_helper
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.scheduler.allocation import cpus_on_node, element_identity, job_name
+from hpcwdl.scheduler.allocation import cpus_on_node, element_identity
 from hpcwdl.scheduler.protocol import JobRef, Start, Unreachable
 from hpcwdl.store import ledger, outages
 from hpcwdl.store.files import mark
@@ -44,7 +44,7 @@ class HelperPolicy(Policy):
 
     def __init__(self, context: Context, number: int) -> None:
         self.own_job = number
-        self._me = JobRef(element_identity("slurm")[0], job_name() or context.job_name("helper", number))
+        self._id = element_identity("slurm")[0]
         self._began = time.monotonic()
         self._limit = context.site.helper.time
         self._has_started = False
@@ -61,25 +61,39 @@ class HelperPolicy(Policy):
             engine.jobs.enforce(after_poll=True)
             return
         self._limit = context.placer.place_helper().time or self._limit
-        if not self._has_started:
+        if self._record_again_if_closed(engine) or not self._has_started:
             engine.transaction.decide(
                 ledger.HelperStarted(self.own_job, cpus_on_node() or 1),
-                f"helper job {self._me.id} has started",
+                f"helper job {self._id} has started",
             )
             engine.transaction.commit()
             self._has_started = True
         engine.poll()
         # The successor comes first, in case this job dies.
         why = "in case this helper job dies"
-        if state.helpers.deaths >= MOST_DEATHS or engine.helpers.schedule(
-            Start((self._me.id,)), "trouble", why
-        ):
+        if state.helpers.deaths >= MOST_DEATHS or engine.helpers.schedule(Start((self._id,)), "trouble", why):
             mark(context.run.job(self.own_job).has_successor)
         if engine.helpers.refusal:
             # Arrays would be refused from this node too, and their shards would fail for it.
             raise HpcwdlError(
                 f"use `hpcwdl wait` or cron, as this job cannot submit: {engine.helpers.refusal}"
             )
+
+    def _record_again_if_closed(self, engine: Engine) -> bool:
+        """Put this job back into the run's state if it was closed but not cancelled. True if it was.
+
+        It may have to requeue itself, and a pending job that the state lacks is cancelled as left behind.
+        """
+        if self.own_job in engine.state.jobs:
+            return False
+        name = engine.context.job_name("helper", self.own_job)
+        engine.transaction.decide(ledger.Submitting(self.own_job, name))
+        engine.transaction.decide(ledger.Submitted(self.own_job, self._id))
+        return True
+
+    def _requeue(self, context: Context) -> bool:
+        # With no name the id is not checked with squeue, whose cached answer may not show this job running.
+        return context.scheduler.requeue(JobRef(self._id, ""))
 
     def should_stay(self, engine: Engine) -> bool:
         now = engine.now()
@@ -109,7 +123,7 @@ class HelperPolicy(Policy):
         save_and_release(engine)
         if requeue:
             self._has_started = False
-            engine.context.scheduler.requeue(self._me)
+            self._requeue(engine.context)
         return False
 
     def should_retry(self, context: Context, error: Exception) -> bool:
@@ -123,7 +137,7 @@ class HelperPolicy(Policy):
         else:
             print_with_time(str(error))
             with log.tolerating("go back into the queue", Unreachable):
-                if not self._has_time and context.scheduler.requeue(self._me):
+                if not self._has_time and self._requeue(context):
                     return False
         time.sleep(timing.SLEEP_LONGEST if isinstance(error, ledger.Superseded) else timing.RETRY_PAUSE)
         return True

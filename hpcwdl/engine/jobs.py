@@ -278,8 +278,8 @@ class JobControl:
             if job.phase is Phase.QUEUED and not state.stopped:
                 continue
             folder, is_array = self._context.run.job(job.number), job.intent.queue is not None
-            rows, is_newer = answer.rows.get(job.number, ()), job.number >= answer.job_count
-            phases = {"pending"} if is_newer else {row.phase for row in rows}
+            is_too_new = job.number >= answer.job_count or job.number in answer.unlisted
+            phases = {"pending"} if is_too_new else {row.phase for row in answer.rows.get(job.number, ())}
             if job.number != self.own_job and (job.phase is Phase.CLOSED or (state.stopped and is_array)):
                 if is_array and self._is_first_time("closed", job.number):
                     with suppress(FileNotFoundError):  # it was refused

@@ -214,7 +214,10 @@ class Scheduler(Protocol):
         """
 
     def requeue(self, job: JobRef) -> bool:
-        """Send a running job back to the queue, which needs no room in a quota."""
+        """Send a running job back to the queue, which needs no room in a quota.
+
+        With no name, the job is taken on trust, as in `reschedule`.
+        """
 
     def jobs_within(self, folder: str) -> list[JobRef]:
         """This user's jobs that log to this folder or to one in it, whatever they are called now."""

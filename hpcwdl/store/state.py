@@ -159,7 +159,7 @@ class RunState(Struct):
                 self._reopen(event, entry.clock)
             case ledger.Submitting():
                 self.jobs[event.job] = TrackedJob(event, entry.clock)
-                self.job_count = event.job + 1
+                self.job_count = max(self.job_count, event.job + 1)
             case ledger.JobEvent() if event.job in self.jobs:
                 self._apply_to_job(self.jobs[event.job], event, entry.clock)
 

@@ -31,7 +31,7 @@ from hpcwdl.engine.driver import drive
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Allocation
 from hpcwdl.node import element, forked, memory, pool, reporter
-from hpcwdl.scheduler.protocol import Unreachable
+from hpcwdl.scheduler.protocol import JobRef, Unreachable
 from hpcwdl.site import templates
 from hpcwdl.store import lease
 from hpcwdl.store.files import write_record
@@ -134,7 +134,7 @@ class Simulation:
         while died:
             with suppress(Unreachable):
                 if not script.terminated:
-                    self.slurm.requeue(started.job.ref)
+                    self.slurm.requeue(JobRef(started.job.ref.id, ""))
                 break
             world.sleep(20)
         return statuses[0] if statuses else -15
@@ -198,7 +198,6 @@ class Simulation:
             (element, "Termination", lambda: _Termination(world.current)),
             (element, "node_name", lambda: world.current.host),
             (element, "job_name", lambda: world.current.element.job.ref.name),
-            (helper, "job_name", lambda: world.current.element.job.ref.name),
             (reporter, "node_client", lambda _: slurm),
             (reporter, "EngineProcess", lambda *arguments: children.EngineProcess(self, *arguments)),
             (in_element, "is_asked_to_leave", lambda: world.current.is_asked_to_leave),

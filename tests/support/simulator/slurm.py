@@ -151,8 +151,7 @@ class SimulatedSlurm:
 
     def reschedule(self, job, start):
         self._request("scontrol update", changes=True)
-        found = self._named(job) if job.name else self.jobs.get(job.id)
-        if not (found and found.pending) or (job.name and found.listed > self._world.now):
+        if not ((found := self._to_change(job)) and found.pending):
             return False
         if self._forbids_updates:
             raise Unreachable("scontrol failed: Jobs cannot be changed")
@@ -162,8 +161,10 @@ class SimulatedSlurm:
 
     def requeue(self, job):
         self._request("scontrol requeue", changes=True)
-        if not ((found := self._named(job)) and found.running and not found.elements[0].fate):
+        if not ((found := self._to_change(job)) and found.running and not found.elements[0].fate):
             return False
+        if job.name and self._world.now < found.elements[0].began + self.listing_lag:
+            return False  # squeue still calls it pending
         self.stop(found.elements[0], "REQUEUED")
         return True
 
@@ -241,6 +242,12 @@ class SimulatedSlurm:
 
     def _named(self, ref):
         return job if (job := self.jobs.get(ref.id)) and job.ref == ref else None
+
+    def _to_change(self, ref):
+        """As the real client does, it has squeue confirm a name."""
+        if not ref.name:
+            return self.jobs.get(ref.id)
+        return job if (job := self._named(ref)) and job.listed <= self._world.now else None
 
     def _rows(self, job, now):
         for index, element in job.elements.items():
