@@ -49,9 +49,9 @@ def record_provenance(
         documents += fetched
         hidden = submitted_secrets(run) + secrets_by_name(dict(assignments))
     else:
-        from hpcwdl.tes.secrets import is_harmless
+        from hpcwdl.tes.secrets import is_safe_to_show
 
-        hidden = [value for name, value in assignments.items() if not is_harmless(name, value)]
+        hidden = [value for name, value in assignments.items() if not is_safe_to_show(name, value)]
         inputs = mask_values(dict(assignments), hidden)
     write_record(run.submitted_as, Provenance(info.id, _invocation(hidden), [], documents, inputs))
 

@@ -27,11 +27,11 @@ def publishing_folder(given: PathLike | None, run: RunFolder, *, overwrite: bool
 def begin_publishing(run: RunFolder, folder: str | None) -> None:
     """Makes the folder and its manifest, so that a fault shows now and not when the first sample ends."""
     if folder is not None:
-        from hpcwdl.results.by_label import Delivery
+        from hpcwdl.results.by_label import LabelDelivery
         from hpcwdl.results.output_files import OutputFinder
 
         try:
-            Delivery(OutputFinder(run), folder, link=False, overwrite=False).begin()
+            LabelDelivery(OutputFinder(run), folder, link=False, overwrite=False).begin()
         except OSError as error:
             raise BadInput(
                 f"--publish: cannot write to {folder}: {error.strerror}; choose another folder"

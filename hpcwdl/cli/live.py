@@ -10,7 +10,14 @@ from rich.text import Text
 
 from hpcwdl.report.safe_text import one_line, printable
 from hpcwdl.report.status import CallStatus, Status
-from hpcwdl.report.status_text import TRANSFERS_SHOWN, amount, call_phrases, fetching_lines, headline, remarks
+from hpcwdl.report.status_text import (
+    TRANSFERS_SHOWN,
+    bytes_fetched,
+    call_phrases,
+    fetching_lines,
+    headline,
+    remarks,
+)
 from hpcwdl.transfer.lists import Fetching
 
 _STATE_STYLES = {"running": "bold", "succeeded": "bold green", "failed": "bold red", "cancelled": "bold"}
@@ -103,7 +110,7 @@ def _transfers(fetching: Fetching | None) -> list[RenderableType]:
     table = Table.grid(Column(overflow="fold"), Column(), Column(no_wrap=True), padding=(0, 2))
     for each in fetching.active[:TRANSFERS_SHOWN]:
         bar = ProgressBar(each.size, each.done, _BAR_WIDTHS[1], complete_style="cyan")  # no size: it pulses
-        table.add_row(Text(f"  {one_line(each.name)}"), bar, Text(amount(each)))
+        table.add_row(Text(f"  {one_line(each.name)}"), bar, Text(bytes_fetched(each)))
     return [Text(fetching_lines(fetching)[0]), table]
 
 

@@ -93,7 +93,7 @@ def _last_attempt(run: RunFolder, typed: str | None) -> tuple[AttemptSpec, Place
     matches = [
         past
         for past in History(run).attempts()
-        if past.spec.shard.is_task and wanted.holds(past.spec.shard.key)
+        if past.spec.shard.is_task and wanted.matches(past.spec.shard.key)
     ]
     if not matches:
         raise BadInput(f"this run has not queued a shard {typed}; `hpcwdl status` shows what it has")

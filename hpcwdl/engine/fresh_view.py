@@ -44,7 +44,7 @@ def _results(run: RunFolder, kind: str, succeeded: bool) -> Iterator[str]:
     if kind == "tibanna":
         from hpcwdl.tibanna.job import read_jobs
 
-        yield from (job.logbook.stem for job in read_jobs(run).jobs)
+        yield from (job.job_log.stem for job in read_jobs(run).jobs)
 
 
 def _entered(paths: list[str]) -> Iterator[str]:

@@ -19,29 +19,29 @@ _TYPOGRAPHY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '")
 _TYPOGRAPHY |= {0xFEE0 + ord(plain): ord(plain) for plain in "0123456789+-.,"}  # their full-width forms
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _PLAIN_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][+-]?[0-9]{1,2})?|e-[0-9]{1,2})")
-_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero"), True)
-_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0", "falsch", "faux", "falso"), False)
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0", "falsch", "faux", "falso"), False)
 
 
 class Cell(str):
     """Text whose type the target decides: 007 is a String as written, or the Int 7."""
 
     __slots__ = ()
-    doubtful_marks = ","  # those that leave it open whether a fraction's 1,234 is about one or a thousand
+    ambiguous_marks = ","  # with these, a Float such as 1,234 could be near one or near a thousand
 
 
 class SemicolonCell(Cell):
     """A cell of a semicolon table, whose author may write one thousand as 1.000."""
 
     __slots__ = ()
-    doubtful_marks = ",."
+    ambiguous_marks = ",."
 
 
 class DecimalCommaCell(SemicolonCell):
     """A cell of a semicolon table, in a column whose other numbers show that commas are decimal marks."""
 
     __slots__ = ()
-    doubtful_marks = "."
+    ambiguous_marks = "."
 
 
 class FormattedNumber(Cell):
@@ -56,18 +56,18 @@ class FormattedNumber(Cell):
 
 
 def semicolon_column_kind(cells: Iterable[str]) -> type[Cell]:
-    """By the decimal marks that leave no doubt, like that of 0,25."""
+    """The class for a column's cells, by its numbers whose decimal mark is clear, like 0,25."""
     numbers = (cell for cell in map(str.strip, cells) if _DECIMAL.fullmatch(cell))
-    sure = "".join(number for number in numbers if not _THOUSANDS_OR_DECIMALS.fullmatch(number))
-    if ("," in sure) == ("." in sure):
+    unambiguous = "".join(number for number in numbers if not _THOUSANDS_OR_DECIMALS.fullmatch(number))
+    if ("," in unambiguous) == ("." in unambiguous):
         return SemicolonCell
-    return DecimalCommaCell if "," in sure else Cell
+    return DecimalCommaCell if "," in unambiguous else Cell
 
 
 def as_int(cell: Json) -> int:
     if isinstance(cell, str) and cell.isascii() and cell.isdigit() and len(cell) < 19:
         return int(cell)
-    number = _number(cell, "a whole number", doubtful_marks=",.")
+    number = _number(cell, "a whole number", ambiguous_marks=",.")
     if number != number.to_integral_value():
         raise ValueError(f"{show_cell(cell)} is not a whole number")
     if not -(2**63) <= number < 2**63:
@@ -76,17 +76,17 @@ def as_int(cell: Json) -> int:
 
 
 def as_float(cell: Json) -> float:
-    number = float(_number(cell, "a number", getattr(cell, "doubtful_marks", ",")))
+    number = float(_number(cell, "a number", getattr(cell, "ambiguous_marks", ",")))
     if not math.isfinite(number):
         raise ValueError(f"{show_cell(cell)} is too large a number")
     return number
 
 
 def as_bool(cell: Json) -> bool:
-    truth = _TRUTH.get(str(cell).strip().lower())
-    if truth is None:
+    value = _BOOLEANS.get(str(cell).strip().lower())
+    if value is None:
         raise ValueError(f"{show_cell(cell)} is neither true nor false")
-    return truth
+    return value
 
 
 def plain(value: Json) -> Json:
@@ -111,15 +111,15 @@ def guess(value: Json) -> Json:
     return [guess(item) for item in value] if isinstance(value, list) else value
 
 
-def _number(cell: Json, wanted: str, doubtful_marks: str) -> Decimal:
+def _number(cell: Json, wanted: str, ambiguous_marks: str) -> Decimal:
     if isinstance(cell, FormattedNumber) and cell.number is not None:
         cell = cell.number
     if isinstance(cell, int | float) and not isinstance(cell, bool) and cell == cell:
         return Decimal(cell)
     text = cell.strip().translate(_TYPOGRAPHY) if isinstance(cell, str) else ""
-    doubt = _THOUSANDS_OR_DECIMALS.fullmatch(text)
-    if doubt and doubt[1] in doubtful_marks:
-        whole, decimals = text.split(doubt[1])
+    ambiguous = _THOUSANDS_OR_DECIMALS.fullmatch(text)
+    if ambiguous and ambiguous[1] in ambiguous_marks:
+        whole, decimals = text.split(ambiguous[1])
         fraction = f"{whole}.{decimals}0" if int(decimals) else whole
         raise ValueError(
             f"{show_cell(cell)} could hold thousands or decimals; write {whole}{decimals} or {fraction}"
@@ -133,6 +133,6 @@ def _number(cell: Json, wanted: str, doubtful_marks: str) -> Decimal:
 
 
 def show_cell(cell: Json) -> str:
-    """Quoted and cut short, for a message."""
+    """A cell for a message: quoted, and shortened if it is long."""
     text = repr(cell)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -12,7 +12,7 @@ from hpcwdl.readers.documents import parse_json, parse_yaml
 
 
 def as_list(cell: Json) -> list[Json]:
-    """From ["a", "b"], [a, b], or items separated by line breaks, semicolons or commas."""
+    """The list in a cell: ["a", "b"], [a, b], or items between line breaks, semicolons or commas."""
     if isinstance(cell, str) and not cell.lstrip().startswith("["):
         if isinstance(cell, SemicolonCell) and re.fullmatch(r"-?\d+,\d+", cell):
             raise ValueError(
@@ -28,7 +28,7 @@ def as_list(cell: Json) -> list[Json]:
 
 
 def as_mapping(cell: Json) -> dict[str, Json]:
-    """From {"a": 1}, {a: 1}, or NAME=VALUE items separated as in a list."""
+    """The mapping in a cell: {"a": 1}, {a: 1}, or NAME=VALUE items separated as in a list."""
     value = None
     if isinstance(cell, str) and not cell.lstrip().startswith("{"):
         pairs = [item.partition("=") for item in _split(cell)]
@@ -50,7 +50,7 @@ def _split(text: str) -> list[str]:
 
 
 def _structure(cell: Json) -> Json:
-    """What a cell spells in JSON or, more loosely, in YAML."""
+    """Parse a cell as JSON, or failing that as YAML."""
     if not isinstance(cell, str):
         return cell
     try:

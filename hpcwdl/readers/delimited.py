@@ -25,6 +25,7 @@ _SEPARATORS = "\t,;|"
 
 
 def read_delimited(stream: TextIO, path: Path, known: Sequence[str]) -> Grid:
+    """Read a table with the separator that gives the likeliest header and the most regular rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_BYTES))
     lines = [line.lstrip("\ufeff") for line in islice(stream, HEADER_SEARCH_ROWS)]
     if lines and (declared := re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)) and declared[1] != '"':
@@ -32,16 +33,16 @@ def read_delimited(stream: TextIO, path: Path, known: Sequence[str]) -> Grid:
     else:
         separators = ",\t;|" if path.suffix.lower() == ".csv" else _SEPARATORS
     try:
-        readings = [found for mark in separators if (found := _Reading.of(lines, mark, known))]
+        splits = [found for mark in separators if (found := _Split.of(lines, mark, known))]
     except csv.Error as error:
         raise BadInput(f"{path}: {_explain(error)}") from error
-    if not readings:
+    if not splits:
         raise BadInput(f"{path}: is empty")
-    best = max(readings, key=_Reading.likelihood)  # of equals, the first
+    best = max(splits, key=_Split.likelihood)  # of equals, the first
     return Grid(path, "line", best.top, known, partial(_records, stream, path, best), best.kinds())
 
 
-class _Reading:
+class _Split:
     """A table's first lines, split at one separator."""
 
     def __init__(self, separator: str, guess: HeaderGuess, rows: list[NumberedCells]) -> None:
@@ -51,7 +52,7 @@ class _Reading:
         self.below = [row for _, row in rows[guess.position + 1 :] if row]
 
     @classmethod
-    def of(cls, lines: list[str], separator: str, known: Sequence[str]) -> "_Reading | None":
+    def of(cls, lines: list[str], separator: str, known: Sequence[str]) -> "_Split | None":
         reader = csv.reader(
             ["\n" if _MARKDOWN.fullmatch(line) else line for line in lines],
             delimiter=separator,
@@ -73,10 +74,11 @@ class _Reading:
         return self.guess.known_names, self.guess.several_columns, regular, self.guess.earliness
 
 
-def _records(stream: TextIO, path: Path, reading: _Reading, after: int) -> Iterator[NumberedCells]:
+def _records(stream: TextIO, path: Path, split: _Split, after: int) -> Iterator[NumberedCells]:
+    """The records after line `after`, without comments and Markdown. Raises BadInput for a broken one."""
     latest = ""
     taken: list[str] = []  # the lines of the record that is being read
-    separator, width = reading.separator, len(reading.header)
+    separator, width = split.separator, len(split.header)
 
     def lines() -> Iterator[str]:
         nonlocal latest
@@ -95,11 +97,13 @@ def _records(stream: TextIO, path: Path, reading: _Reading, after: int) -> Itera
     try:
         for row in reader:
             if latest[0] == "#" and row[0][:1] == "#" and not cell_fault(row[0]):
-                skipped = _is_comment(row, reading, f"{path}, line {number}")
+                skipped = _is_comment(row, split, f"{path}, line {number}")
             else:
                 skipped = latest[0] in "`~|-:s" and bool(_NO_ROW.fullmatch(latest))
             if not skipped:
-                if (len(row) == 1 or len(taken) > 1) and (fault := _misreading(row, taken, separator, width)):
+                if (len(row) == 1 or len(taken) > 1) and (
+                    fault := _record_problem(row, taken, separator, width)
+                ):
                     raise BadInput(f"{path}, line {number}: {fault}")
                 yield number, list(map(_without_formula, row)) if '="' in latest else row
             number += len(taken)
@@ -109,7 +113,7 @@ def _records(stream: TextIO, path: Path, reading: _Reading, after: int) -> Itera
 
 
 def _has_ditto(line: str, separator: str, width: int, following: Iterator[str]) -> bool:
-    """Whether its quotes are cells by themselves, where a quoted cell would swallow whole rows."""
+    """Whether a line's quotes are ditto marks. Read as quoting, they would join several rows in one cell."""
 
     def are_cells(text: str) -> bool:
         return [cell.strip() for cell in text.split(separator)].count('"') == text.count('"')
@@ -128,7 +132,8 @@ def _has_ditto(line: str, separator: str, width: int, following: Iterator[str]) 
     return True
 
 
-def _misreading(row: list[str], lines: list[str], separator: str, width: int) -> str | None:
+def _record_problem(row: list[str], lines: list[str], separator: str, width: int) -> str | None:
+    """Why a record of one cell or of several lines has probably been misread, if it has."""
     if "\ufeff" in row[0]:
         return "another file starts within this line; end each file with a line break before joining them"
     if width == 1:
@@ -143,17 +148,17 @@ def _misreading(row: list[str], lines: list[str], separator: str, width: int) ->
 
 
 def _without_formula(cell: str) -> str:
-    """Programs write ="007" so that Excel keeps the zeros."""
+    """The text of a cell like ="007", which programs write so that Excel keeps the zeros."""
     return match[1] if (match := re.fullmatch(r'="([^"]*)"', cell)) else cell
 
 
-def _is_comment(row: list[str], reading: _Reading, place: str) -> bool:
-    """For a line that starts with #, which could also be a row about sample #3."""
-    width = len(reading.header)
+def _is_comment(row: list[str], split: _Split, place: str) -> bool:
+    """Whether a line that starts with # is a comment. Raises BadInput if it could be a row."""
+    width = len(split.header)
     prose = row[0].startswith(("# ", "##")) or row[0] == "#"
     if (prose and (width == 1 or len(row) != width)) or (width > 1 and not any(row[1:])):
         return True
-    if row[0].lstrip("# ") == reading.header[0].lstrip("# ") and row[1:] == reading.header[1:]:
+    if row[0].lstrip("# ") == split.header[0].lstrip("# ") and row[1:] == split.header[1:]:
         return True
     raise BadInput(
         f"{place}: starts with # but looks like a row; delete it, or quote its first cell to keep it"

@@ -16,7 +16,7 @@ YAML_SUFFIXES = (".yaml", ".yml")
 
 
 class LazyList:
-    """A JSON array whose items are decoded as they are reached: as objects they take five times the room."""
+    """A JSON array whose items are decoded on iteration, since as objects they take five times the memory."""
 
     def __init__(self, text: str, source: object) -> None:
         self._source = source
@@ -67,7 +67,7 @@ def parse_json(text: str, source: object, *, first_line: int = 1, shape: object 
 
 
 def parse_yaml(text: str, source: object) -> Json:
-    """Plain scalars other than null become Cells, so NO, 007 and 12:30 stay as they were written."""
+    """Parse YAML. Plain scalars other than null become Cells, so NO, 007 and 12:30 stay as written."""
     from hpcwdl.readers.yaml_values import build_value  # PyYAML is slow to import
 
     value = build_value(text, source)

@@ -13,8 +13,8 @@ from hpcwdl.readers.sheets import NumberedCells
 
 HEADER_SEARCH_ROWS = 200
 _ROWS_KEPT = 10_000  # to check a total against
-_KEEP = "if it is a row, give the table as JSON"
-_JOINED = "give the joined tables the same columns, under one header"
+_HOW_TO_KEEP = "if it is a row, give the table as JSON"
+_HOW_TO_JOIN = "give the joined tables the same columns, under one header"
 
 Row = tuple[int, dict[str, Json]]
 
@@ -31,7 +31,7 @@ class Grid:
         records: Callable[[int], Iterable[NumberedCells]],
         kinds: list[type[Cell]] | None = None,
     ) -> None:
-        """`top` has the records down to the header, and `records` gives those after a number."""
+        """`top` has the records down to the header. `records` gives those after a line or row number."""
         self.path = path
         self.unit = unit
         self.known = known
@@ -64,14 +64,14 @@ class Grid:
         return names
 
     def _find_earlier_header(self, above: list[NumberedCells]) -> None:
-        """The row that names the most inputs may head the second of two tables."""
+        """Start at a header further up if there is one, since the best may head a second table."""
         for number, cells in above:
             names = [name for name in column_names(cells) if name]
             if all(map(could_be_name, names)) and any(bare(name) in self._by_word for name in names):
                 if not (own := self.as_header(cells)) or len(names) < 2:
                     raise BadInput(
                         f"{self.place(number)}: looks like a header, and so does {self.unit} {self.start}; "
-                        f"{_JOINED}, or delete what stands above the table"
+                        f"{_HOW_TO_JOIN}, or delete what stands above the table"
                     )
                 self.start, self.first_names = number, own
                 return
@@ -87,6 +87,7 @@ class Grid:
         return own if is_whole and self.columns[0] in found else None
 
     def resembles_header(self, cells: Sequence[str]) -> bool:
+        """Whether a record looks like the header of a table with other columns."""
         words = [bare(name) for name in column_names(cells)]
         own = [bare(name) for name in self.names]
         shared, first = self._by_word.keys() & words, bare(self.columns[0])
@@ -100,17 +101,20 @@ class Grid:
         return len(shared) > 2 or (len(shared) == 2 and not shared <= in_place)
 
     def rows(self, used: Collection[str] | None, notify: Callable[[str], None]) -> Iterator[Row]:
-        """Rows that cannot be read are left out, and named together at the end.
+        """The numbered rows. Those that cannot be read are left out, and raise BadInput at the end.
 
-        Only in the `used` columns does it matter that a cell has no value to give; None is all.
+        A failed formula or a ditto mark is an error only in the `used` columns. None means all columns.
         """
         if self.notice:
             notify(self.notice)
-        return _Pass(self, used, notify).rows()
+        return _RowReader(self, used, notify).rows()
 
 
-class _Pass:
-    """One reading of a grid's rows. Each is held back until the next shows whether it ends a table."""
+class _RowReader:
+    """Reads a grid's rows once.
+
+    Each row is held back until the next is read, since the last row of a table may be a total or a note.
+    """
 
     def __init__(self, grid: Grid, used: Collection[str] | None, notify: Callable[[str], None]) -> None:
         self._grid, self._used, self._notify = grid, used, notify
@@ -122,45 +126,53 @@ class _Pass:
     def rows(self) -> Iterator[Row]:
         grid = self._grid
         headings = [*grid.columns, *(f"{_stem(bare(grid.columns[0]))} {end}" for end in ("", "id", "name"))]
-        suspect = odd_rows.SUSPECT | {word for name in headings for word in spellings(name)}
-        names, kinds, gaps = self._lay_out(grid.first_names)
+        suspect = odd_rows.SUSPECT_WORDS | {word for name in headings for word in spellings(name)}
+        names, kinds, gaps = self._columns_of(grid.first_names)
         for number, cells in grid.records(grid.start):
             row = {
                 name: kind(text) if type(cell) is str else cell
                 for name, kind, cell in zip(names, kinds, cells, strict=False)
                 if name and (text := cell.strip())
             }
-            stray = (gaps or len(cells) > len(names)) and self._stray(cells, len(names), gaps)
+            problem = (gaps or len(cells) > len(names)) and self._unnamed_cell_problem(
+                cells, len(names), gaps
+            )
             words = list(map(str.lower, row.values()))
-            if stray or not suspect.isdisjoint(words) or (words and "total" in words[0]):
+            if problem or not suspect.isdisjoint(words) or (words and "total" in words[0]):
                 if header := grid.as_header(cells):
                     yield from self._end_table(number)
-                    names, kinds, gaps = self._lay_out(header)
+                    names, kinds, gaps = self._columns_of(header)
                     continue
                 yield from self._release()
-                if not self._is_sound(number, cells, row, stray or ""):
+                if not self._check_row(number, cells, row, problem or ""):
                     continue
             if row and not (self._held or self._above) and odd_rows.is_units(row):
-                self._problems.add(f"{grid.place(number)}: looks like a row of units; delete it, or {_KEEP}")
+                self._problems.add(
+                    f"{grid.place(number)}: looks like a row of units; delete it, or {_HOW_TO_KEEP}"
+                )
             elif row:
                 yield from self._release()
                 self._held = number, row
         yield from self._end_table(None)
         self._problems.raise_any()
 
-    def _lay_out(self, names: list[str]) -> tuple[list[str], list[type[Cell]], list[int]]:
-        """An unnamed first column is the row numbers that R and pandas add."""
+    def _columns_of(self, names: list[str]) -> tuple[list[str], list[type[Cell]], list[int]]:
+        """The names, their cells' classes, and the positions of unnamed columns among them.
+
+        Unnamed columns at the start do not count: they hold the row numbers that R and pandas add.
+        """
         first = next(position for position, name in enumerate(names) if name)
         gaps = [position for position, name in enumerate(names) if position > first and not name]
         return names, [self._grid.kinds.get(name, Cell) for name in names], gaps
 
     def _release(self) -> list[Row]:
+        """The row that was held back, if there is one."""
         held, self._held = self._held, None
         if held and len(self._above) < _ROWS_KEPT:
             self._above.append(held[1])
         return [held] if held else []
 
-    def _stray(self, cells: list[str], width: int, gaps: list[int]) -> str | None:
+    def _unnamed_cell_problem(self, cells: list[str], width: int, gaps: list[int]) -> str | None:
         for position in (*gaps, *range(width, len(cells))):
             if position < len(cells) and cells[position].strip():
                 advice = ", or put quotes around a value that holds the separator"
@@ -168,14 +180,17 @@ class _Pass:
                 return f"{cells[position][:40]!r} is under no name; name column {position + 1}{advice}"
         return None
 
-    def _is_sound(self, number: int, cells: list[str], row: dict[str, Json], stray: str) -> bool:
+    def _check_row(self, number: int, cells: list[str], row: dict[str, Json], problem: str) -> bool:
+        """Whether a suspect row is data. If not, report it or say that it is skipped."""
         grid, before = self._grid, self._problems.count
         place = grid.place(number)
         if grid.resembles_header(cells):
-            self._problems.add(f"{place}: looks like the header of a table with other columns; {_JOINED}")
-        elif stray:
-            self._problems.add(f"{place}: {stray}")
-        elif self._is_total(number, row) or (len(self._above) > 1 and self._refuse_total(number, row)):
+            self._problems.add(
+                f"{place}: looks like the header of a table with other columns; {_HOW_TO_JOIN}"
+            )
+        elif problem:
+            self._problems.add(f"{place}: {problem}")
+        elif self._skip_total(number, row) or (len(self._above) > 1 and self._refuse_total(number, row)):
             return False
         else:
             for column, cell in row.items():
@@ -183,7 +198,8 @@ class _Pass:
                     self._problems.add(f"{place}, column {column}: {fault}")
         return self._problems.count == before
 
-    def _is_total(self, number: int, row: dict[str, Json]) -> bool:
+    def _skip_total(self, number: int, row: dict[str, Json]) -> bool:
+        """Whether the row sums up those above it. If so, tell the user that it is skipped."""
         if not any(odd_rows.sums_up(row, self._above[start:]) for start in {0, self._since_total}):
             return False
         self._since_total = len(self._above)
@@ -191,8 +207,10 @@ class _Pass:
         return True
 
     def _refuse_total(self, number: int, row: dict[str, Json]) -> bool:
-        if found := odd_rows.has_total_s_shape(row, self._since_total == len(self._above)):
-            self._problems.add(f"{self._grid.place(number)}: looks like a total; delete it, or {_KEEP}")
+        if found := odd_rows.looks_like_total(row, self._since_total == len(self._above)):
+            self._problems.add(
+                f"{self._grid.place(number)}: looks like a total; delete it, or {_HOW_TO_KEEP}"
+            )
         return found
 
     def _end_table(self, next_header: int | None) -> list[Row]:
@@ -202,11 +220,11 @@ class _Pass:
         if self._held and self._above:
             number, row = self._held
             is_title = next_header and grid.has_title and len(row) == 1
-            if self._is_total(number, row) or self._refuse_total(number, row):
+            if self._skip_total(number, row) or self._refuse_total(number, row):
                 self._held = None
             elif is_title or odd_rows.is_note(row, self._above):
                 self._problems.add(
-                    f"{grid.place(number)}: looks like a title or a note; delete it, or {_KEEP}"
+                    f"{grid.place(number)}: looks like a title or a note; delete it, or {_HOW_TO_KEEP}"
                 )
         last = self._release()
         self._above, self._since_total = [], 0

@@ -35,18 +35,21 @@ class HeaderGuess(NamedTuple):
 
 
 def match_columns(columns: Sequence[str], known: Sequence[str]) -> ColumnMatch:
-    """Case, spaces, hyphens and underscores do not matter, unless two known names differ only so."""
+    """Match columns to known names, and report likely misspellings.
+
+    Case, spaces, hyphens and underscores do not matter, unless two known names differ only in those.
+    """
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(known):
         spellings.setdefault(bare(name), []).append(name)
     match = ColumnMatch()
     column_of: dict[str, str] = {}
-    strangers = []
+    unmatched = []
     for column in columns:
         names = spellings.get(bare(column), [])
         names = [column] if column in names else names
         if not names:
-            strangers.append(column)
+            unmatched.append(column)
         elif len(names) > 1:
             match.problems.append(
                 f"column {column!r} could be {' or '.join(map(repr, names))}; spell it exactly"
@@ -59,7 +62,7 @@ def match_columns(columns: Sequence[str], known: Sequence[str]) -> ColumnMatch:
             column_of[names[0]] = column
             match.matched[column] = names[0]
     unfilled = {word: name for word, names in spellings.items() for name in names if name not in column_of}
-    for column in strangers:
+    for column in unmatched:
         if near := _nearest(bare(column), list(unfilled)):
             match.problems.append(
                 f"column {column!r} looks like a misspelling of {unfilled[near]!r}; correct it or remove it"
@@ -90,7 +93,10 @@ def column_names(row: Sequence[str]) -> list[str]:
 
 
 def distinct(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Trailing spaces tell apart the names that may repeat: unwanted ones, and dsub's bare flags."""
+    """The names, with spaces added to repeats where those are allowed.
+
+    That is for columns that are not wanted, and for dsub's flags without a name.
+    """
     wanted = set(map(bare, known))
     repeats: Counter[str] = Counter()
     result = []
@@ -104,7 +110,7 @@ def distinct(names: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def bare(name: str) -> str:
-    """A name without what does not matter in it."""
+    """A name for comparing: in lower case, without spaces, hyphens and underscores."""
     return _NOISE.sub("", name).casefold()
 
 
@@ -115,7 +121,7 @@ def spellings(name: str) -> set[str]:
 
 
 def could_be_name(text: str) -> bool:
-    """Of a column, as against a number or a file."""
+    """Whether a text could name a column, and so looks like neither a number nor a file."""
     return not _VALUE.search(text)
 
 

@@ -18,7 +18,7 @@ _EXTENSIONS = re.compile(r"(?<=.)(\.[A-Za-z]\w*)+$")
 
 
 def label_of(value: Json) -> str | None:
-    """The name that a value is, if it is one. A file's name comes without its folder and extensions."""
+    """The label that a value gives, or None. A file gives its name without folder and extensions."""
     if isinstance(value, bool) or not isinstance(value, (str, int)):
         return None
     text = str(value).strip()
@@ -48,7 +48,7 @@ class RowLabels:
 
     def __init__(self, chosen: str | None) -> None:
         self._chosen = chosen
-        self._unfit: str | None = None  # why the best column gives no labels
+        self._why_not_best: str | None = None  # why the best column gives no labels
         self._numbers: dict[str, dict[str, int]] = {}  # by column: each label, and the number of its row
 
     def chosen_among(self, columns: Sequence[str]) -> list[str]:
@@ -61,27 +61,27 @@ class RowLabels:
     def watch(
         self, rows: Iterable[tuple[int, Json]], place: Callable[[int], str], columns: Sequence[str] = ()
     ) -> Iterator[tuple[int, Json]]:
-        """Passes the rows on. Raises BadInput if a chosen column cannot label them."""
+        """Yield the rows, and collect their labels. Raises BadInput if a chosen column cannot give them."""
         for count, (number, row) in enumerate(rows):
             cells = row if isinstance(row, dict) else {}
             if not count:
                 self._begin(columns or [str(name) for name in cells], place(number))
             for column, numbers in list(self._numbers.items()):
                 cell = cells.get(column)
-                flaw = isinstance(cell, Cell) and cell_fault(cell)
-                label = None if flaw else label_of(cell)
+                cell_problem = isinstance(cell, Cell) and cell_fault(cell)
+                label = None if cell_problem else label_of(cell)
                 if label is not None and label not in numbers:
                     numbers[label] = number
                     continue
                 fault = f"{place(number)}, column {column}: " + (
-                    flaw or f"a label must be one line of 1 to {MAX_LENGTH} characters"
+                    cell_problem or f"a label must be one line of 1 to {MAX_LENGTH} characters"
                     if label is None
                     else f"{label!r} is also the label of {place(numbers[label])}"
                 )
                 if self._chosen:
                     raise BadInput(f"{fault}; correct it, or choose another --label")
                 if column == next(iter(self._numbers)):
-                    self._unfit = self._unfit or fault
+                    self._why_not_best = self._why_not_best or fault
                 del self._numbers[column]
             yield number, row
 
@@ -92,15 +92,15 @@ class RowLabels:
             raise BadInput(f"--label: {place} has no column {self._chosen}{near}")
 
     def labels(self, notify: Callable[[str], None] = lambda _: None) -> list[str]:
-        """One for each row, or none at all."""
-        if self._unfit:
+        """A label for each row, or none at all. `notify` is told if the best column was unfit."""
+        if self._why_not_best:
             instead = next((f"are labelled by {column}" for column in self._numbers), "have no labels")
-            notify(f"{self._unfit}, so the rows {instead}; --label names a column")
+            notify(f"{self._why_not_best}, so the rows {instead}; --label names a column")
         return list(next(iter(self._numbers.values()), ()))
 
 
 def item_labels(items: Sequence[Json], chosen: str | None = None) -> list[str]:
-    """One for each item, or none at all. With `chosen`, only a member of that name counts."""
+    """A label for each item, or none at all. With `chosen`, only a member of that name counts."""
     for values in _candidates(items, chosen):
         labels = dict.fromkeys(map(label_of, values))
         if len(labels) == len(items) and None not in labels:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from hpcwdl.readers.cells import FormattedNumber
 
-Show = Callable[[float], str]
+Formatter = Callable[[float], str]
 
 # The built-in formats of ECMA-376 that matter here. Those from 27 on are dates in East Asian locales.
 BUILT_IN = {2: "0.00", 46: "[h]:mm:ss"} | dict.fromkeys(
@@ -30,8 +30,11 @@ def show_moment(moment: datetime.date | datetime.time) -> str:
     return moment.isoformat().removesuffix("T00:00:00")
 
 
-def shower(code: str, from_1904: bool = False) -> Show:
-    """Dates come in ISO 8601. Zeros and text that the format adds are kept, but nothing is rounded."""
+def formatter(code: str, from_1904: bool = False) -> Formatter:
+    """A function that gives a number as text, for a cell with this format code.
+
+    Dates come in ISO 8601. Zeros and text that the format adds are kept, but nothing is rounded.
+    """
     tokens = _TOKEN.findall(code)
     tokens = tokens[: tokens.index(";")] if ";" in tokens else tokens
     if any(map(_DURATION.fullmatch, tokens)):
@@ -57,12 +60,13 @@ def _show_date(days: float, from_1904: bool) -> str:
 
 
 def _show_decimals(number: float, places: int) -> str:
-    """1.10 may be a name. A whole number stays whole, for a command that wants one."""
+    """Keep trailing zeros, since 1.10 may be a name. A whole number gets no decimals."""
     text = f"{number:.{places}f}"
     return FormattedNumber(text, number) if float(text) == number != int(number) else plain_number(number)
 
 
 def _show_digits(number: float, tokens: list[str]) -> str:
+    """Fill a whole number into a format of digits and text, such as "S"000."""
     if number < 0 or number != int(number):
         return plain_number(number)
     digits, pieces = list(str(int(number))), []

@@ -1,4 +1,4 @@
-"""Telling the rows and cells of a sheet that are no data: totals, notes, ditto marks and failed formulas."""
+"""Recognising rows and cells that are not data: totals, notes, ditto marks and failed formulas."""
 
 import math
 import re
@@ -36,14 +36,16 @@ _OTHER_SUMMARIES = ("sum", "average", "mean")  # these may as well name a method
 _TOTAL = re.compile(
     rf"({'|'.join(_TOTALS)})( samples| rows)?:?( ?\(?(n ?= ?)?\d+( \w+)?\)?)?(?<![a-z]\d)", re.IGNORECASE
 )
-_PART_S_TOTAL = re.compile(r".+ (sub)?total:?", re.IGNORECASE)  # such as Batch 1 total
+_SUBTOTAL = re.compile(r".+ (sub)?total:?", re.IGNORECASE)  # such as Batch 1 total
 # What a total's row has besides: 30, 30x, 100%, 2 samples, or a mark for nothing.
 _FIGURE = re.compile(r"\d[\d., ]*(%|x|[kmgt]i?b?| [a-z]+)?|[-\u2013]+|n/?a", re.IGNORECASE)
 _NOTE = re.compile(r" .+ |: |^[*(].* |^\d+ (row|sample|record)s", re.IGNORECASE)
 _UNIT = re.compile(r"\([^\d,]+\)|[-\u2013]+")
 _SUMMARY_WORDS = {word + end for word in (*_TOTALS, *_OTHER_SUMMARIES) for end in ("", ":")}
 
-SUSPECT = frozenset({UNCALCULATED.lower(), *_FAILED_FORMULAS, *_DITTOS, *_SUMMARY_WORDS})  # in lower case
+SUSPECT_WORDS = frozenset(
+    {UNCALCULATED.lower(), *_FAILED_FORMULAS, *_DITTOS, *_SUMMARY_WORDS}
+)  # in lower case
 
 
 def cell_fault(text: str) -> str | None:
@@ -55,17 +57,17 @@ def cell_fault(text: str) -> str | None:
     return f"{text} is a ditto mark; write the value out" if text.lower() in _DITTOS else None
 
 
-def has_total_s_shape(row: Cells, follows_total: bool) -> bool:
-    """Whether it starts with a word like Total, or Mean under a total, and has only figures besides."""
+def looks_like_total(row: Cells, follows_total: bool) -> bool:
+    """Whether a row starts with a word like Total, or Mean under a total, and then has only figures."""
     first, *others = row.values()
     is_named = bool(_TOTAL.fullmatch(first)) or (follows_total and first.lower() in _SUMMARY_WORDS)
     return is_named and all(_number(cell) is not None or _FIGURE.fullmatch(cell) for cell in others)
 
 
 def sums_up(row: Cells, above: Sequence[Cells]) -> bool:
-    """Whether it is named as a total or a mean, and its numbers bear that out."""
+    """Whether a row is named as a total or a mean, and its numbers are those of the rows above."""
     (_, first), *others = row.items()
-    is_named = first.lower() in _SUMMARY_WORDS or _TOTAL.fullmatch(first) or _PART_S_TOTAL.fullmatch(first)
+    is_named = first.lower() in _SUMMARY_WORDS or _TOTAL.fullmatch(first) or _SUBTOTAL.fullmatch(first)
     if len(above) < 2 or not (others and is_named):
         return False
     for column, cell in others:
@@ -80,12 +82,12 @@ def sums_up(row: Cells, above: Sequence[Cells]) -> bool:
 
 
 def is_units(row: Cells) -> bool:
-    """Whether it has only the like of (bp) and -, as under a header."""
+    """Whether a row has only cells like (bp) and -, as a line of units under a header does."""
     return len(row) > 1 and all(map(_UNIT.fullmatch, row.values()))
 
 
 def is_note(row: Cells, above: Sequence[Cells]) -> bool:
-    """Whether it is a few words by themselves, under rows that have more cells and no such words."""
+    """Whether a row is one cell of several words, under fuller rows that have no such cell."""
     column, text = next(iter(row.items()))
     alone = len(row) == 1 and bool(above and _NOTE.search(text))
     return alone and all(len(each) > 1 and " " not in each.get(column, "") for each in above)

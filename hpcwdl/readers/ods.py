@@ -21,7 +21,7 @@ _MOST_ROWS = 1 << 24
 
 
 def sheets(archive: ZipFile) -> Iterator[Sheet]:
-    """The visible ones. Raises KeyError, ValueError or SyntaxError for a damaged file."""
+    """The visible sheets. Raises KeyError, ValueError or SyntaxError for a damaged file."""
     hidden: set[str | None] = set()  # styles
     runs: list[tuple[range, list[str]]] = []  # of equal rows
     merged: dict[int, list[tuple[int, int]]] = {}

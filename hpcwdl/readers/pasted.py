@@ -1,4 +1,4 @@
-"""What comes along when text is pasted from a web page, a chat or a terminal, and breaks its syntax."""
+"""Advice for syntax errors that come from pasting text out of a web page, a chat or a terminal."""
 
 import re
 

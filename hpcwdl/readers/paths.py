@@ -13,7 +13,10 @@ _for_nodes: ContextVar[tuple[Callable[[str], str], dict[str, str]] | None] = Con
 
 @contextmanager
 def for_nodes(rename: Callable[[str], str]) -> Iterator[dict[str, str]]:
-    """Meanwhile, paths get the names that the nodes know. Gathers, by folder, one of the resolved paths."""
+    """Within the block, `rename` gives each resolved path the name that the nodes know.
+
+    Yields a dict that collects one resolved path for each folder.
+    """
     sample: dict[str, str] = {}
     token = _for_nodes.set((rename, sample))
     try:
@@ -28,19 +31,23 @@ class PathResolver:
     def __init__(self, source_file: Path | None) -> None:
         self._folders = [os.getcwd()]
         if source_file is not None:
-            beside = os.path.dirname(_tidy(os.path.join(self._folders[0], source_file)))
+            beside = os.path.dirname(_normalised(os.path.join(self._folders[0], source_file)))
             if os.path.realpath(beside) != self._folders[0]:
                 self._folders.append(beside)
-        # A table repeats its reference files on every row, and each look costs a trip to a file server.
-        self._remembered = lru_cache(maxsize=4096)(self._find)
+        # A table repeats its reference files on every row, and each look-up asks the file server.
+        self._cached_find = lru_cache(maxsize=4096)(self._find)
 
     def resolve(self, text: str) -> str:
         """The absolute path, with links left as they are. Raises ValueError."""
-        return self._remembered(str(text))
+        return self._cached_find(str(text))
 
     def _find(self, text: str) -> str:
         path = _local_path(text)
-        places = [_tidy(path)] if path[0] == "/" else [_tidy(f"{folder}/{path}") for folder in self._folders]
+        places = (
+            [_normalised(path)]
+            if path[0] == "/"
+            else [_normalised(f"{folder}/{path}") for folder in self._folders]
+        )
         found = [place for place in places if os.access(place, os.F_OK)]
         if not found:
             raise ValueError(_why_missing(text, places))
@@ -71,7 +78,7 @@ def _local_path(text: str) -> str:
     return os.path.expanduser(text) if text[0] == "~" else text
 
 
-def _tidy(path: str) -> str:
+def _normalised(path: str) -> str:
     if "/." not in path and "//" not in path and path[-1] != "/":
         return path
     # The parent of a link is its target's parent, which only the filesystem knows.

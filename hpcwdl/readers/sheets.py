@@ -18,7 +18,7 @@ class Sheet(NamedTuple):
 def fill_merged(
     records: Iterable[NumberedCells], merged: dict[int, list[tuple[int, int]]]
 ) -> Iterator[NumberedCells]:
-    """A cell merged down a column is stored in its first row only.
+    """Repeat the text of a cell that is merged down a column, which is stored in its first row only.
 
     `merged` has the column and the last row of each such cell, by its first row.
     """

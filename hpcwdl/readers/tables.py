@@ -40,16 +40,16 @@ class Table:
         return self.rows(None, lambda _: None)
 
     def rows(self, used: Collection[str] | None, notify: Notify) -> Iterator[Row]:
-        """A ditto mark or a failed formula is a fault only in the `used` columns. None is all."""
+        """The numbered rows. A ditto mark or a failed formula is an error only in the `used` columns."""
         for count, row in enumerate(self._rows(used, notify), 1):
-            _require_few(self.source, count)
+            _check_row_limit(self.source, count)
             yield row
 
 
 def read_table(path: Rows, known: Sequence[str] = ()) -> Table:
-    """`known` holds the column names that the caller wants; they tell the header from a title above it."""
+    """Open a table of any format. `known` has the wanted columns, which tell the header from a title."""
     if not isinstance(path, Path):
-        _require_few("rows", len(path))
+        _check_row_limit("rows", len(path))
         return _object_table("rows", "item", lambda: enumerate(path))
     content = read_content(path)
     if content.startswith(_WORKBOOK_MAGIC):
@@ -66,29 +66,29 @@ def read_table(path: Rows, known: Sequence[str] = ()) -> Table:
     is_array = re.match(r"\[\s*[{\]]", start)
     if suffix in YAML_SUFFIXES:
         text = stream.read()
-        _require_few(path, text.count("\n- ") + text.startswith("- "))
+        _check_row_limit(path, text.count("\n- ") + text.startswith("- "))
         items = _items(parse_yaml(text, path), path)
         return _object_table(path, "row", lambda: enumerate(items, 1))
     if (suffix in (".jsonl", ".ndjson") and not is_array) or _starts_json_lines(start, suffix):
-        _require_few(path, _count_lines(stream, len(content)))
+        _check_row_limit(path, _count_lines(stream, len(content)))
         return _object_table(path, "line", lambda: _json_lines(stream, path))
     if is_array or suffix == ".json":
         text = stream.read()
         pieces = LazyList(text, path) if start.startswith("[") else _items(parse_json(text, path), path)
-        _require_few(path, len(pieces))
+        _check_row_limit(path, len(pieces))
         return _object_table(path, "row", lambda: enumerate(pieces, 1))
     grid = read_delimited(stream, path, known)
-    _require_few(path, _count_lines(stream, len(content)) - grid.start)
+    _check_row_limit(path, _count_lines(stream, len(content)) - grid.start)
     return Table(path, grid.columns, grid.unit, grid.rows)
 
 
-def _require_few(source: Path | str, rows: int) -> None:
+def _check_row_limit(source: Path | str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise BadInput(f"{source}: has more than the limit of {MAX_ROWS:,} rows; split it")
 
 
 def _count_lines(stream: TextIO, size: int) -> int:
-    """Down to the last that is not empty; 0 if the file is too small for it to matter."""
+    """The number of the last line that is not empty; 0 if the file is too small to exceed the limit."""
     stream.seek(0)
     breaks = lines = 0
     while size > MAX_ROWS and (piece := stream.read(1 << 20)):
@@ -99,7 +99,7 @@ def _count_lines(stream: TextIO, size: int) -> int:
 
 
 def _starts_json_lines(start: str, suffix: str) -> bool:
-    """A .json file that starts with { may be JSON Lines, or a document that is no table."""
+    """Whether the text starts as JSON Lines. A .json file that starts with { may be a plain object."""
     return bool(re.match(r"\{.*\}\s*(\n|$)" if suffix == ".json" else r"\{", start))
 
 
@@ -135,5 +135,5 @@ def _object_table(path: Path | str, unit: str, objects: Callable[[], Iterable[tu
 
 
 def _is_given(value: Json) -> bool:
-    """pandas has NaN for an empty cell."""
+    """Whether a cell has a value. pandas has NaN for an empty one."""
     return value is not None and not (isinstance(value, float) and math.isnan(value))

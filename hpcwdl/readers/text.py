@@ -41,7 +41,7 @@ def open_text(content: bytes, source: object) -> TextIO:
     """The same text as a stream, so that a large file is never held twice for long."""
     from charset_normalizer import from_bytes
 
-    # Judging one character leaves statistics no say: a byte-order mark decides, then valid UTF-8 does.
+    # Sampling one character turns the statistics off: a byte-order mark decides, then valid UTF-8 does.
     match = from_bytes(
         content, steps=1, chunk_size=1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()

@@ -35,7 +35,7 @@ class RecordOf(NamedTuple):
 
 
 class Validator(ABC):
-    """Converts a document by its shape. A subclass words and reports the faults for its own format."""
+    """Converts a document by its shape. A subclass words and reports the problems for its own format."""
 
     def read(self, value: Json, shape: Shape, path: FieldPath = ()) -> Json:
         """The converted value, with None in the place of each bad part. A null field counts as left out."""

@@ -31,7 +31,7 @@ _BAD_CONTENT = (SyntaxError, LookupError, ValueError, OverflowError)
 
 
 def read_workbook(content: bytes, path: Path, known: Sequence[str]) -> Grid:
-    """The visible sheet with the most known columns; the first, where none has any."""
+    """Open the visible sheet with the most known columns, or the first if none has any."""
     candidates = []
     with _reading(path):
         for sheet in _sheets(content, path):
@@ -44,9 +44,11 @@ def read_workbook(content: bytes, path: Path, known: Sequence[str]) -> Grid:
     if not candidates:
         raise BadInput(f"{path}: is empty")
     best, chosen, top = max(candidates, key=lambda candidate: candidate[0])
-    rivals = [repr(sheet.name) for score, sheet, _ in candidates if score == best]
-    if best[0] and len(rivals) > 1:
-        raise BadInput(f"{path}: sheets {' and '.join(rivals)} each hold such a table; hide all but one")
+    equally_good = [repr(sheet.name) for score, sheet, _ in candidates if score == best]
+    if best[0] and len(equally_good) > 1:
+        raise BadInput(
+            f"{path}: sheets {' and '.join(equally_good)} each hold such a table; hide all but one"
+        )
 
     def records(after: int) -> Iterator[NumberedCells]:
         with _reading(path):

@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 from xml.etree.ElementTree import Element, fromstring, iterparse
 from zipfile import ZipFile
 
-from hpcwdl.readers.number_formats import BUILT_IN, Show, plain_number, shower
+from hpcwdl.readers.number_formats import BUILT_IN, Formatter, formatter, plain_number
 from hpcwdl.readers.odd_rows import UNCALCULATED
 from hpcwdl.readers.sheets import MOST_COLUMNS, NumberedCells, Sheet, fill_merged
 
@@ -37,7 +37,7 @@ class Workbook:
         self._awaits_calculation = self._is_set("calcPr", "fullCalcOnLoad")
 
     def sheets(self) -> Iterator[Sheet]:
-        """The visible ones."""
+        """The visible worksheets."""
         for sheet in self._root.iterfind("{*}sheets/{*}sheet"):
             kind, part = self._relations[{name[-3:]: value for name, value in sheet.items()}["}id"]]
             if kind == "worksheet" and sheet.get("state", "visible") == "visible":
@@ -63,15 +63,15 @@ class Workbook:
         return strings
 
     @cached_property
-    def _showers(self) -> dict[str, Show]:
-        """By the number of a cell's style."""
+    def _formatters(self) -> dict[str, Formatter]:
+        """The formatter of each cell style, by its number."""
         styles = fromstring(self._part("styles"))
         codes = {str(number): code for number, code in BUILT_IN.items()} | {
             each.get("numFmtId", ""): each.get("formatCode", "")
             for each in styles.iterfind("{*}numFmts/{*}numFmt")
         }
         return {
-            str(number): shower(codes.get(style.get("numFmtId", ""), ""), self._from_1904)
+            str(number): formatter(codes.get(style.get("numFmtId", ""), ""), self._from_1904)
             for number, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf"))
         }
 
@@ -111,14 +111,14 @@ class Workbook:
         if not value:
             return ""
         if kind in (None, "n"):
-            return self._showers.get(cell.get("s", "0"), plain_number)(float(value))
+            return self._formatters.get(cell.get("s", "0"), plain_number)(float(value))
         if kind == "b":
             return "false" if value in ("0", "false") else "true"
         return value.removesuffix("Z").removesuffix("T00:00:00") if kind == "d" else _unescaped(value)
 
 
 def _read(archive: ZipFile, part: str) -> bytes:
-    """The case of a name does not matter, and some programs on Windows write backslashes."""
+    """A part's content. The case of its name does not matter, and some programs write backslashes."""
     names = {name.replace("\\", "/").lower(): name for name in archive.namelist()}
     return archive.read(names.get(part.lower(), part))
 
@@ -137,7 +137,7 @@ def _relations(archive: ZipFile, part: str) -> dict[str, tuple[str, str]]:
 
 @cache
 def _column(letters: str) -> int:
-    """Counted from 0."""
+    """The number of a column such as AB, counted from 0."""
     number = 0
     for letter in letters.upper():
         number = 26 * number + ord(letter) - ord("A") + 1
@@ -147,7 +147,7 @@ def _column(letters: str) -> int:
 
 
 def _text_in(string: Element) -> str:
-    """Plain or in runs of several styles, without its guides to pronunciation."""
+    """A string's text, whether plain or in several styles, without its phonetic guides."""
     if len(string) == 1 and string[0].tag.endswith("}t"):
         return _unescaped(string[0].text or "")
     pieces = (piece for part in string if not part.tag.endswith("}rPh") for piece in part.iter())

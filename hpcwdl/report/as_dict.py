@@ -1,4 +1,4 @@
-"""What the records that Python callers get have in common."""
+"""`to_dict()`, which every record has that Python callers get."""
 
 import msgspec
 
@@ -6,10 +6,10 @@ from hpcwdl.model import Json
 
 
 class AsDict:
-    """Lets a record turn into plain values."""
+    """A base for Structs that can be turned into plain values."""
 
     __slots__ = ()
 
     def to_dict(self) -> dict[str, Json]:
-        """As the commands print it in JSON."""
+        """The record as the commands print it in JSON."""
         return dict(msgspec.json.decode(msgspec.json.encode(self)))

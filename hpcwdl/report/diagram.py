@@ -14,7 +14,7 @@ BOX_WIDTH = 168
 BOX_HEIGHT = 46
 _CHARACTERS = 20  # that fit a box
 _RANKS_SIDE_BY_SIDE = 5  # more would not fit the page, and go from top to bottom
-_SWEEPS = 4
+_ORDERING_ROUNDS = 4
 
 Node = tuple[str, str, int]  # a call and "", or the ends of a curve and the rank that it passes through
 
@@ -41,9 +41,9 @@ class Diagram(Struct):
 
 
 def draw(awaited: Mapping[str, Sequence[str]], status: Status) -> Diagram:
-    """`awaited` has each call with those that it waits for."""
+    """Lay out the graph. `awaited` has each call with the calls that it waits for."""
     ranks, chains = _ranked(awaited)
-    _untangle(ranks, chains)
+    _reduce_crossings(ranks, chains)
     across = len(ranks) <= _RANKS_SIDE_BY_SIDE
     # Along the ranks, and within one.
     length, breadth, gap = (BOX_WIDTH, BOX_HEIGHT, 44) if across else (BOX_HEIGHT, BOX_WIDTH, 34)
@@ -98,15 +98,15 @@ def _ranked(awaited: Mapping[str, Sequence[str]]) -> tuple[list[list[Node]], lis
     return ranks, chains
 
 
-def _untangle(ranks: list[list[Node]], chains: list[list[Node]]) -> None:
-    """Order each rank by where its nodes' neighbours stand, going back and forth."""
+def _reduce_crossings(ranks: list[list[Node]], chains: list[list[Node]]) -> None:
+    """Order each rank by the positions of its nodes' neighbours, forwards and backwards in turn."""
     links = [link for chain in chains for link in pairwise(chain)]
     places = {node: (place + 0.5) / len(rank) for rank in ranks for place, node in enumerate(rank)}
-    for sweep in range(2 * _SWEEPS + 1):
+    for turn in range(2 * _ORDERING_ROUNDS + 1):
         neighbours: dict[Node, list[Node]] = {}
         for before, after in links:
-            neighbours.setdefault(before if sweep % 2 else after, []).append(after if sweep % 2 else before)
-        for rank in reversed(ranks) if sweep % 2 else ranks:
+            neighbours.setdefault(before if turn % 2 else after, []).append(after if turn % 2 else before)
+        for rank in reversed(ranks) if turn % 2 else ranks:
             rank[:] = sorted(
                 rank,
                 key={n: fmean(map(places.__getitem__, neighbours.get(n, [n]))) for n in rank}.__getitem__,

@@ -26,15 +26,15 @@ _REPEATED_BYTES = 1 << 20
 _CALLS_NAMED = 5
 
 
-class _Allowance:
-    """Lets one document hold each large value once, and again for as long as the repeats stay small."""
+class _LargeValueBudget:
+    """Lets the error JSON hold each large value once, and repeat it while the repeats stay small."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._sizes: dict[str, int] = {}  # of the values that it holds
         self._left = _REPEATED_BYTES
 
-    def admits(self, name: str) -> bool:
+    def allows(self, name: str) -> bool:
         if name not in self._sizes:
             self._sizes[name] = os.path.getsize(stored_path(self._run, name))
             return True
@@ -46,7 +46,10 @@ class _Allowance:
 def error_entry(
     run: RunFolder, info: RunInfo, failed: Failed, *, whole_inputs: bool | Callable[[str], bool] = True
 ) -> dict[str, Json]:
-    """`whole_inputs` says whether large values are written out: all, none, or each by its name."""
+    """One shard's entry in the error JSON.
+
+    `whole_inputs` says whether large values are written out: all, none, or each by its name.
+    """
 
     def shown(name: str) -> Json:
         is_whole = whole_inputs(name) if callable(whole_inputs) else whole_inputs
@@ -54,9 +57,9 @@ def error_entry(
 
     shard, finished = failed.shard, failed.finished
     folder = run.shard(failed.folder) if failed.folder else None
-    hidden = run_secrets(run, info)
-    secrets = hidden.of(shard)
-    inputs = hidden.shown_inputs(shard)
+    of_the_run = run_secrets(run, info)
+    secrets = of_the_run.of(shard)
+    inputs = of_the_run.shown_inputs(shard)
     if shard.kind == "wdl":
         inputs = {name: map_references(run, value, shown) for name, value in inputs.items()}
     return {
@@ -141,10 +144,10 @@ def failures_in_order(state: RunState) -> list[Failed]:
 
 
 def error_document(run: RunFolder, info: RunInfo, state: RunState) -> Iterator[bytes]:
-    """In pieces, so that the logs of many failures are never in memory together."""
+    """The error JSON in pieces, so that the logs of many failures are never in memory together."""
     encode = msgspec.json.encode
     yield b'{\n  "reason": ' + encode(run_reason(info, state)) + b',\n  "tasks": {'
-    whole_inputs = len(state.failed) <= _FAILURES_WITH_WHOLE_INPUTS and _Allowance(run).admits
+    whole_inputs = len(state.failed) <= _FAILURES_WITH_WHOLE_INPUTS and _LargeValueBudget(run).allows
     for number, failed in enumerate(failures_in_order(state)):
         entry = msgspec.json.format(encode(error_entry(run, info, failed, whole_inputs=whole_inputs)))
         yield (

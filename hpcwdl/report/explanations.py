@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.report.error_json import run_reason
-from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, log_tail, show_members
+from hpcwdl.report.failures import FailureGroup, group_failures, log_tail, show_shards, split_by_stderr
 from hpcwdl.report.safe_text import one_line, with_label, without_secrets
 from hpcwdl.report.secrets import RunSecrets, run_secrets
-from hpcwdl.report.status_text import aligned, near_path
+from hpcwdl.report.status_text import aligned, short_path
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.ledger import Failed
@@ -19,17 +19,18 @@ from hpcwdl.units import parse_duration, parse_size
 _LOG_LINES = 5
 _OTHER_ENDINGS = 3
 _LINE_WIDTH = 400
-_SHORTAGES = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT)
+_OUT_OF_RESOURCES = (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT)
 
 
 def explain_failures(run: RunFolder, info: RunInfo, state: RunState, most_groups: int | None) -> str:
+    """The text of `hpcwdl errors`: the failures by cause, and the commands to type next."""
     groups = group_failures(state)
     shown = groups[:most_groups]
     lines = [run_reason(info, state) + (" so far" if state.outcome is None and not state.faults else "")]
     secrets = run_secrets(run, info)
     for group in shown:
         lines += ["", *_describe(run, group, secrets)]
-    name = shlex.quote(near_path(run.path))
+    name = shlex.quote(short_path(run.path))
     if hidden := groups[len(shown) :]:
         count = sum(len(group.members) for group in hidden)
         lines += ["", f"and {count:,} more with other causes: hpcwdl errors {name} --all"]
@@ -39,17 +40,17 @@ def explain_failures(run: RunFolder, info: RunInfo, state: RunState, most_groups
 
 
 def _describe(run: RunFolder, group: FailureGroup, secrets: RunSecrets) -> Iterator[str]:
-    (example, *_), *others = by_last_words(run, group)
+    (example, *_), *others = split_by_stderr(run, group)
     count = len(group.members)
     named = with_label(example.shard.key, example.shard.label)
     number = f", {count:,} shards" if example.shard.label else f" ({count:,} shards)"
-    yield one_line(show_members(group.members), 1000) + number * (count > 1)
+    yield one_line(show_shards(group.members), 1000) + number * (count > 1)
     same = all(failed.failure.reason == example.failure.reason for failed in group.members)
     whose = "" if same else f" (for example, in {named})"
     known = secrets.of(example.shard)
     reason = without_secrets(example.failure.reason, known)
     yield f"  {one_line(f'{group.error_type}{whose}: {reason}', 2000)}"
-    # Some programs complain on stdout.
+    # Some programs print their errors on stdout.
     for stream in ("stderr", "stdout"):
         if tail := log_tail(run, example, stream, _LOG_LINES):
             yield f"  {stream}{f' of {one_line(named)}' if count > 1 else ''} ends:"
@@ -57,7 +58,7 @@ def _describe(run: RunFolder, group: FailureGroup, secrets: RunSecrets) -> Itera
             break
     for members in others[:_OTHER_ENDINGS]:
         last = "".join(log_tail(run, members[0], "stderr", 1))
-        yield f"  stderr of {one_line(show_members(members))} " + (
+        yield f"  stderr of {one_line(show_shards(members))} " + (
             f"ends: {_shortened(last, secrets.of(members[0].shard))}" if last else "is empty"
         )
     if len(others) > _OTHER_ENDINGS:
@@ -70,7 +71,7 @@ def _shortened(line: str, known: list[str]) -> str:
 
 
 def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[str]:
-    """Commands, each after its purpose. `name` is the run as a shell takes it."""
+    """The commands to type next, each after its purpose. `name` is the run, quoted for a shell."""
     steps = []
     failures = [failed for group in groups for failed in group.members]
     ran = (
@@ -86,7 +87,7 @@ def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[s
     if (failures or state.faults) and any(call.succeeded for call in state.calls.values()):
         steps.append(("Get what finished:", f"hpcwdl outputs {name} --partial"))
     if state.faults:
-        steps.append(("Once mended:", f"hpcwdl submit FILE ... --reuse {name}"))
+        steps.append(("After fixing it:", f"hpcwdl submit FILE ... --reuse {name}"))
     if failures or state.outcome == "cancelled":
         steps.append(("Run again:", f"hpcwdl resubmit {name}{_more_resources(failures)}"))
     return aligned(steps)
@@ -94,7 +95,7 @@ def next_steps(name: str, groups: list[FailureGroup], state: RunState) -> list[s
 
 def _more_resources(failures: list[Failed]) -> str:
     """The largest of the options that the failures' reasons advise."""
-    reasons = "\n".join({f.failure.reason for f in failures if f.failure.error_type in _SHORTAGES})
+    reasons = "\n".join({f.failure.reason for f in failures if f.failure.error_type in _OUT_OF_RESOURCES})
     memory = max(re.findall(r"with --memory (\d+[MG])$", reasons, re.MULTILINE), key=parse_size, default=None)
     time = max(
         re.findall(r"with --time ((?:\d+[dhms])+)$", reasons, re.MULTILINE), key=parse_duration, default=None

@@ -1,4 +1,4 @@
-"""The words for why an attempt failed, from the scheduler's ending or from the task's logs."""
+"""Why an attempt failed, in words for the user: from how its job ended, or from the task's logs."""
 
 import math
 import re
@@ -16,6 +16,7 @@ _QUOTED_CHARACTERS = 500
 
 
 def explain(ending: Ending, memory: int, time: int | None, node: str = "") -> Failure:
+    """The failure of an attempt whose job ended so, with the next step for the user."""
     where = f" on {node}" if node else ""
     detail = f" ({ending.detail})" if ending.detail else ""
     match ending.cause:
@@ -39,7 +40,7 @@ def explain(ending: Ending, memory: int, time: int | None, node: str = "") -> Fa
 
 
 def find_custom_error(folder: ShardFolder, errors: Iterable[CustomError]) -> tuple[str, str] | None:
-    """The type of the first one whose pattern is in the logs, and the text that matched."""
+    """The type of the first custom error whose pattern is in the logs, and the text that matched."""
     logs = None
     for error in errors:
         logs = logs or [read_tail(path, _SEARCHED_LOG_BYTES) for path in (folder.stderr, folder.stdout)]

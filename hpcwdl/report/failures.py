@@ -17,7 +17,7 @@ from hpcwdl.units import show_ranges
 LOGS_COMPARED = 200  # in each group
 _INDEXES_WIDTH = 120
 # Paths, quoted values and words with a digit in them.
-_PARTICULAR = re.compile(r"""(?<!\S)[^\s/]*/\S*|'[^']*'|"[^"]*"|(?<![\w.-])[A-Za-z_.-]*\d[\w.-]*""")
+_SHARD_SPECIFIC = re.compile(r"""(?<!\S)[^\s/]*/\S*|'[^']*'|"[^"]*"|(?<![\w.-])[A-Za-z_.-]*\d[\w.-]*""")
 
 
 class FailureGroup(Struct):
@@ -29,19 +29,19 @@ class FailureGroup(Struct):
 
 
 def group_failures(state: RunState) -> list[FailureGroup]:
-    """The largest first, but for cancellations, which are a consequence and come last."""
+    """The failures by cause, the largest group first. Cancellations are a consequence and come last."""
     groups: dict[tuple[str, str, int, str], FailureGroup] = {}
     for failed in failures_in_order(state):
         kind = failed.label or failed.failure.error_type.value
         code = failed.finished.return_code if failed.finished else -1
-        key = (failed.shard.call, kind, code, _gist(failed.failure.reason, failed))
+        key = (failed.shard.call, kind, code, _generalised(failed.failure.reason, failed))
         groups.setdefault(key, FailureGroup(failed.shard.call, kind, [])).members.append(failed)
     return sorted(groups.values(), key=lambda group: (group.error_type == "Cancelled", -len(group.members)))
 
 
-def _gist(message: str, failed: Failed) -> str:
-    """The message without what sets one shard's apart from another's."""
-    message = _PARTICULAR.sub("#", message[:1000])
+def _generalised(message: str, failed: Failed) -> str:
+    """The message with # in place of what differs from shard to shard, such as paths and numbers."""
+    message = _SHARD_SPECIFIC.sub("#", message[:1000])
     own = {value for value in failed.shard.inputs.values() if isinstance(value, str)}
     return re.sub(r"[\w-]+", lambda word: "#" if word[0] in own else word[0], message) if own else message
 
@@ -52,16 +52,16 @@ def log_tail(run: RunFolder, failed: Failed, stream: str, lines: int) -> list[st
     return last_lines(read_tail(getattr(run.shard(failed.folder), stream), LOG_TAIL_BYTES), lines)
 
 
-def by_last_words(run: RunFolder, group: FailureGroup) -> list[list[Failed]]:
-    """Its first members, split by how their stderr ends; the commonest first."""
+def split_by_stderr(run: RunFolder, group: FailureGroup) -> list[list[Failed]]:
+    """A group's first members, split by the last line of their stderr, the commonest first."""
     kinds: dict[str, list[Failed]] = {}
     for failed in group.members[:LOGS_COMPARED]:
-        kinds.setdefault(_gist("".join(log_tail(run, failed, "stderr", 1)), failed), []).append(failed)
+        kinds.setdefault(_generalised("".join(log_tail(run, failed, "stderr", 1)), failed), []).append(failed)
     return sorted(kinds.values(), key=len, reverse=True)
 
 
-def show_members(members: Sequence[Failed]) -> str:
-    """Spelt as their keys are, like wf.align[3,7-9] or wf[0].align[1-4], and then their labels."""
+def show_shards(members: Sequence[Failed]) -> str:
+    """The shards' keys with ranges, like wf.align[3,7-9] or wf[0].align[1-4], and then their labels."""
     text = members[0].shard.key if len(members) == 1 else _show_keys([failed.shard.key for failed in members])
     if len(text) > _INDEXES_WIDTH and (kept := text[:_INDEXES_WIDTH].rpartition(",")[0]):
         text = kept + (",...]" if kept.count("[") > kept.count("]") else ", ...")

@@ -34,7 +34,7 @@ class Figures(Struct, AsDict, rename="camel"):
     suggested: dict[str, Suggestion]  # by task, or by call where two tasks have one name
 
 
-def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Figures:
+def compute_figures(status: Status, attempts: Sequence[PastAttempt], now: float) -> Figures:
     by_call: dict[str, list[PastAttempt]] = {}
     for past in attempts:
         by_call.setdefault(past.spec.shard.call, []).append(past)
@@ -46,12 +46,12 @@ def work_out(status: Status, attempts: Sequence[PastAttempt], now: float) -> Fig
         submitted=status.submitted,
         ended=status.ended,
         calls=[call_usage(call, by_call.get(call.name, []), status.ended or now) for call in status.calls],
-        suggested={task: found for task, own in _by_table(by_call).items() if (found := suggest(own))},
+        suggested={task: found for task, own in _by_task_table(by_call).items() if (found := suggest(own))},
     )
 
 
-def _by_table(by_call: dict[str, list[PastAttempt]]) -> dict[str, list[PastAttempt]]:
-    """By the name of a [tasks.NAME] table: the task's, unless that would also match another task's call."""
+def _by_task_table(by_call: dict[str, list[PastAttempt]]) -> dict[str, list[PastAttempt]]:
+    """The attempts by the NAME for [tasks.NAME]: the task's, or the call's if that is ambiguous."""
     shards = {call: own[-1].spec.shard for call, own in by_call.items() if own[-1].spec.shard.is_task}
     matched: dict[str, set[str]] = {}
     for call, shard in shards.items():
@@ -68,7 +68,7 @@ def as_json(figures: Figures) -> str:
 
 
 def as_tsv(figures: Figures) -> str:
-    """A row for each call."""
+    """The figures as TSV, with a row for each call."""
     rows = [tsv_line(name for name, _ in _cells(None, None))]
     for call in figures.calls:
         cells = _cells(call, figures.suggested.get(call.call) or figures.suggested.get(call.task or ""))

@@ -1,4 +1,4 @@
-"""A run's report, in each of its forms. All of them work while the run is still going."""
+"""A run's report in each of its formats. All of them work while the run is still going."""
 
 import gc
 import os
@@ -22,8 +22,8 @@ _WRITERS = {"json": figures.as_json, "tsv": figures.as_tsv, "toml": figures.as_s
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large run's records hold no cycles, and searching them for some would double the time."""
+def _without_gc() -> Iterator[None]:
+    """Pause the garbage collector. A run's records have no cycles, and looking doubles the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -33,15 +33,17 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@_without_gc()
 def run_figures(run: RunFolder, state: RunState) -> figures.Figures:
     """What each call asked for and used, and what to ask for next time."""
     status = summarise(run, read_info(run), state)
     history = History(run, brief=True)
-    return figures.work_out(status, [*history.reused_attempts(), *history.attempts()], history.clocks.now())
+    return figures.compute_figures(
+        status, [*history.reused_attempts(), *history.attempts()], history.clocks.now()
+    )
 
 
-@_collector_paused()
+@_without_gc()
 def run_trace(run: RunFolder, state: RunState) -> tuple[list[TraceRow], Provenance]:
     """A row for each attempt, and the provenance with the images that they ran in."""
     history, info = History(run, brief=True), read_info(run)
@@ -50,7 +52,7 @@ def run_trace(run: RunFolder, state: RunState) -> tuple[list[TraceRow], Provenan
     return rows, replace(read_provenance(run, info), images=list(trace.images))
 
 
-@_collector_paused()
+@_without_gc()
 def report_text(run: RunFolder, state: RunState, form: str = "html") -> str:
     """The page, or its figures as JSON or TSV, or (toml) its suggestions as a site file."""
     if form in _WRITERS:
@@ -66,7 +68,7 @@ def report_text(run: RunFolder, state: RunState, form: str = "html") -> str:
 def write_report(
     run: RunFolder, state: RunState, file: str | os.PathLike[str], form: str | None = None
 ) -> str:
-    """In the form that the file's name ends with, unless `form` says. Gives the file's absolute path."""
+    """Write the report in the format `form`, or else that of the file's suffix. Returns its path."""
     path = Path(file).absolute()
     record = (
         run.info,

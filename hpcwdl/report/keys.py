@@ -35,14 +35,14 @@ class Selection(Struct, frozen=True):
     index: tuple[int, ...] = ()  # the leading indexes
     keys: frozenset[str] | None = None  # those of a label
 
-    def holds(self, key: str) -> bool:
+    def matches(self, key: str) -> bool:
         if self.keys is not None and key not in self.keys:
             return False
         call, index = split_key(key)
         return (self.calls is None or call in self.calls) and (index or (0,))[: len(self.index)] == self.index
 
-    def telling_text(self) -> str:
-        """What all of its keys contain. A key with no index counts as index 0."""
+    def search_text(self) -> str:
+        """A text that all the selected keys contain, to search for. A key with no index is index 0."""
         if self.keys and len(firsts := {split_key(key)[1][:1] for key in self.keys}) == 1:
             return "".join(f"[{first}]" for first in firsts.pop())
         if any(self.index):
@@ -50,27 +50,27 @@ class Selection(Struct, frozen=True):
         return next(iter(self.calls)).rpartition(".")[2] if self.calls and len(self.calls) == 1 else ""
 
     def failures(self, state: RunState) -> list[Failed]:
-        """Those that were only cancelled come last."""
-        held = (failed for failed in failures_in_order(state) if self.holds(failed.shard.key))
-        return sorted(held, key=lambda failed: failed.failure.error_type is ErrorType.CANCELLED)
+        """The selected shards that have failed. Those that were only cancelled come last."""
+        matching = (failed for failed in failures_in_order(state) if self.matches(failed.shard.key))
+        return sorted(matching, key=lambda failed: failed.failure.error_type is ErrorType.CANCELLED)
 
 
 def select(typed: str | None, run: RunFolder, state: RunState) -> Selection:
-    """A call's name or an index comes before a label that is spelt the same."""
+    """The shards that the user means. A call's name or an index wins over a label spelt the same."""
     if not typed:
         return Selection()
     calls = dict.fromkeys([*state.calls, *read_info(run).totals])
     call, index = split_key(f"[{typed}]" if typed.isdecimal() and typed not in calls else typed)
-    matches = _calls_named(call, calls)
-    if matches or (not call and (not typed.isdecimal() or _is_index(typed, run, state))):
-        return Selection(frozenset(matches) or None, index)
+    calls_named = _calls_named(call, calls)
+    if calls_named or (not call and (not typed.isdecimal() or _is_index(typed, run, state))):
+        return Selection(frozenset(calls_named) or None, index)
     if keys := _labelled(typed, run, state) or _labelled(typed.removeprefix(LABEL_PREFIX), run, state):
         return Selection(keys=keys)
     if not call:
         return Selection(None, index)
-    if (parts := re.fullmatch(r"([^\[]+)\[(.+)\]", typed)) and (matches := _calls_named(parts[1], calls)):
+    if (parts := re.fullmatch(r"([^\[]+)\[(.+)\]", typed)) and (calls_named := _calls_named(parts[1], calls)):
         if keys := _labelled(parts[2], run, state):
-            return Selection(frozenset(matches), keys=keys)
+            return Selection(frozenset(calls_named), keys=keys)
         raise BadInput(f"the run has no label {parts[2]!r} so far; `hpcwdl trace` lists its shards")
     names = list(calls)
     labels = {each.label for each in islice(newest_first(run, ""), _LABELS_COMPARED)}
@@ -85,7 +85,7 @@ def _calls_named(name: str, calls: Collection[str]) -> list[str]:
 
 
 def _is_index(typed: str, run: RunFolder, state: RunState) -> bool:
-    """Sample names are often numbers too: 007, or 20417 in a run of 24."""
+    """Whether a number is an index of the run. Labels are often numbers too, such as 007 or 20417."""
     keys = chain(state.open, state.failed, (each.key for each in newest_first(run, f"[{typed}]")))
     return typed == str(int(typed)) and (
         typed == "0" or any(split_key(key)[1][:1] == (int(typed),) for key in keys)
@@ -100,7 +100,7 @@ def _labelled(label: str, run: RunFolder, state: RunState) -> frozenset[str]:
 
 
 def choose_failed(typed: str | Sequence[str], failed: list[Shard]) -> list[Shard]:
-    """What `resubmit --only` names: first indexes and ranges of them, labels and keys."""
+    """The failed shards that `resubmit --only` names by first index, range, label or key."""
     by_name: dict[str, list[Shard]] = {}
     for shard in failed:
         for name in (shard.key, *((shard.label, LABEL_PREFIX + shard.label) if shard.label else ())):

@@ -55,7 +55,7 @@ def find_logs(run: RunFolder, key: str | None = None, attempt: int | None = None
 
     Where `key` leaves a choice, a failed shard comes first, then a running one, then the newest.
     """
-    if key and attempt is None and split_key(key)[1] and (logs := _latest(run, key)):
+    if key and attempt is None and split_key(key)[1] and (logs := _latest_attempt(run, key)):
         return logs
     return _find(run, RunReader(run).state, key, attempt, running_first=False)
 
@@ -64,8 +64,8 @@ def _logs(key: str, folder: ShardFolder, label: str) -> LogPaths:
     return LogPaths(key, folder.stdout, folder.stderr, label)
 
 
-def _latest(run: RunFolder, key: str, label: str = "") -> LogPaths | None:
-    """From one listing, however large the run."""
+def _latest_attempt(run: RunFolder, key: str, label: str = "") -> LogPaths | None:
+    """The logs of a shard's last attempt that started. It lists one folder, however large the run."""
     call, index = split_key(key)
     parent, first = os.path.split(run.shard(shard_name(call, index, 0)).path)
     with suppress(FileNotFoundError, NotADirectoryError):
@@ -78,7 +78,7 @@ def _latest(run: RunFolder, key: str, label: str = "") -> LogPaths | None:
 
 
 def _has_started(folder: ShardFolder) -> bool:
-    """Only an attempt that has started closes its folder to others."""
+    """Whether the attempt has started. One whose folder is closed to this user has."""
     return os.path.exists(folder.work) or (
         os.path.exists(folder.path) and not os.access(folder.path, os.X_OK)
     )
@@ -86,7 +86,7 @@ def _has_started(folder: ShardFolder) -> bool:
 
 def _running(state: RunState, wanted: Selection) -> list[str]:
     started = (each for queue in state.queues.values() for each in queue.started.values())
-    return [each.key for each in sorted(started, key=lambda each: each.started) if wanted.holds(each.key)]
+    return [each.key for each in sorted(started, key=lambda each: each.started) if wanted.matches(each.key)]
 
 
 def _label(state: RunState, key: str) -> str:
@@ -103,7 +103,7 @@ def _find(
     failures = wanted.failures(state)
     failed, running = [failed.shard.key for failed in failures if failed.element], _running(state, wanted)
     key = next(iter(running + failed if running_first else failed + running), None)
-    if key and attempt is None and (logs := _latest(run, key, _label(state, key))):
+    if key and attempt is None and (logs := _latest_attempt(run, key, _label(state, key))):
         return logs
     if failures and not key and typed and attempt is None:
         raise HpcwdlError(f"{failures[0].shard.key} never ran: {failures[0].failure.reason}")
@@ -117,13 +117,13 @@ def _find(
 
 
 def _from_history(run: RunFolder, wanted: Selection, key: str | None, attempt: int | None) -> LogPaths | None:
-    def started(containing: str, holds: Callable[[str], bool]) -> Iterator[Listed]:
-        listed = (each for each in newest_first(run, containing) if holds(each.key))
+    def started(containing: str, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
+        listed = (each for each in newest_first(run, containing) if is_wanted(each.key))
         return (each for each in listed if _has_started(run.shard(each.folder)))
 
     if key is None:
         matches = (
-            each for each in started(wanted.telling_text(), wanted.holds) if each.is_task or wanted.calls
+            each for each in started(wanted.search_text(), wanted.matches) if each.is_task or wanted.calls
         )
         if (newest := next(matches, None)) is None:
             return None
@@ -167,50 +167,50 @@ def follow_logs(
     tail: int | None = None,
     was_cancelled: Callable[[], bool] = bool,
 ) -> Iterator[LogPiece]:
-    """As they are written, through any retries, until the shard has ended.
+    """A shard's logs as they are written, through any retries, until it has ended.
 
-    `was_cancelled` may ask the scheduler, and is called ever less often.
+    `was_cancelled` may ask Slurm, so it is called at growing intervals.
     """
     reader = RunReader(run)
-    logs, pauses = _once_started(run, reader, key), _pauses()
+    logs, pauses = _wait_for_start(run, reader, key), _pauses()
     _require_readable(logs, streams)
     offsets = {stream: _tail_offset(logs.path(stream), tail) for stream in streams}
     asked, interval = time.monotonic(), float(timing.POLL_AFTER_SUBMITTING)
     while True:
-        # Asked before reading, so that the last words are not missed.
-        over = reader.state.outcome is not None or logs.key not in reader.state.open
-        if not over and time.monotonic() > asked + interval:
-            over, asked = was_cancelled(), time.monotonic()
+        # Asked before reading, so that the last lines are not missed.
+        has_ended = reader.state.outcome is not None or logs.key not in reader.state.open
+        if not has_ended and time.monotonic() > asked + interval:
+            has_ended, asked = was_cancelled(), time.monotonic()
             interval = min(interval * timing.POLL_GROWTH, timing.POLL_LONGEST)
-        latest = _latest(run, logs.key, logs.label) or logs
+        latest = _latest_attempt(run, logs.key, logs.label) or logs
         for piece in read_new(logs, offsets):
             pauses = _pauses()
             yield piece
         if latest != logs:
             logs, offsets = latest, dict.fromkeys(streams, 0)
-        elif over:
+        elif has_ended:
             return
         else:
             time.sleep(next(pauses))
             _catch_up(reader)
 
 
-def _once_started(run: RunFolder, reader: RunReader, typed: str | None) -> LogPaths:
-    """While it waits it reads only what is new, since a search of the history reads all."""
+def _wait_for_start(run: RunFolder, reader: RunReader, typed: str | None) -> LogPaths:
+    """The shard's logs, once it has started. The history is searched only when new records fit."""
     state, pauses = reader.state, _pauses()
     while True:
         with suppress(NotStarted):
             return _find(run, state, typed, None, running_first=True)
-        news: list[str] = []
+        keys: list[str] = []
         wanted, entries = select(typed, run, state), state.entries
-        while not (news or state.outcome):
+        while not (keys or state.outcome):
             state.forget_successes()
             time.sleep(next(pauses))
             ended = [*state.successes, *state.failed] if _catch_up(reader) else []
             if state.entries > entries:  # it may have new calls, or a label new shards
                 wanted, entries = select(typed, run, state), state.entries
-            # Also without news: a shard is reported as started a moment before it has logs.
-            news = _running(state, wanted) + list(filter(wanted.holds, ended))
+            # Even if nothing new was read: a shard is reported as started a moment before it has logs.
+            keys = _running(state, wanted) + list(filter(wanted.matches, ended))
 
 
 def _catch_up(reader: RunReader) -> bool:
@@ -225,7 +225,7 @@ def _pauses() -> Iterator[float]:
 
 
 def read_new(logs: LogPaths, offsets: dict[Stream, int]) -> Iterator[LogPiece]:
-    """What the logs hold past these offsets, which move on."""
+    """What the logs hold past these offsets. The offsets are advanced."""
     for stream in offsets:
         with suppress(FileNotFoundError), open(logs.path(stream), "rb") as file:
             file.seek(offsets[stream])

@@ -12,7 +12,7 @@ from hpcwdl.store.state import RunState
 def run_notify_command(
     command: list[str], env: Mapping[str, str], info: RunInfo, state: RunState
 ) -> str | None:
-    """Returns what went wrong, if anything."""
+    """Run the command with the run's outcome in its environment. Returns what went wrong, if anything."""
     facts = {
         "HPCWDL_RUN": info.folder,
         "HPCWDL_RUN_ID": info.id,

@@ -7,6 +7,7 @@ from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
+from heapq import nsmallest
 from itertools import islice
 
 from msgspec import Struct
@@ -17,17 +18,16 @@ from hpcwdl.model import Shard
 from hpcwdl.report import diagram
 from hpcwdl.report.error_json import LOG_TAIL_BYTES
 from hpcwdl.report.explanations import next_steps
-from hpcwdl.report.failures import FailureGroup, by_last_words, group_failures, show_members
-from hpcwdl.report.figures import as_site_file, work_out
+from hpcwdl.report.failures import FailureGroup, group_failures, show_shards, split_by_stderr
+from hpcwdl.report.figures import as_site_file, compute_figures
 from hpcwdl.report.keys import split_key
 from hpcwdl.report.provenance import read_provenance
 from hpcwdl.report.safe_text import last_lines, one_line, printable, with_label, without_secrets
 from hpcwdl.report.secrets import RunSecrets
-from hpcwdl.report.shard_table import table_rows
 from hpcwdl.report.status import Status, summarise
 from hpcwdl.report.status_text import elapsed
 from hpcwdl.report.timeline import HEIGHT, WIDTH, Timeline
-from hpcwdl.report.trace import Trace
+from hpcwdl.report.trace import Trace, TraceRow
 from hpcwdl.site.settings import Site
 from hpcwdl.site.templates import SHIPPED, render
 from hpcwdl.store.files import read_record, read_tail
@@ -47,9 +47,13 @@ _CALLS_DRAWN = 300
 _INPUTS_SHOWN = 200
 
 Hide = Callable[[str], str]
+_MOST_TABLE_ROWS = 2000
+_COMMAND_CHARACTERS = 6000
+_ALL_COMMANDS_CHARACTERS = 3_000_000
+_OUTCOME_ORDER = ("failed", "running", "succeeded")
 
 
-class Example(Struct):
+class FailureExample(Struct):
     """One failed shard as the report shows it."""
 
     key: str
@@ -58,20 +62,20 @@ class Example(Struct):
     logs: dict[str, str]
 
 
-class Cause(Struct):
+class FailureCause(Struct):
     """A group of failures as the report shows it, with some examples."""
 
     error_type: str
     shards: str
     count: int
-    examples: list[Example]
+    examples: list[FailureExample]
 
 
 def render_page(run: RunFolder, state: RunState) -> str:
     history, info = History(run, brief=True), read_info(run)
     status, attempts = summarise(run, info, state), list(history.attempts())
     now, with_reused = history.clocks.now(), [*history.reused_attempts(), *attempts]
-    figures = work_out(status, with_reused, now)
+    figures = compute_figures(status, with_reused, now)
     trace = Trace(run, info, state, history)
     rows, provenance = trace.rows(with_reused), read_provenance(run, info)
     is_ours = is_own(run, info)
@@ -104,7 +108,7 @@ def render_page(run: RunFolder, state: RunState) -> str:
         samples=timeline.samples(rows, labelled),
         sample_calls=labelled,
         sample_count=len({row.label for row in rows} - {""}),
-        table=table_rows(run, rows, secrets),
+        table=_table_rows(run, rows, secrets),
         attempt_count=len(rows),
         provenance=provenance,
         images=list(trace.images),
@@ -148,14 +152,14 @@ def _show_span(seconds: float) -> str:
     return f"{seconds:.2g}s" if 0.01 <= seconds < 9.5 else show_duration(seconds)
 
 
-def _cause(run: RunFolder, group: FailureGroup, hide_for: Callable[[Shard], Hide]) -> Cause:
-    """Its examples differ in how their stderr ends, where the members do."""
-    kinds = by_last_words(run, group)[:_EXAMPLES_IN_A_GROUP]
+def _cause(run: RunFolder, group: FailureGroup, hide_for: Callable[[Shard], Hide]) -> FailureCause:
+    """A group of failures for the page, with an example of each of the commonest ends of stderr."""
+    kinds = split_by_stderr(run, group)[:_EXAMPLES_IN_A_GROUP]
     examples = [_example(run, members[0], hide_for(members[0].shard)) for members in kinds]
-    return Cause(group.error_type, show_members(group.members), len(group.members), examples)
+    return FailureCause(group.error_type, show_shards(group.members), len(group.members), examples)
 
 
-def _example(run: RunFolder, failed: Failed, hide: Hide) -> Example:
+def _example(run: RunFolder, failed: Failed, hide: Hide) -> FailureExample:
     facts = [f"attempt {failed.tries.attempt}"] if failed.element else ["never started"]
     if failed.duration >= 0:
         facts.append(f"ran {_show_span(failed.duration)}")
@@ -168,7 +172,7 @@ def _example(run: RunFolder, failed: Failed, hide: Hide) -> Example:
         folder = run.shard(failed.folder)
         logs = {"stderr": _log_end(folder.stderr, hide), "stdout": _log_end(folder.stdout, hide)}
     reason = one_line(hide(failed.failure.reason), 2000)
-    return Example(
+    return FailureExample(
         with_label(failed.shard.key, failed.shard.label),
         reason,
         facts,
@@ -183,10 +187,39 @@ def _log_end(path: str, hide: Hide) -> str:
 
 
 def _retried(attempts: Sequence[PastAttempt]) -> dict[str, list[PastAttempt]]:
-    """The attempts that count, of each shard that has had several."""
+    """The attempts to show of each shard that has had several."""
     keys = {past.spec.shard.key for past in attempts if past.spec.tries.attempt}
     shards: dict[str, list[PastAttempt]] = {key: [] for key in sorted(keys, key=split_key)}
     for past in attempts:
         if past.spec.shard.key in shards and (past.verdict is None or (past.reported and past.failure)):
             shards[past.spec.shard.key].append(past)
     return shards
+
+
+class TableRow(Struct):
+    """An attempt as the table shows it."""
+
+    attempt: TraceRow
+    command: str
+
+
+def _table_rows(run: RunFolder, rows: Sequence[TraceRow], secrets: RunSecrets) -> list[TableRow]:
+    """The rows of the table of attempts. Of a large run: the failed, the running, then the slowest."""
+
+    def rank(number: int) -> tuple[int, float]:
+        row = rows[number]
+        return _OUTCOME_ORDER.index(row.outcome) if row.outcome in _OUTCOME_ORDER else len(_OUTCOME_ORDER), -(
+            row.seconds or 0
+        )
+
+    shown = [rows[number] for number in sorted(nsmallest(_MOST_TABLE_ROWS, range(len(rows)), key=rank))]
+    shards = shards_in(run, {row.key for row in shown if row.folder})
+    longest = min(_COMMAND_CHARACTERS, _ALL_COMMANDS_CHARACTERS // max(1, len(shown)))
+    table = []
+    for row in shown:
+        command = ""
+        if row.folder and (shard := shards.get(row.key)):
+            # Secrets are hidden before the cut, which could leave half of one.
+            command = without_secrets(secrets.command(shard, row.folder), secrets.of(shard)).strip("\n")
+        table.append(TableRow(row, command[:longest] + "\n..." * (len(command) > longest)))
+    return table

@@ -1,4 +1,4 @@
-"""How a run came about: the program, the command line, the documents, the inputs and the images."""
+"""A run's provenance: the program, the command line, the documents, the inputs and the images."""
 
 from contextlib import suppress
 
@@ -37,7 +37,7 @@ class UsedImage(Struct, AsDict, frozen=True):
 
 
 class Provenance(Struct, AsDict):
-    """All that is recorded of how a run came about. Its file lacks the images, which shards note."""
+    """How a run was submitted. The stored record lacks the images, which come from the shards."""
 
     id: str
     submitted: Invocation | None = None  # None for a run of hpcwdl 0.1

@@ -21,7 +21,7 @@ _LABELLED_SECRET = re.compile(
 
 
 def printable(text: str) -> str:
-    """With colour codes dropped and other control characters spelt out."""
+    """The text with colour codes dropped and other control characters spelt out."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
 
 
@@ -31,7 +31,7 @@ def one_line(text: str, width: int = 300) -> str:
 
 
 def last_lines(log: str, count: int) -> list[str]:
-    """As a terminal would have left them: of a progress meter, only its last state."""
+    """A log's last lines as a terminal would show them: of a progress meter, only its last state."""
     lines = (line.rstrip().rpartition("\r")[2] for line in log.split("\n"))
     return [printable(line) for line in lines if line][-count:]
 
@@ -63,5 +63,5 @@ def show_labels(labels: Iterable[str], most: int = 12) -> str:
 
 
 def with_label(key: str, label: str) -> str:
-    """A shard as messages name it."""
+    """A shard's key with its label, as messages name it."""
     return f"{key} ({one_line(label, 60)})" if label else key

@@ -14,7 +14,7 @@ from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo, read_environment
 from hpcwdl.tes.description import Describer
-from hpcwdl.tes.secrets import ShardSecrets, is_harmless
+from hpcwdl.tes.secrets import ShardSecrets, is_safe_to_show
 
 _COMMAND_BYTES = 64 << 10
 _UNREADABLE = (OSError, HpcwdlError, ValueError, KeyError, msgspec.MsgspecError)
@@ -31,6 +31,7 @@ class RunSecrets:
             self.common = secrets_in(read_environment(run)) + submitted_secrets(run)
 
     def of(self, shard: Shard) -> list[str]:
+        """The texts to mask in what this shard has printed."""
         own = secrets_among(shard.details.get("env", {}).items())
         if shard.kind == "tes":
             # A task that cannot be read here never ran, so it printed nothing.
@@ -41,7 +42,7 @@ class RunSecrets:
         return self.common + own
 
     def command(self, shard: Shard, folder: str) -> str:
-        """What an attempt ran, if that can be read. Of a TES task's variables, only harmless ones show."""
+        """An attempt's command, or "" if that cannot be read. Possibly secret variables are masked."""
         with suppress(*_UNREADABLE):
             if shard.kind == "wdl":
                 with open(ShardFolder(folder).command, "rb") as stream:
@@ -49,8 +50,8 @@ class RunSecrets:
             if shard.kind == "tes":
                 executors = self._describer.task(shard).executors
                 variables = (item for executor in executors for item in executor.env.items())
-                doubtful = [value for name, value in variables if not is_harmless(name, value)]
-                return "\n".join(shlex.join(mask(executor.command, doubtful)) for executor in executors)
+                unsafe = [value for name, value in variables if not is_safe_to_show(name, value)]
+                return "\n".join(shlex.join(mask(executor.command, unsafe)) for executor in executors)
         return ""
 
     def shown_inputs(self, shard: Shard) -> dict[str, Json]:
@@ -65,12 +66,12 @@ class RunSecrets:
 
 
 def run_secrets(run: RunFolder, info: RunInfo) -> RunSecrets:
-    return _remembered(run.path, info.token)
+    return _cached_secrets(run.path, info.token)
 
 
 @lru_cache(maxsize=4)
-def _remembered(path: str, token: str) -> RunSecrets:
-    """The token tells a run from an earlier one in the same folder."""
+def _cached_secrets(path: str, token: str) -> RunSecrets:
+    """`token` is in the cache's key, to tell a run from an earlier one in the same folder."""
     return RunSecrets(RunFolder(path, read_only=True))
 
 

@@ -30,7 +30,7 @@ from hpcwdl.transfer.urls import redact
 
 
 def begin_sharing(run: RunFolder) -> None:
-    """The site's settings are left out: they may hold secrets, and name programs and templates to run."""
+    """Make shared/. It gets empty settings, since the site's may hold secrets and name programs to run."""
     shared = run.as_shared()
     os.makedirs(shared.ledger)
     write_record(shared.settings, Site())
@@ -39,7 +39,7 @@ def begin_sharing(run: RunFolder) -> None:
 
 
 def share_file(source: str, target: str, masked: bytes | None) -> None:
-    """`masked` is None if the source may be read as it is."""
+    """Write the masked content to `target`, or with `masked` None link the source there."""
     if masked is None:
         with suppress(OSError):  # BeeGFS and AFS make hard links only within one folder
             return os.link(source, target)
@@ -60,7 +60,7 @@ class SharedRecords:
         return run_secrets(self._run, self._info)
 
     def update(self, entries: int) -> None:
-        """Given the number of entries that have been committed."""
+        """Share the ledger's entries up to `entries`, the number that have been committed."""
         if not self._is_kept or self._next == entries:
             return
         with log.tolerating("share the run's records", OSError, Damaged):
@@ -123,7 +123,7 @@ class SharedRecords:
         return spec if shard is spec.shard else replace(spec, shard=shard)
 
     def _shard(self, shard: Shard) -> Shard:
-        """Any variable of a TES task may be a password. Details are only for a runner."""
+        """A shard without secrets. Any variable of a TES task may be one, and only a runner needs details."""
         known = self._secrets.common
         inputs = (
             dict.fromkeys(shard.inputs, MASK) if shard.kind == "tes" else mask_values(shard.inputs, known)
@@ -141,7 +141,7 @@ class SharedRecords:
         )
 
     def _share_values(self, value: Json) -> None:
-        """The stored ones that it refers to, at any depth."""
+        """Share the stored values that a value refers to, at any depth."""
         if name := reference(value):
             self._once(name, partial(self._share_value, name))
         elif isinstance(value, dict | list):

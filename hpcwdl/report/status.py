@@ -60,8 +60,9 @@ class Status(Struct, AsDict, rename="camel"):
 def summarise(
     run: RunFolder, info: RunInfo, state: RunState, jobs: Iterable[JobState] = (), notes: Iterable[str] = ()
 ) -> Status:
+    """A run's status from its state. `jobs` are Slurm's rows, which say why jobs are pending."""
     waiting: Counter[str] = Counter()
-    spent: dict[str, list[float]] = {}  # by each running shard
+    running_seconds: dict[str, list[float]] = {}  # by each running shard
     running_labels: dict[str, list[str]] = {}
     failed_labels: dict[str, list[str]] = {}
     reasons = _pending_reasons(state, jobs)
@@ -74,7 +75,9 @@ def summarise(
         for name in calls:
             waiting_for.setdefault(name, set()).update(reasons.get(queue.number, ()))
         for attempt in queue.started.values():
-            spent.setdefault(attempt.call, []).append(max(0, now - _started(attempt, state, clocks)))
+            running_seconds.setdefault(attempt.call, []).append(
+                max(0, now - _started(attempt, state, clocks))
+            )
             running_labels.setdefault(attempt.call, []).append(attempt.label)
     for each in state.failed.values():
         if each.shard.label and each.failure.error_type is not ErrorType.CANCELLED:
@@ -85,7 +88,7 @@ def summarise(
     )
     rows = []
     for name in dict.fromkeys([*state.calls, *info.totals]):
-        call, running = state.calls.get(name) or CallCounts(), len(spent.get(name, ()))
+        call, running = state.calls.get(name) or CallCounts(), len(running_seconds.get(name, ()))
         known = call.succeeded + failed[name] + running + waiting[name]
         total = max(known, info.totals.get(name, 0))
         rows.append(
@@ -105,7 +108,7 @@ def summarise(
                 failed_labels=sorted(set(failed_labels.get(name, ()))),
             )
         )
-    troubled = state.failed or state.faults or state.stopped
+    has_failures = state.failed or state.faults or state.stopped
     return Status(
         id=info.id,
         name=info.name,
@@ -116,9 +119,9 @@ def summarise(
         ended=ended,
         seconds=round(max(0, (ended or now) - info.created), 3),
         calls=rows,
-        reason=run_reason(info, state) if troubled else None,
+        reason=run_reason(info, state) if has_failures else None,
         notes=list(notes),
-        seconds_left=None if state.outcome else _seconds_left(rows, spent),
+        seconds_left=None if state.outcome else _seconds_left(rows, running_seconds),
         more_to_come=not state.outcome and (info.chained or any(map(_is_unmeasured, rows))),
         fetching=None if state.outcome else TransferFolder(run).fetching(),
     )
@@ -143,17 +146,17 @@ def _is_unmeasured(call: CallStatus) -> bool:
     return call.mean_seconds is None and call.waiting + call.running > 0
 
 
-def _seconds_left(calls: list[CallStatus], spent: dict[str, list[float]]) -> float | None:
-    """For the calls of which a shard has finished, on as many elements as run now."""
+def _seconds_left(calls: list[CallStatus], running_seconds: dict[str, list[float]]) -> float | None:
+    """An estimate for the calls of which a shard has finished, if as many keep running as now."""
     work = longest = 0.0
     for call in calls:
         if call.mean_seconds is not None:
-            begun = spent.get(call.name, [])
+            begun = running_seconds.get(call.name, [])
             # The first to finish are the quick ones, so one that is overdue is expected to be twice as late.
-            rests = [abs(call.mean_seconds - seconds) for seconds in begun]
+            remaining = [abs(call.mean_seconds - seconds) for seconds in begun]
             ran = call.succeeded
-            mean = (ran * call.mean_seconds + sum(begun) + sum(rests)) / (ran + len(begun))
-            work += sum(rests) + call.waiting * mean
-            longest = max(longest, mean if call.waiting else 0, *rests)
+            mean = (ran * call.mean_seconds + sum(begun) + sum(remaining)) / (ran + len(begun))
+            work += sum(remaining) + call.waiting * mean
+            longest = max(longest, mean if call.waiting else 0, *remaining)
     width = sum(call.running for call in calls)
     return max(work / width, longest) if width and work else None

@@ -39,7 +39,7 @@ def _time_left(status: Status) -> str:
 
 
 def call_counts(call: CallStatus) -> dict[str, int]:
-    """What there is to say of a call besides how many shards are done."""
+    """How many of a call's shards are running, waiting, failed and so on, without the zeros."""
     counts = {"running": call.running, "waiting": call.waiting}
     counts |= {"failed": call.failed - call.cancelled, "cancelled": call.cancelled}
     counts["not run"] = call.total - call.succeeded - sum(counts.values())
@@ -67,11 +67,13 @@ def fetching_lines(fetching: Fetching | None) -> list[str]:
     """A headline, and a line for each of the first few transfers that are under way."""
     if not fetching:
         return []
-    active = (f"Fetching {one_line(each.name)}: {amount(each)}" for each in fetching.active[:TRANSFERS_SHOWN])
+    active = (
+        f"Fetching {one_line(each.name)}: {bytes_fetched(each)}" for each in fetching.active[:TRANSFERS_SHOWN]
+    )
     return [f"Transfers: {fetching.finished:,}/{fetching.total:,} done", *active]
 
 
-def amount(progress: ActiveTransfer) -> str:
+def bytes_fetched(progress: ActiveTransfer) -> str:
     if progress.size is None:
         return show_size(progress.done) if progress.done else "under way"
     return f"{show_size(progress.done)} of {show_size(progress.size)}"
@@ -97,7 +99,7 @@ def run_table(runs: Sequence[Status]) -> list[str]:
         done, total = sum(call.succeeded for call in run.calls), sum(call.total for call in run.calls)
         failed = sum(call.failed - call.cancelled for call in run.calls)
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.submitted))
-        folder = near_path(run.folder).replace("\n", "\\n")
+        folder = short_path(run.folder).replace("\n", "\\n")
         rows.append((run.id, run.state, f"{done}/{total}", str(failed), submitted, elapsed(run), folder))
     return aligned(rows)
 
@@ -107,8 +109,8 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def near_path(path: str) -> str:
-    """Relative where it lies under the current folder."""
+def short_path(path: str) -> str:
+    """The path, made relative if it lies under the current folder."""
     try:
         near = path.removeprefix(os.getcwd() + "/")
     except FileNotFoundError:

@@ -22,7 +22,7 @@ _MOST_TICKS = 8
 MOST_SAMPLES = 400
 _BARS_IN_A_SAMPLE = 16
 _DRAWN = ("succeeded", "running", "failed")
-_BY_URGENCY = ("failed", "running", "cancelled", "queued", "succeeded", "reused")
+_OUTCOME_ORDER = ("failed", "running", "cancelled", "queued", "succeeded", "reused")
 
 
 class Bar(Struct):
@@ -52,7 +52,7 @@ class SampleRow(Struct):
     """One label, with a bar for each stretch of time in which a call ran for it."""
 
     label: str
-    outcome: str  # that of its most pressing shard
+    outcome: str  # of its shards' outcomes, the first in _OUTCOME_ORDER
     bars: list[Bar]  # `row` is the number of the call
 
 
@@ -82,21 +82,21 @@ class Timeline:
         return lanes
 
     def samples(self, rows: Sequence[TraceRow], calls: Sequence[str]) -> list[SampleRow]:
-        """Of more than MOST_SAMPLES, those that are not done."""
+        """A row for each label. Of more than MOST_SAMPLES, only those that have failed or are running."""
         by_label: dict[str, list[TraceRow]] = {}
         for row in sorted((row for row in rows if row.label), key=lambda row: split_key(row.key)[1][:1]):
             by_label.setdefault(row.label, []).append(row)
-        outcomes = {label: _most_pressing(own) for label, own in by_label.items()}
+        outcomes = {label: _overall_outcome(own) for label, own in by_label.items()}
         few = len(outcomes) <= MOST_SAMPLES
         shown = [label for label, outcome in outcomes.items() if few or outcome in ("failed", "running")]
         numbers = {call: number for number, call in enumerate(calls)}
         return [
-            SampleRow(label, outcomes[label], self._stretches(by_label[label], numbers))
+            SampleRow(label, outcomes[label], self._sample_bars(by_label[label], numbers))
             for label in shown[:MOST_SAMPLES]
         ]
 
-    def _stretches(self, rows: list[TraceRow], numbers: dict[str, int]) -> list[Bar]:
-        """A sample with many shards gets one bar for each call and outcome."""
+    def _sample_bars(self, rows: list[TraceRow], numbers: dict[str, int]) -> list[Bar]:
+        """A bar for each of a label's attempts, or if there are many, for each call and outcome."""
         ran = [row for row in rows if row.started and row.outcome != "reused"]
         spans: dict[tuple[str, str, int], tuple[float, float]] = {}
         for number, row in enumerate(ran):
@@ -159,9 +159,9 @@ class Timeline:
         return list(accumulate(changes[:_STEPS]))
 
 
-def _most_pressing(rows: list[TraceRow]) -> str:
+def _overall_outcome(rows: list[TraceRow]) -> str:
     latest = set({row.key: row.outcome for row in rows}.values())
-    return next((outcome for outcome in _BY_URGENCY if outcome in latest), "queued")
+    return next((outcome for outcome in _OUTCOME_ORDER if outcome in latest), "queued")
 
 
 def _outcome(past: PastAttempt) -> tuple[str, str]:
@@ -179,7 +179,7 @@ def _most_at_once(spans: list[tuple[float, float]]) -> int:
 
 
 def _outline(load: list[float], top: int) -> str:
-    """An SVG path. Any load at all shows."""
+    """An SVG path of the load over time. Even the smallest load is visible."""
     path, level = [f"M0 {HEIGHT}"], HEIGHT
     for step, count in enumerate(load):
         y = HEIGHT - max(3, round(count / max(top, 1) * HEIGHT)) if count > 1e-6 else HEIGHT

@@ -71,20 +71,20 @@ class Trace:
         self.images: dict[UsedImage, None] = {}  # those of the rows so far
 
     def rows(self, attempts: Iterable[PastAttempt]) -> list[TraceRow]:
-        """By call and index, a shard's last attempt last."""
+        """The rows by call and index, with a shard's last attempt last."""
         now, rows = self._history.clocks.now(), []
         for past in attempts:
             row = self._row(past, now)
             failed = self._state.failed.get(row.key)
             if failed and failed.tries.serial == past.spec.tries.serial:
-                _add_verdict(row, failed)
+                _add_failure(row, failed)
             rows.append(row)
         for row in rows:
             if row.image and row.started and not row.image_digest:  # it has reported no fingerprint
                 row.image_digest = self._digests.get(row.image)
-        told = {row.key for row in rows if row.outcome in ("failed", "cancelled")}
+        with_row = {row.key for row in rows if row.outcome in ("failed", "cancelled")}
         for key, failed in self._state.failed.items():
-            if key not in told:  # it was never queued
+            if key not in with_row:  # it was never queued
                 shard, attempt = failed.shard, failed.tries.attempt
                 row = TraceRow(
                     key=key,
@@ -94,7 +94,7 @@ class Trace:
                     attempt=attempt,
                     outcome="failed",
                 )
-                rows.append(_add_verdict(row, failed))
+                rows.append(_add_failure(row, failed))
         places = {call: place for place, call in enumerate(self._state.calls)}
         return sorted(rows, key=lambda row: (places.get(row.call, len(places)), split_key(row.key)[1]))
 
@@ -161,8 +161,11 @@ def outcome_of(past: PastAttempt) -> AttemptOutcome:
     return "interrupted" if past.verdict else "running" if past.reported else "queued"
 
 
-def _add_verdict(row: TraceRow, failed: Failed) -> TraceRow:
-    """The state has custom errors' names, and what a look has concluded but no engine has recorded."""
+def _add_failure(row: TraceRow, failed: Failed) -> TraceRow:
+    """Set a row's outcome from the run's state.
+
+    Unlike the history, that has custom errors' names and failures that no engine has recorded yet.
+    """
     row.outcome = "cancelled" if failed.failure.error_type is ErrorType.CANCELLED else "failed"
     row.error_type = failed.label or failed.failure.error_type.value
     return row

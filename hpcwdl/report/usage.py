@@ -33,7 +33,7 @@ class CallUsage(Struct, rename="camel"):
     reused: int
     retries: int
     attempts: int  # that started
-    causes: dict[str, int]  # of the attempts that failed, also those that a retry made good
+    causes: dict[str, int]  # of the attempts that failed, also where a retry succeeded
     cpu_requested: Spread | None
     cpu_used: Spread | None  # CPU time over running time
     memory_requested: Spread | None
@@ -54,14 +54,14 @@ def spread(values: Iterable[float | None]) -> Spread | None:
 
 
 def running_span(past: PastAttempt, now: float) -> tuple[float, float] | None:
-    """When it started and ended. An element that was killed outright never said when."""
+    """When an attempt started and ended. For a killed element, the end is when that was noticed."""
     if past.reported is None:
         return None
     return past.reported.started, max(past.reported.started, past.reported.ended or past.judged or now)
 
 
 def time_limit(past: PastAttempt) -> int | None:
-    """As requested, or else what the partition's own limit left it."""
+    """An attempt's time limit: as requested, or else as the partition gave it."""
     allocation = past.reported.allocation if past.reported else None
     return past.placement.time or (allocation.time_limit if allocation else None)
 

@@ -13,8 +13,8 @@ from hpcwdl.model import Json
 from hpcwdl.paths import is_within, lineage
 from hpcwdl.results import manifest
 from hpcwdl.results.collect import Collected
-from hpcwdl.results.layout import Placed, label_folder, lay_out
-from hpcwdl.results.manifest import Line, ManifestFile, path_cell, text_cell
+from hpcwdl.results.layout import LayoutEntry, label_folder, lay_out
+from hpcwdl.results.manifest import ManifestFile, ManifestLine, path_cell, text_cell
 from hpcwdl.results.output_files import OutputFinder, map_paths, short_name
 from hpcwdl.results.partial import PartialOutputs
 from hpcwdl.store.files import mark, unique_name
@@ -25,23 +25,25 @@ _CONFLICTS_NAMED = 3
 _SUPERSEDED = ".superseded"
 
 
-class InTheWay(HpcwdlError):
-    """Files that differ lie where a label's would go. None of that label's was delivered."""
+class FilesDiffer(HpcwdlError):
+    """Other files lie where a label's would go. None of that label's files was delivered."""
 
 
 def deliver_by_label(
     run: RunFolder, so_far: PartialOutputs, to: str | os.PathLike[str], *, link: bool, overwrite: bool
 ) -> Collected:
-    """Raises HpcwdlError for the labels that could not be delivered, once all the others have been."""
+    """Deliver each label's outputs. Raises HpcwdlError for those that failed, after trying them all."""
     problems = Problems()
-    delivery = Delivery(OutputFinder(run), os.path.abspath(to), link=link, overwrite=overwrite)
+    delivery = LabelDelivery(OutputFinder(run), os.path.abspath(to), link=link, overwrite=overwrite)
     for label in sorted(so_far.by_label, key=lambda label: not label):
         try:
             delivery.deliver(label, so_far.by_label[label])
         except BadInput:
             raise
         except HpcwdlError as error:
-            advice = "; move what is there away, or replace it with --overwrite" * isinstance(error, InTheWay)
+            advice = "; move what is there away, or replace it with --overwrite" * isinstance(
+                error, FilesDiffer
+            )
             problems.add(f"{label or 'the whole run'}: {error}{advice}")
     try:
         problems.raise_any()
@@ -52,7 +54,7 @@ def deliver_by_label(
     return Collected(outputs, delivery.files, delivery.size, delivery.present, so_far.unfinished)
 
 
-class Delivery:
+class LabelDelivery:
     """Puts labels' files into one folder: copied under hidden names, then put in place under a lock."""
 
     def __init__(
@@ -72,7 +74,7 @@ class Delivery:
         self.deliver("", {})
 
     def deliver(self, label: str, outputs: dict[str, Json]) -> None:
-        """All of the label's files, or none. "" is the whole run. Raises InTheWay."""
+        """Deliver all of a label's files, or none. The label "" is the whole run. Raises FilesDiffer."""
         found = self._finder.find(outputs)
         folder = f"{label_folder(label)}/" if label else ""
         while True:
@@ -84,22 +86,26 @@ class Delivery:
             entries = {folder + entry.place: entry for entry in lay_out(found, listed, reserved)}
             os.makedirs(self._drafts)
             try:
-                if self._try(label, outputs.keys(), entries, known):
+                if self._deliver_unless_changed(label, outputs.keys(), entries, known):
                     return
             finally:
                 shutil.rmtree(self._drafts)
 
-    def _try(
-        self, label: str, outputs: Collection[str], entries: dict[str, Placed], known: dict[str, Line]
+    def _deliver_unless_changed(
+        self,
+        label: str,
+        outputs: Collection[str],
+        entries: dict[str, LayoutEntry],
+        known: dict[str, ManifestLine],
     ) -> bool:
-        """False if another process has delivered some of them meanwhile."""
+        """Copy the files and put them in place. False if another process delivered some meanwhile."""
         files = {path: entry for path, entry in entries.items() if not entry.is_folder}
         folders = {above for path, entry in entries.items() for above in lineage(path) if above not in files}
-        before = {path: self._state(path) for path in files}
-        checksums = self._compare(files, folders, before)
+        before = {path: self._identity(path) for path in files}
+        checksums = self._already_delivered(files, folders, before)
         differing = [path for path in files if before[path] and path not in checksums]
         outdated = self._outdated(label, outputs, files, known, bool(differing))
-        left_over = [line.file for line in outdated if self._state(line.file)]
+        left_over = [line.file for line in outdated if self._identity(line.file)]
         if (differing or left_over) and not self._overwrite:
             raise self._conflict(differing, left_over)
         drafts = {
@@ -116,7 +122,7 @@ class Delivery:
             for folder in ("", *folders):
                 with suppress(FileNotFoundError), os.scandir(f"{self._root}/{folder}") as listing:
                     next(listing, None)
-            if self._manifest.lines_of(label) != known or any(self._state(p) != before[p] for p in files):
+            if self._manifest.lines_of(label) != known or any(self._identity(p) != before[p] for p in files):
                 return
             for path in left_over:
                 os.renames(f"{self._root}/{path}", f"{self._root}/{_SUPERSEDED}/{path}")
@@ -126,7 +132,7 @@ class Delivery:
                 os.replace(draft, f"{self._root}/{path}")
             self._manifest.add(
                 [
-                    Line(
+                    ManifestLine(
                         text_cell(label),
                         text_cell(entry.output),
                         path_cell(path),
@@ -148,21 +154,21 @@ class Delivery:
         self.present += len(files) - len(drafts)
         return True
 
-    def _state(self, path: str) -> tuple[int, ...] | None:
+    def _identity(self, path: str) -> tuple[int, ...] | None:
         with suppress(FileNotFoundError, NotADirectoryError):
             status = os.lstat(f"{self._root}/{path}")
             return status.st_ino, status.st_size, status.st_mtime_ns
         return None
 
-    def _compare(
-        self, files: dict[str, Placed], folders: set[str], states: dict[str, tuple[int, ...] | None]
+    def _already_delivered(
+        self, files: dict[str, LayoutEntry], folders: set[str], identities: dict[str, tuple[int, ...] | None]
     ) -> dict[str, str]:
-        """The checksums of the files that are there already."""
+        """The checksums of the files that are there already with the same content."""
         same = {}
         blocking = [
-            path for path in folders if self._state(path) and not os.path.isdir(f"{self._root}/{path}")
+            path for path in folders if self._identity(path) and not os.path.isdir(f"{self._root}/{path}")
         ]
-        for path in filter(states.get, files):
+        for path in filter(identities.get, files):
             source, target = files[path].source, f"{self._root}/{path}"
             if not os.path.isfile(target):
                 blocking.append(path)
@@ -179,12 +185,13 @@ class Delivery:
         label: str,
         outputs: Collection[str],
         files: Collection[str],
-        known: dict[str, Line],
+        known: dict[str, ManifestLine],
         differ: bool,
-    ) -> list[Line]:
-        """What an earlier result for this sample had in these outputs, and this one has not.
+    ) -> list[ManifestLine]:
+        """The manifest's lines of an earlier result for this label, whose files the new one lacks.
 
-        Files that meet none of the earlier ones, such as those of a further lane, only add to them.
+        New files that overlap with none of the earlier ones, such as those of a further lane, only add to
+        them.
         """
         again = {line.output for line in known.values() if line.file in files}
         names, folder = set(map(text_cell, outputs)), f"{self._root}/{label_folder(label)}"
@@ -194,16 +201,16 @@ class Delivery:
             if line.output in names
             and line.file not in files
             and is_within(os.path.normpath(f"{self._root}/{line.file}"), folder)
-            and (differ or line.output in again or not self._state(line.file))
+            and (differ or line.output in again or not self._identity(line.file))
         ]
 
-    def _conflict(self, differing: list[str], left_over: list[str]) -> InTheWay:
+    def _conflict(self, differing: list[str], left_over: list[str]) -> FilesDiffer:
         def named(paths: list[str], one: str, several: str) -> list[str]:
             shown = ", ".join(f"{self._root}/{path}" for path in paths[:_CONFLICTS_NAMED])
             more = f" and {len(paths) - _CONFLICTS_NAMED:,} more" * (len(paths) > _CONFLICTS_NAMED)
             return [f"{shown}{more} {one if len(paths) == 1 else several}"] * bool(paths)
 
-        return InTheWay(
+        return FilesDiffer(
             "; ".join(
                 named(
                     differing, "exists and differs from this run's file", "exist and differ from this run's"
@@ -213,7 +220,7 @@ class Delivery:
         )
 
     def _copy(self, source: str, draft: str) -> str:
-        """Gives the checksum."""
+        """Copy or link a file to its draft, and return its checksum."""
         if self._link:
             with suppress(OSError):  # another disk, or another user's file
                 os.link(os.path.realpath(source), draft)

@@ -16,7 +16,7 @@ from hpcwdl.links import link_text, resolve
 from hpcwdl.model import Json
 from hpcwdl.paths import is_within
 from hpcwdl.report.as_dict import AsDict
-from hpcwdl.results.locations import as_path, counterparts, ended_attempts, output_paths
+from hpcwdl.results.locations import as_path, ended_attempts, output_paths, same_files_after_move
 from hpcwdl.store.companions import Companions, data_names
 from hpcwdl.store.files import mark, read_record
 from hpcwdl.store.folder import RunFolder
@@ -47,7 +47,7 @@ def clean_run(run: RunFolder, outcome: Outcome | None, *, dry_run: bool = False)
         declared.update(output_paths(folder, finished))
         if finished and outcome != "succeeded":
             kept.append(finished.outputs)
-    needed = _Needed(run, declared)
+    needed = _NeededFiles(run, declared)
     needed.add_value(kept if outcome == "succeeded" else [kept, list(declared)])
     # With these, --reuse need not make a file again just for the workflow to read it.
     for path in read_seen(run):
@@ -55,13 +55,13 @@ def clean_run(run: RunFolder, outcome: Outcome | None, *, dry_run: bool = False)
             needed.add(path, side_files=False)
     if not dry_run:
         mark(run.cleaned)
-    sweeper = _Sweeper(needed, dry_run)
+    remover = _Remover(needed, dry_run)
     for folder in folders:
         for entry in _listing(folder.path):
             if entry.is_dir(follow_symlinks=False) and entry.path != folder.written:
-                sweeper.empty(entry.path)
-    sweeper.empty(run.reused)
-    return sweeper.result
+                remover.empty(entry.path)
+    remover.empty(run.reused)
+    return remover.result
 
 
 def _listing(folder: str) -> list[os.DirEntry[str]]:
@@ -70,7 +70,7 @@ def _listing(folder: str) -> list[os.DirEntry[str]]:
     return []
 
 
-class _Needed:
+class _NeededFiles:
     """The files and trees that must stay, and every link and folder on the way to them."""
 
     def __init__(self, run: RunFolder, declared: set[str]) -> None:
@@ -78,8 +78,8 @@ class _Needed:
         self._declared = declared
         self._run_paths = RunPaths(run, read_info(run))
         self._companions = Companions()
-        self.whole: set[str] = set()
-        self.passed: dict[str, str | None] = {}  # with the text of those that are links
+        self.kept_whole: set[str] = set()
+        self.on_the_way: dict[str, str | None] = {}  # with the text of those that are links
 
     def add_value(self, value: Json) -> None:
         if isinstance(value, dict):
@@ -92,19 +92,20 @@ class _Needed:
                 self.add(path, side_files=True)
 
     def add(self, path: str, *, side_files: bool) -> None:
-        pending, known = [path, *counterparts(self._run, path)], set()
+        """Keep a path, and all that it needs: links, targets, and with `side_files` what goes with it."""
+        pending, known = [path, *same_files_after_move(self._run, path)], set()
         while pending:
             if (path := pending.pop()) in known:
                 continue
             known.add(path)
-            real = resolve(path, self._pass)
+            real = resolve(path, self._read_link)
             for each in {path, real} if side_files and path in self._declared else ():
                 if is_within(each, self._run.path):
                     pending += undeclared_companions(self._companions, each, self._declared)
-            if real not in self.whole:
-                self.whole.add(real)
+            if real not in self.kept_whole:
+                self.kept_whole.add(real)
                 own = real.startswith(f"{self._run.path}/")
-                pending += _links_below(real) if own else counterparts(self._run, real)
+                pending += _links_below(real) if own else same_files_after_move(self._run, real)
                 pending += self._listed_by(real) if own and side_files else ()
 
     def _listed_by(self, path: str) -> Iterator[str]:
@@ -113,24 +114,24 @@ class _Needed:
                 if self._run_paths.shard_of(listed) and not is_working_folder(listed):
                     yield listed
 
-    def _pass(self, path: str) -> str | None:
-        if path not in self.passed:
-            self.passed[path] = link_text(path)
-        return self.passed[path]
+    def _read_link(self, path: str) -> str | None:
+        if path not in self.on_the_way:
+            self.on_the_way[path] = link_text(path)
+        return self.on_the_way[path]
 
-    def covers(self, path: str) -> bool:
-        """A folder above the run, which an output may well name, does not count."""
+    def keeps_whole(self, path: str) -> bool:
+        """Whether a path is in a kept tree. A folder above the run, which an output may name, is none."""
         while path.startswith(self._run.path):
-            if path in self.whole:
+            if path in self.kept_whole:
                 return True
             path = os.path.dirname(path)
         return False
 
-    def holds(self, entry: os.DirEntry[str]) -> bool:
-        """An index that nobody declared is still looked for beside its data."""
+    def keeps(self, entry: os.DirEntry[str]) -> bool:
+        """Whether a file must stay. That includes an undeclared index beside a file that stays."""
         folder = os.path.dirname(entry.path)
-        return entry.path in self.passed or any(
-            f"{folder}/{n}" in self.passed for n in data_names(entry.name)
+        return entry.path in self.on_the_way or any(
+            f"{folder}/{n}" in self.on_the_way for n in data_names(entry.name)
         )
 
 
@@ -140,10 +141,10 @@ def _links_below(folder: str) -> Iterator[str]:
             yield from filter(os.path.islink, (f"{parent}/{name}" for name in folders + files))
 
 
-class _Sweeper:
+class _Remover:
     """Removes what is not needed from a folder. It never follows a link, so it cannot leave that folder."""
 
-    def __init__(self, needed: _Needed, dry_run: bool) -> None:
+    def __init__(self, needed: _NeededFiles, dry_run: bool) -> None:
         self._needed = needed
         self._dry_run = dry_run
         self._names_seen: Counter[int] = Counter()
@@ -151,7 +152,7 @@ class _Sweeper:
 
     def empty(self, top: str) -> None:
         pending, folders = [top], []
-        if self._needed.covers(top) or os.path.islink(top):
+        if self._needed.keeps_whole(top) or os.path.islink(top):
             return
         while pending:
             folder = pending.pop()
@@ -163,15 +164,15 @@ class _Sweeper:
             pending += found
             folders += found
         for folder in reversed(folders):
-            if not self._dry_run and folder not in self._needed.passed:
+            if not self._dry_run and folder not in self._needed.on_the_way:
                 with suppress(OSError):
                     os.rmdir(folder)
 
     def _remove_files(self, folder: str) -> list[str]:
-        """Gives the folders in it that may hold more."""
-        listing = [entry for entry in _listing(folder) if entry.path not in self._needed.whole]
+        """Remove a folder's files that are not needed. Returns its subfolders that may hold more."""
+        listing = [entry for entry in _listing(folder) if entry.path not in self._needed.kept_whole]
         folders = [entry.path for entry in listing if entry.is_dir(follow_symlinks=False)]
-        files = [e for e in listing if not e.is_dir(follow_symlinks=False) and not self._needed.holds(e)]
+        files = [e for e in listing if not e.is_dir(follow_symlinks=False) and not self._needed.keeps(e)]
         if listing and not self._dry_run and not os.access(folder, os.W_OK):
             os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)  # package managers leave read-only trees
         for entry in files:

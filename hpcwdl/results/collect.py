@@ -41,22 +41,22 @@ def collect_outputs(
     for folder in (root, *folders):
         os.makedirs(folder, exist_ok=True)
     for target in missing:
-        _place(files[target], target, link)
+        _copy_file(files[target], target, link)
     moved = map_paths(outputs, (), lambda path, _: targets.get(path))
     return Collected(moved, len(files), sum(map(os.path.getsize, files)), len(files) - len(missing))
 
 
 def _lay_out(found: list[OutputFile]) -> dict[str, str]:
-    """Each source's place. Names are compared without case, for disks that do so."""
-    follows = pair_indexes(found)
+    """Each source's path in the target folder. Names are compared without case, as some disks do."""
+    data_of = pair_indexes(found)
     by_output: dict[str, list[OutputFile]] = {}
     for item in found:
-        if item.source not in follows:
+        if item.source not in data_of:
             by_output.setdefault(short_name(item.output), []).append(item)
     places: dict[str, str] = {}
     taken: set[str] = set()
 
-    def settle(item: OutputFile, folder: str) -> None:
+    def assign(item: OutputFile, folder: str) -> None:
         place, copy = f"{folder}/{item.name}", 1
         while place.casefold() in taken:
             copy += 1
@@ -65,20 +65,20 @@ def _lay_out(found: list[OutputFile]) -> dict[str, str]:
         places[item.source] = place
 
     for output, items in by_output.items():
-        depth = _telling_depth(items)
+        depth = _distinguishing_depth(items)
         for item in items:
-            settle(item, "/".join(map(plain_name, (output, *item.trail[:depth]))))
+            assign(item, "/".join(map(plain_name, (output, *item.value_path[:depth]))))
     # An index's own checksum comes after it.
-    for item in sorted((item for item in found if item.source in follows), key=lambda item: len(item.name)):
-        settle(item, os.path.dirname(places[follows[item.source]]))
+    for item in sorted((item for item in found if item.source in data_of), key=lambda item: len(item.name)):
+        assign(item, os.path.dirname(places[data_of[item.source]]))
     return places
 
 
-def _telling_depth(items: list[OutputFile]) -> int:
-    """How much of their trails it takes to tell an output's files apart."""
-    deepest = max(len(item.trail) for item in items)
+def _distinguishing_depth(items: list[OutputFile]) -> int:
+    """How many steps of their value paths it takes to tell an output's files apart."""
+    deepest = max(len(item.value_path) for item in items)
     for depth in range(deepest):
-        if len({(item.trail[:depth], item.name.casefold()) for item in items}) == len(items):
+        if len({(item.value_path[:depth], item.name.casefold()) for item in items}) == len(items):
             return depth
     return deepest
 
@@ -101,6 +101,7 @@ def _expand(targets: dict[str, str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _not_there_yet(folders: list[str], files: dict[str, str]) -> list[str]:
+    """The targets that are missing. Raises BadInput if another file is in the way of one."""
     problems = Problems()
     for folder in folders:
         if os.path.lexists(folder) and not os.path.isdir(folder):
@@ -119,12 +120,12 @@ def _not_there_yet(folders: list[str], files: dict[str, str]) -> list[str]:
 
 
 def _is_same(source: str, target: str) -> bool:
-    """By content: another run's file may have the same size and time."""
+    """Whether two files have the same content. Another run's may have the same size and time."""
     filecmp.clear_cache()
     return os.path.samefile(source, target) or filecmp.cmp(source, target, shallow=False)
 
 
-def _place(source: str, target: str, link: bool) -> None:
+def _copy_file(source: str, target: str, link: bool) -> None:
     if link:
         with suppress(OSError):
             return os.link(os.path.realpath(source), target)

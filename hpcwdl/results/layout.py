@@ -1,4 +1,4 @@
-"""Where a sample's files go: in a folder of its name, in the tree that its shards made."""
+"""The paths of a label's files: in a folder named after it, in the tree that its shards made."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from zlib import crc32
 
 from hpcwdl.paths import lineage
 from hpcwdl.results import manifest
-from hpcwdl.results.output_files import OutputFile, Trail, pair_indexes, short_name
+from hpcwdl.results.output_files import OutputFile, ValuePath, pair_indexes, short_name
 from hpcwdl.store.folder import SHARD_NAME, plain_name
 from hpcwdl.transfer.trees import walk
 
@@ -17,18 +17,18 @@ _IN_WORKING_FOLDER = re.compile(rf"/calls/{SHARD_NAME}/work(?:/(.*)|$)", re.DOTA
 _LONGEST_FOLDER = 200  # bytes
 
 
-class Placed(NamedTuple):
+class LayoutEntry(NamedTuple):
     """A file or folder to deliver."""
 
     source: str
     output: str
-    trail: Trail
+    value_path: ValuePath
     place: str  # from the label's folder
     is_folder: bool
 
 
 def label_folder(label: str) -> str:
-    """The label itself, unless that is no plain name. Different labels give different names."""
+    """A label's folder: the label itself, unless that is no plain name. No two labels share one."""
     name = re.sub(r"""[/\\\x00-\x1f]|^[.=+@~"' -]""", "_", label)
     name = name.encode()[:_LONGEST_FOLDER].decode(errors="ignore")
     return (
@@ -38,18 +38,19 @@ def label_folder(label: str) -> str:
 
 def lay_out(
     found: list[OutputFile], listed: Mapping[str, str], reserved: Collection[str] = ()
-) -> list[Placed]:
-    """`listed` has the output of each place in the manifest, and `reserved` the names that are others'.
+) -> list[LayoutEntry]:
+    """Give each file a path in the label's folder.
 
-    An output whose files would meet others goes into a folder of its name, and if need be of its indexes.
+    `listed` has the output of each path that the manifest has, and `reserved` the names to keep clear of. An
+    output whose files would clash with others goes into a folder of its name, and if need be of its indexes.
     """
-    taken = _Places({name.casefold() for name in reserved})
-    entries: list[Placed] = []
+    taken = _TakenPaths({name.casefold() for name in reserved})
+    entries: list[LayoutEntry] = []
     for output, members in _by_output(found).items():
         own = {short_name(entry.output) for entry in members}
         others = {place.casefold() for place, name in listed.items() if name not in own}
         others -= taken.files.keys()
-        options = list(_options(output, members))
+        options = list(_candidate_layouts(output, members))
         # Where it was put before, so that delivering again changes nothing.
         options.sort(key=lambda option: not any(listed.get(each.place) in own for each in option))
         numbered = (
@@ -66,30 +67,34 @@ def lay_out(
     return entries
 
 
-def _options(output: str, members: list[Placed]) -> Iterator[list[Placed]]:
+def _candidate_layouts(output: str, members: list[LayoutEntry]) -> Iterator[list[LayoutEntry]]:
     yield members
-    for depth in range(max(len(entry.trail) for entry in members) + 1):
+    for depth in range(max(len(entry.value_path) for entry in members) + 1):
         yield [
-            entry._replace(place="/".join([*map(plain_name, (output, *entry.trail[:depth])), entry.place]))
+            entry._replace(
+                place="/".join([*map(plain_name, (output, *entry.value_path[:depth])), entry.place])
+            )
             for entry in members
         ]
 
 
-def _by_output(found: list[OutputFile]) -> dict[str, list[Placed]]:
-    """An index goes with its data, and beside it."""
-    follows, items = pair_indexes(found), {item.source: item for item in found}
-    groups: dict[str, list[Placed]] = {}
+def _by_output(found: list[OutputFile]) -> dict[str, list[LayoutEntry]]:
+    """The entries of each output. An index file goes with its data file, and beside it."""
+    data_of, items = pair_indexes(found), {item.source: item for item in found}
+    groups: dict[str, list[LayoutEntry]] = {}
     for item in found:
         data = item
-        while data.source in follows:
-            data = items[follows[data.source]]
+        while data.source in data_of:
+            data = items[data_of[data.source]]
         place = os.path.join(os.path.dirname(_place(data)), item.name) if data is not item else _place(item)
         is_folder = os.path.isdir(item.source)
         group = groups.setdefault(short_name(data.output), [])
-        group.append(Placed(item.source, item.output, data.trail, place, is_folder))
+        group.append(LayoutEntry(item.source, item.output, data.value_path, place, is_folder))
         for name, member in walk(item.source) if is_folder else ():
             if member.is_dir() or member.is_file():
-                group.append(Placed(member.path, item.output, data.trail, f"{place}/{name}", member.is_dir()))
+                group.append(
+                    LayoutEntry(member.path, item.output, data.value_path, f"{place}/{name}", member.is_dir())
+                )
     return groups
 
 
@@ -98,16 +103,16 @@ def _place(item: OutputFile) -> str:
     return (inside[1] if inside else item.name) or plain_name(short_name(item.output))
 
 
-class _Places:
-    """The places that are taken. Names are compared without case, for disks that do so."""
+class _TakenPaths:
+    """The paths that are taken. Names are compared without case, as some disks do."""
 
     def __init__(self, reserved: set[str]) -> None:
         self._reserved = reserved
         self.files: dict[str, str] = {}  # each with its source
         self._folders: set[str] = set()
 
-    def take(self, entries: list[Placed]) -> bool:
-        """All of them, or none."""
+    def take(self, entries: list[LayoutEntry]) -> bool:
+        """Take the paths of all the entries, or return False and take none."""
         files: dict[str, str] = {}
         folders: set[str] = set()
         for entry in entries:

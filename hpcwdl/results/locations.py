@@ -1,4 +1,4 @@
-"""Where a run's attempts left their files."""
+"""Where a run's attempts left their files, also after the run's folder was moved."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _FOLDER_OF_FILES = re.compile(r"/(?=(?:calls|reused|written|downloads)/)")
 
 
 def ended_attempts(run: RunFolder, *, brief: bool) -> Iterator[tuple[ShardFolder, Finished | None]]:
-    """Reused ones too. One that was killed has reported nothing."""
+    """The folder and the result of each attempt that ended or was reused. A killed one has no result."""
     history = History(run, brief=brief)
     yield from ((run.shard(result.spec.folder), result.finished) for result in history.reused)
     for past in history.attempts():
@@ -29,12 +29,12 @@ def output_paths(folder: ShardFolder, finished: Finished | None) -> list[str]:
 
 
 def as_path(value: Json) -> str | None:
-    """JSON does not say which strings are paths, so this is any that could be."""
+    """The local path that a value could be. JSON does not say which strings are paths."""
     return local_path(value) if isinstance(value, str) and value.startswith(("/", "file://")) else None
 
 
 def relocated(value: Json, run: RunFolder, info: RunInfo) -> Json:
-    """With the paths that its files have now, if the run was moved. Another may have taken its place."""
+    """The value with the paths that its files have now, if the run's folder was moved."""
     home = f"{info.folder}/"
 
     def here(text: str) -> str:
@@ -44,8 +44,8 @@ def relocated(value: Json, run: RunFolder, info: RunInfo) -> Json:
     return value if info.folder == run.path else map_texts(value, here, keys=True)
 
 
-def counterparts(run: RunFolder, path: str) -> list[str]:
-    """What a path elsewhere would be here, had the run's folder been moved or copied since it was written."""
+def same_files_after_move(run: RunFolder, path: str) -> list[str]:
+    """The files of this run that a path outside it would name, if the folder was moved or copied."""
     if path.startswith(f"{run.path}/"):
         return []
     places = (run.path + path[match.start() :] for match in _FOLDER_OF_FILES.finditer(path))

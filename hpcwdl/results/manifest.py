@@ -18,7 +18,7 @@ _ESCAPED = {"\\\\": "\\", "\\t": "\t", "\\n": "\n", "\\r": "\r"}
 _ESCAPES = str.maketrans({character: escape for escape, character in _ESCAPED.items()})
 
 
-class Line(NamedTuple):
+class ManifestLine(NamedTuple):
     """One file, with each cell as it is written."""
 
     label: str
@@ -38,7 +38,7 @@ def text_cell(text: str) -> str:
 
 
 def path_cell(path: str) -> str:
-    """It still leads to the file, unlike with a quote in front."""
+    """A path as a cell. It gets ./ where text gets a quote, so that it still leads to the file."""
     return "./" * path.startswith((*FORMULA_STARTS, " ")) + path.translate(_ESCAPES)
 
 
@@ -47,7 +47,7 @@ class ManifestFile:
 
     def __init__(self, root: str) -> None:
         self.path = f"{root}/{NAME}"
-        self._lines: dict[str, dict[str, Line]] = {}  # by label, then by path
+        self._lines: dict[str, dict[str, ManifestLine]] = {}  # by label, then by path
         self._inode = self._size = self._count = 0  # of the file, and the bytes and lines read from it
         self._end = b""  # the last of those bytes
 
@@ -55,14 +55,14 @@ class ManifestFile:
     def labels(self) -> Iterable[str]:
         return self._lines.keys()
 
-    def lines_of(self, label: str) -> dict[str, Line]:
-        """As the file has them now. Raises BadInput if it is some other file of that name."""
-        self._catch_up()
+    def lines_of(self, label: str) -> dict[str, ManifestLine]:
+        """A label's lines by path, as the file has them now. Raises BadInput if it is no manifest."""
+        self._read_new()
         return dict(self._lines.get(text_cell(label), {}))
 
-    def add(self, lines: list[Line], outdated: list[Line]) -> None:
-        """Each takes the place of any line with its path."""
-        self._catch_up()
+    def add(self, lines: list[ManifestLine], outdated: list[ManifestLine]) -> None:
+        """Add `lines`, each in place of any line with its path, and remove the `outdated` ones."""
+        self._read_new()
         new = [line for line in lines if self._lines.get(line.label, {}).get(line.path) != line]
         replaces = outdated or any(line.path in self._lines.get(line.label, {}) for line in new)
         # A manifest that another user began can only be replaced.
@@ -72,9 +72,9 @@ class ManifestFile:
             with open(self.path, "ab") as stream:
                 stream.write(b"".join(map(_encode, new)))
 
-    def _rewrite(self, lines: list[Line], outdated: list[Line]) -> None:
+    def _rewrite(self, lines: list[ManifestLine], outdated: list[ManifestLine]) -> None:
         self._end = b""  # so that all is read anew: another's rewriting may have given it the same inode
-        self._catch_up()
+        self._read_new()
         for line in outdated:
             self._lines.get(line.label, {}).pop(line.path, None)
         for line in lines:
@@ -82,25 +82,25 @@ class ManifestFile:
         kept = (line for own in self._lines.values() for line in own.values())
         write_atomically(self.path, b"".join([_HEADER, b"\n", *map(_encode, kept)]))
 
-    def _catch_up(self) -> None:
+    def _read_new(self) -> None:
         content = self._unread()
         lines = content.splitlines()
         if lines and not self._count:
             # A spreadsheet may have saved it, with a byte order mark and other line ends.
             if lines.pop(0).removeprefix(b"\xef\xbb\xbf").rstrip() != _HEADER:
-                raise self._foreign(1)
+                raise self._other_columns(1)
             self._count = 1
         for number, text in enumerate(lines, self._count + 1):
             cells = os.fsdecode(text).split("\t")
             if any(cells[_COLUMNS:]):  # someone's notes, which would be lost
-                raise self._foreign(number)
+                raise self._other_columns(number)
             if len(cells) >= _COLUMNS:  # else its writer was killed
-                self._lines.setdefault(cells[0], {})[cells[2]] = Line(*cells[:_COLUMNS])
+                self._lines.setdefault(cells[0], {})[cells[2]] = ManifestLine(*cells[:_COLUMNS])
         self._count, self._size = self._count + len(lines), self._size + len(content)
         self._end = (self._end + content)[-_END_BYTES:]
 
     def _unread(self) -> bytes:
-        """What was appended since the last time; else all of it, and what was read is forgotten."""
+        """What was appended since the last read. If the file was replaced, start again and return all."""
         content = b""
         with suppress(FileNotFoundError), open(self.path, "rb") as stream:
             status = os.fstat(stream.fileno())
@@ -116,12 +116,12 @@ class ManifestFile:
         self._lines, self._size, self._count, self._end = {}, 0, 0, b""
         return content
 
-    def _foreign(self, line: int) -> BadInput:
+    def _other_columns(self, line: int) -> BadInput:
         return BadInput(
-            f"{self.path}, line {line}: it has other columns than {', '.join(Line._fields)}; "
+            f"{self.path}, line {line}: it has other columns than {', '.join(ManifestLine._fields)}; "
             "rename the file, and a new one is begun"
         )
 
 
-def _encode(line: Line) -> bytes:
+def _encode(line: ManifestLine) -> bytes:
     return os.fsencode("\t".join(line) + "\n")

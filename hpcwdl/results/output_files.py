@@ -15,7 +15,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import read_info
 from hpcwdl.store.stamps import Stamp, stamp
 
-Trail = tuple[str, ...]  # the way to a value inside an output: indexes, keys and member names
+ValuePath = tuple[str, ...]  # what leads to a value inside an output: indexes, keys and member names
 
 
 class OutputFile(Struct):
@@ -23,7 +23,7 @@ class OutputFile(Struct):
 
     source: str
     output: str  # as in the outputs JSON
-    trail: Trail
+    value_path: ValuePath
 
     @property
     def name(self) -> str:
@@ -35,21 +35,24 @@ def short_name(output: str) -> str:
 
 
 class OutputFinder:
-    """Reads the run's records at most once, and only if a path is no plain file of the run."""
+    """Finds the files in outputs. It reads the run's records only if a path is no plain file of the run."""
 
     def __init__(self, run: RunFolder, *, just_made: bool = False) -> None:
         """With `just_made`, files outside the run are not compared with their stamps."""
         self._run, self._just_made = RunFolder(run.path, read_only=True), just_made
 
     def find(self, outputs: dict[str, Json]) -> list[OutputFile]:
-        """A folder counts only if a shard gave it as an output."""
+        """The files and folders in these outputs, with the index files that lie beside them.
+
+        A folder counts only if a shard gave it as an output. Raises HpcwdlError if one is gone or replaced.
+        """
         found: dict[str, OutputFile] = {}
 
-        def note(path: str, trail: Trail) -> None:
-            if os.path.isfile(path) or (path in self._recorded and os.path.isdir(path)):
-                found.setdefault(path, OutputFile(path, trail[0], trail[1:]))
-            elif path in self._recorded or (os.path.islink(path) and not os.path.exists(path)):
-                raise HpcwdlError(f"a file of the output {short_name(trail[0])} {_whereabouts(path)}")
+        def note(path: str, value_path: ValuePath) -> None:
+            if os.path.isfile(path) or (path in self._declared and os.path.isdir(path)):
+                found.setdefault(path, OutputFile(path, value_path[0], value_path[1:]))
+            elif path in self._declared or (os.path.islink(path) and not os.path.exists(path)):
+                raise HpcwdlError(f"a file of the output {short_name(value_path[0])} {_why_unreadable(path)}")
 
         for name, value in outputs.items():
             map_paths(value, (name,), note)
@@ -58,7 +61,7 @@ class OutputFinder:
         return [*found.values(), *_undeclared_indexes(found, self._run)]
 
     @cached_property
-    def _recorded(self) -> set[str]:
+    def _declared(self) -> set[str]:
         attempts = ended_attempts(self._run, brief=True)
         paths = [os.path.normpath(path) for attempt in attempts for path in output_paths(*attempt)]
         return set(relocated(paths, self._run, read_info(self._run)))
@@ -73,7 +76,7 @@ class OutputFinder:
         return stamps
 
     def _refuse_replaced(self, item: OutputFile) -> None:
-        """Another run may have delivered to the same place since."""
+        """Raise if a file outside the run has changed, as when another run has delivered to its place."""
         own = f"{self._run.path}/"
         stamps = () if item.source.startswith(own) else self._stamps_outside.get(item.source, ())
         now = stamps and stamp(item.source, own)
@@ -84,7 +87,7 @@ class OutputFinder:
             )
 
 
-def _whereabouts(path: str) -> str:
+def _why_unreadable(path: str) -> str:
     try:
         os.stat(path)
     except PermissionError:
@@ -94,34 +97,38 @@ def _whereabouts(path: str) -> str:
     return f"is gone: {path}"
 
 
-def map_paths(value: Json, trail: Trail, change: Callable[[str, Trail], str | None]) -> Json:
+def map_paths(value: Json, value_path: ValuePath, change: Callable[[str, ValuePath], str | None]) -> Json:
+    """The value with each path replaced by what `change` returns for it, unless that is None."""
     if isinstance(value, dict):
         # A map's keys may be files, which are told apart by their position.
-        steps = ((*trail, str(index) if as_path(key) else key) for index, key in enumerate(value))
+        steps = ((*value_path, str(index) if as_path(key) else key) for index, key in enumerate(value))
         return {
             map_paths(key, step, change): map_paths(item, step, change)
             for step, (key, item) in zip(steps, value.items(), strict=True)
         }
     if isinstance(value, list):
-        return [map_paths(item, (*trail, str(index)), change) for index, item in enumerate(value)]
+        return [map_paths(item, (*value_path, str(index)), change) for index, item in enumerate(value)]
     if path := as_path(value):
-        return change(os.path.normpath(path), trail) or value
+        return change(os.path.normpath(path), value_path) or value
     return value
 
 
 def _undeclared_indexes(found: dict[str, OutputFile], run: RunFolder) -> Iterator[OutputFile]:
-    """Those that a task left beside an output."""
+    """The index files, such as .bai, that a task left beside an output without declaring them."""
     for folder in sorted({os.path.dirname(source) for source in found if source.startswith(f"{run.path}/")}):
         for name in sorted(os.listdir(folder)):
             path, beside = f"{folder}/{name}", (found.get(f"{folder}/{data}") for data in data_names(name))
             if path not in found and (data := next(filter(None, beside), None)) and os.path.isfile(path):
-                yield OutputFile(path, data.output, data.trail)
+                yield OutputFile(path, data.output, data.value_path)
 
 
 def pair_indexes(found: list[OutputFile]) -> dict[str, str]:
-    """The data of each index: the file beside it, else the only one so named in its position or at all."""
+    """The data file of each index file.
+
+    That is the one beside it, else the only one of that name at the same array position or anywhere.
+    """
     sources = {item.source for item in found}
-    named: dict[tuple[str, Trail | None], list[str]] = {}
+    named: dict[tuple[str, ValuePath | None], list[str]] = {}
     for item in found:
         named.setdefault((item.name, _position(item)), []).append(item.source)
         named.setdefault((item.name, None), []).append(item.source)
@@ -136,5 +143,5 @@ def pair_indexes(found: list[OutputFile]) -> dict[str, str]:
     return {item.source: data for item in found if (data := next(candidates(item), None))}
 
 
-def _position(item: OutputFile) -> Trail:
-    return tuple(step for step in item.trail if step.isdecimal())
+def _position(item: OutputFile) -> ValuePath:
+    return tuple(step for step in item.value_path if step.isdecimal())

@@ -19,7 +19,7 @@ from hpcwdl.store.seen import SIZE_WANTED, SeenFiles
 from hpcwdl.store.state import RunState
 from hpcwdl.store.values import load_value
 
-_TAKE = 1000
+_SHARDS_AT_ONCE = 1000
 _CHANGED = "the workflow depends on a secret, or has read a file that has changed since"
 
 
@@ -58,7 +58,7 @@ class _FilesAsSeen(SeenFiles):
 def partial_outputs(
     folder: RunFolder, info: RunInfo, state: RunState, final: dict[str, Json] | None
 ) -> PartialOutputs:
-    """`final` is the outputs JSON of a run that has succeeded."""
+    """A run's outputs so far. `final` is the outputs JSON of a run that has succeeded."""
     run = RunFolder(folder.path, read_only=True)
     results = History(run).results()
     if info.kind == "wdl":
@@ -72,19 +72,20 @@ def partial_outputs(
 def _from_workflow(
     run: RunFolder, info: RunInfo, state: RunState, results: dict[str, Result]
 ) -> PartialOutputs:
+    """Give a WDL run's results to a new plan, which writes nothing, and ask it for its outputs."""
     plan = front_end("wdl").open_plan(run, Site(), None, _FilesAsSeen(run, info, state.repairs.gone))
     unused = {key: result for key, result in results.items() if result.spec.shard.kind == "wdl"}
     may_be_renamed = state.epoch and not run.is_shared  # only the owner has what a resubmission read
-    while shards := plan.take(_TAKE):
+    while shards := plan.take(_SHARDS_AT_ONCE):
         for shard in shards:
             if result := unused.pop(shard.key, None):
                 label = result.spec.shard.label
                 if label != shard.label and (label or info.format > 1) and not may_be_renamed:
-                    raise _unsortable(info, _CHANGED)
+                    raise _cannot_split(info, _CHANGED)
                 origin = result.origin or info.execution(result.spec.folder)
                 plan.succeeded(shard.key, result.finished.outputs, origin)
     if plan.outputs() is None and (state.outcome == "succeeded" or (unused and plan.faults())):
-        raise _unsortable(info, next(iter(plan.faults()), _CHANGED))
+        raise _cannot_split(info, next(iter(plan.faults()), _CHANGED))
     by_label: dict[str, dict[str, Json]] = {}
     for label, name, value in plan.finished_outputs():
         by_label.setdefault(label, {})[name] = value
@@ -93,7 +94,7 @@ def _from_workflow(
     )
 
 
-def _unsortable(info: RunInfo, why: str) -> HpcwdlError:
+def _cannot_split(info: RunInfo, why: str) -> HpcwdlError:
     return HpcwdlError(
         f"the outputs of run {info.id} cannot be told sample by sample: {why}; "
         "`outputs --to DIR` gathers those of a run that has succeeded"
@@ -103,7 +104,10 @@ def _unsortable(info: RunInfo, why: str) -> HpcwdlError:
 def _from_deliveries(
     info: RunInfo, state: RunState, results: dict[str, Result], final: dict[str, Json] | None
 ) -> PartialOutputs:
-    """Without a plan: the documents of TES and Tibanna runs are private, and Tibanna's plan asks S3."""
+    """The outputs of a TES or Tibanna run, from its results alone.
+
+    No plan is used, since these runs' documents are private and Tibanna's plan asks S3.
+    """
     name, by_label, places = f"{info.name}.outputs", {}, {}
     for result in results.values():
         shard = result.spec.shard

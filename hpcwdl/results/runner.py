@@ -1,4 +1,4 @@
-"""Carries out the shards of `submit --publish`, on a node."""
+"""The runner of the shards that `submit --publish` adds."""
 
 import os
 import shlex
@@ -6,7 +6,7 @@ import shlex
 from hpcwdl.attempt import Attempt
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.results import manifest
-from hpcwdl.results.by_label import Delivery, InTheWay
+from hpcwdl.results.by_label import FilesDiffer, LabelDelivery
 from hpcwdl.results.output_files import OutputFinder
 from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, plain_name
@@ -23,7 +23,7 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         try:
             outages.with_retries(self._publish, attempt)
-        except InTheWay as error:
+        except FilesDiffer as error:
             command = ["hpcwdl", "outputs", self._run.path, "--partial", "--to", str(self._info.publish)]
             advice = f"replace it with `{shlex.join(command)} --by-label --overwrite`"
             raise _failure(f"{error}. Move what is there away, or {advice}; then resubmit") from None
@@ -46,7 +46,7 @@ class Runner:
             )
         author = plain_name(f"{self._info.token}.{shard.key}")
         finder = OutputFinder(self._run, just_made=True)
-        delivery = Delivery(finder, root, link=False, overwrite=self._info.overwrite, author=author)
+        delivery = LabelDelivery(finder, root, link=False, overwrite=self._info.overwrite, author=author)
         for label, outputs in load_value(self._run, shard.inputs["outputs"]).items():
             delivery.deliver(label, outputs)
         attempt.outputs = {"files": delivery.files, "size": delivery.size}

@@ -1,4 +1,4 @@
-"""What decides the result of a TES task, and of a Tibanna job, which is one."""
+"""What decides the result of a TES shard, for --reuse. Tibanna's jobs become TES shards too."""
 
 import re
 from fnmatch import filter as matching
@@ -18,7 +18,10 @@ from hpcwdl.tes.template import read_batch, rows_file, shard_task, task_of
 from hpcwdl.tes.url_inputs import fetched_url, is_fetched, sources_of
 from hpcwdl.transfer.urls import unsigned
 
-_SEEN_THROUGH = {"cpu": (b"HPCWDL_CPU", b"nproc", b"SLURM_CPUS"), "memory": (b"HPCWDL_MEMORY", b"SLURM_MEM")}
+_WORDS_THAT_READ_RESOURCE = {
+    "cpu": (b"HPCWDL_CPU", b"nproc", b"SLURM_CPUS"),
+    "memory": (b"HPCWDL_MEMORY", b"SLURM_MEM"),
+}
 
 
 class Describer:
@@ -52,7 +55,7 @@ class Describer:
             for entry in task.inputs
         ]
         text = msgspec.json.encode(
-            replace(task, inputs=entries, root=None, logbook=None, secrets=[], shared_destinations=False)
+            replace(task, inputs=entries, root=None, job_log=None, secrets=[], shared_destinations=False)
         )
         for entry in filter(is_fetched, task.inputs):  # a signature changes from day to day
             text = text.replace(
@@ -66,7 +69,9 @@ class Describer:
             writes=[place for place in (task.root, *(output.url for output in task.outputs)) if place],
             batch_writes=None if "task" in shard.details else self._batch_writes,
             staging_folder=task.root or "",
-            resources=tuple(name for name, words in _SEEN_THROUGH.items() if any(w in text for w in words)),
+            resources=tuple(
+                name for name, words in _WORDS_THAT_READ_RESOURCE.items() if any(w in text for w in words)
+            ),
             never_reused="" if task.executors else "it only moves files, which every run does for itself",
             indexes_only=True,
         )

@@ -6,26 +6,26 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from hpcwdl.tes.places import require_reachable
+from hpcwdl.tes.places import require_scheme
 from hpcwdl.transfer.urls import is_url
 
-_HELD = 200_000
+_MOST_IN_MEMORY = 200_000
 
 
 class Clash(NamedTuple):
     """Two deliveries that would overwrite each other."""
 
     place: str
-    first: int  # the owners, which are equal where one delivers twice to the place
+    first: int  # the indexes or jobs; equal where one delivers twice to the place
     second: int
-    field: str  # the second's
+    field: str  # that names the place in the second
 
 
 def normal_destination(place: str, folder: str) -> str:
-    """One spelling for each place. Raises ValueError for a place that takes no deliveries."""
+    """The one spelling of a destination. Raises ValueError for a URL that cannot be delivered to."""
     if not place.startswith("/"):
         if is_url(place):
-            require_reachable(place, ("s3",))
+            require_scheme(place, ("s3",))
             return place.rstrip("/")
         place = f"{folder}/{place}"
     return os.path.normpath(place) if "/." in place or "//" in place or place[-1] == "/" else place
@@ -38,22 +38,22 @@ class Destinations:
     """
 
     def __init__(self) -> None:
-        self._held: list[str] = []
-        self._spills: list[IO[str]] = []
+        self._lines: list[str] = []
+        self._sorted_files: list[IO[str]] = []
 
     def add(self, place: str, owner: int, field: str) -> None:
-        self._held.append(f"{place}/\0{owner:09}\0{field}".replace("\n", "\\n") + "\n")
-        if len(self._held) == _HELD:
-            spill = tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115
-            spill.writelines(sorted(self._held))
-            spill.seek(0)
-            self._spills.append(spill)
-            self._held = []
+        self._lines.append(f"{place}/\0{owner:09}\0{field}".replace("\n", "\\n") + "\n")
+        if len(self._lines) == _MOST_IN_MEMORY:
+            file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115
+            file.writelines(sorted(self._lines))
+            file.seek(0)
+            self._sorted_files.append(file)
+            self._lines = []
 
     def clashes(self) -> Iterator[Clash]:
         outer = previous = "\0"
         outer_owner = previous_owner = ""
-        for line in heapq.merge(sorted(self._held), *self._spills):
+        for line in heapq.merge(sorted(self._lines), *self._sorted_files):
             place, owner, field = line.split("\0")
             if not place.startswith(outer):
                 outer, outer_owner = place, owner
@@ -62,5 +62,5 @@ class Destinations:
             elif place == previous:
                 yield Clash(place[:-1], int(previous_owner), int(owner), field[:-1])
             previous, previous_owner = place, owner
-        for spill in self._spills:
-            spill.close()
+        for file in self._sorted_files:
+            file.close()

@@ -52,6 +52,7 @@ def read_header(columns: Sequence[str]) -> tuple[dict[str, str], list[FileColumn
 
 
 def staged_path(column: FileColumn, url: str) -> str:
+    """The path at which a task sees the file of a cell, as in dsub."""
     scheme, _, rest = redact(url).rpartition("://")
     parts = ["_dotdot_" if part == ".." else part for part in rest.split("/") if part not in ("", ".")]
     return "/".join(["/mnt/data", "output" if column.is_output else "input", scheme or "file", *parts])
@@ -64,6 +65,7 @@ def split_wildcard(url: str) -> tuple[str, str | None]:
 
 
 def add_files(task: TesTask, columns: Sequence[FileColumn], row: Mapping[str, str]) -> None:
+    """Add the inputs and outputs that a row's cells name to its task."""
     for column in columns:
         if not row.get(column.name):
             continue

@@ -1,4 +1,4 @@
-"""What a task's executors do to its declared paths, as told by their text and by earlier tries."""
+"""What a task's executors do to its declared paths, from their text and from refused writes."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from hpcwdl.staging.prediction import predict_effects
 from hpcwdl.staging.restarts import EXISTS, READ_ONLY, REFUSED, LearntEffects, LogSearch, words_in
 from hpcwdl.staging.staged_files import members, small_text
 from hpcwdl.tes.places import declared_path
-from hpcwdl.tes.staging import Stage
+from hpcwdl.tes.staging import StagedPaths
 from hpcwdl.tes.task import TesTask
 
 _ELSEWHERE = "/hpcwdl/work"  # stands for a working folder that is none of the declared ones
@@ -52,9 +52,9 @@ class ExecutorEffects:
         return effects
 
     def refusals(
-        self, stage: Stage, logs: LogSearch, wanted: Sequence[str], failed: bool
+        self, stage: StagedPaths, logs: LogSearch, wanted: Sequence[str], failed: bool
     ) -> dict[str, Effect]:
-        """What executors that have ended were refused, by key. They were kept from writing to `wanted`."""
+        """The effects that refused writes show, by key. `wanted` has originals that were nearly written."""
         needed = [each for path in wanted for each in self._of_original(path)]
         for line in logs.lines(REFUSED):
             named = [each for word in words_in(line) for each in self._of_word(stage, word)]
@@ -74,7 +74,7 @@ class ExecutorEffects:
         return small_text(source) if source else self._task.inputs[self._inputs.index(path)].content
 
     def _refused_change(self, path: str) -> tuple[str, Effect]:
-        """For a refused change to a declared input, or to a path in one."""
+        """The key and the effect for a refused change to an input, or to a path in one."""
         top = next(above for above in (path, *ancestors(path)) if above in self._sources)
         key, original = f"input {self._inputs.index(top)}{path[len(top) :]}", self._original(top, path)
         if os.path.isdir(original):
@@ -89,7 +89,7 @@ class ExecutorEffects:
             if source and is_within(original, source):
                 yield self._refused_change(os.path.normpath(f"{path}/{original[len(source) :]}"))
 
-    def _of_word(self, stage: Stage, word: str) -> Iterator[tuple[str, Effect]]:
+    def _of_word(self, stage: StagedPaths, word: str) -> Iterator[tuple[str, Effect]]:
         folders = {executor.workdir or "/" for executor in self._task.executors}
         paths = {os.path.normpath(os.path.join(folder, stage.declared(word))) for folder in folders}
         for path in paths | {each for each in self._inputs if os.path.basename(each) == word}:
@@ -105,8 +105,10 @@ class ExecutorEffects:
             if "\0" not in link and os.path.islink(link):
                 yield from self._of_original(os.readlink(link))
 
-    def _of_existing_folder(self, stage: Stage, line: str, failed: bool) -> Iterator[tuple[str, Effect]]:
-        """A program may insist on making the folder for its outputs itself."""
+    def _of_existing_folder(
+        self, stage: StagedPaths, line: str, failed: bool
+    ) -> Iterator[tuple[str, Effect]]:
+        """The folders of outputs that a program failed on because it wants to make them itself."""
         words = {os.path.normpath(stage.declared(word)) for word in words_in(line)}
         for name, path in self._paths.items():
             folders = [path, *ancestors(path)] if name.startswith("output") else []

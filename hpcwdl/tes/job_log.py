@@ -1,4 +1,4 @@
-"""A job's log, its record and the markers of its outcome, sent to where the job asks for them."""
+"""Sending a Tibanna job's log, its JSON records and the marker of its outcome to its log bucket."""
 
 import glob
 import os
@@ -22,30 +22,31 @@ def now() -> str:
     return time.strftime("%Y%m%d-%H:%M:%S-UTC", time.gmtime())
 
 
-def record_start(book: JobLog) -> None:
-    _send(book, "run.json", _pretty(book.description))
+def record_start(job_log: JobLog) -> None:
+    """Send run.json and job_started, and remove the markers of an earlier attempt."""
+    _send(job_log, "run.json", _formatted(job_log.description))
     for outcome in ("success", "error"):
-        _withdraw(f"{book.stem}.{outcome}")
-    _send(book, "job_started", b"")
+        _remove_marker(f"{job_log.stem}.{outcome}")
+    _send(job_log, "job_started", b"")
 
 
-def record_end(book: JobLog, logs: list[str], facts: dict[str, Json], failure: str | None) -> None:
-    """The marker goes last, so that whoever sees it finds the rest."""
-    failure = mask(failure, book.secrets)
-    with _sending(f"{book.stem}.log") as log:
-        for key, first in book.calls.items():
+def record_end(job_log: JobLog, logs: list[str], facts: dict[str, Json], failure: str | None) -> None:
+    """Send the log, postrun.json and last the marker, so that whoever sees it finds the others."""
+    failure = mask(failure, job_log.secrets)
+    with _sending(f"{job_log.stem}.log") as log:
+        for key, first in job_log.calls.items():
             for folder in map(ShardFolder, [first, *sorted(glob.glob(f"{glob.escape(first)}.try*"))]):
                 log.write(f"## {key}\n".encode())
-                _append(log, [folder.stdout, folder.stderr], book.secrets)
-        _append(log, logs, book.secrets)
+                _append(log, [folder.stdout, folder.stderr], job_log.secrets)
+        _append(log, logs, job_log.secrets)
         if failure:
             log.write(f"hpcwdl: {failure}\n".encode(errors="replace"))
     outcome = {"end_time": now(), "status": 1 if failure else 0, "error": failure}
-    record = book.description | {"Job": {**book.description.get("Job", {}), **facts, **outcome}}
-    _send(book, "postrun.json", _pretty(record))
-    marker, stale = ("error", "success") if failure else ("success", "error")
-    _send(book, marker, (failure or "").encode(errors="replace"))
-    _withdraw(f"{book.stem}.{stale}")
+    record = job_log.description | {"Job": {**job_log.description.get("Job", {}), **facts, **outcome}}
+    _send(job_log, "postrun.json", _formatted(record))
+    marker, other = ("error", "success") if failure else ("success", "error")
+    _send(job_log, marker, (failure or "").encode(errors="replace"))
+    _remove_marker(f"{job_log.stem}.{other}")
 
 
 def _append(log: BinaryIO, paths: list[str], secrets: list[str]) -> None:
@@ -54,12 +55,12 @@ def _append(log: BinaryIO, paths: list[str], secrets: list[str]) -> None:
             copy_masked(part, log, secrets)
 
 
-def _pretty(record: Json) -> bytes:
+def _formatted(record: Json) -> bytes:
     return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
 
 
-def _send(book: JobLog, suffix: str, content: bytes) -> None:
-    with _sending(f"{book.stem}.{suffix}") as stream:
+def _send(job_log: JobLog, suffix: str, content: bytes) -> None:
+    with _sending(f"{job_log.stem}.{suffix}") as stream:
         stream.write(content)
 
 
@@ -71,7 +72,7 @@ def _sending(place: str) -> Iterator[BinaryIO]:
         deliver(stream.name, place)
 
 
-def _withdraw(place: str) -> None:
+def _remove_marker(place: str) -> None:
     """Remove the marker of an earlier attempt."""
     with suppress(OSError):
         if is_url(place):

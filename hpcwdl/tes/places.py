@@ -1,4 +1,4 @@
-"""Paths that a task declares, and the places on the host or elsewhere that its URLs stand for."""
+"""Checking the paths that a task declares, and turning its URLs into paths where they are local."""
 
 import os
 import posixpath
@@ -9,7 +9,7 @@ from hpcwdl.transfer.urls import is_url, local_path, redact, scheme_of
 _BUCKET_SCHEMES = ("s3://", "gs://")
 
 
-def climbs(path: str) -> bool:
+def has_parent_step(path: str) -> bool:
     return ".." in path and ".." in path.split("/")
 
 
@@ -17,7 +17,7 @@ def declared_path(text: str) -> str:
     """The normal form of a path in a container. Raises ValueError."""
     if not text.startswith("/"):
         raise ValueError(f"{text!r} must be an absolute path")
-    if climbs(text) or "\0" in text:
+    if has_parent_step(text) or "\0" in text:
         raise ValueError(f"{text!r} may not contain '..' or a NUL character")
     path = posixpath.normpath("/" + text.lstrip("/"))
     if path == "/":
@@ -35,7 +35,7 @@ def locate(url: str, buckets: Mapping[str, str]) -> str:
         bucket, _, key = url[5:].partition("/")
         if not bucket:
             raise ValueError(f"{url!r} names no bucket")
-        if climbs(key):
+        if has_parent_step(key):
             raise ValueError(f"the key {key!r} may not contain '..'")
         if bucket in buckets:
             return join(buckets[bucket], key)
@@ -46,16 +46,16 @@ def join(place: str, relative: str) -> str:
     return f"{place.rstrip('/')}/{relative.lstrip('/')}"
 
 
-def anchor(place: str, folders: list[str]) -> str:
-    """A relative path, in the first of the folders that has it, or else in the first."""
+def absolute_place(place: str, folders: list[str]) -> str:
+    """A relative path made absolute: in the first of the folders that has it, or else in the first."""
     if place.startswith("/") or is_url(place):
         return place
     choices = [os.path.join(folder, place) for folder in folders]
     return next(filter(os.path.exists, choices), choices[0]) if len(choices) > 1 else choices[0]
 
 
-def require_reachable(place: str, schemes: tuple[str, ...]) -> None:
-    """Raises ValueError for a URL of any other scheme."""
+def require_scheme(place: str, schemes: tuple[str, ...]) -> None:
+    """Raise ValueError unless the URL has one of these schemes."""
     if scheme_of(place) not in schemes:
         usable = ", ".join(f"{scheme}://" for scheme in schemes)
         advice = "; or map the bucket under [buckets] in the site file" * place.startswith(_BUCKET_SCHEMES)

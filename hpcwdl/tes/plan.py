@@ -1,4 +1,4 @@
-"""A batch, unfolding into shards a window at a time."""
+"""The plan of a TES batch. It reads rows only as shards are taken, so a batch may be very large."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -11,13 +11,20 @@ from hpcwdl.containers.references import anchor
 from hpcwdl.model import CustomError, Json, Request, Shard
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.resources import read_resources
-from hpcwdl.tes.template import labels_file, read_batch, rows_file, substitute, template_of, variables_of
+from hpcwdl.tes.template import (
+    labels_file,
+    read_batch,
+    rows_file,
+    substitute,
+    template_of,
+    variables_of,
+    variables_used,
+)
 from hpcwdl.tes.url_inputs import BatchUrls
 
-Needs = tuple[Request, int, tuple[tuple[str, ...], ...]]  # the request, the retries and the images
-_DELIVERED = "outputs"
+Requirements = tuple[Request, int, tuple[tuple[str, ...], ...]]  # the request, the retries and the images
+_OUTPUTS = "outputs"
 
 
 class _SavedBatchPlan(Struct):
@@ -27,15 +34,15 @@ class _SavedBatchPlan(Struct):
     offset: int = 0  # in the file of rows
     delivered: dict[int, list[str]] = {}
     unfinished: set[int] = set()  # the indexes that were taken and have not succeeded
-    news: list[int] = []  # the labelled indexes that have succeeded and not been told
+    news: list[int] = []  # the labelled indexes that have succeeded since `newly_finished` was called
 
 
-def _needed_fields(template: dict[str, Json]) -> list[Json]:
+def _requirement_fields(template: dict[str, Json]) -> list[Json]:
     return [template.get("resources", {}), [entry.get("image") for entry in template.get("executors", ())]]
 
 
 def image_choices(images: Iterable[str], folder: str | None = None) -> tuple[tuple[str, ...], ...]:
-    """`folder` is where the run was submitted, which a relative path to an image starts from."""
+    """Images in the form of `Shard.images`. A relative path to one starts from `folder`."""
     return tuple((anchor(image, folder) if folder else image,) for image in images)
 
 
@@ -47,11 +54,11 @@ class BatchPlan:
         self._batch = read_batch(run)
         self._state = msgspec.json.decode(saved, type=_SavedBatchPlan) if saved else _SavedBatchPlan()
         self._fields_vary = self._batch.form == "partials" or (
-            self._batch.form != "task" and any(variables_used(_needed_fields(self._batch.template)))
+            self._batch.form != "task" and any(variables_used(_requirement_fields(self._batch.template)))
         )
-        self._output_name = f"{self._batch.name}.{_DELIVERED}"
+        self._output_name = f"{self._batch.name}.{_OUTPUTS}"
         self._urls = BatchUrls(self._batch)
-        self._latest: tuple[Json, Needs] | None = None
+        self._previous: tuple[Json, Requirements] | None = None
 
     def take(self, limit: int) -> list[Shard]:
         first = self._state.taken
@@ -70,15 +77,15 @@ class BatchPlan:
         return rows
 
     def _shard(self, index: int, row: dict[str, Json]) -> Shard:
-        name, alone = self._batch.name, self._batch.form == "task"
-        request, retries, images = self._needs(index, row)
+        name, is_single = self._batch.name, self._batch.form == "task"
+        request, retries, images = self._requirements(index, row)
         return Shard(
-            key=name if alone else f"{name}[{index}]",
+            key=name if is_single else f"{name}[{index}]",
             call=name,
             name=name,
             kind="tes",
             task="batch",
-            index=() if alone else (index,),
+            index=() if is_single else (index,),
             inputs=row,
             request=request,
             images=images,
@@ -91,29 +98,30 @@ class BatchPlan:
     def _labels(self) -> list[str]:
         return read_record(labels_file(self._run), list[str]) if self._batch.labelled else []
 
-    def _needs(self, index: int, row: dict[str, Json]) -> Needs:
-        if self._latest and not self._fields_vary:
-            return self._latest[1]
-        fields = _needed_fields(template_of(self._batch, row))
+    def _requirements(self, index: int, row: dict[str, Json]) -> Requirements:
+        """What an index asks for. It is worked out again only where it differs from the last."""
+        if self._previous and not self._fields_vary:
+            return self._previous[1]
+        fields = _requirement_fields(template_of(self._batch, row))
         if self._batch.form != "task":
             fields = substitute(fields, variables_of(self._batch, index, row))
-        if not self._latest or self._latest[0] != fields:
+        if not self._previous or self._previous[0] != fields:
             resources, images = fields
-            self._latest = (
+            self._previous = (
                 fields,
                 (
                     *read_resources(resources),
                     image_choices(dict.fromkeys(filter(None, images)), self._batch.folders[0]),
                 ),
             )
-        return self._latest[1]
+        return self._previous[1]
 
     def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         index = int(key[len(self._batch.name) + 1 : -1] or 0)
         self._state.unfinished.discard(index)
         if self._batch.labelled:
             self._state.news.append(index)
-        if places := outputs.get(_DELIVERED):
+        if places := outputs.get(_OUTPUTS):
             self._state.delivered[index] = places
 
     def faults(self) -> list[str]:
@@ -123,32 +131,35 @@ class BatchPlan:
         return None
 
     def outputs(self) -> dict[str, Json]:
-        return self._gathered([self._state.delivered.get(index, ()) for index in range(self._batch.count)])
+        return self._as_outputs([self._state.delivered.get(index, ()) for index in range(self._batch.count)])
 
     def partial_outputs(self) -> dict[str, Json]:
-        return self._gathered([self._places(index) for index in range(self._batch.count)])
+        return self._as_outputs([self._delivered_by(index) for index in range(self._batch.count)])
 
     def finished_outputs(self) -> Iterator[tuple[str, str, Json]]:
         for index, label in enumerate(self._labels):
-            if (places := self._places(index)) is not None:
+            if (places := self._delivered_by(index)) is not None:
                 yield label, self._output_name, places
         if not self._labels and self._state.taken > len(self._state.unfinished):
             yield "", self._output_name, self.partial_outputs()[self._output_name]
 
     def labels(self) -> dict[str, bool]:
-        return {label: self._places(index) is not None for index, label in enumerate(self._labels)}
+        return {label: self._delivered_by(index) is not None for index, label in enumerate(self._labels)}
 
     def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         news, self._state.news = self._state.news, []
-        return [(self._labels[index], (index,), {self._output_name: self._places(index)}) for index in news]
+        return [
+            (self._labels[index], (index,), {self._output_name: self._delivered_by(index)}) for index in news
+        ]
 
-    def _places(self, index: int) -> list[str] | None:
+    def _delivered_by(self, index: int) -> list[str] | None:
+        """The destinations of an index's outputs, or None unless it has succeeded."""
         state = self._state
         return (
             state.delivered.get(index, []) if index < state.taken and index not in state.unfinished else None
         )
 
-    def _gathered(self, by_index: list[Json]) -> dict[str, Json]:
+    def _as_outputs(self, by_index: list[Json]) -> dict[str, Json]:
         return {self._output_name: by_index[0] if self._batch.form == "task" else by_index}
 
     def output_paths(self) -> Iterable[str]:

@@ -1,4 +1,4 @@
-"""The forms of a batch: which one a submission has, and its rows."""
+"""Reading a TES task or batch: its template, its form (repeat, vars or partials) and its rows."""
 
 import os
 import re
@@ -13,9 +13,8 @@ from hpcwdl.readers.documents import LazyList, read_document
 from hpcwdl.readers.labels import RowLabels
 from hpcwdl.readers.tables import Rows, match_columns, read_table
 from hpcwdl.tes import dsub
-from hpcwdl.tes.checks import variables_used
 from hpcwdl.tes.schema import as_text, read_task
-from hpcwdl.tes.template import INDEX, PLACEHOLDER, Batch, Form
+from hpcwdl.tes.template import INDEX, PLACEHOLDER, Batch, Form, variables_used
 
 MAX_INDEXES = 10_000_000
 _FORMS: tuple[Form, ...] = ("repeat", "vars", "partials")
@@ -24,7 +23,7 @@ _NAME_BYTES = 100
 
 @dataclass
 class GivenBatch:
-    """A batch as the user gave it, its template read and its rows not yet."""
+    """A batch as the user gave it. The template has been read, and the rows are read on iteration."""
 
     batch: Batch
     file: Path
@@ -32,15 +31,15 @@ class GivenBatch:
     place: Callable[[int], str]  # names the row with that number
     row_file: Path
     labels: RowLabels
-    awaits_rows: bool = False  # a template with no repeat, vars or partials
+    needs_rows: bool = False  # a template with no repeat, vars or partials
 
 
-def parsed(submission: Submission, file: Path) -> Json:
+def parsed_document(submission: Submission, file: Path) -> Json:
     return submission.parsed[file] if file in submission.parsed else read_document(file, lazy=_FORMS)
 
 
 def run_name(text: str, default: str) -> str:
-    """A name that can stand in a shard's key and be a folder's."""
+    """The text made fit for a shard's key and a folder's name."""
     name = re.sub(r"[/\[\]\x00-\x1f]", "_", PLACEHOLDER.sub("", text))
     return name.encode()[:_NAME_BYTES].decode(errors="ignore").strip(" ._-:") or default
 
@@ -51,7 +50,7 @@ def read_given_batch(submission: Submission, buckets: dict[str, str], notify: No
         raise BadInput(f"{file}: a TES task or batch is submitted alone and without --task")
     if submission.once:
         raise BadInput(f"{file}: --once is for the calls of a WDL workflow, and a TES task has none")
-    document = parsed(submission, file)
+    document = parsed_document(submission, file)
     wrapped = isinstance(document, dict) and "template" in document
     template = _read_template(file, document, wrapped)
     form, given = _choose_form(file, document if wrapped else {}, submission)
@@ -61,38 +60,42 @@ def read_given_batch(submission: Submission, buckets: dict[str, str], notify: No
     batch = Batch(name, form or "task", template, list(dict.fromkeys(folders)), buckets=buckets)
     batch.variables = _common_variables(submission)
     batch.count = 0 if form else 1
-    source = GivenBatch(batch, file, [(0, {})], lambda _: str(file), row_file, RowLabels(submission.label))
+    given_batch = GivenBatch(
+        batch, file, [(0, {})], lambda _: str(file), row_file, RowLabels(submission.label)
+    )
     if submission.label and form in (None, "repeat"):
         raise BadInput(f"--label: {file} has no rows to label; give it --rows, or leave --label out")
     if form == "repeat" or (form is None and (batch.variables or wrapped)):
         batch.form = "repeat"
-        source.rows = ((index, {}) for index in range(_read_repeat(file, given if form else 1, batch)))
-        source.place = lambda index: f"{file}: index {index}"
-        source.awaits_rows = form is None and not batch.variables
+        given_batch.rows = ((index, {}) for index in range(_read_repeat(file, given if form else 1, batch)))
+        given_batch.place = lambda index: f"{file}: index {index}"
+        given_batch.needs_rows = form is None and not batch.variables
     elif form == "vars" and submission.rows is not None:
-        source.rows, source.place = _table_rows(given, batch, source.labels, notify)
+        given_batch.rows, given_batch.place = _table_rows(given, batch, given_batch.labels, notify)
     elif form:
-        source.place = lambda position: f"{row_file}: {form}[{position}]"
-        source.rows = source.labels.watch(enumerate(_listed(row_file, form, given)), source.place)
-    return source
+        given_batch.place = lambda position: f"{row_file}: {form}[{position}]"
+        given_batch.rows = given_batch.labels.watch(
+            enumerate(_listed(row_file, form, given)), given_batch.place
+        )
+    return given_batch
 
 
 def _read_template(file: Path, document: Json, wrapped: bool) -> dict[str, Json]:
     problems = Problems()
 
-    def complain(field: str, problem: str) -> None:
+    def report(field: str, problem: str) -> None:
         problems.add(f"{file}: {field or 'the task'}: {problem}")
 
     for key in document if wrapped else ():
         if key not in ("template", *_FORMS):
-            complain(key, f"is not a field of a batch{did_you_mean(key, _FORMS)}")
-    template = read_task(document["template"] if wrapped else document, "template" * wrapped, complain)
+            report(key, f"is not a field of a batch{did_you_mean(key, _FORMS)}")
+    template = read_task(document["template"] if wrapped else document, "template" * wrapped, report)
     problems.raise_any()
     return template
 
 
 def _choose_form(file: Path, document: dict[str, Json], submission: Submission) -> tuple[Form | None, Json]:
-    """An option takes the place of the same form in the file."""
+    """The batch's form and what gives its rows. An option replaces the same form in the file."""
     options = dict(zip(_FORMS, (submission.repeat, submission.rows, submission.partials), strict=True))
     given = {form: document.get(form) if options[form] is None else options[form] for form in _FORMS}
     chosen = [form for form in _FORMS if given[form] is not None]
@@ -113,7 +116,7 @@ def _common_variables(submission: Submission) -> dict[str, str]:
 
 
 def read_variables(row: Json) -> dict[str, str]:
-    """Raises ValueError."""
+    """A row's values as text, without its nulls. Raises ValueError."""
     if not isinstance(row, dict):
         raise ValueError("must be a map of names to values")
     if INDEX in row:
@@ -150,7 +153,7 @@ def _listed(file: Path, form: Form, given: Json) -> Iterable[Json]:
 def _table_rows(
     given: Rows, batch: Batch, labels: RowLabels, notify: Notify
 ) -> tuple[Iterator[tuple[int, Json]], Callable[[int], str]]:
-    """The rows by variable, and a way to name each by its number."""
+    """A table's rows with variables for keys, and a function that names a row by its number."""
     known = list(dict(variables_used(batch.template)).keys() - {INDEX})
     table = read_table(given, known)
     file = table.source
@@ -174,7 +177,7 @@ def _table_rows(
 def _column_variables(
     file: Path | str, columns: list[str], known: list[str], notify: Notify
 ) -> dict[str, str]:
-    """A column that no placeholder names is still wanted: commands find it in the environment."""
+    """The variable of each column. One that no placeholder names still goes to the environment."""
     unnamed = [name for name in known if name not in columns]
     match = match_columns([column for column in columns if column not in known], unnamed)
     if match.problems:

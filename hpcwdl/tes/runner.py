@@ -22,16 +22,16 @@ from hpcwdl.store.visibility import really_missing
 from hpcwdl.tes.description import Describer
 from hpcwdl.tes.effects import ExecutorEffects
 from hpcwdl.tes.places import declared_path
-from hpcwdl.tes.secrets import secrets_of, written_variables
-from hpcwdl.tes.staging import Stage, is_device
+from hpcwdl.tes.secrets import secrets_in_contents, secrets_of
+from hpcwdl.tes.staging import StagedPaths, is_device
 from hpcwdl.tes.task import JobLog, TesExecutor, TesInput, TesOutput, TesTask
 from hpcwdl.tes.url_inputs import fetched_url
 from hpcwdl.transfer.urls import is_url
 
 if TYPE_CHECKING:
-    from hpcwdl.tes.links import CopyOut
+    from hpcwdl.tes.delivery import CopyOut
 
-ECHOED_BYTES = 64 * 1024
+_COPIED_TAIL_BYTES = 64 * 1024
 NESTED_IMAGES = "HPCWDL_IMAGES"  # for an executor that starts containers: a JSON map of names to local copies
 
 
@@ -45,41 +45,45 @@ class Runner:
     def run(self, attempt: Attempt) -> None:
         with _failing_as(ErrorType.INPUT):
             task = self._describer.task(attempt.shard)
-        aside = None
-        if attempt.shard.details.get("deliver") is False:  # a trial by hand, which leaves the run alone
+        trial_downloads = None
+        if attempt.shard.details.get("deliver") is False:  # `hpcwdl debug`, which must not change the run
             outputs = [replace(output, url=None) for output in task.outputs]
-            task = replace(task, outputs=outputs, logbook=None, manifest=None, root=None)
-            aside = f"{attempt.folder.path}/downloads"
-        secrets = secrets_of(task) + written_variables(task)
-        with keeping_private(attempt.folder, secrets), _logged(task.logbook, attempt):
-            if attempt.images and not (task.images() or task.manifest):  # the site has named one
+            task = replace(task, outputs=outputs, job_log=None, manifest=None, root=None)
+            trial_downloads = f"{attempt.folder.path}/downloads"
+        secrets = secrets_of(task) + secrets_in_contents(task)
+        with keeping_private(attempt.folder, secrets), _sending_job_log(task.job_log, attempt):
+            if attempt.images and not (task.images() or task.manifest):  # the site file names an image
                 named = attempt.images[0].reference
                 task.executors = [replace(executor, image=named) for executor in task.executors]
             with _failing_as(ErrorType.INPUT):
-                sources = [self._source(entry, aside) for entry in task.inputs]
+                sources = [self._input_source(entry, trial_downloads) for entry in task.inputs]
             learnt = LearntEffects(self._run, attempt)
-            while not self._try(task, sources, attempt, learnt):
+            while not self._run_once(task, sources, attempt, learnt):
                 continue
 
     def forget(self) -> None:
-        """It keeps only the batch's template, which every shard needs."""
+        """Do nothing: all that is kept is the batch's template, which every shard needs."""
 
-    def _try(self, task: TesTask, sources: list[str | None], attempt: Attempt, learnt: LearntEffects) -> bool:
-        """False if the executors turned out to need other staging, and are to run again."""
+    def _run_once(
+        self, task: TesTask, sources: list[str | None], attempt: Attempt, learnt: LearntEffects
+    ) -> bool:
+        """Stage, run and deliver. False if the executors need other staging, and must run again."""
         images = dict(zip(task.images(), attempt.images, strict=False))
         contained = [executor.image in images for executor in task.executors]
         with _failing_as(ErrorType.INPUT):
-            uses = ExecutorEffects(task, sources, learnt)
+            executor_effects = ExecutorEffects(task, sources, learnt)
             work = _emptied(task.root) if task.root else attempt.folder.work
-            stage = Stage(task, work, attempt, uses.effects())
-            stage.bring_in(task.inputs, sources, on_host=not any(contained))
+            stage = StagedPaths(task, work, attempt, executor_effects.effects())
+            stage.add_inputs(task.inputs, sources, on_host=not any(contained))
         try:
             with closing(stage.watch_originals(self._run.path, on_host=not all(contained))) as originals:
                 failure = _run_executors(task, images, stage, attempt, originals)
             wanted = originals.wanted
             if (task.inputs or task.outputs) and task.executors:
-                found = uses.refusals(stage, LogSearch(attempt.folder), wanted, failed=bool(failure))
-                if attempt.shard.staging:  # the site has chosen, for the inputs
+                found = executor_effects.refusals(
+                    stage, LogSearch(attempt.folder), wanted, failed=bool(failure)
+                )
+                if attempt.shard.staging:  # the site file fixes how inputs are staged
                     found = {key: effect for key, effect in found.items() if not key.startswith("input")}
                 if learnt.start_over(found):
                     return False
@@ -96,20 +100,23 @@ class Runner:
                 stage.drop_copies(keep=attempt.output_paths)
         return True
 
-    def _source(self, entry: TesInput, aside: str | None) -> str | None:
+    def _input_source(self, entry: TesInput, trial_downloads: str | None) -> str | None:
+        """Where an input is on the host, or None if it has `content` or does not exist."""
         if entry.content or not entry.url:
             return entry.path if entry.content is None and os.path.exists(entry.path) else None
         if is_url(entry.url):
             from hpcwdl.transfer.fetch import fetch
 
-            return fetch(fetched_url(entry), self._run.downloads, entry.profile, aside)
+            return fetch(fetched_url(entry), self._run.downloads, entry.profile, trial_downloads)
         if really_missing([entry.url]):
             raise ShardError(
                 ErrorType.INPUT, f"the input {entry.url} does not exist{absence_hint(entry.url)}"
             )
         return entry.url
 
-    def _deliver(self, task: TesTask, stage: Stage, attempt: Attempt, copy_out: "CopyOut | None") -> None:
+    def _deliver(
+        self, task: TesTask, stage: StagedPaths, attempt: Attempt, copy_out: "CopyOut | None"
+    ) -> None:
         if task.manifest:
             manifest = outages.with_retries(read_bytes, stage.host_path(task.manifest))
             listed = msgspec.json.decode(manifest, type=list[TesOutput] | str)
@@ -121,7 +128,7 @@ class Runner:
 
             deliver_outputs(task, stage, attempt, self._run, copy_out)
         if task.root:
-            outages.with_retries(stage.for_host)
+            outages.with_retries(stage.link_inputs)
 
 
 def _emptied(folder: str) -> str:
@@ -132,9 +139,9 @@ def _emptied(folder: str) -> str:
 
 
 def _run_executors(
-    task: TesTask, images: dict[str, Image], stage: Stage, attempt: Attempt, originals: Originals
+    task: TesTask, images: dict[str, Image], stage: StagedPaths, attempt: Attempt, originals: Originals
 ) -> ShardError | None:
-    """Gives the failure of the one that ended them."""
+    """Run the executors in order, up to the first that fails. Returns its failure."""
     for position, executor in enumerate(task.executors):
         with _failing_as(ErrorType.INPUT):
             command = _command(task, executor, images, stage, attempt)
@@ -146,23 +153,24 @@ def _run_executors(
     return None
 
 
-def _copy_out(attempt: Attempt, stage: Stage, image: Image, path: str, copy: str) -> None:
+def _copy_out(attempt: Attempt, stage: StagedPaths, image: Image, path: str, copy: str) -> None:
+    """Copy what a path leads to inside the container to `copy`, which the host can see."""
     argv = ["sh", "-c", 'cp -RL -- "$0" "$1" || rm -rf -- "$1"', path, copy]
-    mounts, reads = stage.for_container()
+    mounts, reads = stage.container_mounts()
     log = attempt.folder.stderr
     attempt.execute(
         Command(argv, log, log, workdir="/", image=image, reads=reads, mounts=mounts, follows_up=True)
     )
-    stage.for_host()
+    stage.link_inputs()
 
 
 def _command(
-    task: TesTask, executor: TesExecutor, images: dict[str, Image], stage: Stage, attempt: Attempt
+    task: TesTask, executor: TesExecutor, images: dict[str, Image], stage: StagedPaths, attempt: Attempt
 ) -> Command:
     command = Command(
         executor.command,
-        stdout=_stream(executor.stdout, attempt.folder.stdout, stage, attempt),
-        stderr=_stream(executor.stderr, attempt.folder.stderr, stage, attempt),
+        stdout=_output_stream(executor.stdout, attempt.folder.stdout, stage, attempt),
+        stderr=_output_stream(executor.stderr, attempt.folder.stderr, stage, attempt),
         stdin=_stdin(executor.stdin, stage),
         workdir=executor.workdir,
         env=executor.env,
@@ -170,16 +178,16 @@ def _command(
     )
     workdir = None if executor.workdir in (None, "/") else declared_path(executor.workdir or "")
     # A folder of ours in place of one that the image or the host has could hide a program.
-    if workdir and (stage.holds(workdir) or not (command.image or os.path.isdir(workdir))):
+    if workdir and (stage.covers(workdir) or not (command.image or os.path.isdir(workdir))):
         stage.add_folder(workdir)
         if not command.image:
             command.workdir = stage.host_path(workdir)
     if command.image:
         # A container without mounts can serve the next shard too.
-        if len(task.executors) > 1 or not stage.is_all_streams(executor):
-            command.mounts, command.reads = stage.for_container()
+        if len(task.executors) > 1 or not stage.has_only_streams_of(executor):
+            command.mounts, command.reads = stage.container_mounts()
         return command
-    stage.for_host()
+    stage.link_inputs()
     command.argv = [stage.rewrite(argument) for argument in executor.command]
     command.env = {name: stage.rewrite(value) for name, value in executor.env.items()}
     command.modules = task.modules
@@ -189,7 +197,8 @@ def _command(
     return command
 
 
-def _stream(path: str | None, log: str, stage: Stage, attempt: Attempt) -> str:
+def _output_stream(path: str | None, log: str, stage: StagedPaths, attempt: Attempt) -> str:
+    """The file on the host that an executor's stdout or stderr goes to."""
     if path is None:
         return log
     if is_device(path):
@@ -202,10 +211,10 @@ def _stream(path: str | None, log: str, stage: Stage, attempt: Attempt) -> str:
     return target
 
 
-def _stdin(path: str | None, stage: Stage) -> str | None:
+def _stdin(path: str | None, stage: StagedPaths) -> str | None:
     if path is None or is_device(path):
         return None
-    source = stage.host_path(path) if stage.holds(declared_path(path)) else path
+    source = stage.host_path(path) if stage.covers(declared_path(path)) else path
     if not os.path.isfile(source):
         raise ShardError(
             ErrorType.INPUT, f"stdin {path} is neither an input nor a file that an executor wrote"
@@ -219,21 +228,22 @@ def _execute(command: Command, attempt: Attempt) -> int:
         return attempt.execute(command)
     finally:
         if command.stderr not in (folder.stdout, folder.stderr, os.devnull):
-            _echo(command.stderr, folder.stderr)
+            _copy_tail(command.stderr, folder.stderr)
         if command.stdout not in (folder.stdout, folder.stderr, os.devnull, command.stderr):
-            _echo(command.stdout, folder.stdout)
+            _copy_tail(command.stdout, folder.stdout)
 
 
-def _echo(redirected: str, log: str) -> None:
-    """The end of a redirected stream also goes to the shard's log, where failures are explained from."""
+def _copy_tail(redirected: str, log: str) -> None:
+    """Append the end of a redirected stream to the shard's log, from which failures are explained."""
     with suppress(OSError):
-        if tail := read_bytes(redirected, max(0, os.path.getsize(redirected) - ECHOED_BYTES)):
+        if tail := read_bytes(redirected, max(0, os.path.getsize(redirected) - _COPIED_TAIL_BYTES)):
             with open(log, "ab") as stream:
                 stream.write(tail)
 
 
 @contextmanager
 def _failing_as(error_type: ErrorType) -> Iterator[None]:
+    """Turn an error in the block into a ShardError of this type."""
     try:
         yield
     except ShardError:
@@ -244,25 +254,26 @@ def _failing_as(error_type: ErrorType) -> Iterator[None]:
 
 
 @contextmanager
-def _logged(book: JobLog | None, attempt: Attempt) -> Iterator[None]:
-    if book is None:
+def _sending_job_log(job_log: JobLog | None, attempt: Attempt) -> Iterator[None]:
+    """For a Tibanna job, send the records of its start and its end around the block."""
+    if job_log is None:
         yield
         return
-    from hpcwdl.tes import job_log
+    from hpcwdl.tes.job_log import now, record_end, record_start
 
     logs = [attempt.folder.stdout, attempt.folder.stderr]
-    facts = {"start_time": job_log.now()} if book.opens else {}
+    facts = {"start_time": now()} if job_log.opens else {}
     facts |= {"node": attempt.allocation.node, "folder": attempt.folder.path}
-    if book.opens:
+    if job_log.opens:
         with _failing_as(ErrorType.OUTPUT):
-            job_log.record_start(book)
+            record_start(job_log)
     try:
         yield
     except ShardError as error:
         with suppress(HpcwdlError, OSError):  # the job's own failure matters more
-            job_log.record_end(book, logs, facts, str(error))
+            record_end(job_log, logs, facts, str(error))
         raise
-    if book.closes:
+    if job_log.closes:
         with _failing_as(ErrorType.OUTPUT):
             facts |= {"Output files": attempt.outputs.get("outputs", [])}
-            outages.with_retries(job_log.record_end, book, logs, facts, None)
+            outages.with_retries(record_end, job_log, logs, facts, None)

@@ -12,7 +12,7 @@ from hpcwdl.model import Json
 from hpcwdl.readers.cells import as_bool
 from hpcwdl.readers.validation import FieldPath, ListOf, MapOf, RecordOf, Validator
 
-Complain = Callable[[str, str], None]  # the field's path, and what is wrong with it
+ReportProblem = Callable[[str, str], None]  # the field's path, and what is wrong with it
 
 _OLD_SPELLINGS = {
     "cmd": "command",
@@ -29,16 +29,19 @@ def as_text(value: Json) -> str:
     return str(value) if isinstance(value, str | os.PathLike) else msgspec.json.encode(value).decode()
 
 
-def read_task(document: Json, where: str, complain: Complain) -> dict[str, Json]:
-    """`where` is the field that holds the task, if any. After a complaint the result is incomplete."""
-    return _TaskValidator(complain).read(document, _TASK, (where,) if where else ()) or {}
+def read_task(document: Json, where: str, report: ReportProblem) -> dict[str, Json]:
+    """The task with today's field names and its values as text.
+
+    `where` is the field that holds the task, if any. If a problem was reported, the result is incomplete.
+    """
+    return _TaskValidator(report).read(document, _TASK, (where,) if where else ()) or {}
 
 
 class _TaskValidator(Validator):
     """Takes every spelling of a TES field, and names a bad one like executors[0].image."""
 
-    def __init__(self, complain: Complain) -> None:
-        self._complain = complain
+    def __init__(self, report: ReportProblem) -> None:
+        self._report_problem = report
 
     def field_name(self, key: str, value: Json) -> str | None:
         name = _snake_case(key)
@@ -52,7 +55,7 @@ class _TaskValidator(Validator):
 
     def report(self, path: FieldPath, problem: str) -> None:
         field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
-        self._complain(field.removeprefix("."), problem)
+        self._report_problem(field.removeprefix("."), problem)
 
     def report_unknown(self, path: FieldPath, name: str, value: Json, record: RecordOf) -> None:
         self.report(path, f"is not a field of a TES task{did_you_mean(name, list(record.fields))}")

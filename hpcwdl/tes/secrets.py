@@ -1,4 +1,4 @@
-"""Which of a TES shard's values are secret, and which may be shown to tell its row from the others."""
+"""Finding the secrets of a TES shard, and the values that may be shown to identify its row."""
 
 import os
 import re
@@ -23,7 +23,7 @@ from hpcwdl.transfer.urls import redact
 
 def secrets_of(task: TesTask) -> list[str]:
     """The texts to mask wherever the task's command may have printed them."""
-    found = task.secrets + (task.logbook.secrets if task.logbook else [])
+    found = task.secrets + (task.job_log.secrets if task.job_log else [])
     for executor in task.executors:
         found += secrets_among(executor.env.items())
         for argument in executor.command:
@@ -33,19 +33,19 @@ def secrets_of(task: TesTask) -> list[str]:
     return found
 
 
-def written_variables(task: TesTask) -> list[str]:
-    """The values that staging would write to a file, since an input's `content` has them."""
+def secrets_in_contents(task: TesTask) -> list[str]:
+    """The possibly secret variables that an input's `content` has, which staging writes to a file."""
     contents = [entry.content for entry in task.inputs if entry.content]
     return [
         value
         for executor in (task.executors if contents else ())
         for name, value in executor.env.items()
-        if any(value in content for content in contents) and not is_harmless(name, value)
+        if any(value in content for content in contents) and not is_safe_to_show(name, value)
     ]
 
 
-def is_harmless(name: str, value: str) -> bool:
-    """Any variable may be a password, so a value must give a reason to be shown."""
+def is_safe_to_show(name: str, value: str) -> bool:
+    """Whether a variable is plainly no secret. Any may be a password, so the default is no."""
     if is_secret_name(name):
         return not is_secret(name, value)
     return (
@@ -58,7 +58,7 @@ def is_harmless(name: str, value: str) -> bool:
 
 
 def _is_phrase(name: str, value: str) -> bool:
-    """Several words, as in a tool's options, of which none announces a secret or looks like one."""
+    """Whether it is several words, like a tool's options, of which none names or resembles a secret."""
     words = re.findall(r"[\w-]+", value)
     return " " in value and not (any(map(is_secret_name, words)) or secrets_among([(name, value)]))
 
@@ -82,7 +82,7 @@ class ShardSecrets:
         return secrets_of(shard_task(self._run, shard, lambda: self._batch()[0]))
 
     def shown_inputs(self, shard: Shard) -> dict[str, Json]:
-        """Its variables or its partial, with a mask for each value that could be a secret."""
+        """A shard's variables or partial task, with each value masked that could be a secret."""
         if "task" in shard.details:
             return shard.inputs
         batch, public = self._batch()
@@ -104,7 +104,7 @@ def _public_texts(template: dict[str, Json]) -> Iterator[str]:
 
 
 def _shown(name: str, value: str, public: bool) -> str:
-    if (public and not is_secret_name(name)) or is_harmless(name, value):
+    if (public and not is_secret_name(name)) or is_safe_to_show(name, value):
         return str(mask(redact(value), url_secrets(value)))
     return MASK
 

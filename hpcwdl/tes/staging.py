@@ -1,4 +1,4 @@
-"""Making a task's declared paths real, under the shard's work folder.
+"""Staging: making the files and folders that a task declares, under the shard's work folder.
 
 /data/in.bam is kept at WORK/data/in.bam. A container has it mounted at the declared path; for an executor
 on the host, the declared path is rewritten. An input that is only read stays in place, behind a read-only
@@ -8,6 +8,7 @@ mount or a link.
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 
 from hpcwdl.attempt import UNWRITTEN, Attempt, Mount
@@ -18,20 +19,22 @@ from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.staged_files import MOST_STAGED, StagedFiles, copy_file, members, safe_name
 from hpcwdl.store import outages
-from hpcwdl.tes.copies import copy_input, is_small
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.task import TesExecutor, TesInput, TesOutput, TesTask
+from hpcwdl.transfer.trees import walk
+from hpcwdl.transfer.urls import TransferError
 
-MAX_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
+_MOST_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
 # A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.
 _SYSTEM_FOLDER = re.compile(r"|/(etc|opt|var|dev|proc|sys)|(/usr(/local)?)?(/(s?bin|lib|lib64|share))?")
+_MOST_ENTRIES_COPIED = 1000
 
 
-class Stage:
-    """The declared paths of one try at a task."""
+class StagedPaths:
+    """The declared paths of one run of a task's executors, and where each is on the host."""
 
     def __init__(self, task: TesTask, work: str, attempt: Attempt, effects: Effects) -> None:
-        """`effects` are those of the executors on the declared paths."""
+        """`effects` says what the executors do to the declared paths."""
         self.work = work
         self._root = work  # the same, as commands on the host name it
         self._tmpdir = attempt.tmpdir
@@ -51,6 +54,7 @@ class Stage:
         self._declare(task)
 
     def _declare(self, task: TesTask) -> None:
+        """Note the volumes, streams and outputs, and make the folders that they need."""
         self._folders.update(map(declared_path, task.volumes))
         for executor in task.executors:
             streams = (executor.stdout, executor.stderr)
@@ -63,13 +67,13 @@ class Stage:
                 else:
                     (self._folders if self._is_folder(output, task) else self._files).add(path)
         self._named = self._folders | self._files
-        self._leave_to_the_command(task)
+        self._omit_folders_the_command_makes(task)
         self._folders.update(_ordinary_parents(self._files))
         for folder in self._folders:
             outages.make_folders(self.work + folder)
 
-    def _leave_to_the_command(self, task: TesTask) -> None:
-        """A folder of outputs that the command wants to make itself is treated as a file that it makes."""
+    def _omit_folders_the_command_makes(self, task: TesTask) -> None:
+        """Do not make a folder of outputs that the command makes itself: treat it as a file to come."""
         for folder, effect in self._effects.by_path.items():
             inside = {
                 path
@@ -84,7 +88,7 @@ class Stage:
                 self._named.add(folder)
 
     def _is_folder(self, output: TesOutput, task: TesTask) -> bool:
-        """TES lets `type` be left out, but a folder must exist before the command starts."""
+        """Whether an output is a folder, to be made beforehand. TES lets `type` be left out."""
         if output.type or output.path in self._files:
             return output.type == "DIRECTORY"
         if output.path.endswith("/") or output.path in self._folders:
@@ -96,20 +100,20 @@ class Stage:
             for text in (*executor.command, executor.stdout or "", executor.workdir or "")
         )
 
-    def bring_in(self, inputs: list[TesInput], sources: list[str | None], on_host: bool) -> None:
-        """Place each input, given where on the host it is, if it is a file there."""
+    def add_inputs(self, inputs: list[TesInput], sources: list[str | None], on_host: bool) -> None:
+        """Stage the inputs. `sources` has each one's path on the host, or None."""
         paths = [declared_path(entry.path) for entry in inputs]
-        uses = Counter(path for path, _ in set(zip(paths, sources, strict=True)))
+        sources_at = Counter(path for path, _ in set(zip(paths, sources, strict=True)))
         self._named.update(path for path, source in zip(paths, sources, strict=True) if path != source)
         own: dict[str, tuple[TesInput, str | None]] = {}
         for entry, path, source in zip(inputs, paths, sources, strict=True):
             if entry.pattern and source:
                 self._link_matches(path, source, entry.pattern)
                 continue
-            if uses[path] > 1 and source:  # then the path can only be a folder that holds them all
+            if sources_at[path] > 1 and source:  # then the path can only be a folder that holds them all
                 path = f"{path}/{os.path.basename(source.rstrip('/'))}"
-            rival, its_source = own.get(path) or (entry, self._in_place.get(path, source))
-            if (its_source, rival.content) != (source, entry.content):
+            earlier, earlier_source = own.get(path) or (entry, self._in_place.get(path, source))
+            if (earlier_source, earlier.content) != (source, entry.content):
                 raise ShardError(
                     ErrorType.INPUT, f"two inputs would be staged at {path}; give each its own path"
                 )
@@ -121,17 +125,17 @@ class Stage:
                 own[path] = entry, source
             else:
                 self._in_place[path] = source
-        self._open_up(set(own))
+        self._expand_mixed_folders(set(own))
         for path, (entry, source) in sorted(own.items()):
             self._write(path, entry, source, on_host)
         if self._mode != "in-place" and self._has_commands:
             is_few = len(self._in_place) <= MOST_STAGED
             for path in sorted(self._in_place):
                 if self._unwatched.isdisjoint((path, *ancestors(path))):
-                    (self._own_on_host if on_host else self._own_in_container)(path, is_few)
+                    (self._protect_on_host if on_host else self._protect_in_container)(path, is_few)
 
-    def _own_on_host(self, path: str, is_few: bool) -> None:
-        """A link would let a write through, and a link to a folder any change in it."""
+    def _protect_on_host(self, path: str, is_few: bool) -> None:
+        """Give the shard its own version of an input where a plain link would let a change through."""
         source = self._in_place[path]
         changed = self._is_changed(path) or self._effects.directly_in(os.path.dirname(path)) & CHANGES
         is_large = outages.isdir(source) and members(source) is None
@@ -140,10 +144,13 @@ class Stage:
             self._staged_files.add(
                 source, self.work + path, lambda inner: self._is_changed(inner[len(self.work) :])
             )
-            self._own(path)
+            self._mark_as_own(path)
 
-    def _own_in_container(self, path: str, is_few: bool) -> None:
-        """A mount cannot be changed, moved or removed. In a folder, only what is changed is copied."""
+    def _protect_in_container(self, path: str, is_few: bool) -> None:
+        """Copy an input that the command changes, since a mount cannot be changed, moved or removed.
+
+        Of a folder, only the changed part is copied.
+        """
         source, target = self._in_place[path], self.work + path
         if self._mode == "link":
             return
@@ -151,28 +158,28 @@ class Stage:
             self._add_parent(path)
         whole = self._mode == "copy" or self._effects.on(path) & CHANGES
         if outages.isdir(source) and self._is_changed(path) and not whole:
-            self._open(path, set())
+            self._expand_folder(path, set())
             for name in os.listdir(source):
-                self._own_in_container(f"{path}/{name}", is_few=False)
+                self._protect_in_container(f"{path}/{name}", is_few=False)
         elif outages.isdir(source) and whole:
             self._copies |= {copy: os.stat(copy).st_mtime_ns for copy in copy_input(source, target, None)}
-            self._own(path)
+            self._mark_as_own(path)
             self._add_parent(path)
         elif outages.isfile(source) and (
             whole
             or (
                 is_few
-                and self._in_folder(path)
+                and self._in_writable_folder(path)
                 and self._staged_files.takes_as_small([os.path.getsize(source)])
             )
         ):
             outages.make_folders(os.path.dirname(target))
             copy_file(source, target)
             self._copies[target] = os.stat(target).st_mtime_ns
-            self._own(path)
+            self._mark_as_own(path)
             self._add_parent(path)
 
-    def _own(self, path: str) -> None:
+    def _mark_as_own(self, path: str) -> None:
         del self._in_place[path]
         self._files.add(path)
         self._named.add(path)
@@ -196,16 +203,19 @@ class Stage:
         for name in names:
             self._in_place[f"{path}/{name}"] = f"{folder}/{name}"
 
-    def _open_up(self, own: set[str]) -> None:
-        """Where something else belongs in an input folder, stage its entries instead, and leave it alone."""
+    def _expand_mixed_folders(self, own: set[str]) -> None:
+        """Where something else belongs inside an input folder, stage its entries one by one.
+
+        So nothing is written to the user's folder.
+        """
         written = self._files | own
         wanted = {folder for path in (*written, *self._in_place) for folder in ancestors(path)}
         wanted.update(self._folders, *map(ancestors, self._folders))
         for path in sorted(wanted):
             if path in self._in_place:
-                self._open(path, written)
+                self._expand_folder(path, written)
 
-    def _open(self, path: str, written: set[str]) -> None:
+    def _expand_folder(self, path: str, written: set[str]) -> None:
         source = self._in_place.pop(path)
         self._folders.add(path)
         outages.make_folders(self.work + path)
@@ -214,6 +224,7 @@ class Stage:
                 self._in_place.setdefault(f"{path}/{name}", f"{source}/{name}")
 
     def _write(self, path: str, entry: TesInput, source: str | None, on_host: bool) -> None:
+        """Write an input's text, or copy its source, into the work folder."""
         if source is None and entry.content is None:
             return
         target = self.work + path
@@ -258,14 +269,17 @@ class Stage:
         )
 
     def is_writable(self, path: str) -> bool:
-        return path in self._files or self._in_folder(path)
+        return path in self._files or self._in_writable_folder(path)
 
     def declared(self, path: str) -> str:
-        """What a path that was rewritten for the host was before."""
+        """The declared path that `rewrite` turned into this one."""
         return path.removeprefix(self._root).removeprefix(self.work)
 
     def watch_originals(self, run_path: str, on_host: bool) -> Originals:
-        """A container cannot change them. Other indexes may be delivering into a folder that is an input."""
+        """Watch the user's files that an executor on the host could change. A container cannot.
+
+        An input folder that outputs are delivered into is left out, since other indexes write to it.
+        """
         watched = [
             source
             for path, source in self._in_place.items()
@@ -278,7 +292,7 @@ class Stage:
             [*watched, *self._staged_files.exposed.values(), *named], (), run_path, strict=not self._mode
         )
 
-    def holds(self, path: str) -> bool:
+    def covers(self, path: str) -> bool:
         """Whether the path is in, or above, something declared."""
         known = (self._folders, self._files, self._in_place)
         return any(above in paths for above in (path, *ancestors(path)) for paths in known) or any(
@@ -290,46 +304,50 @@ class Stage:
             self._folders.add(path)
             outages.make_folders(self.work + path)
 
-    def for_host(self) -> None:
-        """Show the inputs as links."""
+    def link_inputs(self) -> None:
+        """Make a link in the work folder for each input that stays in place."""
         for path in self._in_place.keys() - self._linked:
             outages.make_folders(os.path.dirname(self.work + path))
             with suppress(FileExistsError):
                 os.symlink(self._in_place[path], self.work + path)
             self._linked.add(path)
 
-    def for_container(self) -> tuple[list[Mount], list[str]]:
-        """The mounts, and what must be readable at its own path."""
+    def container_mounts(self) -> tuple[list[Mount], list[str]]:
+        """The mounts for a container, and the sources that it must see at their own paths."""
         singly = dict(self._in_place)
         # A hard link cannot lead from one mount to another, so then all are links into the shard's folder.
         as_links = any(effect & Effect.LINK for effect in self._effects.by_path.values())
-        if len(singly) > MAX_MOUNTED_INPUTS or self._mode == "link":
-            self.for_host()
+        if len(singly) > _MOST_MOUNTED_INPUTS or self._mode == "link":
+            self.link_inputs()
             self._folders.update(_ordinary_parents(set(singly)))
-            singly = {path: source for path, source in singly.items() if not self._in_folder(path)}
+            singly = {path: source for path, source in singly.items() if not self._in_writable_folder(path)}
         elif as_links:
-            self.for_host()
-            singly = {path: source for path, source in singly.items() if not self._in_folder(path)}
-        singly = {path: source for path, source in singly.items() if path != source or self._in_folder(path)}
+            self.link_inputs()
+            singly = {path: source for path, source in singly.items() if not self._in_writable_folder(path)}
+        singly = {
+            path: source
+            for path, source in singly.items()
+            if path != source or self._in_writable_folder(path)
+        }
         mounts = [Mount(source, path) for path, source in singly.items()]
         for path in self._linked & singly.keys():
             self._linked.remove(path)
             with suppress(FileNotFoundError):
                 os.unlink(self.work + path)
         for path in self._files | self._folders:
-            if not self._in_folder(path):
+            if not self._in_writable_folder(path):
                 mounts.append(Mount(self.work + path, path, writable=True, as_link=as_links))
         linked = [source for path, source in self._in_place.items() if path not in singly]
         return mounts, linked
 
-    def is_all_streams(self, executor: TesExecutor) -> bool:
+    def has_only_streams_of(self, executor: TesExecutor) -> bool:
         """Whether nothing is declared but this executor's streams, which need no mounts."""
         streams = {executor.stdin, executor.stdout, executor.stderr}
         words = "\n".join([*executor.command, *executor.env.values(), executor.workdir or ""])
         declared = self._named | self._in_place.keys()
         return declared <= streams and not any(f"/{path.split('/')[1]}" in words for path in declared)
 
-    def _in_folder(self, path: str) -> bool:
+    def _in_writable_folder(self, path: str) -> bool:
         return not self._folders.isdisjoint(ancestors(path))
 
     def drop_copies(self, keep: list[str]) -> None:
@@ -367,10 +385,64 @@ def is_device(path: str) -> bool:
 
 
 def was_written(path: str) -> bool:
+    """Whether the command made this output, as against the empty file that only served a mount."""
     status = outages.status(path)
     return status is not None and (status.st_size > 0 or status.st_mtime != UNWRITTEN)
 
 
 def _ordinary_parents(paths: set[str]) -> set[str]:
+    """The paths' parent folders, but for system folders such as /usr."""
     parents = {path.rpartition("/")[0] for path in paths}
     return {parent for parent in parents if not _SYSTEM_FOLDER.fullmatch(parent)}
+
+
+def is_small(source: str, limit: int) -> bool:
+    """Whether a file or a tree is quick to copy: of at most `limit` bytes, and with no broken link."""
+    if not os.path.isdir(source):
+        return os.path.getsize(source) <= limit
+    try:
+        for count, (_, entry) in enumerate(walk(source)):
+            limit -= entry.stat().st_size
+            if limit < 0 or count >= _MOST_ENTRIES_COPIED:
+                return False
+    except (OSError, TransferError):
+        return False
+    return True
+
+
+def copy_input(source: str, target: str, unzip: str | None) -> Iterator[str]:
+    """Copy a file or a tree, unpacking what has the suffix `unzip`. Yields the files made."""
+    if not os.path.isdir(source):
+        yield _copy_or_unpack(source, target, unzip)
+        return
+    os.makedirs(target, exist_ok=True)
+    for name, entry in walk(source):
+        if entry.is_dir():
+            os.makedirs(f"{target}/{name}", exist_ok=True)
+        elif unzip and name.endswith(f".{unzip}"):
+            yield _copy_or_unpack(entry.path, f"{target}/{name.removesuffix(f'.{unzip}')}", unzip)
+        else:
+            yield _copy_or_unpack(entry.path, f"{target}/{name}", None)
+
+
+def _copy_or_unpack(source: str, target: str, unzip: str | None) -> str:
+    with suppress(FileNotFoundError):  # an input in an input folder takes the place of the folder's file
+        os.unlink(target)
+    if unzip:
+        _unpack(source, target, unzip)
+    else:
+        copy_file(source, target)
+    return target
+
+
+def _unpack(source: str, target: str, kind: str) -> None:
+    import bz2
+    import gzip
+    import shutil
+    import zlib
+
+    try:
+        with gzip.open(source) if kind == "gz" else bz2.open(source) as packed, open(target, "wb") as plain:
+            shutil.copyfileobj(packed, plain, 1 << 20)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ShardError(ErrorType.INPUT, f"cannot unpack {source} as {kind}: {error}") from None

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpcwdl.model import Json
 
@@ -33,9 +33,9 @@ class TesInput(Struct, omit_defaults=True):
     profile: str | None = None  # of AWS credentials
     unzip: Literal["gz", "bz2"] | None = None
     writable: bool = False  # a private copy, which the command may change or remove
-    writable_up_to: int = 0  # the same, for an input of at most this many bytes
+    writable_up_to: int = 0  # it is made `writable` if it has at most this many bytes
     read_only: bool = False  # never copied, and others may change it meanwhile
-    script: bool = False  # its content names declared paths
+    script: bool = False  # its content names declared paths, which are rewritten for the host
     pattern: str | None = None  # of the folder at `url`, only the files whose names match
 
 
@@ -55,12 +55,12 @@ class TesOutput(Struct, omit_defaults=True):
 
 
 class JobLog(Struct, omit_defaults=True):
-    """Where the log and a marker of the outcome go, after a failure too."""
+    """Where a Tibanna job's log and the marker of its outcome go, after a failure too."""
 
     stem: str  # a path or URL, to which .log, .success and the like are added
     description: dict[str, Json] = {}
-    opens: bool = True  # the job starts with this task
-    closes: bool = True  # and succeeds with it
+    opens: bool = True  # the job starts with this task, which so sends run.json
+    closes: bool = True  # the job ends with this task, which so sends the marker of success
     calls: dict[str, str] = {}  # the keys and folders of earlier shards, whose output the log begins with
     secrets: list[str] = []  # masked in all that is sent
 
@@ -75,13 +75,13 @@ class TesTask(Struct, omit_defaults=True):
     # Beyond TES:
     modules: list[str] = []
     nested_images: list[str] = []  # images that an executor on the host starts by itself
-    manifest: str | None = None  # a declared path, where an executor lists more outputs, or a fault
+    manifest: str | None = None  # a declared path, where an executor lists more outputs, or an error
     shared_destinations: bool = False  # other shards may deliver under the same URLs
     root: str | None = None  # where to stage, if not in the shard's folder
-    logbook: JobLog | None = None
+    job_log: JobLog | None = field(default=None, name="logbook")
     secrets: list[str] = []  # of the variables that are in no executor's environment
 
     def images(self) -> list[str]:
-        """In the order of `Shard.images`."""
+        """The names of its images, in the order of `Shard.images`."""
         named = [executor.image for executor in self.executors if executor.image]
         return list(dict.fromkeys(named + self.nested_images))

@@ -1,20 +1,20 @@
-"""Turning a batch's template into the task of one index."""
+"""A batch as the run stores it, and the task of one index: the template with that row's variables."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from hpcwdl.json_values import texts_in
 from hpcwdl.masking import secrets_among
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import load_value
 from hpcwdl.tes import dsub
-from hpcwdl.tes.places import anchor, locate
-from hpcwdl.tes.reserved import withheld
+from hpcwdl.tes.places import absolute_place, locate
 from hpcwdl.tes.task import TesTask
 
 INDEX = "TASK_INDEX"
@@ -23,6 +23,16 @@ _IN_ARGUMENT = re.compile(rf"{PLACEHOLDER.pattern}|\$({INDEX})\b")
 _MERGED_BY_POSITION = ("executors", "inputs", "outputs")
 
 Form = Literal["task", "repeat", "vars", "partials"]
+# Names that mean something to the shell, the loader or hpcwdl.
+# Not every LD_ name, since LD_BLOCK and LD_SCORE are ordinary columns in genetics.
+RESERVED = frozenset(
+    {
+        *("PATH", "HOME", "TMPDIR", "PWD", "OLDPWD", "SHELL", "IFS", "CDPATH", "PS4", "GLOBIGNORE"),
+        *("BASH_ENV", "BASHOPTS", "SHELLOPTS", "BASH_XTRACEFD", "POSIXLY_CORRECT", "EXECIGNORE"),
+        *("LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT", "LD_DEBUG", "LD_TRACE_LOADED_OBJECTS", "PYTHONHOME"),
+        *("CUDA_VISIBLE_DEVICES", "HPCWDL_CPU", "HPCWDL_MEMORY", "HPCWDL_GPU", "HPCWDL_ATTEMPT"),
+    }
+)
 
 
 class Batch(Struct, omit_defaults=True):
@@ -56,7 +66,10 @@ def read_batch(run: RunFolder) -> Batch:
 
 
 def merge(base: Json, partial: Json, field: str = "") -> Json:
-    """Maps merge by key and lists of objects by position; anything else is replaced."""
+    """Merge a partial task into the template.
+
+    Maps merge by key, and executors, inputs and outputs by position. Anything else is replaced.
+    """
     if isinstance(base, dict) and isinstance(partial, dict):
         return base | {key: merge(base.get(key), value, key) for key, value in partial.items()}
     if field in _MERGED_BY_POSITION and isinstance(base, list):
@@ -66,7 +79,7 @@ def merge(base: Json, partial: Json, field: str = "") -> Json:
 
 
 def substitute(value: Json, variables: dict[str, str], pattern: re.Pattern[str] = PLACEHOLDER) -> Json:
-    """One pass, so that a variable's value is never expanded again."""
+    """Replace placeholders by their values, in one pass, so that a value is never expanded again."""
     if isinstance(value, str):
         return pattern.sub(lambda match: variables[match[match.lastindex or 1]], value)
     if isinstance(value, list):
@@ -79,6 +92,20 @@ def substitute(value: Json, variables: dict[str, str], pattern: re.Pattern[str] 
             for key, item in value.items()
         }
     return value
+
+
+def variables_used(value: Json, field: str = "") -> Iterator[tuple[str, str]]:
+    """Each variable that a template's placeholders name, with the field that has it."""
+    if isinstance(value, str):
+        if "{%" in value:
+            yield from ((name, field) for name in PLACEHOLDER.findall(value))
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from variables_used(item, f"{field}[{position}]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from variables_used(key, field)
+            yield from variables_used(item, f"{field}.{key}" if field else key)
 
 
 def variables_of(batch: Batch, index: int, row: dict[str, Json]) -> dict[str, str]:
@@ -95,13 +122,14 @@ def template_of(batch: Batch, row: dict[str, Json]) -> dict[str, Json]:
 
 
 def shard_task(run: RunFolder, shard: Shard, batch: Callable[[], Batch]) -> TesTask:
-    """A Tibanna job's shard has its task with it, and its run has no batch to read."""
+    """The task of a shard. A Tibanna job's shard holds its own, since its run has no batch."""
     if "task" in shard.details:
         return msgspec.convert(load_value(run, shard.details["task"]), TesTask)
     return task_of(batch(), shard.index[-1] if shard.index else 0, shard.inputs)
 
 
 def task_of(batch: Batch, index: int, row: dict[str, Json]) -> TesTask:
+    """The task of one index, with its variables filled in and exported, and its URLs made absolute."""
     fields = template = template_of(batch, row)
     variables = {}
     if batch.form != "task":
@@ -109,7 +137,7 @@ def task_of(batch: Batch, index: int, row: dict[str, Json]) -> TesTask:
         fields = substitute(fields, variables)
     task = msgspec.convert(fields, TesTask)
     exported = {name: value for name, value in variables.items() if name.isidentifier() and name.isascii()}
-    for name in withheld(exported, row if batch.form == "vars" else (), template):
+    for name in kept_out_of_environment(exported, row if batch.form == "vars" else (), template):
         del exported[name]
     task.secrets = secrets_among(item for item in variables.items() if item[0] not in exported)
     for executor in task.executors:
@@ -119,8 +147,30 @@ def task_of(batch: Batch, index: int, row: dict[str, Json]) -> TesTask:
     task.shared_destinations = batch.count > 1
     for entry in task.inputs:
         if entry.url and not entry.content:
-            entry.url = anchor(locate(entry.url, batch.buckets), batch.folders)
+            entry.url = absolute_place(locate(entry.url, batch.buckets), batch.folders)
     for output in task.outputs:
         if output.url:
-            output.url = anchor(locate(output.url, batch.buckets), batch.folders[:1])
+            output.url = absolute_place(locate(output.url, batch.buckets), batch.folders[:1])
     return task
+
+
+def has_placeholder(name: str, template: dict[str, Json]) -> bool:
+    return re.search(rf"\{{%\s*{name}\s*%\}}", "\n".join(texts_in(template))) is not None
+
+
+def kept_out_of_environment(
+    variables: Collection[str], row: Collection[str], template: dict[str, Json]
+) -> list[str]:
+    """The variables with reserved names that are not exported.
+
+    One that is given to every index and stands in no placeholder is exported, since it can only be meant for
+    the environment.
+    """
+    return [
+        name for name in RESERVED.intersection(variables) if name in row or has_placeholder(name, template)
+    ]
+
+
+def is_read_by_command(name: str, template: dict[str, Json]) -> bool:
+    """Whether the template has `$NAME`, other than to add to a search path."""
+    return re.search(rf"(?<!:)\$(?:{name}\b|\{{{name}\}})(?!:)", "\n".join(texts_in(template))) is not None

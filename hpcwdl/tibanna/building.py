@@ -1,4 +1,4 @@
-"""Turning understood descriptions into the jobs of a run."""
+"""Turning checked descriptions into the jobs of a run."""
 
 import os
 import re
@@ -26,7 +26,7 @@ from hpcwdl.tes.reading import run_name
 from hpcwdl.tes.task import JobLog, TesExecutor, TesInput, TesTask
 from hpcwdl.tes.url_inputs import sources_of
 from hpcwdl.tibanna import cwl
-from hpcwdl.tibanna.dependencies import Directory, dependency_names, refuse_cycles
+from hpcwdl.tibanna.dependencies import DependencyFinder, dependency_names, refuse_cycles
 from hpcwdl.tibanna.inputs import INPUT, OUT, ROOT
 from hpcwdl.tibanna.job import (
     DiskRule,
@@ -38,7 +38,7 @@ from hpcwdl.tibanna.job import (
     names_file,
 )
 from hpcwdl.tibanna.plan import DELIVER, STAGE
-from hpcwdl.tibanna.reading import Draft, reporting
+from hpcwdl.tibanna.reading import CheckedDescription, reporting
 from hpcwdl.tibanna.schema import FieldError, as_list, public_record
 from hpcwdl.tibanna.sizing import disks, disks_for_inputs, read_disk
 from hpcwdl.tibanna.targets import path_outputs
@@ -48,54 +48,64 @@ from hpcwdl.transfer.urls import TransferError, is_url
 
 
 def shell_text(command: str | list[str]) -> str:
-    """Tibanna passes a command through a double-quoted assignment, so files escape $, ` and \\ once."""
+    """A job's command as the shell gets it.
+
+    Tibanna passes it through a double-quoted assignment, so descriptions escape $, ` and backslash once.
+    """
     return re.sub(r"\\([$`\\])", r"\1", "; ".join(as_list(command)))
 
 
-def common_name(drafts: list[Draft]) -> str:
+def common_name(descriptions: list[CheckedDescription]) -> str:
+    """The run's name: the jobs' app_name or workflow where all have the same, else "job"."""
     names = set()
-    for draft in drafts:
-        description = draft.description
-        stem = Path(draft.workflow.names[0]).stem if draft.workflow and draft.language != "snakemake" else ""
+    for checked in descriptions:
+        description = checked.description
+        stem = (
+            Path(checked.workflow.names[0]).stem
+            if checked.workflow and checked.language != "snakemake"
+            else ""
+        )
         names.add(description.args.app_name or description.app_name or stem)
     return run_name(names.pop() if len(names) == 1 else "", "job")
 
 
-def _by_file(problem: str, labels: dict[str, str]) -> str:
+def _by_file(problem: str, origins: dict[str, str]) -> str:
     """Name a job by its file, where a message about its workflow's inputs has its key."""
     key, _, rest = problem.partition(": ")
-    return f"{labels[key]}: args.input_files or input_parameters: {rest}" if key in labels else problem
+    return f"{origins[key]}: args.input_files or input_parameters: {rest}" if key in origins else problem
 
 
-class Builder:
+class JobsBuilder:
     """Makes a run's jobs from its descriptions, and stores them with their workflows."""
 
-    def __init__(self, drafts: list[Draft], run: RunFolder, site: Site, checking: bool = False) -> None:
-        """When only `checking`, nothing is looked for but the workflows' files."""
-        self._checking = checking
-        self._drafts = drafts
+    def __init__(
+        self, descriptions: list[CheckedDescription], run: RunFolder, site: Site, only_checking: bool = False
+    ) -> None:
+        """With `only_checking`, inputs and dependencies need not exist, but workflows' files must."""
+        self._only_checking = only_checking
+        self._descriptions = descriptions
         self._run = run
         self._site = site
         self._problems = Problems()
-        self._jobs = TibannaJobs(common_name(drafts), os.getcwd(), [], [])
+        self._jobs = TibannaJobs(common_name(descriptions), os.getcwd(), [], [])
         self._copies: dict[WorkflowFiles, str] = {}
         self._cwl: dict[WorkflowFiles, list[Json]] = {}
 
     def build(self) -> Prepared:
-        """Raises BadInput."""
+        """Check what needs all the jobs or their files, and store the jobs. Raises BadInput."""
         jobs, names = self._jobs.jobs, self._names()
-        directory = Directory(names)
-        for number, draft in enumerate(self._drafts):
-            jobs.append(self._job(draft))
-            with reporting(self._problems, draft.label):
-                for name in dependency_names(draft.description):
-                    if name in names or not self._checking:
-                        directory.link(jobs[number], number, name)
-                if not self._checking:
-                    self._check_needs(draft, jobs[number])
-                    self._size_disk(draft, jobs[number])
-                if draft.language != "wdl":
-                    jobs[number].task = self._task(draft)
+        dependencies = DependencyFinder(names)
+        for number, checked in enumerate(self._descriptions):
+            jobs.append(self._job(checked))
+            with reporting(self._problems, checked.origin):
+                for name in dependency_names(checked.description):
+                    if name in names or not self._only_checking:
+                        dependencies.add_dependency(jobs[number], number, name)
+                if not self._only_checking:
+                    self._check_requirements(checked, jobs[number])
+                    self._size_disk(checked, jobs[number])
+                if checked.language != "wdl":
+                    jobs[number].task = self._task(checked)
         self._refuse_clashes()
         self._problems.raise_any()
         refuse_cycles(jobs)
@@ -104,16 +114,16 @@ class Builder:
         self._problems.raise_any()
         write_atomically(jobs_file(self._run), msgspec.json.encode(self._jobs))
         write_atomically(names_file(self._run), msgspec.json.encode(list(names)))
-        plain = [job for job in jobs if job.task and not job.instance]
+        single_shard = [job for job in jobs if job.task and not job.instance]
         name = self._jobs.name
         return Prepared(
             self._jobs.name,
-            uses_images=any(job.task and job.task.images() for job in plain)
+            uses_images=any(job.task and job.task.images() for job in single_shard)
             or any(one.uses_images for one in workflows),
             chained=bool(workflows) or any(job.after_jobs for job in jobs),
-            totals={self._jobs.name: len(plain)} if plain else {},
+            totals={self._jobs.name: len(single_shard)} if single_shard else {},
             calls=[
-                *[(name, name)] * bool(plain),
+                *[(name, name)] * bool(single_shard),
                 *((step, f"{name}.{step}") for step in (STAGE, DELIVER) if workflows),
                 *(call for one in workflows for call in one.calls),
             ],
@@ -126,7 +136,7 @@ class Builder:
         )
 
     def _transfers(self, workflows: list[Prepared]) -> Iterator[Transfer]:
-        """What a job depends on may be what makes its inputs, so those are not fetched ahead."""
+        """What can be fetched ahead. That excludes the inputs of a job that waits for others."""
         jobs = self._jobs.jobs
         for job in (job for job in jobs if job.task):
             assert job.task
@@ -137,44 +147,45 @@ class Builder:
             yield from (each for each in workflow.transfers if each.kind == "image" or not waits)
 
     def _names(self) -> dict[str, list[int]]:
+        """The numbers of the jobs that have each jobid or run_name."""
         names = defaultdict(list)
         jobids: dict[str, str] = {}
-        for number, draft in enumerate(self._drafts):
-            if draft.jobid in jobids:
-                self._problems.add(f"{draft.label}: jobid: {jobids[draft.jobid]} has the same one")
-            jobids[draft.jobid] = draft.label
-            for name in filter(None, (draft.jobid, draft.description.config.run_name)):
+        for number, checked in enumerate(self._descriptions):
+            if checked.jobid in jobids:
+                self._problems.add(f"{checked.origin}: jobid: {jobids[checked.jobid]} has the same one")
+            jobids[checked.jobid] = checked.origin
+            for name in filter(None, (checked.jobid, checked.description.config.run_name)):
                 names[name].append(number)
         return dict(names)
 
-    def _job(self, draft: Draft) -> TibannaJob:
-        command = shell_text(draft.description.args.command or "")
-        secrets = secrets_among(draft.env.items()) + (url_secrets(command) if "://" in command else [])
-        record = public_record(draft.document, secrets)
-        record["Job"] = {"JOBID": draft.jobid, "run": self._run.path}
-        errors = draft.description.args.custom_errors + draft.description.custom_errors
-        logbook = JobLog(draft.log_stem, record, secrets=secrets)
-        return TibannaJob(draft.jobid, draft.request, logbook, custom_errors=errors)
+    def _job(self, checked: CheckedDescription) -> TibannaJob:
+        command = shell_text(checked.description.args.command or "")
+        secrets = secrets_among(checked.env.items()) + (url_secrets(command) if "://" in command else [])
+        record = public_record(checked.document, secrets)
+        record["Job"] = {"JOBID": checked.jobid, "run": self._run.path}
+        errors = checked.description.args.custom_errors + checked.description.custom_errors
+        job_log = JobLog(checked.log_stem, record, secrets=secrets)
+        return TibannaJob(checked.jobid, checked.request, job_log, custom_errors=errors)
 
-    def _check_needs(self, draft: Draft, job: TibannaJob) -> None:
-        if draft.language == "cwl":
+    def _check_requirements(self, checked: CheckedDescription, job: TibannaJob) -> None:
+        if checked.language == "cwl":
             cwl.require_cwltool()
-        places = {"config.log_bucket": draft.log_stem}
-        places |= {target.field: target.place for target in draft.targets.primary.values()}
-        for field, source in draft.layout.sources:
+        places = {"config.log_bucket": checked.log_stem}
+        places |= {target.field: target.place for target in checked.targets.primary.values()}
+        for field, source in checked.layout.sources:
             places[field] = place = source.url or ""
-            # What a job depends on may be what makes its inputs.
+            # The jobs that it waits for may be what makes its inputs.
             if not (is_url(place) or job.after_jobs or job.after_runs or os.path.exists(place)):
-                self._problems.add(f"{draft.label}: {field}: {place} does not exist")
+                self._problems.add(f"{checked.origin}: {field}: {place} does not exist")
         for field, place in places.items():
             if is_url(place) and find_spec("s3fs") is None:
                 advice = "map its bucket under [buckets] in the site file, or pip install 'hpcwdl[s3]'"
                 raise FieldError(field, f"{place} is on S3; {advice}")
 
-    def _size_disk(self, draft: Draft, job: TibannaJob) -> None:
-        number, multiplies = read_disk(draft.description.config)
-        as_is = draft.description.config.ebs_size_as_is
-        inputs = [source for _, source in draft.layout.sources]
+    def _size_disk(self, checked: CheckedDescription, job: TibannaJob) -> None:
+        number, multiplies = read_disk(checked.description.config)
+        as_is = checked.description.config.ebs_size_as_is
+        inputs = [source for _, source in checked.layout.sources]
         if not multiplies:
             job.request = replace(job.request, disks=disks(number, as_is))
         elif job.after_jobs or job.after_runs:
@@ -186,75 +197,82 @@ class Builder:
                 raise FieldError("config.ebs_size", str(error)) from None
 
     def _copy(self, workflow: WorkflowFiles) -> str:
+        """The folder with the run's copy of a workflow's files, made on first use."""
         if workflow not in self._copies:
             folder = f"{self._run.documents}/workflow-{len(self._copies)}"
             workflow.copy_to(folder)
             self._copies[workflow] = folder
         return self._copies[workflow]
 
-    def _task(self, draft: Draft) -> TesTask:
-        args, layout, workflow = draft.description.args, draft.layout, draft.workflow
+    def _task(self, checked: CheckedDescription) -> TesTask:
+        args, layout, workflow = checked.description.args, checked.layout, checked.workflow
         if workflow:
             for name in workflow.names:
                 source = f"{self._copy(workflow)}/{name}"
                 layout.put(TesInput(f"{layout.workdir}/{name}", source, script=True), workflow.field(name))
         task = TesTask(
             inputs=list(layout.inputs.values()),
-            outputs=[output for output, _ in path_outputs(draft.targets)],
+            outputs=[output for output, _ in path_outputs(checked.targets)],
             volumes=[ROOT, INPUT, OUT, layout.workdir],
-            shared_destinations=len(self._drafts) > 1,
+            shared_destinations=len(self._descriptions) > 1,
         )
-        if workflow and draft.language == "cwl":
+        if workflow and checked.language == "cwl":
             if workflow not in self._cwl:
                 self._cwl[workflow] = cwl.read_documents(self._copy(workflow), workflow.names)
-            self._check_output_names(draft, cwl.output_names(self._cwl[workflow][0]))
+            self._check_output_names(checked, cwl.output_names(self._cwl[workflow][0]))
             task.nested_images = list(dict.fromkeys(cwl.images_in(self._cwl[workflow])))
-            cwl.complete_task(task, args, layout, draft.targets, draft.env, self._site.containers)
+            cwl.complete_task(task, args, layout, checked.targets, checked.env, self._site.containers)
         else:
             command = ["sh", "-c", shell_text(args.command or "")]
-            task.executors = [TesExecutor(command, args.container_image, layout.workdir, env=draft.env)]
+            task.executors = [TesExecutor(command, args.container_image, layout.workdir, env=checked.env)]
         return task
 
-    def _check_output_names(self, draft: Draft, known: list[str] | None, qualifier: str = "") -> None:
-        for name, target in draft.targets.primary.items():
-            choices = [name, *draft.targets.alternatives.get(name, ())]
+    def _check_output_names(
+        self, checked: CheckedDescription, known: list[str] | None, qualifier: str = ""
+    ) -> None:
+        for name, target in checked.targets.primary.items():
+            choices = [name, *checked.targets.alternatives.get(name, ())]
             if known is None or name.startswith("/"):
                 continue
             if not any(choice in known or choice.removeprefix(qualifier) in known for choice in choices):
                 near = did_you_mean(name, [qualifier + other for other in known])
                 self._problems.add(
-                    f"{draft.label}: {target.field}: the workflow has no such file output{near}"
+                    f"{checked.origin}: {target.field}: the workflow has no such file output{near}"
                 )
 
     def _refuse_clashes(self) -> None:
         destinations = Destinations()
-        for number, draft in enumerate(self._drafts):
-            for output, target in path_outputs(draft.targets):
+        for number, checked in enumerate(self._descriptions):
+            for output, target in path_outputs(checked.targets):
                 place = join(target.place, output.file_name) if output.file_name else target.place
                 destinations.add(normal_destination(place, ""), number, target.field)
-            named = [(name, [target]) for name, target in draft.targets.primary.items()]
-            for name, targets in (*named, *draft.targets.secondary.items()):
+            named = [(name, [target]) for name, target in checked.targets.primary.items()]
+            for name, targets in (*named, *checked.targets.secondary.items()):
                 for target in targets:
-                    # What goes under a prefix has no name yet; the runner guards those places.
+                    # What goes under a prefix has no name yet; the runner refuses a clash there.
                     if not name.startswith("/") and not target.place.endswith("/"):
                         destinations.add(normal_destination(target.place, ""), number, target.field)
         for clash in destinations.clashes():
-            other = "another target" if clash.first == clash.second else self._drafts[clash.first].label
-            label = self._drafts[clash.second].label
+            other = (
+                "another target" if clash.first == clash.second else self._descriptions[clash.first].origin
+            )
+            origin = self._descriptions[clash.second].origin
             self._problems.add(
-                f"{label}: {clash.field}: {other} also delivers to {clash.place}; make them differ"
+                f"{origin}: {clash.field}: {other} also delivers to {clash.place}; make them differ"
             )
 
     def _prepare_workflows(self) -> list[Prepared]:
-        """A plan's instances all start at once, so jobs share one only if they become ready together."""
+        """Prepare the WDL jobs in groups. A group has one plan, so its jobs must become ready together."""
         groups: dict[tuple[WorkflowFiles, object], list[int]] = defaultdict(list)
-        for number, (draft, job) in enumerate(zip(self._drafts, self._jobs.jobs, strict=True)):
-            if draft.workflow and draft.language == "wdl":
-                gate = number if draft.layout.rearranged else (tuple(job.after_jobs), tuple(job.after_runs))
-                groups[draft.workflow, gate].append(number)
+        for number, (checked, job) in enumerate(zip(self._descriptions, self._jobs.jobs, strict=True)):
+            if checked.workflow and checked.language == "wdl":
+                start_condition = (
+                    number if checked.layout.rearranged else (tuple(job.after_jobs), tuple(job.after_runs))
+                )
+                groups[checked.workflow, start_condition].append(number)
         prepared = []
         for (workflow, _), numbers in groups.items():
-            with reporting(self._problems, self._drafts[numbers[0]].label):
+            with reporting(self._problems, self._descriptions[numbers[0]].origin):
                 prepared.append(self._prepare_group(workflow, numbers))
         return prepared
 
@@ -268,7 +286,7 @@ class Builder:
         main = workflow.place(workflow.names[0])
         if main.startswith("s3://"):
             main = f"{self._copy(workflow)}/{workflow.names[0]}"
-        prefixes = {self._jobs.key(number): self._drafts[number].label for number in numbers}
+        prefixes = {self._jobs.key(number): self._descriptions[number].origin for number in numbers}
         inputs = [self._wdl_inputs(number) for number in numbers]
         try:
             prepared = prepare_instances(
@@ -279,17 +297,17 @@ class Builder:
         declared = Copy(self._run, group_folder(group)).program().target(None).outputs
         outputs = [output.label for output in declared if holds_paths(output.type)]
         for number in numbers:
-            draft = self._drafts[number]
-            self._check_output_names(draft, outputs, f"{prepared.name}.")
+            checked = self._descriptions[number]
+            self._check_output_names(checked, outputs, f"{prepared.name}.")
             self._jobs.jobs[number].instance = WorkflowInstance(
-                group, prepared.name, outputs, draft.targets, draft.env
+                group, prepared.name, outputs, checked.targets, checked.env
             )
         return prepared
 
     def _wdl_inputs(self, number: int) -> dict[str, Json]:
-        """Objects in a folder are used where they are, unless they must be renamed or brought together."""
-        draft = self._drafts[number]
-        layout, root = draft.layout, f"{self._run.downloads}/job-{number}"
+        """A WDL job's inputs. Local files are used in place, unless they must be renamed or gathered."""
+        checked = self._descriptions[number]
+        layout, root = checked.layout, f"{self._run.downloads}/job-{number}"
         if layout.rearranged:
             self._jobs.jobs[number].task = TesTask(inputs=list(layout.inputs.values()), root=root)
         in_place = {source.path: source.url for _, source in layout.sources}
@@ -299,4 +317,4 @@ class Builder:
                 return text
             return root + text if layout.rearranged else in_place.get(text, text)
 
-        return map_texts(layout.arguments | draft.description.args.input_parameters, on_host)  # type: ignore[no-any-return]
+        return map_texts(layout.arguments | checked.description.args.input_parameters, on_host)  # type: ignore[no-any-return]

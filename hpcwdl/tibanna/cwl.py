@@ -26,7 +26,7 @@ MANIFEST = f"{ROOT}/outputs.json"
 
 
 class CwlInputs(Struct):
-    """The part of a job that names declared paths, which the runner rewrites."""
+    """A CWL job's inputs. They name declared paths, which the runner rewrites for the host."""
 
     root: str
     files: dict[str, Json]
@@ -67,12 +67,13 @@ def complete_task(
     env: dict[str, str],
     site: ContainersTable,
 ) -> None:
+    """Add the executor that runs cwltool to a task, with the files that it reads."""
     arguments = [f"--preserve-environment={name}" for name in env] + read_arguments(args)
     options = [*site.options, *(f"--bind={bind}" for bind in site.binds)]
     settings = CwlSettings(args.cwl_main_filename or "", arguments, targets, site.runtime, options)
-    order = CwlInputs(ROOT, layout.arguments, guess(args.input_parameters))
+    inputs = CwlInputs(ROOT, layout.arguments, guess(args.input_parameters))
     task.inputs += [
-        TesInput(INPUTS, content=msgspec.json.encode(order).decode(), script=True),
+        TesInput(INPUTS, content=msgspec.json.encode(inputs).decode(), script=True),
         TesInput(SETTINGS, content=msgspec.json.encode(settings).decode()),
     ]
     driver = [sys.executable, "-I", "-m", "hpcwdl.tibanna.cwl_driver", INPUTS, SETTINGS, MANIFEST]
@@ -105,7 +106,7 @@ def images_in(value: Json) -> Iterator[str]:
 
 
 def output_names(document: Json) -> list[str] | None:
-    """None where the document does not list them plainly."""
+    """The names of a document's outputs, or None where it does not list them plainly."""
     outputs = document.get("outputs") if isinstance(document, dict) else None
     if isinstance(outputs, list) and all(isinstance(output, dict) and "id" in output for output in outputs):
         outputs = {output["id"]: None for output in outputs}

@@ -29,7 +29,7 @@ from hpcwdl.tes.runner import NESTED_IMAGES
 from hpcwdl.tibanna.cwl import CwlInputs, CwlSettings
 from hpcwdl.tibanna.targets import WorkflowOutput, named_outputs
 
-_AS_TIBANNA = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
+_TIBANNA_OPTIONS = ("--enable-dev", "--non-strict", "--no-read-only", "--disable-color")
 _PASSED_ON = ("HPCWDL_", *GPU_VARIABLES)
 _WRAPPER = """#!/bin/sh
 PATH=$PATH:{folder}
@@ -43,17 +43,17 @@ exec {program} "$quiet" "$verb" {options} "$@"
 """
 
 
-def main(order_file: str, settings_file: str, manifest: str) -> int:
-    order = msgspec.json.decode(Path(order_file).read_bytes(), type=CwlInputs)
+def main(inputs_file: str, settings_file: str, manifest: str) -> int:
+    inputs = msgspec.json.decode(Path(inputs_file).read_bytes(), type=CwlInputs)
     settings = msgspec.json.decode(Path(settings_file).read_bytes(), type=CwlSettings)
     images = msgspec.json.decode(os.environ.pop(NESTED_IMAGES, "{}"))
-    job = Path(order.root, "inputs.json")
-    job.write_bytes(msgspec.json.encode(map_texts(order.files, _file_object) | order.parameters))
+    job = Path(inputs.root, "inputs.json")
+    job.write_bytes(msgspec.json.encode(map_texts(inputs.files, _file_object) | inputs.parameters))
     arguments = [
-        *_AS_TIBANNA,
+        *_TIBANNA_OPTIONS,
         *(_container_arguments(settings, images) if images else ["--no-container"]),
         *(f"--preserve-environment={name}" for name in os.environ if name.startswith(_PASSED_ON)),
-        *(f"--outdir={order.root}/out", f"--tmp-outdir-prefix={order.root}/tmp/"),
+        *(f"--outdir={inputs.root}/out", f"--tmp-outdir-prefix={inputs.root}/tmp/"),
         *settings.arguments,
         *(Path(settings.main).absolute().as_uri(), job.as_uri()),
     ]
@@ -65,7 +65,7 @@ def main(order_file: str, settings_file: str, manifest: str) -> int:
         return code
     print(printed.getvalue())
     values = msgspec.json.decode(printed.getvalue() or "{}")
-    results = {name: _result(value) for name, value in values.items() if value is not None}
+    results = {name: _workflow_output(value) for name, value in values.items() if value is not None}
     try:
         Path(manifest).write_bytes(msgspec.json.encode(named_outputs(settings.targets, results)))
     except ValueError as error:
@@ -78,7 +78,11 @@ def _file_object(path: str) -> Json:
 
 
 def _container_arguments(settings: CwlSettings, images: dict[str, str]) -> list[str]:
-    """cwltool calls `singularity`; the one that it finds is the site's program, with the site's options."""
+    """cwltool's options for containers.
+
+    cwltool calls `singularity`, so a script of that name goes on PATH. It starts the site's runtime with the
+    site's options.
+    """
     runtime = find_runtime(settings.runtime, os.environ)
     if runtime is None:
         sys.exit(missing_runtime(settings.runtime))
@@ -114,6 +118,7 @@ def _is_from_docker(runtime: str, image: str) -> bool:
 
 
 def _make_tool(images: dict[str, str], document: Json, context: LoadingContext) -> Process:
+    """Make a tool as cwltool does, but with local copies of its images, or with none."""
     tool = default_make_tool(document, context)
     # A step's own requirements reach its tool through the context, so those are covered too.
     for entries in (tool.requirements, tool.hints):
@@ -135,7 +140,7 @@ def _file_objects(value: Json) -> Iterator[Json]:
             yield from _file_objects(item)
 
 
-def _result(value: Json) -> WorkflowOutput:
+def _workflow_output(value: Json) -> WorkflowOutput:
     files = list(_file_objects(value))
     secondary = [one["path"] for file in files for one in file.get("secondaryFiles", ())]
     return WorkflowOutput([file["path"] for file in files], files != [value], secondary)

@@ -15,35 +15,35 @@ from hpcwdl.tibanna.schema import FieldError, JobDescription, as_list
 
 
 def dependency_names(description: JobDescription) -> list[str]:
-    """An execution's ARN ends with its run_name."""
+    """The jobids and run names that a job waits for. An execution's ARN ends with its run_name."""
     for given in (description.dependency, description.args.dependency, description.config.dependency):
         if given and (names := as_list(given.exec_arn) + as_list(given.job_id)):
             return [name.rpartition(":")[2] if name.startswith("arn:") else name for name in names if name]
     return []
 
 
-class Directory:
+class DependencyFinder:
     """Looks a name up among the jobs submitted together, then among the user's runs."""
 
     def __init__(self, jobs_by_name: dict[str, list[int]]) -> None:
         self._jobs = jobs_by_name
 
-    def link(self, job: TibannaJob, number: int, name: str) -> None:
+    def add_dependency(self, job: TibannaJob, number: int, name: str) -> None:
         if others := [other for other in self._jobs.get(name, ()) if other != number]:
             job.after_jobs = sorted({*job.after_jobs, *others})
             return
         try:
             folder = find_run(name).path
         except BadInput as error:
-            if name not in self._earlier:
+            if name not in self._earlier_runs:
                 raise FieldError(
                     "dependency", f"no job has the jobid or run_name {name!r}, and {error}"
                 ) from None
-            folder = self._earlier[name]
+            folder = self._earlier_runs[name]
         job.after_runs = sorted({*job.after_runs, folder})
 
     @cached_property
-    def _earlier(self) -> dict[str, str]:
+    def _earlier_runs(self) -> dict[str, str]:
         """The newest run that has a job of each name."""
         found = []
         for run in registered().values():

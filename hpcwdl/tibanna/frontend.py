@@ -1,4 +1,4 @@
-"""Tibanna job descriptions, as the rest of hpcwdl sees them."""
+"""The `FrontEnd` for Tibanna job descriptions."""
 
 import tempfile
 from collections import Counter
@@ -13,10 +13,10 @@ from hpcwdl.store.seen import SeenFiles
 from hpcwdl.tes.plan import image_choices
 from hpcwdl.tes.url_inputs import sources_of
 from hpcwdl.tibanna import cwl
-from hpcwdl.tibanna.building import Builder, common_name
+from hpcwdl.tibanna.building import JobsBuilder, common_name
 from hpcwdl.tibanna.dependencies import dependency_names
 from hpcwdl.tibanna.plan import JobsPlan
-from hpcwdl.tibanna.reading import is_description, read_drafts, reporting
+from hpcwdl.tibanna.reading import is_description, read_descriptions, reporting
 from hpcwdl.tibanna.workflow_files import WorkflowFiles
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.transfer.urls import is_url
@@ -27,17 +27,18 @@ def recognises(document: Json) -> bool:
 
 
 def check(file: Path, site: Site, notify: Notify) -> str:
-    """A workflow at a URL is not fetched."""
-    drafts = read_drafts(Submission([file]), site, notify)
-    local = [draft for draft in drafts if not (draft.workflow and is_url(draft.workflow.folder))]
+    """Check the descriptions in a file. A workflow at a URL is not fetched."""
+    descriptions = read_descriptions(Submission([file]), site, notify)
+    local = [
+        checked for checked in descriptions if not (checked.workflow and is_url(checked.workflow.folder))
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        Builder(local, RunFolder(folder), site, checking=True).build()
-    if len(drafts) == 1:
-        return f"Tibanna job {common_name(drafts)}, {drafts[0].language}"
-    languages = Counter(draft.language for draft in drafts)
-    return (
-        f"{len(drafts):,} Tibanna jobs: {', '.join(f'{count:,} {name}' for name, count in languages.items())}"
-    )
+        JobsBuilder(local, RunFolder(folder), site, only_checking=True).build()
+    if len(descriptions) == 1:
+        return f"Tibanna job {common_name(descriptions)}, {descriptions[0].language}"
+    languages = Counter(checked.language for checked in descriptions)
+    counts = ", ".join(f"{count:,} {name}" for name, count in languages.items())
+    return f"{len(descriptions):,} Tibanna jobs: {counts}"
 
 
 def template(file: Path, task: str | None, optional: bool = False) -> Json:
@@ -45,28 +46,28 @@ def template(file: Path, task: str | None, optional: bool = False) -> Json:
 
 
 def transfers(submission: Submission, site: Site) -> list[Transfer]:
-    drafts = read_drafts(submission, site, lambda _: None)
-    named = filter(None, (draft.description.args.container_image for draft in drafts))
+    descriptions = read_descriptions(submission, site, lambda _: None)
+    named = filter(None, (checked.description.args.container_image for checked in descriptions))
     found = images_named(image_choices(named))
-    for workflow, label in {draft.workflow: draft.label for draft in drafts}.items():
-        found += _workflow_transfers(workflow, label, site) if workflow else []
-    for draft in (draft for draft in drafts if not dependency_names(draft.description)):
-        found += files_at(sources_of(list(draft.layout.inputs.values())))
+    for workflow, origin in {checked.workflow: checked.origin for checked in descriptions}.items():
+        found += _workflow_transfers(workflow, origin, site) if workflow else []
+    for checked in (checked for checked in descriptions if not dependency_names(checked.description)):
+        found += files_at(sources_of(list(checked.layout.inputs.values())))
     return list(dict.fromkeys(found))
 
 
 def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) -> Prepared:
-    return Builder(read_drafts(submission, site, notify), run, site).build()
+    return JobsBuilder(read_descriptions(submission, site, notify), run, site).build()
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> Plan:
     return JobsPlan(run, saved, seen)
 
 
-def _workflow_transfers(workflow: WorkflowFiles, label: str, site: Site) -> list[Transfer]:
-    """Reads the workflow's documents, and so raises BadInput for a broken one."""
+def _workflow_transfers(workflow: WorkflowFiles, origin: str, site: Site) -> list[Transfer]:
+    """The images and URLs that a workflow's documents name. Raises BadInput for a broken one."""
     problems, found = Problems(), []
-    with tempfile.TemporaryDirectory() as copies, reporting(problems, label):
+    with tempfile.TemporaryDirectory() as copies, reporting(problems, origin):
         folder = copies if is_url(workflow.folder) else workflow.folder
         if folder == copies:
             workflow.copy_to(copies)

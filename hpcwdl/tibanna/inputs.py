@@ -1,4 +1,4 @@
-"""Where a job's input files come from, and where under /data1 they land."""
+"""Where a job's input files come from, and their paths under /data1."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hpcwdl.model import Json
 from hpcwdl.paths import is_within
-from hpcwdl.tes.places import climbs, declared_path, locate
+from hpcwdl.tes.places import declared_path, has_parent_step, locate
 from hpcwdl.tes.task import TesInput
 from hpcwdl.tibanna.schema import FieldError, Language, convert
 from hpcwdl.transfer.urls import is_url
@@ -33,7 +33,7 @@ class _Entry(Struct):
 
 
 def object_place(bucket: str, key: str, buckets: Mapping[str, str], path: str) -> str:
-    """A folder's file where the site maps the bucket to one, else an s3:// URL."""
+    """Where an object is: a path if the site maps its bucket to a folder, else an s3:// URL."""
     try:
         if "\0" in bucket + key:
             raise ValueError("has a NUL character")
@@ -43,6 +43,7 @@ def object_place(bucket: str, key: str, buckets: Mapping[str, str], path: str) -
 
 
 def file_key_path(key: str, folders: tuple[str, ...], path: str) -> str:
+    """The declared path of a file:// key, which must be in one of `folders`. Raises FieldError."""
     try:
         declared = declared_path(key.removeprefix("file://"))
     except ValueError as error:
@@ -76,27 +77,30 @@ class InputLayout:
         if key.startswith("file://"):
             if not isinstance(entry.object_key, str):
                 raise FieldError(path, "a file:// key takes one object_key, not a list")
-            self._place(entry, entry.object_key, file_key_path(key, (INPUT, OUT, self.workdir), path), path)
+            self._add_object(
+                entry, entry.object_key, file_key_path(key, (INPUT, OUT, self.workdir), path), path
+            )
             return
-        paths = self._nest(entry, entry.object_key, entry.rename, path, 0)
+        paths = self._add_nested(entry, entry.object_key, entry.rename, path, 0)
         if section == "input_files":
             self.arguments[key] = paths
         else:
             self.rearranged = True
 
-    def _nest(self, entry: _Entry, keys: Json, names: Json, path: str, depth: int) -> Json:
+    def _add_nested(self, entry: _Entry, keys: Json, names: Json, path: str, depth: int) -> Json:
+        """Add an object_key or a nested list of them. Returns their declared paths in the same shape."""
         if names and (isinstance(names, list) != isinstance(keys, list) or _lengths_differ(names, keys)):
             raise FieldError(f"{path}.rename", "must have the same shape as object_key")
         if isinstance(keys, list) and depth < _DEEPEST_LIST:
             pairs = zip(keys, names or [None] * len(keys), strict=True)
-            return [self._nest(entry, key, name, path, depth + 1) for key, name in pairs if key != ""]
+            return [self._add_nested(entry, key, name, path, depth + 1) for key, name in pairs if key != ""]
         if not isinstance(keys, str) or not isinstance(names, str | None):
             raise FieldError(path, "object_key and rename must be text, or lists of text up to three deep")
-        if names and (climbs(names) or "\0" in names or not names.strip("/.")):
+        if names and (has_parent_step(names) or "\0" in names or not names.strip("/.")):
             raise FieldError(f"{path}.rename", f"{names!r} would not stay inside {INPUT}")
-        return self._place(entry, str(keys), f"{INPUT}/{names}" if names else None, path, named=True)
+        return self._add_object(entry, str(keys), f"{INPUT}/{names}" if names else None, path, named=True)
 
-    def _place(self, entry: _Entry, key: str, target: str | None, path: str, named: bool = False) -> str:
+    def _add_object(self, entry: _Entry, key: str, target: str | None, path: str, named: bool = False) -> str:
         bucket = entry.bucket_name
         if key.startswith("s3://"):
             bucket, _, key = key.removeprefix("s3://").partition("/")

@@ -1,7 +1,7 @@
-"""A job as the run keeps it."""
+"""Tibanna jobs as the run's folder stores them."""
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpcwdl.model import CustomError, Request
 from hpcwdl.store.files import read_bytes
@@ -33,7 +33,7 @@ class TibannaJob(Struct, omit_defaults=True):
 
     jobid: str
     request: Request
-    logbook: JobLog
+    job_log: JobLog = field(name="logbook")
     task: TesTask | None = None  # the job itself; for WDL, what stages its inputs, if anything must
     instance: WorkflowInstance | None = None
     disk_rule: DiskRule | None = None

@@ -1,4 +1,4 @@
-"""A run's Tibanna jobs, unfolding into shards as the jobs that they wait for succeed."""
+"""The plan of a run's Tibanna jobs. A job's shards become ready once its dependencies have succeeded."""
 
 import os
 from collections import defaultdict, deque
@@ -35,10 +35,10 @@ if TYPE_CHECKING:
 
 STAGE = "stage-inputs"  # no WDL call has a hyphen in its name
 DELIVER = "deliver-outputs"
-_TRANSFER = Request(cpu=1, memory=GIB)
+_TRANSFER_REQUEST = Request(cpu=1, memory=GIB)
 _LOGGED_CALLS = 200
-_LATE_LOGS = 1000  # the run's end waits for these; jobs that ran come first
-_LATE_LOG_SECONDS = 60
+_MOST_LOGS_AT_END = 1000  # the run's end waits for these; jobs that ran come first
+_LOG_UPLOAD_SECONDS = 60
 
 
 class _SavedJobsPlan(Struct):
@@ -57,66 +57,70 @@ class JobsPlan:
 
     def __init__(self, run: RunFolder, saved: bytes | None, seen: SeenFiles | None) -> None:
         self._seen = seen or SeenFiles(run)
-        self._unsized: dict[Source, list[int]] = defaultdict(list)  # jobs, by an input that is being fetched
+        self._waiting_for_size: dict[Source, list[int]] = defaultdict(
+            list
+        )  # jobs, by an input that is being fetched
         self._run = run
-        self._all = read_jobs(run)
-        self._jobs = self._all.jobs
+        self._stored = read_jobs(run)
+        self._jobs = self._stored.jobs
         self._state = msgspec.msgpack.decode(saved, type=_SavedJobsPlan) if saved else _SavedJobsPlan()
         self._ready = deque(self._state.ready)
         self._workflows: dict[int, WorkflowPlan] = {}
-        self._stirred = dict.fromkeys(self._state.workflows)  # groups that may have shards to give
-        self._candidates: deque[int] = deque()  # jobs that wait for no other job of this run
+        self._active_groups = dict.fromkeys(self._state.workflows)  # groups that may have shards to give
+        self._startable: deque[int] = deque()  # jobs that wait for no other job of this run
         self._followers: dict[int, list[int]] = defaultdict(list)
-        self._held: dict[str, list[int]] = defaultdict(list)  # by the folder of the run that they wait for
+        self._waiting_for_run: dict[str, list[int]] = defaultdict(
+            list
+        )  # by the folder of the run that they wait for
         self._succeeded_runs: set[str] = set()
         for number, job in enumerate(self._jobs):
             if number not in self._state.started:
                 for other in job.after_jobs:
                     self._followers[other].append(number)
-                self._consider(number)
+                self._mark_if_startable(number)
 
     def take(self, limit: int) -> list[Shard]:
-        for folder in [folder for folder in self._held if self._has_succeeded(folder)]:
-            self._candidates += self._held.pop(folder)
-        for source in self._unsized.keys() - self._seen.awaited:
-            self._candidates += self._unsized.pop(source)
-        self._stirred |= {group: None for group, plan in self._workflows.items() if plan.awaits_files}
+        for folder in [folder for folder in self._waiting_for_run if self._has_succeeded(folder)]:
+            self._startable += self._waiting_for_run.pop(folder)
+        for source in self._waiting_for_size.keys() - self._seen.awaited:
+            self._startable += self._waiting_for_size.pop(source)
+        self._active_groups |= {group: None for group, plan in self._workflows.items() if plan.awaits_files}
         shards: list[Shard] = []
         while len(shards) < limit:
             if self._ready:
                 shards.append(self._ready.popleft())
-            elif self._candidates:
-                self._start(self._candidates.popleft())
-            elif self._stirred:
-                shards += self._take_calls(next(iter(self._stirred)), limit - len(shards))
+            elif self._startable:
+                self._start(self._startable.popleft())
+            elif self._active_groups:
+                shards += self._take_calls(next(iter(self._active_groups)), limit - len(shards))
             else:
                 break
         return shards
 
     def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         number = self._number(key)
-        step = key.removeprefix(self._all.key(number))[1:]
+        step = key.removeprefix(self._stored.key(number))[1:]
         instance = self._jobs[number].instance
         if instance is None or step == DELIVER:
             self._state.delivered[number] = outputs.get("outputs", [])
             self._state.calls.pop(number, None)
             for follower in self._followers.pop(number, ()):
-                self._consider(follower)
+                self._mark_if_startable(follower)
         elif step == STAGE:
-            self._open(instance.group)
+            self._start_group(instance.group)
         else:
             self._workflow(instance.group).succeeded(key, outputs, execution)
-            self._stirred[instance.group] = None
+            self._active_groups[instance.group] = None
 
     def faults(self) -> list[str]:
         faults = [fault for group in self._state.workflows for fault in self._workflow(group).faults()]
-        for folder, numbers in self._held.items():
-            if fate := _fate(RunFolder(folder)):
-                faults.append(f"{self._all.key(numbers[0])} depends on the run {folder}, which {fate}")
+        for folder, numbers in self._waiting_for_run.items():
+            if why := _why_never_succeeds(RunFolder(folder)):
+                faults.append(f"{self._stored.key(numbers[0])} depends on the run {folder}, which {why}")
         return faults
 
     def blocked(self) -> str | None:
-        awaited = [folder for folder in self._held if not _fate(RunFolder(folder))]
+        awaited = [folder for folder in self._waiting_for_run if not _why_never_succeeds(RunFolder(folder))]
         return f"waiting for the run {awaited[0]}" if awaited else None
 
     def outputs(self) -> dict[str, Json] | None:
@@ -141,7 +145,7 @@ class JobsPlan:
         if state.results:
             columns["results"] = [state.results.get(number) for number in numbers]
         return {
-            f"{self._all.name}.{name}": values if len(numbers) > 1 else values[0]
+            f"{self._stored.name}.{name}": values if len(numbers) > 1 else values[0]
             for name, values in columns.items()
         }
 
@@ -157,7 +161,7 @@ class JobsPlan:
         return () if shard.call == FETCH_CALL else self._jobs[self._number(shard.key)].custom_errors
 
     def stopped(self, read_error: Callable[[], Json]) -> None:
-        """Send the logs of the jobs that did not succeed, but for those whose runner said it all."""
+        """Send the logs of the jobs that did not succeed, unless their runner has sent them."""
         error = read_error()
         failures: dict[int, dict[str, Json]] = defaultdict(dict)
         for key, entry in error["tasks"].items():
@@ -174,23 +178,23 @@ class JobsPlan:
         ]
         unlogged.sort(key=lambda number: not any(one["duration"] >= 0 for one in failures[number].values()))
         is_reachable = True
-        for number in unlogged[:_LATE_LOGS]:
+        for number in unlogged[:_MOST_LOGS_AT_END]:
             send = partial(self._send_log, number, failures[number], error["reason"])
-            if not is_url(self._jobs[number].logbook.stem):
+            if not is_url(self._jobs[number].job_log.stem):
                 with log.tolerating("write a job's log", HpcwdlError, OSError):
                     send()
-            elif is_reachable and not (is_reachable := _is_answered(send)):
+            elif is_reachable and not (is_reachable := _send_with_timeout(send)):
                 log.note("the bucket for logs does not answer, so the other jobs' logs are not sent")
 
     def _send_log(self, number: int, failures: dict[str, Json], run_reason: str) -> None:
         from hpcwdl.tes.job_log import record_end
 
-        book = replace(self._jobs[number].logbook, calls=self._state.calls.get(number, {}))
+        job_log = replace(self._jobs[number].job_log, calls=self._state.calls.get(number, {}))
         shown = list(failures.items())[:_LOGGED_CALLS]
         reasons = [f"{key}: {entry['errorType']}: {entry['reason']}" for key, entry in shown]
-        others = [entry for key, entry in shown if key not in book.calls]
+        others = [entry for key, entry in shown if key not in job_log.calls]
         logs = [entry.get(name) or "" for entry in others for name in ("stdoutFile", "stderrFile")]
-        record_end(book, logs, {}, "\n".join(reasons) or run_reason)
+        record_end(job_log, logs, {}, "\n".join(reasons) or run_reason)
 
     def save(self) -> bytes:
         self._state.ready = list(self._ready)
@@ -198,11 +202,11 @@ class JobsPlan:
         return msgspec.msgpack.encode(self._state)
 
     def _number(self, key: str) -> int:
-        return int(key[len(self._all.name) + 1 :].partition("]")[0]) if len(self._jobs) > 1 else 0
+        return int(key[len(self._stored.name) + 1 :].partition("]")[0]) if len(self._jobs) > 1 else 0
 
-    def _consider(self, number: int) -> None:
+    def _mark_if_startable(self, number: int) -> None:
         if all(other in self._state.delivered for other in self._jobs[number].after_jobs):
-            self._candidates.append(number)
+            self._startable.append(number)
 
     def _has_succeeded(self, folder: str) -> bool:
         if folder not in self._succeeded_runs and os.path.exists(RunFolder(folder).outputs):
@@ -210,30 +214,31 @@ class JobsPlan:
         return folder in self._succeeded_runs
 
     def _start(self, number: int) -> None:
+        """Start a job, unless it must wait for another run or for inputs that decide its disk."""
         job = self._jobs[number]
         if awaited := next((folder for folder in job.after_runs if not self._has_succeeded(folder)), None):
-            self._held[awaited].append(number)
+            self._waiting_for_run[awaited].append(number)
             return
         try:
             with suppress(TransferError):
                 self._copies_to_measure(number)
         except NotFetched as missing:
-            self._unsized[missing.source].append(number)
+            self._waiting_for_size[missing.source].append(number)
             return
         except ShardError:
             pass  # its first shard needs the same files, and fails for it
         self._state.started.add(number)
         if job.instance and job.task:
-            self._ready.append(self._shard(number, STAGE, job.task, replace(job.logbook, closes=False)))
+            self._ready.append(self._shard(number, STAGE, job.task, replace(job.job_log, closes=False)))
         elif job.instance:
-            self._open(job.instance.group)
+            self._start_group(job.instance.group)
         elif job.task:
-            shard = self._shard(number, "", job.task, job.logbook)
+            shard = self._shard(number, "", job.task, job.job_log)
             shard.request = self._request(number, shard)
             self._ready.append(shard)
 
     def _request(self, number: int, shard: Shard) -> Request:
-        """The job's, now that its inputs can be measured. If they cannot, the shard fails."""
+        """The job's request, with the disk that its inputs need. If that fails, so does the shard."""
         job = self._jobs[number]
         if rule := job.disk_rule:
             try:
@@ -244,7 +249,10 @@ class JobsPlan:
         return job.request
 
     def _copies_to_measure(self, number: int) -> list[TesInput]:
-        """The inputs that decide its disk, so that no server is asked. Raises as `SeenFiles.require`."""
+        """The inputs that decide a job's disk, as local copies so that no server is asked.
+
+        Raises as `SeenFiles.require` does.
+        """
         inputs = rule.inputs if (rule := self._jobs[number].disk_rule) else []
         copies = {(url, by): copy_of(url, self._run.downloads, by) for url, by in sources_of(inputs)}
         self._seen.require(copies)
@@ -253,33 +261,36 @@ class JobsPlan:
             for entry in inputs
         ]
 
-    def _shard(self, number: int, step: str, task: TesTask, book: JobLog) -> Shard:
+    def _shard(self, number: int, step: str, task: TesTask, job_log: JobLog) -> Shard:
         suffix = f".{step}" if step else ""
         return Shard(
-            key=self._all.key(number) + suffix,
-            call=self._all.name + suffix,
-            name=step or self._all.name,
+            key=self._stored.key(number) + suffix,
+            call=self._stored.name + suffix,
+            name=step or self._stored.name,
             kind="tes",
             task="job",
             index=(number,) if len(self._jobs) > 1 else (),
             inputs={"jobid": self._jobs[number].jobid},
-            request=_TRANSFER,
+            request=_TRANSFER_REQUEST,
             downloads=(store_if_large(self._run, urls),) if (urls := sources_of(task.inputs)) else (),
-            images=image_choices(task.images(), self._all.folder),
-            details={"task": store_if_large(self._run, msgspec.to_builtins(replace(task, logbook=book)))}
-            | self._awaited(number),
+            images=image_choices(task.images(), self._stored.folder),
+            details={"task": store_if_large(self._run, msgspec.to_builtins(replace(task, job_log=job_log)))}
+            | self._dependency_details(number),
         )
 
-    def _awaited(self, number: int) -> dict[str, str]:
-        """Jobs that wait for different ones may find different files in one folder."""
+    def _dependency_details(self, number: int) -> dict[str, str]:
+        """What a job waits for, as a detail of its shards.
+
+        Jobs that wait for different ones may find different files in the same folder.
+        """
         job = self._jobs[number]
         awaited = [*job.after_jobs, *job.after_runs]
         return {"awaited": digest(msgspec.json.encode(awaited))} if awaited else {}
 
-    def _open(self, group: int) -> None:
-        if group not in self._state.workflows and self._all.groups[group][0] not in self._state.results:
+    def _start_group(self, group: int) -> None:
+        if group not in self._state.workflows and self._stored.groups[group][0] not in self._state.results:
             self._state.workflows[group] = None
-            self._stirred[group] = None
+            self._active_groups[group] = None
 
     def _workflow(self, group: int) -> "WorkflowPlan":
         from hpcwdl.wdl.frontend import open_instances
@@ -291,20 +302,20 @@ class JobsPlan:
         return self._workflows[group]
 
     def _take_calls(self, group: int, limit: int) -> list[Shard]:
-        workflow, numbers = self._workflow(group), self._all.groups[group]
+        workflow, numbers = self._workflow(group), self._stored.groups[group]
         shards = workflow.take(limit)
         if len(shards) < limit:
-            del self._stirred[group]
+            del self._active_groups[group]
         for shard in shards:
-            self._adopt(shard, numbers[shard.index[0]])
+            self._apply_job_settings(shard, numbers[shard.index[0]])
         for position, values in workflow.finished():
-            self._ready.append(self._delivery(numbers[position], values))
+            self._ready.append(self._delivery_shard(numbers[position], values))
         if len(shards) < limit and all(number in self._state.results for number in reversed(numbers)):
             del self._workflows[group], self._state.workflows[group]
         return shards
 
-    def _adopt(self, shard: Shard, number: int) -> None:
-        """A task that names no CPUs or memory has the job's, as it would on the job's own machine."""
+    def _apply_job_settings(self, shard: Shard, number: int) -> None:
+        """Give a WDL call's shard its job's index and environment, and the resources that it omits."""
         job, asked, whole = self._jobs[number], shard.request, self._request(number, shard)
         assert job.instance
         shard.index = (number, *shard.index[1:]) if len(self._jobs) > 1 else shard.index[1:]
@@ -315,14 +326,15 @@ class JobsPlan:
             disks=asked.disks or whole.disks,
             preemptible=asked.preemptible or whole.preemptible,
         )
-        shard.details = shard.details | self._awaited(number)
+        shard.details = shard.details | self._dependency_details(number)
         if job.instance.env:
             shard.details = shard.details | {"env": job.instance.env}
         calls = self._state.calls.setdefault(number, {})
         if len(calls) < _LOGGED_CALLS:
             calls[shard.key] = self._run.shard(shard_name(shard.call, shard.index, 0)).path
 
-    def _delivery(self, number: int, values: dict[str, Json]) -> Shard:
+    def _delivery_shard(self, number: int, values: dict[str, Json]) -> Shard:
+        """Record the outputs of a WDL job's workflow, and make the shard that delivers them."""
         job = self._jobs[number]
         assert job.instance
         values = {name: load_value(self._run, value) for name, value in values.items()}
@@ -334,14 +346,17 @@ class JobsPlan:
             task.outputs = named_outputs(job.instance.targets, _results(job.instance, values))
         except ValueError as error:
             problem = Failure(ErrorType.OUTPUT, str(error))
-        book = replace(job.logbook, opens=job.task is None, calls=self._state.calls.get(number, {}))
-        shard = replace(self._shard(number, DELIVER, task, book), problem=problem)
+        job_log = replace(job.job_log, opens=job.task is None, calls=self._state.calls.get(number, {}))
+        shard = replace(self._shard(number, DELIVER, task, job_log), problem=problem)
         shard.details["after"] = digest(msgspec.json.encode([output.source for output in task.outputs]))
         return shard
 
 
-def _is_answered(send: Callable[[], None]) -> bool:
-    """An upload has no time limit of its own, so a slow one is left behind."""
+def _send_with_timeout(send: Callable[[], None]) -> bool:
+    """Send a log, and return whether the server answered in time.
+
+    An upload has no time limit of its own, so it runs in a thread that is abandoned if it is slow.
+    """
     answers = []
 
     def try_to_send() -> None:
@@ -353,11 +368,11 @@ def _is_answered(send: Callable[[], None]) -> bool:
             answers.append(not isinstance(error, Outage))
 
     (sender := Thread(target=copy_context().run, args=(try_to_send,), daemon=True)).start()
-    sender.join(_LATE_LOG_SECONDS)
+    sender.join(_LOG_UPLOAD_SECONDS)
     return any(answers)
 
 
-def _fate(run: RunFolder) -> str | None:
+def _why_never_succeeds(run: RunFolder) -> str | None:
     if os.path.exists(run.error):
         return "failed or was cancelled; resubmit that run, then this one"
     return None if os.path.exists(run.info) else "is gone"
@@ -368,7 +383,7 @@ def _paths(value: Json) -> Iterator[str]:
 
 
 def _results(instance: WorkflowInstance, values: dict[str, Json]) -> dict[str, WorkflowOutput]:
-    """By qualified name, and by plain name where a target uses that."""
+    """A workflow's outputs by qualified name, and also by plain name where a target uses that."""
     targets = instance.targets
     mentioned = {*targets.primary, *(name for names in targets.alternatives.values() for name in names)}
     results = {}

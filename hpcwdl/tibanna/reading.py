@@ -12,7 +12,7 @@ from hpcwdl.errors import BadInput, Problems
 from hpcwdl.frontend import Notify, Submission
 from hpcwdl.model import Json, Request
 from hpcwdl.site.settings import Site
-from hpcwdl.tes.reading import parsed
+from hpcwdl.tes.reading import parsed_document
 from hpcwdl.tes.schema import as_text
 from hpcwdl.tibanna import cwl
 from hpcwdl.tibanna.inputs import InputLayout, object_place
@@ -26,10 +26,10 @@ _JOBID_LENGTH = 12
 
 
 @dataclass
-class Draft:
+class CheckedDescription:
     """A description that has been read and checked, but not yet made into a job."""
 
-    label: str  # its file, for messages
+    origin: str  # its file, and its position if that has several; for messages
     document: dict[str, Json]
     description: JobDescription
     language: Language
@@ -43,11 +43,12 @@ class Draft:
 
 
 @contextmanager
-def reporting(problems: Problems, label: str) -> Iterator[None]:
+def reporting(problems: Problems, origin: str) -> Iterator[None]:
+    """Add a FieldError from the block to `problems`, under the name of its description."""
     try:
         yield
     except FieldError as error:
-        problems.add(f"{label}: {error}")
+        problems.add(f"{origin}: {error}")
 
 
 def is_description(document: Json) -> bool:
@@ -56,20 +57,20 @@ def is_description(document: Json) -> bool:
     )
 
 
-def read_drafts(submission: Submission, site: Site, notify: Notify) -> list[Draft]:
+def read_descriptions(submission: Submission, site: Site, notify: Notify) -> list[CheckedDescription]:
     problems = Problems()
-    drafts = []
-    for file, label, document in _documents(submission):
+    descriptions = []
+    for file, origin, document in _documents(submission):
         if not is_description(document):
-            problems.add(f"{label}: is not a Tibanna job description, which has args and config")
+            problems.add(f"{origin}: is not a Tibanna job description, which has args and config")
             continue
-        with reporting(problems, label):
-            drafts.append(_draft(file, label, document, site, problems))
-        if len(drafts) > MAX_JOBS:
-            raise BadInput(f"{label}: more than {MAX_JOBS:,} jobs; submit them in parts")
+        with reporting(problems, origin):
+            descriptions.append(_check_description(file, origin, document, site, problems))
+        if len(descriptions) > MAX_JOBS:
+            raise BadInput(f"{origin}: more than {MAX_JOBS:,} jobs; submit them in parts")
     problems.raise_any()
-    _notify_unused(drafts, notify)
-    return drafts
+    _notify_unused(descriptions, notify)
+    return descriptions
 
 
 def _documents(submission: Submission) -> Iterator[tuple[Path, str, Json]]:
@@ -88,14 +89,16 @@ def _documents(submission: Submission) -> Iterator[tuple[Path, str, Json]]:
             "--rows, --label, --once, --repeat, --partials and NAME=VALUE do not apply"
         )
     for file in submission.files:
-        document = parsed(submission, file)
+        document = parsed_document(submission, file)
         if isinstance(document, list):
             yield from ((file, f"{file}[{position}]", one) for position, one in enumerate(document))
         else:
             yield file, str(file), document
 
 
-def _draft(file: Path, label: str, document: dict[str, Json], site: Site, problems: Problems) -> Draft:
+def _check_description(
+    file: Path, origin: str, document: dict[str, Json], site: Site, problems: Problems
+) -> CheckedDescription:
     description = read_description(document)
     args, config, language = description.args, description.config, description.language
     jobid = description.jobid or "".join(
@@ -104,26 +107,26 @@ def _draft(file: Path, label: str, document: dict[str, Json], site: Site, proble
     layout, request, workflow = InputLayout(language, site.buckets), Request(), None
     for section in ("input_files", "secondary_files"):
         for key, value in getattr(args, section).items():
-            with reporting(problems, label):
+            with reporting(problems, origin):
                 layout.add(section, key, value)
-    with reporting(problems, label):
+    with reporting(problems, origin):
         request = read_request(config, site.instance_types)
         read_disk(config)
-    with reporting(problems, label):
+    with reporting(problems, origin):
         workflow = None if language == "shell" else find_workflow(args, language, file, site.buckets)
     targets = read_targets(args, site.buckets)
-    for field, problem in _faults(description, jobid, targets):
-        problems.add(f"{label}: {field}: {problem}")
+    for field, problem in _problems_in(description, jobid, targets):
+        problems.add(f"{origin}: {field}: {problem}")
     if language == "cwl":
         cwl.read_arguments(args)
     log_stem = object_place(config.log_bucket, "", site.buckets, "config.log_bucket") + jobid
     env = {name: as_text(value) for name, value in args.input_env.items() if value is not None}
-    return Draft(
-        label, document, description, language, jobid, log_stem, request, layout, targets, env, workflow
+    return CheckedDescription(
+        origin, document, description, language, jobid, log_stem, request, layout, targets, env, workflow
     )
 
 
-def _faults(description: JobDescription, jobid: str, targets: Targets) -> Iterator[tuple[str, str]]:
+def _problems_in(description: JobDescription, jobid: str, targets: Targets) -> Iterator[tuple[str, str]]:
     args, language = description.args, description.language
     runs_command = language in ("shell", "snakemake")
     if not re.fullmatch(r"[^/\x00-\x1f]{1,150}", jobid):
@@ -152,18 +155,22 @@ def _faults(description: JobDescription, jobid: str, targets: Targets) -> Iterat
                 yield f"{prefix}custom_errors[{position}].pattern", f"is not a regular expression: {error}"
 
 
-def _notify_unused(drafts: list[Draft], notify: Notify) -> None:
+def _notify_unused(descriptions: list[CheckedDescription], notify: Notify) -> None:
     cloud: dict[str, None] = {}
     unknown: dict[str, None] = {}
-    for draft in drafts:
-        own_cloud, own_unknown = unused_fields(draft.document)
+    for checked in descriptions:
+        own_cloud, own_unknown = unused_fields(checked.document)
         cloud |= dict.fromkeys(
-            own_cloud + ["run_args"] * bool(draft.language != "cwl" and draft.description.args.run_args)
+            own_cloud + ["run_args"] * bool(checked.language != "cwl" and checked.description.args.run_args)
         )
         unknown |= dict.fromkeys(own_unknown)
     if cloud:
         notify(f"ignoring cloud-only fields: {', '.join(cloud)}")
     if unknown:
         notify(f"ignoring unknown fields: {', '.join(unknown)}")
-    if unsized := [draft.label for draft in drafts if not (draft.request.cpu and draft.request.memory)]:
-        notify(f"{unsized[0]}: with no instance_type, the site's defaults stand in for a missing cpu or mem")
+    if without_size := [
+        checked.origin for checked in descriptions if not (checked.request.cpu and checked.request.memory)
+    ]:
+        notify(
+            f"{without_size[0]}: with no instance_type, the site's defaults stand in for a missing cpu or mem"
+        )

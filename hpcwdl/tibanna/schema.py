@@ -110,7 +110,7 @@ class JobDescription(Struct):
 
     @property
     def language(self) -> Language:
-        """Tibanna takes a job without one for CWL; here, what it names decides."""
+        """The job's language. Without one, Tibanna takes CWL; here a WDL file alone makes it WDL."""
         args = self.args
         if args.language is None:
             return "wdl" if args.wdl_main_filename and not args.cwl_main_filename else "cwl"
@@ -125,7 +125,7 @@ def as_list(value: list[str] | str) -> list[str]:
 
 
 def convert(value: Json, kind: type[T], path: str = "") -> T:
-    """Raises FieldError."""
+    """The value as a `kind`. Raises FieldError, naming the field under `path`."""
     try:
         return msgspec.convert(plain(value), kind, strict=False)
     except msgspec.ValidationError as error:
@@ -137,7 +137,7 @@ def convert(value: Json, kind: type[T], path: str = "") -> T:
 
 
 def without_blanks(section: Json) -> Json:
-    """Real files say "", null or {} for what they leave out."""
+    """A section without the fields that are "", null or {}, which descriptions write for none."""
     if not isinstance(section, dict):
         return section
     return {key: value for key, value in section.items() if value not in ("", None, {})}

@@ -15,7 +15,7 @@ _MIN_DISK_GIB = 10
 _SPARE_DISK_GIB = 5
 _SPARE_MEMORY_GIB = 1
 _LARGEST = 1e9
-_STAY_PREEMPTIBLE = 100  # more attempts than any site's budget for preemptions
+_ALWAYS_PREEMPTIBLE = 100  # more attempts than any site's budget for preemptions
 
 _INSTANCE = re.compile(r"([a-z][a-z0-9-]*)\.(nano|micro|small|medium|large|(\d{0,3})xlarge)")
 _BURSTABLE_GIB = {"nano": 0.5, "micro": 1, "small": 2, "medium": 4, "large": 8, "xlarge": 16, "2xlarge": 32}
@@ -34,6 +34,7 @@ _IRREGULAR = {"c4.8xlarge": (36, 60), "c5n.9xlarge": (36, 96), "c5n.18xlarge": (
 
 
 def instance_size(name: str, site_types: Mapping[str, InstanceType]) -> InstanceType | None:
+    """The size of an EC2 instance type: from the site file, else worked out from its name."""
     if name in site_types:
         return site_types[name]
     if not (match := _INSTANCE.fullmatch(name.strip().lower())):
@@ -55,8 +56,8 @@ def _gpus(family: str, cpu: int) -> int:
 
 
 def read_request(config: Config, site_types: Mapping[str, InstanceType]) -> Request:
-    """All but the disk. As in Tibanna, an instance type wins over cpu and mem."""
-    attempts = 1 if config.behavior_on_capacity_limit == "retry_without_spot" else _STAY_PREEMPTIBLE
+    """A job's request, without the disk. As in Tibanna, an instance type wins over cpu and mem."""
+    attempts = 1 if config.behavior_on_capacity_limit == "retry_without_spot" else _ALWAYS_PREEMPTIBLE
     preemptible = attempts * config.spot_instance
     if names := as_list(config.instance_type):
         if sizes := [size for name in names if (size := instance_size(name, site_types))]:
@@ -93,7 +94,7 @@ def disks(gib: float, as_is: bool) -> tuple[tuple[str, int], ...]:
 
 
 def disks_for_inputs(factor: float, as_is: bool, inputs: list[TesInput]) -> tuple[tuple[str, int], ...]:
-    """Raises TransferError."""
+    """The disk for an ebs_size such as 3x, from the inputs' sizes. Raises TransferError."""
     return disks(factor * sum(size_of(entry.url or "", entry.profile) for entry in inputs) / GIB, as_is)
 
 

@@ -1,4 +1,4 @@
-"""A job's output targets, and the deliveries that they come to once the results are known."""
+"""A job's output targets, and the outputs to deliver for them once the results are known."""
 
 import os
 import re
@@ -43,7 +43,7 @@ class WorkflowOutput(Struct):
     secondary: list[str] | None = None  # None where the language has no such files
 
 
-class _Value(Struct, forbid_unknown_fields=True):
+class _TargetObject(Struct, forbid_unknown_fields=True):
     """An output target that is written as an object."""
 
     object_key: str | None = None
@@ -82,7 +82,7 @@ def _read_target(given: Json, bucket: str, buckets: Mapping[str, str], path: str
         if key.startswith("s3://"):
             bucket, _, key = key.removeprefix("s3://").partition("/")
         return Target(object_place(bucket, key, buckets, path), path)
-    value = convert(without_blanks(given), _Value, path)
+    value = convert(without_blanks(given), _TargetObject, path)
     if value.object_key and value.object_prefix:
         raise FieldError(path, "takes object_key or object_prefix, not both")
     if value.object_key and (value.unzip or value.object_key.endswith("/")):
@@ -102,7 +102,7 @@ def _output(target: Target, path: str, name: str, source: str | None = None) -> 
     )
 
 
-def _sibling(target: Target, path: str, source: str | None) -> TesOutput:
+def _secondary_by_suffix(target: Target, path: str, source: str | None) -> TesOutput:
     """Outside CWL, a secondary file is the primary's name plus the target's last suffix, if that exists."""
     suffix = os.path.splitext(target.place)[1]
     output = _output(
@@ -113,18 +113,24 @@ def _sibling(target: Target, path: str, source: str | None) -> TesOutput:
 
 
 def path_outputs(targets: Targets) -> Iterator[tuple[TesOutput, Target]]:
-    """What the file:// keys ask for."""
+    """The outputs that the file:// keys ask for, each with its target."""
     for path in dict.fromkeys([*targets.primary, *targets.secondary]):
         if path.startswith("/"):
             name = re.sub(rf"^{ROOT}/((shell|out)/)*", "", path)
             if primary := targets.primary.get(path):
                 yield _output(primary, path, name), primary
             for target in targets.secondary.get(path, ()):
-                yield _sibling(target, path, None) if primary else _output(target, path, name), target
+                yield (
+                    _secondary_by_suffix(target, path, None) if primary else _output(target, path, name),
+                    target,
+                )
 
 
 def named_outputs(targets: Targets, results: Mapping[str, WorkflowOutput]) -> list[TesOutput]:
-    """With no output_target at all, every file goes to the bucket under its own name. Raises ValueError."""
+    """The outputs that deliver a workflow's results. Raises ValueError.
+
+    With no output_target at all, every file goes to the bucket under its own name.
+    """
     wanted = {name: target for name, target in targets.primary.items() if not name.startswith("/")}
     if not targets.primary:
         wanted = {name: Target(targets.bucket, name) for name, result in results.items() if result.paths}
@@ -159,7 +165,7 @@ def _secondaries(targets: Targets, name: str, result: WorkflowOutput) -> Iterato
     unpaired = list(targets.secondary.get(name, ()))
     if result.secondary is None:
         if not result.is_array:
-            yield from (_sibling(target, name, result.paths[0]) for target in unpaired)
+            yield from (_secondary_by_suffix(target, name, result.paths[0]) for target in unpaired)
         return
     for path in result.secondary:
         best = max(unpaired, key=lambda target: _shared_suffix(target.place, path), default=None)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from hpcwdl.model import Json
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.store.files import write_atomically
-from hpcwdl.tes.places import climbs, join, locate
+from hpcwdl.tes.places import has_parent_step, join, locate
 from hpcwdl.tibanna.schema import Args, FieldError, Language, as_list
 from hpcwdl.transfer.fetch import read_url
 from hpcwdl.transfer.urls import TransferError, is_url
@@ -44,7 +44,7 @@ class WorkflowFiles(NamedTuple):
 
 
 def find_workflow(args: Args, language: Language, file: Path, buckets: Mapping[str, str]) -> WorkflowFiles:
-    """Nothing is fetched. Raises FieldError."""
+    """Where a job's workflow is. Nothing is fetched. Raises FieldError."""
 
     def given(name: str) -> Json:
         return getattr(args, f"{language}_{name}")
@@ -68,7 +68,7 @@ def find_workflow(args: Args, language: Language, file: Path, buckets: Mapping[s
     names = dict.fromkeys(filter(None, [given("main_filename"), *as_list(given("child_filenames"))]))
     workflow = WorkflowFiles(language, folder, tuple(names))
     for name in names:
-        if climbs(name) or name.startswith("/") or "\0" in name:
+        if has_parent_step(name) or name.startswith("/") or "\0" in name:
             raise FieldError(workflow.field(name), f"{name!r} would not stay inside the workflow's folder")
         if not is_url(folder) and not os.path.isfile(workflow.place(name)):
             raise FieldError(workflow.field(name), f"{workflow.place(name)} does not exist")

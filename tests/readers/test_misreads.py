@@ -8,7 +8,7 @@ import pytest
 from hpcwdl.errors import BadInput
 from hpcwdl.readers import grid, tables
 from hpcwdl.readers.cells import as_float, as_int
-from hpcwdl.readers.number_formats import shower
+from hpcwdl.readers.number_formats import formatter
 from hpcwdl.readers.tables import read_table
 
 KNOWN = ("sample", "tumor", "normal", "depth")
@@ -145,7 +145,7 @@ def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch, nam
     ],
 )
 def test_a_number_reads_as_its_format_shows_it_but_unrounded(code, number, text):
-    assert shower(code)(float(number)) == text
+    assert formatter(code)(float(number)) == text
 
 
 @pytest.mark.parametrize(

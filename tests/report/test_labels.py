@@ -7,7 +7,7 @@ from support.recorded_run import EXIT_1, RecordedRun
 
 from hpcwdl.errors import BadInput
 from hpcwdl.model import Shard
-from hpcwdl.report.failures import show_members
+from hpcwdl.report.failures import show_shards
 from hpcwdl.report.keys import choose_failed, select, split_key
 from hpcwdl.report.status_text import status_lines
 from hpcwdl.report.trace import as_tsv
@@ -41,7 +41,7 @@ def run(tmp_path):
 )
 def test_a_key_may_be_a_label(run, typed, keys):
     wanted = select(typed, run.folder, run.look().state)
-    assert list(dict.fromkeys(row.key for row in run.trace() if wanted.holds(row.key))) == keys
+    assert list(dict.fromkeys(row.key for row in run.trace() if wanted.matches(row.key))) == keys
 
 
 @pytest.mark.parametrize(("typed", "message"), [("S0", "did you mean 'S0"), ("align[S9]", "no label 'S9'")])
@@ -84,7 +84,7 @@ def test_only_refuses_what_has_not_failed(typed):
     ],
 )
 def test_a_group_is_spelt_as_its_keys_are(keys, shown):
-    assert show_members([Failed(shard(key), EXIT_1, Tries()) for key in keys]) == shown
+    assert show_shards([Failed(shard(key), EXIT_1, Tries()) for key in keys]) == shown
 
 
 def test_status_and_the_error_json_name_the_sample(run):

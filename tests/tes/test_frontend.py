@@ -18,7 +18,7 @@ from hpcwdl.site.settings import Site
 from hpcwdl.staging.effects import Effects
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.tes import destinations, frontend
-from hpcwdl.tes.staging import Stage
+from hpcwdl.tes.staging import StagedPaths
 from hpcwdl.tes.task import TesOutput, TesTask
 from hpcwdl.tes.template import merge, read_batch, substitute, task_of
 
@@ -245,7 +245,7 @@ def test_a_repeat_of_millions_is_not_expanded(prepare):
 )
 def test_destinations_clash_exactly_when_one_holds_another(places):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(destinations, "_HELD", 3)
+        patch.setattr(destinations, "_MOST_IN_MEMORY", 3)
         found = destinations.Destinations()
         for owner, parts in enumerate(places):
             found.add("/" + "/".join(parts), owner, "url")
@@ -275,7 +275,7 @@ def test_only_declared_paths_are_rewritten_for_the_host(tmp_path, text, expected
         ShardFolder(str(tmp_path)),
     )
     attempt = Attempt(Shard("t", "t", "t", "tes", ""), folder, 0, None, (), "", None)
-    stage = Stage(task, str(tmp_path), attempt, Effects())
+    stage = StagedPaths(task, str(tmp_path), attempt, Effects())
     assert stage.rewrite(text).replace(str(tmp_path), "W") == (expected or text)
 
 

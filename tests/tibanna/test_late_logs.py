@@ -19,8 +19,8 @@ def test_a_dead_bucket_is_tried_once_and_local_logs_are_still_written(monkeypatc
             ended.wait(120 * (fault == "silent"))
             raise TransferError("denied") if fault == "denied" else Outage("down", "down", answered=False)
 
-    monkeypatch.setattr(plan, "_LATE_LOG_SECONDS", 0.5 if fault == "silent" else 120)
-    jobs = [SimpleNamespace(instance=None, logbook=SimpleNamespace(stem=stem)) for stem in stems]
+    monkeypatch.setattr(plan, "_LOG_UPLOAD_SECONDS", 0.5 if fault == "silent" else 120)
+    jobs = [SimpleNamespace(instance=None, job_log=SimpleNamespace(stem=stem)) for stem in stems]
     own = SimpleNamespace(_jobs=jobs, _state=SimpleNamespace(delivered={}), _send_log=send)
     plan.JobsPlan.stopped(own, lambda: {"tasks": {}, "reason": "cancelled"})
     ended.set()
