@@ -33,7 +33,7 @@ def outputs(
         bool, typer.Option("--overwrite", help="With --by-label, replace the files there that differ.")
     ] = False,
 ) -> None:
-    """Print a run's outputs JSON, or gather its output files.
+    """Print a run's outputs as JSON, or copy its output files.
 
     Without --partial, the exit status is 1 unless the run has succeeded. No file is overwritten unasked.
 
@@ -66,9 +66,9 @@ def outputs(
 
 def clean(
     run: options.RunName = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say how much; remove nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say how much it would free.")] = False,
 ) -> None:
-    """Free the intermediate files of a run that has ended.
+    """Delete the intermediate files of a run that has ended.
 
     Inputs, final outputs, logs and records stay. So does all that `resubmit` needs of a failed run.
 
@@ -102,9 +102,9 @@ def debug(
         ),
     ] = None,
 ) -> None:
-    """Run one shard again by hand, or open a shell in its place.
+    """Try one shard again on this machine, or open a shell with its inputs.
 
-    It runs on this machine, in a scratch folder, with the shard's inputs and image. The run is not changed
+    It runs in a scratch folder, with the shard's inputs and image. The run is not changed
     and nothing is delivered. Prints the shard's outputs if it succeeds.
 
     \b

@@ -53,8 +53,11 @@ def _hpcwdl(
       hpcwdl errors RUN
       hpcwdl resubmit RUN --memory 16G
 
-    RUN is a run's folder or its id; by default, your newest run. The exit status is 0 when done, 1 when the
-    run failed or was cancelled, and 2 for bad input or settings, with nothing submitted.
+    RUN is a run's folder or its id; by default, your newest run. A shard is one execution of one task, such
+    as one row of your table.
+
+    The exit status is 0 when done, 1 when the run failed or was cancelled, and 2 for bad input or settings,
+    with nothing submitted.
     """
 
 

@@ -44,7 +44,7 @@ Reuse = Annotated[
     list[str] | None,
     typer.Option(
         metavar="RUN",
-        help="Take over the finished shards of an earlier run where task, inputs and image are unchanged. "
+        help="Reuse an earlier run's finished shards where task, inputs and image are unchanged. "
         "Repeat it for several runs, or give `all` for all of yours.",
         autocompletion=_complete_run,
     ),
@@ -52,8 +52,10 @@ Reuse = Annotated[
 Inputs = Annotated[
     Path | None, typer.Option("--inputs", "-i", metavar="FILE", help="Inputs as JSON or YAML.")
 ]
-Task = Annotated[str | None, typer.Option(metavar="NAME", help="Take this task rather than the workflow.")]
-SiteFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A site file that wins over the others.")]
+Task = Annotated[str | None, typer.Option(metavar="NAME", help="Use this task rather than the workflow.")]
+SiteFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A file of settings; it wins over the others.")
+]
 Partition = Annotated[
     str | None, typer.Option(metavar="NAME", help="The Slurm partition; '' leaves it to Slurm.")
 ]
@@ -61,10 +63,10 @@ Account = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm acc
 Qos = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm quality of service.")]
 Reservation = Annotated[str | None, typer.Option(metavar="NAME", help="The Slurm reservation to run in.")]
 Clusters = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The Slurm cluster, if not the one that answers here.")
+    str | None, typer.Option(metavar="NAME", help="The Slurm cluster, if not the default one.")
 ]
 Wait = Annotated[
-    bool, typer.Option("--wait", help="Stay until the end, then print the outputs JSON or the error JSON.")
+    bool, typer.Option("--wait", help="Stay until the end, then print the outputs or the failures.")
 ]
 Verbose = Annotated[
     bool,

@@ -40,19 +40,21 @@ def submit(
     task: options.Task = None,
     rows: Annotated[
         Path | None,
-        typer.Option(metavar="TABLE", help="Run once for each row of CSV, TSV, xlsx, JSON or JSON Lines."),
+        typer.Option(
+            metavar="TABLE", help="Run once for each row of a sample sheet: CSV, TSV, Excel or JSON."
+        ),
     ] = None,
     label: Annotated[
         str | None,
         typer.Option(
             metavar="COLUMN",
-            help="The column or member that names each sample. Default: sample, name, id or the like.",
+            help="The column that names each sample. Default: sample, name, id or the like.",
         ),
     ] = None,
     once: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="CALL", help="With --rows: run this call a single time for all rows. Repeatable."
+            metavar="CALL", help="With --rows: run this workflow step only once, for all rows. Repeatable."
         ),
     ] = None,
     repeat: Annotated[int | None, typer.Option(metavar="N", help="Run a TES template N times.")] = None,
@@ -68,9 +70,9 @@ def submit(
     wait: options.Wait = False,
     executor: Annotated[
         ExecutorChoice | None,
-        typer.Option(help="Default: the site's choice, else Slurm where sbatch is found."),
+        typer.Option(help="Run on Slurm or on this machine. Default: Slurm if sbatch is found."),
     ] = None,
-    no_container: Annotated[bool, typer.Option("--no-container", help="Run commands on the host.")] = False,
+    no_container: Annotated[bool, typer.Option("--no-container", help="Ignore the tasks' images.")] = False,
     site: options.SiteFile = None,
     partition: options.Partition = None,
     account: options.Account = None,
@@ -93,7 +95,9 @@ def submit(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="With --publish, replace the files there that differ.")
     ] = False,
-    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure.")] = False,
+    fail_fast: Annotated[
+        bool, typer.Option("--fail-fast", help="Cancel the rest at the first failure.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the sbatch commands and scripts; submit nothing.")
     ] = False,
@@ -101,7 +105,8 @@ def submit(
 ) -> None:
     """Start a run and print its folder.
 
-    A Slurm run goes on by itself, also after Ctrl-C or a dropped connection.
+    Each execution of a task is called a shard, and shards are submitted as job arrays. A Slurm run goes on by
+    itself, even after Ctrl-C or logging out.
 
     \b
     Examples:
@@ -156,7 +161,7 @@ def submit(
 def wait(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     """Follow a run to its end.
 
-    Prints the outputs JSON or the error JSON, as `submit --wait` does.
+    Prints the outputs as JSON. If the run fails, it says why, and a pipe or a file gets the error JSON.
 
     \b
     Example:
@@ -205,7 +210,7 @@ def resubmit(
     every: Annotated[
         bool,
         typer.Option(
-            "--all", help="For cron: move all your unfinished runs on, and retry what the cluster broke."
+            "--all", help="For cron: submit what your unfinished runs need next. Skips failed runs."
         ),
     ] = False,
     memory: Annotated[
@@ -228,7 +233,7 @@ def resubmit(
     reservation: options.Reservation = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Run again what failed, was lost or was cancelled.
+    """Run the failed and cancelled shards again.
 
     Then the rest of the workflow follows. Shards that succeeded are kept, unless their inputs have changed.
 
@@ -269,7 +274,7 @@ def _sweep() -> None:
 def cancel(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     """Stop every job of a run.
 
-    What has finished is kept, and `hpcwdl resubmit` carries the run on.
+    What has finished is kept, and `hpcwdl resubmit` continues the run.
 
     \b
     Example:
@@ -290,14 +295,14 @@ def cancel(run: options.RunName = None, verbose: options.Verbose = False) -> Non
 
 def check(
     files: Annotated[list[str], typer.Argument(metavar="FILE ...", help="WDL, TES or Tibanna documents.")],
-    template: Annotated[bool, typer.Option("--template", help="Print a skeleton of the inputs.")] = False,
+    template: Annotated[bool, typer.Option("--template", help="Print an inputs file to fill in.")] = False,
     optional: Annotated[
         bool, typer.Option("--optional", help="With --template: show the optional inputs too, as comments.")
     ] = False,
     task: options.Task = None,
     site: options.SiteFile = None,
 ) -> None:
-    """Validate documents without running them.
+    """Look for mistakes in WDL, TES or Tibanna files.
 
     \b
     Examples:
@@ -338,7 +343,7 @@ def pull(
     ] = None,
     site: options.SiteFile = None,
     refresh: Annotated[
-        bool, typer.Option("--refresh", help="Pull each tag anew, although the cache has it.")
+        bool, typer.Option("--refresh", help="Pull images again even if they are in the cache.")
     ] = False,
 ) -> None:
     """Fetch a document's container images and URLs ahead of time.

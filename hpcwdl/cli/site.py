@@ -10,7 +10,7 @@ from hpcwdl.cli.terminal import say, show
 from hpcwdl.errors import BadInput
 
 app = typer.Typer(
-    no_args_is_help=True, rich_markup_mode=None, help="Write, check and show the site's settings."
+    no_args_is_help=True, rich_markup_mode=None, help="Write, check and show the settings for your cluster."
 )
 
 
@@ -29,7 +29,9 @@ def init() -> None:
 
 @app.command()
 def cron() -> None:
-    """Print the crontab line that moves your runs on, with what this Python needs to start.
+    """Print a crontab line that keeps your runs going.
+
+    Most people do not need it. It is for clusters whose compute nodes may not call sbatch.
 
     \b
     Example:
@@ -46,12 +48,14 @@ def check(
         Path | None, typer.Argument(metavar="[FILE]", help="A site file, read over the others as --site is.")
     ] = None,
     site: options.SiteFile = None,
-    probe: Annotated[bool, typer.Option("--probe", help="Also run a tiny job on each partition.")] = False,
+    probe: Annotated[bool, typer.Option("--probe", help="Also run a test job on each partition.")] = False,
     folder: Annotated[
-        Path, typer.Option("--dir", metavar="DIR", help="The folder that probes test as a home for runs.")
+        Path, typer.Option("--dir", metavar="DIR", help="The folder that the test jobs try to write in.")
     ] = Path(),
-    image: Annotated[str | None, typer.Option(metavar="NAME", help="The image that probes start.")] = None,
-    timeout: Annotated[str, typer.Option(metavar="SPAN", help="How long to wait for the probes.")] = "5m",
+    image: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The image that they try to start.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="SPAN", help="How long to wait for them.")] = "5m",
 ) -> None:
     """Check the settings against the cluster. Exits with 2 on a fault.
 
@@ -79,7 +83,9 @@ def check(
 @app.command("show", cls=options.Subcommand)
 def show_site(
     site: options.SiteFile = None,
-    cpu: Annotated[int | None, typer.Option(metavar="N", min=1, help="A request's CPUs.")] = None,
+    cpu: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The CPUs that a task asks for.")
+    ] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Its memory, like 8G.")] = None,
     time: Annotated[str | None, typer.Option(metavar="SPAN", help="Its time, like 2h.")] = None,
     gpus: Annotated[int | None, typer.Option(metavar="N", min=0, help="Its GPUs.")] = None,
@@ -94,7 +100,7 @@ def show_site(
     reservation: options.Reservation = None,
     clusters: options.Clusters = None,
 ) -> None:
-    """Show the settings in force and their origins, or where a request would go and why.
+    """Show the settings in force, or which partition a task would go to and why.
 
     \b
     Examples:

@@ -37,7 +37,7 @@ class ListedState(str, Enum):
 def status(
     run: options.RunName = None, as_json: options.AsJson = False, verbose: options.Verbose = False
 ) -> None:
-    """Show a run's progress, and why its jobs wait.
+    """Show a run's progress, and why its jobs are pending.
 
     \b
     Examples:
@@ -195,7 +195,9 @@ def trace(
         typer.Option("--provenance", help="Print the version, command line, checksums and images instead."),
     ] = False,
 ) -> None:
-    """Print a table with a row for each attempt: its sample, job, image, resources, times and outcome.
+    """Print a table with a row for each attempt at a shard.
+
+    It has the sample, job, image, resources, times and outcome.
 
     \b
     Examples:
@@ -225,7 +227,7 @@ def report(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
 ) -> None:
-    """Write a page on a run's graph, timeline, resources, shards and provenance.
+    """Write a web page about a run: its steps, timeline, resources and failures.
 
     The same figures come as json and tsv. toml gives the resources to ask for next time, as a site file.
 

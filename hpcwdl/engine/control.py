@@ -259,7 +259,8 @@ def _reopen(engine: Engine, keys: list[str], gone: dict[str, int], change: Chang
         context.notify(f"{len(keys) or 'no'} failed shard{' runs' if len(keys) == 1 else 's run'} again")
     if state.open:
         context.notify(
-            f"{len(state.open):,} queued or running keep what they asked for, unless you cancel first"
+            f"shards that are queued or running ({len(state.open):,}) keep their resources and partition; "
+            "to change those, use `hpcwdl cancel` first"
         )
     write_record(run.settings, context.site)
     unchecked = [] if change.keep_finished else list(state.open)
