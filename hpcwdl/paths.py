@@ -1,5 +1,6 @@
 """Questions about a path that its text answers."""
 
+import re
 from collections.abc import Iterator
 
 
@@ -22,3 +23,8 @@ def is_within(path: str, folder: str) -> bool:
 
 def has_wildcard(path: str) -> bool:
     return "*" in path or "?" in path or "[" in path
+
+
+def unescape_octal(field: str) -> str:
+    r"""A path as /proc/mounts and /etc/exports write it, with \040 for a space."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)

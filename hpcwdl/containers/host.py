@@ -16,12 +16,12 @@ from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 
 _STOPPED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
-# Arguments: a file for notes, the set-up script, the number of modules, their names, then the command.
-# The notes name the current step and hold what it says. They are emptied once all went well.
+# Arguments: a log file, the set-up script, the number of modules, their names, then the command.
+# The log's first line is the error to give if this step fails. It is emptied once all steps have passed.
 _PREPARE = (
     FIND_MODULE
     + r"""
-hpcwdl_notes=$1 hpcwdl_setup=$2 hpcwdl_folder=$PWD
+hpcwdl_log=$1 hpcwdl_setup=$2 hpcwdl_folder=$PWD
 hpcwdl_modules=("${@:4:$3}") hpcwdl_argv=("${@:4+$3}")
 set --
 {
@@ -29,12 +29,12 @@ set --
     hpcwdl_find_module
     eval "$hpcwdl_setup" || exit
     for hpcwdl_module in ${hpcwdl_modules[@]+"${hpcwdl_modules[@]}"}; do
-        echo "cannot load the module $hpcwdl_module" >|"$hpcwdl_notes"
+        echo "cannot load the module $hpcwdl_module" >|"$hpcwdl_log"
         module load "$hpcwdl_module" || exit
     done
     cd "$hpcwdl_folder" || exit
-} </dev/null >>"$hpcwdl_notes" 2>&1
-: >|"$hpcwdl_notes"
+} </dev/null >>"$hpcwdl_log" 2>&1
+: >|"$hpcwdl_log"
 exec -- "${hpcwdl_argv[@]}"
 """
 )
@@ -55,7 +55,7 @@ class Host:
         self, command: Command, workdir: str, env: dict[str, str], scratch: str, interactive: bool
     ) -> CommandResult:
         modules = [*self._modules, *command.modules]
-        if not _finds_own_folder(command, workdir):
+        if not _needs_no_pwd(command, workdir):
             env = {"PWD": workdir, **env}
         if not (modules or self._setup.strip()):
             return self._run(command.argv, command, workdir, env, interactive)
@@ -65,10 +65,10 @@ class Host:
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "bash"  # the command's PATH may be its own
         prepare = [shell, "-c", _PREPARE, "hpcwdl", log, self._setup, str(len(modules)), *modules]
         finished = self._run([*prepare, *command.argv], command, workdir, env, interactive)
-        if finished.exit_code not in _STOPPED and os.path.exists(log) and (notes := read_bytes(log)):
-            step, _, said = notes.decode(errors="replace").partition("\n")
+        if finished.exit_code not in _STOPPED and os.path.exists(log) and (log_text := read_bytes(log)):
+            step, _, said = log_text.decode(errors="replace").partition("\n")
             raise ShardError(
-                ErrorType.COMMAND_FAILED, f"{step}: {' '.join(said.split())[-1500:] or 'it said nothing'}"
+                ErrorType.COMMAND_FAILED, f"{step}: {' '.join(said.split())[-1500:] or 'it printed nothing'}"
             )
         return finished
 
@@ -96,8 +96,11 @@ class Host:
             return CommandResult(127 if error.errno == errno.ENOENT else 126, 0, 0.0)
 
 
-def _finds_own_folder(command: Command, workdir: str) -> bool:
-    """Given PWD, bash checks each folder in it, which asks the file server. Without, it asks the kernel."""
+def _needs_no_pwd(command: Command, workdir: str) -> bool:
+    """Whether the command is a WDL script in its work folder, where bash finds the right PWD by itself.
+
+    Given PWD, bash checks each folder in it, which asks the file server. Without, it asks only the kernel.
+    """
     shard, _, name = workdir.rpartition("/")
     is_script = name == "work" and list(command.argv) == ["bash", f"{shard}/command"]
     return is_script and _has_no_links(os.path.dirname(shard))

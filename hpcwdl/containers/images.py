@@ -13,18 +13,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hpcwdl.containers.references import Reference, parse_reference
-from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime, runtime_environment
+from hpcwdl.containers.runtime import error_summary, find_runtime, missing_runtime, runtime_environment
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image
+from hpcwdl.site.lookup import cache_folder
 from hpcwdl.site.settings import ContainersTable
 from hpcwdl.transfer.once import digest, make_once
 from hpcwdl.transfer.urls import redact
 
-FAILURE_REMEMBERED_SECONDS = 60  # lest each shard of a scatter pull again
+FAILURE_REMEMBERED_SECONDS = 60  # so that not every shard of a scatter tries the pull again
 
 
 class _Unavailable(Exception):
-    """Why one name gives no image."""
+    """An image cannot be had. The message says why."""
 
 
 class _NotPulled(Exception):
@@ -45,13 +46,12 @@ class ImageStore:
         """With `refresh`, an image that is named by a tag is pulled although the cache has it."""
         self._refresh = refresh
         self._pulls: set[subprocess.Popen[bytes]] = set()
-        self._users_layers = threading.Lock()
+        self._layer_cache_lock = threading.Lock()
         self._settings = settings
         self._env = env
         self._notify = notify
-        user_cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or os.path.expanduser('~')}/.cache"
-        self._cache = os.path.abspath(settings.cache or f"{user_cache}/hpcwdl/images")
-        self._copies: dict[str, str] = {}
+        self._cache = cache_folder(settings.cache, "images", env)
+        self._copies: dict[str, str] = {}  # [containers.images], by each image's key
         for name, copy in settings.images.items():
             with suppress(ValueError):
                 name = parse_reference(name).key
@@ -59,21 +59,21 @@ class ImageStore:
         self._known: dict[tuple[str, ...], tuple[Image | str, float]] = {}  # an image or why not, and when
 
     def obtain(self, names: tuple[str, ...]) -> Image:
-        """The first of these images that can be had."""
-        return self._remembered(names, pull=True)
+        """The first of these images that can be had, pulled if need be. Raises ShardError."""
+        return self._resolve(names, pull=True)
 
     def find(self, names: tuple[str, ...]) -> Image | None:
         """As `obtain`, but None where that would pull."""
         with suppress(_NotPulled):
-            return self._remembered(names, pull=False)
+            return self._resolve(names, pull=False)
         return None
 
     def stop(self) -> None:
-        """End the pulls that other threads are waiting for."""
+        """Stop the pulls that other threads are running."""
         for pull in list(self._pulls):
             pull.terminate()
 
-    def _remembered(self, names: tuple[str, ...], *, pull: bool) -> Image:
+    def _resolve(self, names: tuple[str, ...], *, pull: bool) -> Image:
         outcome, when = self._known.get(names, ("", float("-inf")))
         if isinstance(outcome, str) and time.monotonic() - when > FAILURE_REMEMBERED_SECONDS:
             outcome = self._first_of(names, pull)
@@ -83,6 +83,7 @@ class ImageStore:
         return outcome
 
     def _first_of(self, names: tuple[str, ...], pull: bool) -> Image | str:
+        """The first image that can be had, or else why none can."""
         causes = []
         for name in names:
             try:
@@ -100,10 +101,10 @@ class ImageStore:
             if not os.access(reference.source, os.R_OK):
                 raise _Unavailable(f"{reference.source} does not exist or cannot be read")
             return reference.source
-        name, anew = cache_name(reference), self._refresh and "@sha" not in reference.key
-        for cache in (*self._settings.read_only_caches, *[self._cache] * (not anew)):
+        name, refresh = cache_name(reference), self._refresh and "@sha" not in reference.key
+        for cache in self._settings.read_only_caches + ([] if refresh else [self._cache]):
             if os.access(f"{cache}/{name}", os.R_OK):
-                if anew:
+                if refresh:
                     raise _Unavailable(f"runs take it from the read-only cache {cache}, so replace it there")
                 return os.path.abspath(f"{cache}/{name}")
         if self._settings.offline:
@@ -113,12 +114,12 @@ class ImageStore:
             )
         if not pull:
             raise _NotPulled
-        return self._pull_once(reference, f"{self._cache}/{name}", anew)
+        return self._pull_once(reference, f"{self._cache}/{name}", refresh)
 
-    def _pull_once(self, reference: Reference, path: str, anew: bool) -> str:
+    def _pull_once(self, reference: Reference, path: str, refresh: bool) -> str:
         try:
             os.makedirs(self._cache, exist_ok=True)
-            if anew and os.path.exists(path):
+            if refresh and os.path.exists(path):
                 with TemporaryDirectory(prefix=".draft-", dir=self._cache) as drafts:
                     self._pull(reference, f"{drafts}/draft")
                     os.replace(f"{drafts}/draft", path)
@@ -145,25 +146,25 @@ class ImageStore:
         self._notify(f"Pulling {reference.shown}")
         # Unless the user has named a place for layers, they stay only until a pull has succeeded: the
         # runtime's default would fill the user's home. One cache of layers is not safe for two pulls at once.
-        users = self._env.get("APPTAINER_CACHEDIR") or self._env.get("SINGULARITY_CACHEDIR")
-        layers = users or f"{self._cache}/.layers-{os.getuid()}-{digest(reference.key)}"
+        users_cache = self._env.get("APPTAINER_CACHEDIR") or self._env.get("SINGULARITY_CACHEDIR")
+        layers = users_cache or f"{self._cache}/.layers-{os.getuid()}-{digest(reference.key)}"
         unpack_in = self._env.get("APPTAINER_TMPDIR") or self._env.get("SINGULARITY_TMPDIR")
         env = runtime_environment(runtime, self._env, unpack_in or self._env.get("TMPDIR") or "/tmp")
         env |= {"APPTAINER_CACHEDIR": layers, "SINGULARITY_CACHEDIR": layers}
         argv = [runtime, "--silent", "pull", *self._settings.pull_options, draft, reference.source]
         with (
-            self._users_layers if users else nullcontext(),
+            self._layer_cache_lock if users_cache else nullcontext(),
             subprocess.Popen(
                 argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
             ) as pull,
         ):
             self._pulls.add(pull)
-            said = pull.communicate()[0].decode(errors="replace")
+            output = pull.communicate()[0].decode(errors="replace")
         self._pulls.discard(pull)
-        if not (users or (pull.returncode and any(Path(layers).glob("cache/blob/blobs/*/*")))):
+        if not (users_cache or (pull.returncode and any(Path(layers).glob("cache/blob/blobs/*/*")))):
             shutil.rmtree(layers, ignore_errors=True)
         if pull.returncode:
-            words = complaint(said).replace(reference.source, reference.shown)
+            words = error_summary(output).replace(reference.source, reference.shown)
             raise _Unavailable(
                 f"the pull failed on {os.uname().nodename} ({words or f'exit code {pull.returncode}'}); "
                 "check the name, or if this host has no network, run `hpcwdl pull` on one that has"

@@ -27,7 +27,7 @@ class Launcher:
         self._settings = settings
         self._gpus = gpus
         self._supervisor = Supervisor()
-        self._supervisor.on_sample = self._make_room
+        self._supervisor.on_sample = self._free_memory
         self._host = Host(self._supervisor, settings.setup, settings.modules)
         self._scratch: Scratch | None = None
         self._apptainer: Apptainer | None = None
@@ -35,7 +35,7 @@ class Launcher:
 
     @contextmanager
     def shard(self, folder: ShardFolder, env: dict[str, str]) -> Iterator[str]:
-        """The span of one shard, whose commands all get `env`. Gives its TMPDIR."""
+        """The context in which one shard's commands run, all with `env`. Gives the shard's TMPDIR."""
         try:
             scratch, tmpdir = self._take_tmpdir()
         except OSError as error:
@@ -54,7 +54,7 @@ class Launcher:
             self._supervisor.interrupted = False
 
     def start_over(self) -> None:
-        """Forget what the shard's commands have left in TMPDIR and in their containers."""
+        """Remove what the shard's commands have left in TMPDIR and in their containers."""
         assert self._shard is not None
         if self._apptainer is not None:
             self._apptainer.end_shard()
@@ -70,7 +70,7 @@ class Launcher:
         assert self._shard is not None, "execute belongs inside `with launcher.shard(...)`"
         if self._supervisor.interrupted:
             return CommandResult(128 + signal.SIGTERM, 0, 0.0)
-        _require_passable(command)
+        _validate(command)
         self._supervisor.must_stop = command.must_stop or (lambda: False)
         try:
             if not interactive:
@@ -124,8 +124,8 @@ class Launcher:
             self._apptainer = Apptainer(self._supervisor, self._run, self._settings, self._gpus, scratch)
         return self._apptainer.execute(command, command.image, folder, env, interactive)
 
-    def _make_room(self, memory: int) -> None:
-        """Containers that wait for other calls' shards count against this one's memory limit."""
+    def _free_memory(self, memory: int) -> None:
+        """Stop idle containers once a shard uses a quarter of its memory: they count against its limit."""
         if self._apptainer and self._shard and 4 * memory > int(self._shard[1].get("HPCWDL_MEMORY", 1 << 62)):
             self._apptainer.close_idle()
 
@@ -135,7 +135,7 @@ class Launcher:
             self._apptainer = None
 
 
-def _require_passable(command: Command) -> None:
+def _validate(command: Command) -> None:
     if not command.argv:
         raise ShardError(ErrorType.INPUT, "the command is empty")
     if "\0" in "".join((*command.argv, *command.env, *command.env.values())):

@@ -1,7 +1,9 @@
-"""The writable layer over a container's image, which is thrown away with the container."""
+"""The writable layer over a container's image, which is thrown away with the container.
+
+A writable mount is copied into the layer where a bind would hide the image's files, or could not be replaced.
+"""
 
 import os
-import re
 import stat
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,18 +11,18 @@ from typing import Literal
 
 from hpcwdl.attempt import Mount
 from hpcwdl.containers.scratch import entries_of, remove
-from hpcwdl.paths import lineage
+from hpcwdl.paths import lineage, unescape_octal
 
-# In the node's scratch space; in the runtime's small tmpfs; none.
+# Where the layer is: on the node's scratch, in the runtime's small tmpfs, or nowhere.
 Kind = Literal["folder", "memory", "none"]
 KINDS: tuple[Kind, ...] = ("folder", "memory", "none")  # best first; a site may not allow the better ones
-_MOST_FOLDERS_OPENED = 400
-_NOT_OPENED = ("/proc", "/sys", "/dev", "/etc", "/usr/include", "/usr/lib", "/usr/share", "/var/lib")
+_MOST_FOLDERS_MADE_WRITABLE = 400
+_NOT_ENTERED = ("/proc", "/sys", "/dev", "/etc", "/usr/include", "/usr/lib", "/usr/share", "/var/lib")
 _WHITEOUT = ".wh."  # how fuse-overlayfs may mark what was deleted
 
-State = tuple[int, int, int]
+_FileState = tuple[int, int, int]
 # Prints a word for each argument, then the container's mounts. It needs no program but the shell.
-_SURVEY = """for path; do
+_CLASSIFY_PATHS = """for path; do
     kind=empty
     if [ -h "$path" ]; then kind=link; fi
     for entry in "$path"/* "$path"/.[!.]*; do
@@ -32,7 +34,7 @@ while read -r _ point _; do printf '%s\\n' "$point"; done </proc/self/mounts"""
 
 
 class WritableLayer:
-    """Takes what a command writes into the image's tree, and tells whether there was any."""
+    """Receives what a command writes into the image's tree, and tells whether it wrote anything."""
 
     def __init__(self, kind: Kind, folder: str, image: str, merged: Sequence[Mount] = ()) -> None:
         """`folder` does not exist yet. The content of the `merged` mounts is added to the image's own."""
@@ -40,12 +42,12 @@ class WritableLayer:
         self._folder = folder
         self._upper = f"{folder}/upper"
         self._merged = [mount for mount in merged if not (mount.as_link and os.path.isdir(mount.source))]
-        self._before: dict[str, State] = {}
+        self._before: dict[str, _FileState] = {}
         if kind == "folder":
             os.makedirs(self._upper)
             os.mkdir(f"{folder}/work")
             if os.path.isdir(image) and os.stat(image).st_uid != os.geteuid():
-                self._open_folders(image)
+                self._make_folders_writable(image)
             for mount in merged:
                 os.makedirs(os.path.dirname(self._upper + mount.target), exist_ok=True)
                 if mount not in self._merged:
@@ -61,11 +63,11 @@ class WritableLayer:
         return {"folder": ["--overlay", self._folder], "memory": ["--writable-tmpfs"], "none": []}[self.kind]
 
     def note_start(self) -> None:
-        """The runtime itself writes a little."""
+        """Record the layer's content after the start, since the runtime itself writes a little."""
         self._before = dict(_states(self._upper))
 
     def is_unchanged(self) -> bool:
-        """As far as the host can tell, which is only for a folder."""
+        """Whether nothing was written since the start. The host can see that only in a layer on scratch."""
         count = 0
         for path, state in _states(self._upper):
             if self._before.get(path) != state:
@@ -74,7 +76,7 @@ class WritableLayer:
         return count == len(self._before)
 
     def copy_back(self) -> None:
-        """Make the sources of the merged mounts what the command has made of their targets."""
+        """Copy what the command changed in the merged mounts back to their sources."""
         for mount in self._merged:
             top = self._upper + mount.target
             now = dict(_states(top))
@@ -86,21 +88,21 @@ class WritableLayer:
                     _copy_entry(path, mount.source + path[len(top) :])
                     self._before[path] = state
 
-    def _open_folders(self, sandbox: str) -> None:
-        """Another user's folders can only be written to where the layer has them too."""
+    def _make_folders_writable(self, sandbox: str) -> None:
+        """Repeat a sandbox's top folders in the layer. Another user's can be written to only then."""
         pending = deque([""])
-        left = _MOST_FOLDERS_OPENED
+        left = _MOST_FOLDERS_MADE_WRITABLE
         while pending:
             for entry in entries_of(sandbox + pending.popleft()):
                 if left and entry.is_dir(follow_symlinks=False):
                     path = entry.path[len(sandbox) :]
                     os.makedirs(self._upper + path, exist_ok=True)
                     left -= 1
-                    if path not in _NOT_OPENED:
+                    if path not in _NOT_ENTERED:
                         pending.append(path)
 
 
-def _states(top: str) -> Iterator[tuple[str, State]]:
+def _states(top: str) -> Iterator[tuple[str, _FileState]]:
     """All that is at or below a path, parents first."""
     pending = [top]
     while pending:
@@ -132,23 +134,23 @@ def _copy_entry(source: str, target: str) -> None:
 
 
 class ImageFolders:
-    """Remembers the answers for one image, since each question costs the start of a container."""
+    """What one image has at the paths where tasks write. It is kept, since looking starts a container."""
 
     def __init__(self) -> None:
         # "full", "empty" (or absent, or a file), "link", or "mount" for what is not the image's own.
         self._kinds: dict[str, str] = {}
 
-    def learn(self, targets: Sequence[str], ask: Callable[[Sequence[str]], bytes]) -> None:
-        """`ask` gives what a command prints in the image."""
+    def look_up(self, targets: Sequence[str], run_in_image: Callable[[Sequence[str]], bytes]) -> None:
+        """`run_in_image` gives what a command prints in the image."""
         unknown = [target for target in targets if self._kind(target) is None]
         if paths := sorted({path for target in unknown for path in lineage(target)}):
-            lines = ask(["/bin/sh", "-c", _SURVEY, "sh", *paths]).split(b"\n")
+            lines = run_in_image(["/bin/sh", "-c", _CLASSIFY_PATHS, "sh", *paths]).split(b"\n")
             self._kinds |= zip(paths, map(os.fsdecode, lines), strict=False)
             for line in lines[len(paths) :]:
-                point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), line)
-                self._kinds[os.fsdecode(point)] = "mount"
+                self._kinds[unescape_octal(os.fsdecode(line))] = "mount"
 
     def needs_layer(self, mount: Mount) -> bool:
+        """Whether a writable mount must go into the layer, and cannot be a bind."""
         kind = self._kind(mount.target)
         return kind == "full" or (kind == "empty" and (mount.as_link or not os.path.isdir(mount.source)))
 
@@ -156,6 +158,6 @@ class ImageFolders:
         return self._kind(target) == "full"
 
     def _kind(self, target: str) -> str | None:
-        """That of the first path on the way to it that is not a folder with the image's files in it."""
+        """The kind of the first path on the way to `target` that is not "full". None if not looked up."""
         kinds = map(self._kinds.get, reversed(list(lineage(target))))
         return next((kind for kind in kinds if kind != "full"), "full")

@@ -16,19 +16,19 @@ from hpcwdl.containers.pipes import Pipes
 if TYPE_CHECKING:
     from psutil import Process
 
-READER_IDLE_SECONDS = 15.0  # a reader may take as long as it likes, but not do nothing for longer than this
-BACKGROUND_IDLE_SECONDS = 3.0  # for other processes that could still write to the logs
-BACKGROUND_SECONDS = 15.0  # the same, however busy they are
+READER_IDLE_SECONDS = 15.0  # a process that reads to the end of its input may be idle for this long
+BACKGROUND_IDLE_SECONDS = 3.0  # any other that can still write to the logs may be idle for this long
+BACKGROUND_SECONDS = 15.0  # and gets no more than this, even if it is busy
 _BUSY_CPU_SECONDS = 0.1
 
 File = tuple[int, int]  # a device and an inode
 
 
 class Leftovers:
-    """What a command left running. It has ended once nothing in it is worth waiting for."""
+    """The processes that a command left running. `wait` gives True once none is worth waiting for."""
 
     def __init__(self, members: "Callable[[], list[Process]]", pipes: Pipes, session: int) -> None:
-        """`session` is the command's. A process that has left it means to be a daemon."""
+        """`session` is the id of the command's POSIX session. A process that has left it is a daemon."""
         self.members = members
         self._pipes = pipes
         self._session = session
@@ -44,7 +44,7 @@ class Leftovers:
         processes = self.members()
         if self._stopped:
             return True
-        self._note_work(processes)
+        self._note_activity(processes)
         now = time.monotonic()
         if self._has_reader([process.pid for process in processes]):
             return now - self._last_busy > READER_IDLE_SECONDS
@@ -58,9 +58,9 @@ class Leftovers:
     def terminate(self) -> None:
         self._stopped = True
 
-    kill = terminate  # whoever waited kills them in any case
+    kill = terminate  # the caller kills the processes after the wait
 
-    def _note_work(self, processes: "list[Process]") -> None:
+    def _note_activity(self, processes: "list[Process]") -> None:
         import psutil
 
         waits_for_disk = False
@@ -74,6 +74,7 @@ class Leftovers:
             self._last_busy, self._recent_cpu_seconds = time.monotonic(), 0.0
 
     def _has_reader(self, pids: list[int]) -> bool:
+        """Whether some process is still reading an input that will end."""
         files = {pid: _open_files(pid) for pid in pids}
         written = {
             (status.st_dev, status.st_ino)
@@ -83,13 +84,13 @@ class Leftovers:
         }
         for pid, own in files.items():
             with suppress(OSError):
-                if own and os.getsid(pid) == self._session and _is_finite(own.get("0"), written):
+                if own and os.getsid(pid) == self._session and _will_reach_end(own.get("0"), written):
                     return True
         return False
 
 
-def _is_finite(stdin: tuple[os.stat_result, bool] | None, written: set[File]) -> bool:
-    """Whether a process's input has an end. Many programs close it when they get there."""
+def _will_reach_end(stdin: tuple[os.stat_result, bool] | None, written: set[File]) -> bool:
+    """Whether a process's standard input will end. None counts: many programs close it at its end."""
     if stdin is None or stat.S_ISREG(stdin[0].st_mode):
         return True
     return stat.S_ISFIFO(stdin[0].st_mode) and (stdin[0].st_dev, stdin[0].st_ino) not in written

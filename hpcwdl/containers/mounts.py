@@ -1,7 +1,6 @@
 """The mounts of one container: its private folders, their order, and the mount points they need."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -9,7 +8,7 @@ from hpcwdl.attempt import Mount
 from hpcwdl.containers.input_binds import HOST_TMP, InputBinds
 from hpcwdl.containers.scratch import empty, remove
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.paths import lineage
+from hpcwdl.paths import lineage, unescape_octal
 from hpcwdl.store.files import mark, read_bytes
 
 HOME = "/hpcwdl/home"  # not the user's own path, where inputs or the image's files may be
@@ -20,7 +19,7 @@ _MODES = {"/tmp": 0o1777, "/var/tmp": 0o1777, _SHM: 0o1777, HOME: 0o700}
 
 
 def site_mounts(specs: Sequence[str]) -> list[Mount]:
-    """Binds as Apptainer spells them: SOURCE[:TARGET[:ro]], maybe several with commas between."""
+    """Parse binds in Apptainer's form, SOURCE[:TARGET[:ro]]. One text may hold several, with commas."""
     mounts = []
     for spec in (part for text in specs for part in text.split(",") if part):
         source, target, mode, *_ = [*os.path.expandvars(spec).split(":"), "", ""]
@@ -46,23 +45,23 @@ def covered_mounts(lines: Sequence[str]) -> list[Mount]:
 
 
 def _mount_fields(line: str) -> list[str]:
-    return [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in line.split(" ")[2:6]]
+    return [unescape_octal(each) for each in line.split(" ")[2:6]]
 
 
 class MountTable:
     """One container's mounts. It uses two empty folders, on scratch and in memory, which `remove` deletes."""
 
-    def __init__(self, folder: str, memory: str, view: InputBinds, fixed: Sequence[Mount]) -> None:
+    def __init__(self, folder: str, memory: str, binds: InputBinds, fixed: Sequence[Mount]) -> None:
         self.folder = folder
-        self.view = view
+        self.binds = binds
         self.control = f"{folder}/control"
         self._own = (f"{folder}/", f"{memory}/")
         # By the container's path, the folders that are emptied after each shard.
-        self._fresh = {
+        self._emptied = {
             target: f"{memory if target == _SHM else folder}/{target[1:].replace('/', '_')}"
             for target in _MODES
         }
-        self._points: dict[str, None] = {}  # what we made for mounts to land on, parents first
+        self._points: dict[str, None] = {}  # the mount points that we made, parents first
         try:
             self.mounts = {mount.target: mount for mount in self._private_mounts()}
             self.add(fixed)
@@ -72,45 +71,49 @@ class MountTable:
 
     def add(self, mounts: Sequence[Mount]) -> None:
         self.mounts |= {mount.target: mount for mount in mounts}
-        self._settle()
-        fresh = tuple(f"{path}/" for path in self._fresh.values())
-        self._fresh_points = sum(path.startswith(fresh) for path in self._points)
+        self._make_mount_points()
+        emptied = tuple(f"{path}/" for path in self._emptied.values())
+        self._points_in_emptied = sum(path.startswith(emptied) for path in self._points)
 
     def options(self) -> list[str]:
+        """The runtime's `--mount` options, outer mounts first."""
         options = []
         for mount in sorted(self.mounts.values(), key=lambda mount: mount.target.count("/")):
             # From /dev to /dev, Apptainer would take it for a device.
-            detour = "/proc/self/root" if _SHM in (*lineage(mount.source), *lineage(mount.target)) else ""
-            fields = ("type=bind", f"source={detour}{mount.source}", f"destination={mount.target}")
+            prefix = "/proc/self/root" if _SHM in (*lineage(mount.source), *lineage(mount.target)) else ""
+            fields = ("type=bind", f"source={prefix}{mount.source}", f"destination={mount.target}")
             # --mount reads CSV, so unlike --bind it can carry any path.
             quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
             options += ["--mount", quoted if mount.writable else quoted + ",ro"]
         return options
 
-    def nests_in(self, mounts: Sequence[Mount]) -> bool:
-        """Whether some mount lands inside a writable one of these."""
+    def has_mount_inside(self, mounts: Sequence[Mount]) -> bool:
+        """Whether some mount lies inside a writable one of these."""
         return any(
-            outer and outer.writable and outer in mounts for outer in map(self._around, self.mounts.values())
+            outer and outer.writable and outer in mounts
+            for outer in map(self._enclosing, self.mounts.values())
         )
 
-    def has_points_in_mounts(self) -> bool:
-        """Whether it has put something into a command's own folders, which `remove` takes out again."""
+    def made_points_in_task_folders(self) -> bool:
+        """Whether it has made a mount point in a folder of the task's. `remove` deletes those again."""
         return not all(path.startswith(self._own) for path in self._points)
 
-    def add_links(self, view: InputBinds, home_files: Mapping[str, str]) -> None:
-        """To a command's inputs in a crowded /tmp, and to what the image has in its own home."""
-        links = {f"{self._fresh['/tmp']}/{name}": f"{HOST_TMP}/{name}" for name in view.tmp_links}
-        links |= {f"{self._fresh[HOME]}/{name}": path for name, path in home_files.items()}
+    def add_links(self, binds: InputBinds, home_files: Mapping[str, str]) -> None:
+        """Link to the inputs in /tmp that have no bind of their own, and to the files in the image's home."""
+        links = {f"{self._emptied['/tmp']}/{name}": f"{HOST_TMP}/{name}" for name in binds.tmp_links}
+        links |= {f"{self._emptied[HOME]}/{name}": path for name, path in home_files.items()}
         for link, target in links.items():
             with suppress(OSError):  # an earlier command of the shard may have put something there
                 os.makedirs(os.path.dirname(link), exist_ok=True)
                 os.symlink(target, link)
 
-    def tidy(self) -> bool:
-        """Empty /tmp, the home and the like. False if the shard left them unfit for another."""
+    def reset(self) -> bool:
+        """Empty /tmp, /var/tmp, /dev/shm and the home. False if another shard cannot use them."""
         try:
             self._reset_modes()
-            return sum(empty(path, self._points) for path in self._fresh.values()) == self._fresh_points
+            return (
+                sum(empty(path, self._points) for path in self._emptied.values()) == self._points_in_emptied
+            )
         except OSError:
             return False
 
@@ -123,7 +126,7 @@ class MountTable:
             remove(folder)
 
     def _private_mounts(self) -> list[Mount]:
-        for path in (self.control, f"{self.folder}/empty", *self._fresh.values()):
+        for path in (self.control, f"{self.folder}/empty", *self._emptied.values()):
             os.mkdir(path)
         mark(f"{self.folder}/nothing")
         for name in ("stdout", "stderr"):
@@ -131,18 +134,18 @@ class MountTable:
         self._reset_modes()
         return [
             Mount(self.control, CONTROL, temporary=True),
-            *(Mount(path, target, writable=True, temporary=True) for target, path in self._fresh.items()),
-            *self.view.mounts(f"{self.folder}/empty", f"{self.folder}/nothing"),
+            *(Mount(path, target, writable=True, temporary=True) for target, path in self._emptied.items()),
+            *self.binds.mounts(f"{self.folder}/empty", f"{self.folder}/nothing"),
         ]
 
     def _reset_modes(self) -> None:
-        for target, path in self._fresh.items():
+        for target, path in self._emptied.items():
             os.chmod(path, _MODES[target])
 
-    def _settle(self) -> None:
-        """Give each mount inside another a place to land. Apptainer would make one in the user's input."""
+    def _make_mount_points(self) -> None:
+        """Make a mount point for each mount inside another. Apptainer would make it in the user's input."""
         for mount in sorted(self.mounts.values(), key=lambda mount: mount.target.count("/")):
-            while outer := self._around(mount):
+            while outer := self._enclosing(mount):
                 point = outer.source + mount.target[len(outer.target) :]
                 if os.path.lexists(point):
                     break
@@ -151,7 +154,7 @@ class MountTable:
                 else:
                     self._split(outer, mount)
 
-    def _around(self, mount: Mount) -> Mount | None:
+    def _enclosing(self, mount: Mount) -> Mount | None:
         above = lineage(os.path.dirname(mount.target))
         return next((self.mounts[path] for path in above if path in self.mounts), None)
 
@@ -162,7 +165,7 @@ class MountTable:
         self._points[path] = None
 
     def _split(self, outer: Mount, inner: Mount) -> None:
-        """Replace a read-only folder by one of ours that shows the same entries."""
+        """Replace a read-only folder by one of ours with the same entries, to make a mount point in."""
         entries = list(os.scandir(outer.source))
         if len(entries) > MOST_ENTRIES_SPLIT:
             raise ShardError(
@@ -170,13 +173,13 @@ class MountTable:
                 f"cannot place {inner.target} inside the read-only folder {outer.target}, which has more "
                 f"than {MOST_ENTRIES_SPLIT:,} entries; give it a path outside that folder",
             )
-        stand_in = f"{self.folder}/split-{os.urandom(4).hex()}"
-        os.mkdir(stand_in)
-        self.mounts[outer.target] = Mount(stand_in, outer.target)
+        replacement = f"{self.folder}/split-{os.urandom(4).hex()}"
+        os.mkdir(replacement)
+        self.mounts[outer.target] = Mount(replacement, outer.target)
         for entry in entries:
             if entry.is_symlink():
-                os.symlink(os.readlink(entry.path), f"{stand_in}/{entry.name}")
+                os.symlink(os.readlink(entry.path), f"{replacement}/{entry.name}")
             else:
-                (os.mkdir if entry.is_dir() else mark)(f"{stand_in}/{entry.name}")
+                (os.mkdir if entry.is_dir() else mark)(f"{replacement}/{entry.name}")
                 target = f"{outer.target}/{entry.name}"
                 self.mounts.setdefault(target, Mount(entry.path, target))

@@ -19,7 +19,7 @@ _LARGE_PIPE = 1 << 20
 
 
 class Pipes:
-    """Copies what arrives on some pipes to the end of their files, whenever it is asked to wait."""
+    """Appends what arrives on some pipes to their files. It copies only inside `wait` and `close`."""
 
     def __init__(self) -> None:
         self._open: dict[int, OwnFile] = {}  # by the pipe's reading end
@@ -27,7 +27,7 @@ class Pipes:
         self._pipes: list[int] = []
         self._files: list[OwnFile] = []
         self._broken: set[OwnFile] = set()  # what arrives for these is dropped
-        self._problem: ShardError | None = None
+        self._error: ShardError | None = None
 
     @property
     def ended(self) -> bool:
@@ -70,9 +70,9 @@ class Pipes:
             try:
                 (file := self._files.pop()).close()
             except OSError as error:  # NFS reports a full quota only now
-                self._note(error, file)
-        if self._problem:
-            raise self._problem
+                self._record_error(error, file)
+        if self._error:
+            raise self._error
 
     def _copy(self, pipe: int) -> None:
         file = self._open[pipe]
@@ -90,17 +90,17 @@ class Pipes:
             if data and file not in self._broken:
                 file.write(data)
         except OSError as error:
-            self._note(error, file)
+            self._record_error(error, file)
 
-    def _note(self, error: OSError, file: OwnFile) -> None:
+    def _record_error(self, error: OSError, file: OwnFile) -> None:
         self._broken.add(file)
         plain = ShardError(ErrorType.OUTPUT, f"cannot write {file.path}: {error.strerror}")
-        self._problem = outages.node_failure(error) if outages.is_outage(error) else plain
+        self._error = outages.node_failure(error) if outages.is_outage(error) else plain
 
 
 @contextmanager
 def named_pipes(folder: str, stdout: str, stderr: str) -> Iterator[tuple[Pipes, str, str]]:
-    """The pipes `stdout` and `stderr` in `folder`. Gives them, and the name that each stream is to use."""
+    """Open the named pipes `stdout` and `stderr` in `folder`. Gives them, and the name for each stream."""
     pipes, names = Pipes(), {stderr: "stderr", stdout: "stdout"}
     try:
         for path, name in names.items():

@@ -26,8 +26,8 @@ GRACE_SECONDS = 1.5  # from TERM to KILL
 _TICK = 0.2  # how soon an interruption is noticed
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _PR_SET_CHILD_SUBREAPER = 36
-# Kills the process groups last named to it once its input closes, however the element died.
-_WARDEN = """trap '' TERM INT HUP
+# The watchdog. It kills the process groups last named to it once its input closes, even after SIGKILL.
+_KILL_ON_EXIT = """trap '' TERM INT HUP
 while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done"""
 
@@ -55,21 +55,22 @@ class Running(Protocol):
 
 
 class Supervisor:
-    """Owns all the processes of one element."""
+    """Starts, measures and kills all the processes of one element."""
 
     def __init__(self) -> None:
         self.interrupted = False
         self._live: list[Child] = []
-        self._warden: subprocess.Popen[bytes] | None = None
-        self._own_children: _ChildList | None = None  # once we adopt orphans
+        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._own_children: _ChildList | None = None  # set once we adopt orphans
+        # Given the peak memory at each sample.
         self.on_sample: Callable[[int], None] = lambda memory: None
         self.must_stop: Callable[[], bool] = lambda: False  # asked while a command runs; True kills it
 
     def start(self, argv: Sequence[str], interactive: bool = False, **options: Any) -> "Child":
         """Start a process in a group of its own, so that its `kill 0` does not reach us."""
-        if self._warden is None:
-            self._warden = subprocess.Popen(
-                ["/bin/sh", "-c", _WARDEN],
+        if self._watchdog is None:
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _KILL_ON_EXIT],
                 bufsize=0,
                 cwd="/",
                 stdin=subprocess.PIPE,
@@ -79,37 +80,37 @@ class Supervisor:
             )
         process = subprocess.Popen(argv, start_new_session=not interactive, **options)
         self._live.append(child := Child(process, leads_group=not interactive))
-        self._tell_warden()
+        self._update_watchdog()
         return child
 
-    def include_helpers(self, child: "Child") -> None:
-        """Count as a child's own the groups that its children lead, as a runtime's squashfuse does."""
+    def include_child_groups(self, child: "Child") -> None:
+        """Kill with a child the process groups that its own children lead, as squashfuse does."""
         with suppress(OSError):
             for thread in os.listdir(f"/proc/{child.pid}/task"):
                 with closing(_ChildList(child.pid, thread)) as children:
                     child.groups |= {pid for pid in children.read() if os.getpgid(pid) == pid}
-        self._tell_warden()
+        self._update_watchdog()
 
     def finish(self, child: "Child") -> None:
         child.finish()
         self._live.remove(child)
-        self._tell_warden()
+        self._update_watchdog()
 
     def run(self, argv: Sequence[str], command: Command | None, **options: Any) -> CommandResult:
         """Run a process with a command's streams, or else our terminal, and kill what it leaves running."""
         if self._own_children is None:
             self._own_children = _ChildList(os.getpid(), os.getpid())
             _adopt_orphans(True)
-        children, theirs = self._own_children, list[int]()
+        children, to_close = self._own_children, list[int]()
         before = children.read()
         with closing(Pipes()) as pipes:
             try:
-                streams = _connect(command, pipes, theirs) if command else {}
+                streams = _connect(command, pipes, to_close) if command else {}
                 child = self.start(argv, command is None, **streams, **options)
             finally:
-                for descriptor in theirs:
+                for descriptor in to_close:
                     os.close(descriptor)
-            ours = before | {child.pid, self._warden.pid if self._warden else 0}
+            ours = before | {child.pid, self._watchdog.pid if self._watchdog else 0}
             child.orphans, child.pipes = lambda: children.read() - ours, pipes
             try:
                 sampled = self.watch(child)
@@ -141,19 +142,19 @@ class Supervisor:
         return peak
 
     def close(self) -> None:
-        if self._warden is not None:
-            self._warden.communicate()
-            self._warden = None
+        if self._watchdog is not None:
+            self._watchdog.communicate()
+            self._watchdog = None
         if self._own_children is not None:
             self._own_children.close()
             self._own_children = None
             _adopt_orphans(False)
 
-    def _tell_warden(self) -> None:
+    def _update_watchdog(self) -> None:
         groups = [group for child in self._live for group in child.groups]
-        if self._warden is not None and self._warden.stdin is not None:
+        if self._watchdog is not None and self._watchdog.stdin is not None:
             with suppress(OSError):
-                self._warden.stdin.write(f"{' '.join(map(str, groups))}\n".encode())
+                self._watchdog.stdin.write(f"{' '.join(map(str, groups))}\n".encode())
 
 
 class Child:
@@ -169,14 +170,14 @@ class Child:
         self.cpu_seconds = 0.0
         self._process = process
         self._pause = 0.0002
-        self._handle: int | None = None
+        self._pidfd: int | None = None
         with suppress(AttributeError, OSError):  # Linux 5.3 and later
-            self._handle = os.pidfd_open(self.pid)
+            self._pidfd = os.pidfd_open(self.pid)
 
     def wait(self, timeout: float) -> bool:
         if self.exit_code < 0:
-            if self._handle is not None:
-                self.pipes.wait(self._handle, timeout)
+            if self._pidfd is not None:
+                self.pipes.wait(self._pidfd, timeout)
             else:
                 self.pipes.wait(None, min(self._pause, timeout))
                 self._pause = min(self._pause * 1.3, 0.05)
@@ -185,7 +186,7 @@ class Child:
 
     def members(self) -> "list[Process]":
         roots = [*[self.pid] * (self.exit_code < 0), *self.orphans()]
-        return [process for pid in roots for process in family(pid)]
+        return [process for pid in roots for process in process_tree(pid)]
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -198,16 +199,16 @@ class Child:
         self.kill()
         if self.exit_code < 0:
             self._reap(self.pid)
-        spared: set[int] = set()
-        while orphans := self.orphans() - spared:
+        unkillable: set[int] = set()
+        while orphans := self.orphans() - unkillable:
             for pid in orphans:
                 try:
                     os.kill(pid, signal.SIGKILL)
                     self._reap(pid)
                 except OSError:  # it became another user's
-                    spared.add(pid)
-        if self._handle is not None:
-            os.close(self._handle)
+                    unkillable.add(pid)
+        if self._pidfd is not None:
+            os.close(self._pidfd)
 
     def _signal(self, number: int) -> None:
         for target in [-group for group in self.groups] or [self.pid] * (self.exit_code < 0):
@@ -228,7 +229,7 @@ class Child:
 
 
 class _ChildList:
-    """Linux's list of one thread's children, which is kept open since every command needs it."""
+    """Linux's list of one thread's children. The file is kept open, since every command needs it."""
 
     def __init__(self, pid: int, thread: int | str) -> None:
         self._descriptor: int | None = None
@@ -246,13 +247,13 @@ class _ChildList:
             os.close(self._descriptor)
 
 
-def _connect(command: Command, pipes: Pipes, theirs: list[int]) -> dict[str, int]:
-    """The command's streams as options of Popen. Our copies of them are added to `theirs`, to be closed."""
-    theirs.append(stdin := os.open(command.stdin or os.devnull, os.O_RDONLY))
+def _connect(command: Command, pipes: Pipes, to_close: list[int]) -> dict[str, int]:
+    """The command's streams as options of Popen. Our copies of them are added to `to_close`, to be closed."""
+    to_close.append(stdin := os.open(command.stdin or os.devnull, os.O_RDONLY))
     ends = {}
     for path in {command.stdout, command.stderr}:
         reading, ends[path] = os.pipe()
-        theirs.append(ends[path])
+        to_close.append(ends[path])
         pipes.add(reading, path)
     return {"stdin": stdin, "stdout": ends[command.stdout], "stderr": ends[command.stderr]}
 
@@ -263,7 +264,7 @@ def is_readable(descriptor: int, timeout: float) -> bool:
     return bool(poller.poll(timeout * 1000))
 
 
-def family(pid: int) -> "list[Process]":
+def process_tree(pid: int) -> "list[Process]":
     """A process and its descendants, parents first."""
     import psutil
 
@@ -275,7 +276,7 @@ def family(pid: int) -> "list[Process]":
 
 
 def _memory_of(processes: "list[Process]") -> int:
-    """What they hold together now, or what one of them held between samples if that is more."""
+    """Their resident memory together, or one's own peak if that is more."""
     import psutil
 
     together = single = 0

@@ -1,4 +1,4 @@
-"""What an image's name means."""
+"""Parsing an image's name."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def parse_reference(name: str) -> Reference:
 
 
 def anchor(name: str, folder: str) -> str:
-    """A name that means the same from any folder: a relative path is taken from `folder`."""
+    """The name with a relative path made absolute, starting from `folder`."""
     is_relative = not scheme_of(name) and _is_path(name) and not name.startswith("~")
     return os.path.normpath(os.path.join(folder, name)) if is_relative else name
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class RunImages:
-    """Finds images and never pulls one. `at_hand` gives none unless the run `uses` containers."""
+    """Finds the local copies of a run's images, and never pulls one."""
 
     def __init__(self, site: Site, env: Mapping[str, str], *, uses: bool) -> None:
         self._site, self._env, self._uses = site, env, uses
@@ -27,7 +27,7 @@ class RunImages:
         return self._store.find(names)
 
     def at_hand(self, shard: Shard) -> tuple[Image, ...]:
-        """None if one would have to be pulled."""
+        """A shard's images. Empty if one would have to be pulled, or the run uses no containers."""
         shard = override(self._site, shard)
         if shard.images and self._uses:
             with suppress(ShardError):

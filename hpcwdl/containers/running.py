@@ -1,4 +1,4 @@
-"""A running container that takes one command after another."""
+"""A running container, whose shell starts one command after another."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from hpcwdl.containers.layer import WritableLayer
 from hpcwdl.containers.leftovers import Leftovers
 from hpcwdl.containers.mounts import CONTROL, MountTable
 from hpcwdl.containers.pipes import Pipes, named_pipes
-from hpcwdl.containers.processes import CommandResult, Supervisor, family, is_readable
+from hpcwdl.containers.processes import CommandResult, Supervisor, is_readable, process_tree
 from hpcwdl.containers.shared_mounts import ShardMount, SwappedMounts
 from hpcwdl.store.files import read_tail
 
@@ -39,6 +39,7 @@ for hpcwdl_name in "$hpcwdl_home"/.[!.]*; do
         hpcwdl_list "$hpcwdl_name"
     fi
 done"""
+# The container's main process. Its first two arguments are those of _LIST_HOME.
 # A third argument has it list the mounts below /tmp, and a fourth watch a layer in memory for writes.
 # For each line on its input, runs the script that waits in the control folder, and answers with a report.
 # If that left processes running, it says so and waits for another line before it kills them.
@@ -61,7 +62,7 @@ while read -r hpcwdl_line; do
     [ -z "$4" ] || [ "$(stat -f -c '%d %f' /)" = "${{hpcwdl_free:-unknown}}" ] || echo written
     times; echo over
 done"""
-SHELL = ["/bin/sh", "-c", _LOOP, "sh"]
+SHELL_ARGV = ["/bin/sh", "-c", _LOOP, "sh"]
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SHELL_OWNED = (
     "UID",
@@ -86,41 +87,41 @@ class ContainerGone(Exception):
 
 
 class RunningContainer:
-    """One running container, and the shell in it that starts our commands."""
+    """One container and the shell in it. It follows the protocol `processes.Running`."""
 
     def __init__(
         self,
         supervisor: Supervisor,
         argv: Sequence[str],
         env: Mapping[str, str],
-        layout: MountTable,
+        mount_table: MountTable,
         layer: WritableLayer,
     ) -> None:
-        """Start `argv`, which runs SHELL. If that fails, `started` is false and `words` says why."""
-        self.layout = layout
+        """Start `argv`, which runs SHELL_ARGV. If that fails, `started` is false and `read_log` says why."""
+        self.mount_table = mount_table
         self.layer = layer
-        self.loan: SwappedMounts | None = None  # where its first command's mounts can serve later ones
-        self.shard_mount: ShardMount | None = None  # where it can serve other shards of the call
+        self.swapped: SwappedMounts | None = None  # set if later commands can reuse the first one's mounts
+        self.shard_mount: ShardMount | None = None  # set if other shards of the call can use the container
         self._pipes = Pipes()
         self._supervisor = supervisor
-        self._log = f"{layout.folder}/log"
+        self._log = f"{mount_table.folder}/log"
         self._report = b""
         self.ended = False
         self._cpu_seconds = 0.0
         self._shell: int | None = None
-        self._unread_orders, self._orders = os.pipe()
+        self._shell_stdin, self._to_shell = os.pipe()
         self._reports, reports = os.pipe()
         try:
             with open(self._log, "wb") as log:
                 self._child = supervisor.start(
-                    argv, env=env, cwd="/", stdin=self._unread_orders, stdout=reports, stderr=log
+                    argv, env=env, cwd="/", stdin=self._shell_stdin, stdout=reports, stderr=log
                 )
         finally:
             os.close(reports)
-        self._script = os.open(f"{layout.control}/next", os.O_WRONLY | os.O_CREAT, 0o600)
+        self._script = os.open(f"{mount_table.control}/next", os.O_WRONLY | os.O_CREAT, 0o600)
         self.started = False
         supervisor.watch(self, measure=False)
-        supervisor.include_helpers(self._child)
+        supervisor.include_child_groups(self._child)
         self.started = not self.ended
         # Without a process table of its own, only ending the container ends what a command left running.
         self.is_clean = b"first=1\n" in self._report
@@ -128,42 +129,43 @@ class RunningContainer:
         self.mounts_in_tmp = re.findall(r"(?m)^mount=(.*)", os.fsdecode(self._report))
         layer.note_start()
 
-    def words(self) -> str:
+    def read_log(self) -> str:
+        """The end of what the runtime and the shell have written to standard error."""
         return read_tail(self._log, 8192)
 
     def execute(self, command: Command, env: Mapping[str, str], stdin: str, any_shell: bool) -> CommandResult:
-        """`stdin` is the container's path for it. With `any_shell`, sh stands in for a missing bash."""
-        with named_pipes(self.layout.control, command.stdout, command.stderr) as (self._pipes, out, err):
+        """`stdin` is the container's path for it. With `any_shell`, sh is used if bash is missing."""
+        with named_pipes(self.mount_table.control, command.stdout, command.stderr) as (self._pipes, out, err):
             streams = stdin, f"{CONTROL}/{out}", f"{CONTROL}/{err}"
             script = os.fsencode(_script(command.argv, str(command.workdir), env, streams, any_shell))
             os.pwrite(self._script, script, 0)
             os.ftruncate(self._script, len(script))
             self._report = b""
-            peak_memory = self._go_on()
+            peak_memory = self._advance()
             if self._report.endswith(b"left\nover\n") and not self.ended:
                 leftovers = Leftovers(self.members, self._pipes, self._child.pid)
                 peak_memory = max(peak_memory, self._supervisor.watch(leftovers))
-                self._go_on()
+                self._advance()
         if self.ended:
             self.is_clean = False
-            if not (self._report or self._supervisor.interrupted) and is_readable(self._unread_orders, 0):
+            if not (self._report or self._supervisor.interrupted) and is_readable(self._shell_stdin, 0):
                 raise ContainerGone
             return CommandResult(128 + signal.SIGKILL, peak_memory, 0.0)
         if b"no-workdir" in self._report:
             raise NoWorkdir
         if b"no-streams" in self._report:
-            raise OSError(0, self.words().strip().rpartition("\n")[2])
+            raise OSError(0, self.read_log().strip().rpartition("\n")[2])
         code = int(self._report.partition(b"code=")[2].split()[0])
         # After a kill, the helper that serves the image's files may be dead too.
         self.is_clean = self.is_clean and code < 126 and b"written" not in self._report
         return CommandResult(code, peak_memory, self._new_cpu_seconds())
 
     def close(self) -> None:
-        """End the container. Its layout stays."""
-        os.close(self._orders)
-        os.close(self._unread_orders)
+        """Stop the container. The folders of its mount table are not removed."""
+        os.close(self._to_shell)
+        os.close(self._shell_stdin)
         os.close(self._script)
-        for _ in range(1 if self._supervisor.interrupted else 20):  # the runtime tidies up after itself
+        for _ in range(1 if self._supervisor.interrupted else 20):  # give the runtime time to clean up
             if is_readable(self._reports, 0.25):
                 break
         self._supervisor.finish(self._child)
@@ -180,7 +182,7 @@ class RunningContainer:
         return self.ended
 
     def members(self) -> "list[Process]":
-        return family(shell)[1:] if (shell := self._shell_pid()) else []
+        return process_tree(shell)[1:] if (shell := self._shell_pid()) else []
 
     def terminate(self) -> None:
         import psutil
@@ -194,23 +196,23 @@ class RunningContainer:
     def kill(self) -> None:
         self._child.kill()
 
-    def _go_on(self) -> int:
+    def _advance(self) -> int:
         """Let the shell take its next step, and wait for its report. Gives the peak memory meanwhile."""
-        os.write(self._orders, b"\n")
+        os.write(self._to_shell, b"\n")
         return self._supervisor.watch(self)
 
     def _shell_pid(self) -> int | None:
         import psutil
 
         if self._shell is None:
-            for process in family(self._child.pid):
+            for process in process_tree(self._child.pid):
                 with suppress(psutil.Error):
-                    if self._shell is None and process.cmdline()[1:3] == SHELL[1:3]:
+                    if self._shell is None and process.cmdline()[1:3] == SHELL_ARGV[1:3]:
                         self._shell = process.pid
         return self._shell
 
     def _new_cpu_seconds(self) -> float:
-        """`times` ends with the user and system time of all the shell's children so far."""
+        """The last command's CPU time. The shell's `times` gives the total of all its children so far."""
         parts = _TIME.findall(self._report)[-2:]
         total = sum(60 * int(minutes) + float(whole + b"." + part) for minutes, whole, part in parts)
         before, self._cpu_seconds = self._cpu_seconds, total
@@ -218,7 +220,7 @@ class RunningContainer:
 
 
 def _home_files(report: str) -> dict[str, str]:
-    """The image's paths, by their names below its home."""
+    """What the image has in its home folder: the paths, by their names below that folder."""
     fields = [line.partition("=") for line in report.split("\n")]
     home = next((value for name, _, value in fields if name == "home"), "")
     if home.strip("/") in ("", "tmp"):  # what an image names that has no home
@@ -229,10 +231,11 @@ def _home_files(report: str) -> dict[str, str]:
 def _script(
     argv: Sequence[str], workdir: str, env: Mapping[str, str], streams: Sequence[str], any_shell: bool
 ) -> str:
+    """The shell text that starts one command in the container."""
     plain: list[str] = []
-    odd: list[str] = []  # names that only `env` can set
+    by_env: list[str] = []  # names that only `env` can set
     for name, value in env.items():
-        (plain if _NAME.fullmatch(name) and name not in _SHELL_OWNED else odd).append(f"{name}={value}")
+        (plain if _NAME.fullmatch(name) and name not in _SHELL_OWNED else by_env).append(f"{name}={value}")
     stdin, stdout, stderr = map(quote, streams)
     redirections = "<&4 >&5 2>&6 4<&- 5>&- 6>&-"
     lines = [
@@ -240,9 +243,9 @@ def _script(
         f"command exec 4<{stdin} 5>>{stdout} 6>>{stderr} || {{ echo no-streams; exit; }}",
         f"export {join(plain)}",
     ]
-    setter = ["/usr/bin/env", *odd] if odd else []
+    env_prefix = ["/usr/bin/env", *by_env] if by_env else []
     if any_shell:
         lines.append(
-            f"command -v bash >/dev/null || exec {join([*setter, '/bin/sh', *argv[1:]])} {redirections}"
+            f"command -v bash >/dev/null || exec {join([*env_prefix, '/bin/sh', *argv[1:]])} {redirections}"
         )
-    return "\n".join([*lines, f"exec {join([*setter, *argv])} {redirections}\n"])
+    return "\n".join([*lines, f"exec {join([*env_prefix, *argv])} {redirections}\n"])

@@ -1,4 +1,4 @@
-"""Finding Apptainer or Singularity, what it is started with, and reading what it says."""
+"""The container program, Apptainer or Singularity: finding it, its options, and its error messages."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from hpcwdl.store.files import read_bytes
 
 PROGRAMS = ("apptainer", "singularity")
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-USER_SETTINGS = ("APPTAINER", "SINGULARITY")  # variables that start so would add binds and variables
+USER_SETTINGS = ("APPTAINER", "SINGULARITY")  # prefixes of the variables that would add binds and settings
 FIND_MODULE = r"""
 hpcwdl_find_module() {
     local init
@@ -21,7 +21,7 @@ hpcwdl_find_module() {
 }
 """
 # Arguments: the set-up script, the program's names with spaces between them, then modules.
-_SEARCH = (
+_PRINT_SEARCH_PATH = (
     FIND_MODULE
     + r"""
 hpcwdl_setup=$1 hpcwdl_names=$2 hpcwdl_modules=("${@:3}")
@@ -37,7 +37,7 @@ set --
 echo "$PATH"
 """
 )
-_PATIENCE = 120  # seconds; a module system may be slow on a busy filesystem
+_TIMEOUT_SECONDS = 120  # a module system may be slow on a busy filesystem
 _OLDEST_SINGULARITY = (3, 9)  # the first with --mount
 
 
@@ -51,7 +51,7 @@ def find_runtime(
     names = (os.path.expanduser(configured),) if configured else PROGRAMS
     if (found := _first_program(names, os.get_exec_path(env))) or "/" in names[0]:
         return found
-    path = _output(["/bin/bash", "-c", _SEARCH, "hpcwdl", setup, " ".join(names), *modules], env)
+    path = _output(["/bin/bash", "-c", _PRINT_SEARCH_PATH, "hpcwdl", setup, " ".join(names), *modules], env)
     return _first_program(names, [folder for folder in path.strip().split(os.pathsep) if folder])
 
 
@@ -69,11 +69,11 @@ def is_program(path: str) -> bool:
 
 
 def too_old(runtime: str) -> str | None:
-    """Says so if the program is a Singularity that lacks options we need. Every Apptainer has them."""
+    """An error message if the program is a Singularity that lacks options we need, else None."""
     if os.path.basename(os.path.realpath(runtime)) == "apptainer":
         return None
-    said = _output([runtime, "--version"], os.environ).strip()
-    found = re.match(r"(?:singularity\S* version )?((\d+)\.(\d+)\S*)", said, re.IGNORECASE)
+    version = _output([runtime, "--version"], os.environ).strip()
+    found = re.match(r"(?:singularity\S* version )?((\d+)\.(\d+)\S*)", version, re.IGNORECASE)
     if not found or (int(found[2]), int(found[3])) >= _OLDEST_SINGULARITY:
         return None
     oldest = ".".join(map(str, _OLDEST_SINGULARITY))
@@ -83,16 +83,20 @@ def too_old(runtime: str) -> str | None:
     )
 
 
-def explain_start(runtime: str, words: str) -> str:
-    """Why a container did not start, given the program's `words`."""
-    if re.search(r"destination /hpcwdl\S* doesn't exist in container", words):
-        return f"{words}; ask an admin for `enable overlay` or `enable underlay` in the program's .conf file"
-    return too_old(runtime) or words
+def explain_start(runtime: str, message: str) -> str:
+    """Why a container did not start: the program's `message`, with advice where we have some."""
+    if re.search(r"destination /hpcwdl\S* doesn't exist in container", message):
+        return (
+            f"{message}; ask an admin for `enable overlay` or `enable underlay` in the program's .conf file"
+        )
+    return too_old(runtime) or message
 
 
 def _output(argv: list[str], env: Mapping[str, str]) -> str:
     with log.tolerating(f"run {argv[0]}", OSError, subprocess.TimeoutExpired):
-        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+        done = subprocess.run(
+            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
+        )
         return os.fsdecode(done.stdout)
     return ""
 
@@ -126,7 +130,7 @@ def _gpu_options(granted: bool) -> list[str]:
 
 
 def _options_for_root() -> list[str]:
-    """Root without every capability needs a user namespace. Foreseeing that saves a failed start."""
+    """Root without every capability needs a user namespace. Asking for it at once saves a failed start."""
     if os.geteuid() == 0:
         with suppress(OSError, IndexError):
             held = int(read_bytes("/proc/self/status").split(b"CapPrm:")[1].split()[0], 16)
@@ -135,8 +139,8 @@ def _options_for_root() -> list[str]:
     return []
 
 
-def complaint(output: str) -> str:
-    """The program's last words, on one line."""
+def error_summary(output: str) -> str:
+    """The program's output from its first error on, or else its last lines, as one line."""
     lines = [" ".join(line.split()) for line in re.sub(r"\x1b\[[0-9;]*m", "", output).splitlines()]
     first_error = next((n for n, line in enumerate(lines) if line.startswith(("FATAL", "ERROR"))), -5)
     return " ".join(filter(None, lines[first_error:]))[:2000]

@@ -1,4 +1,4 @@
-"""An element's private folder on the node's scratch space."""
+"""An element's private folder on the node's scratch, and listing and removing what is in it."""
 
 import os
 import zlib
@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from hpcwdl.liveness import is_alive, process_table
 
-LONGEST_INHERITED = 50  # a socket's whole path must fit in about 100 bytes
+LONGEST_INHERITED_TMPDIR = 50  # a socket's whole path must fit in about 100 bytes
 
 
 class Scratch:
-    """An element's folder on scratch, with the numbered ones in it that shards and containers get."""
+    """An element's folder on scratch. Each shard and container gets a numbered folder in it."""
 
     def __init__(self, setting: str | None) -> None:
         base = _base(setting)
@@ -24,7 +24,7 @@ class Scratch:
         self._made = 0
         self._next_tmpdir = ""
         self._tmpdir_changed = 0
-        _sweep(base, prefix)
+        _remove_abandoned(base, prefix)
 
     def new_folder(self) -> str:
         os.mkdir(path := self._new_name(self.path), 0o700)
@@ -39,7 +39,7 @@ class Scratch:
         return path
 
     def drop_tmpdir(self, path: str) -> None:
-        """One that was never used serves the next shard, since renaming costs a fraction of removing."""
+        """Remove a TMPDIR. One that was never used is renamed for the next shard, which is much cheaper."""
         with suppress(OSError):
             status = os.lstat(path)
             # The time alone may be too coarse to show a change.
@@ -56,22 +56,22 @@ class Scratch:
 
 
 def _base(setting: str | None) -> str:
-    """The site's folder, unless it names a variable that is not set here."""
+    """Where to make the folder: the site's `scratch`, unless that names an unset variable, else TMPDIR."""
     if setting and "$" not in (expanded := os.path.expandvars(os.path.expanduser(setting))):
         os.makedirs(expanded, exist_ok=True)
         return os.path.realpath(expanded)
     inherited = os.environ.get("TMPDIR", "")  # may be the login node's
-    usable = len(inherited) <= LONGEST_INHERITED and os.access(inherited, os.W_OK | os.X_OK)
+    usable = len(inherited) <= LONGEST_INHERITED_TMPDIR and os.access(inherited, os.W_OK | os.X_OK)
     return os.path.realpath(inherited if usable else "/tmp")
 
 
 def _process_table_tag() -> str:
-    """Scratch space may be shared, and a process id only means something on its host and in its namespace."""
+    """Names this host and PID namespace. Scratch may be shared, and process ids hold only within one."""
     return f"{zlib.crc32(process_table().encode()):08x}"
 
 
-def _sweep(base: str, prefix: str) -> None:
-    """Remove the folders of this user's elements that were killed before they could."""
+def _remove_abandoned(base: str, prefix: str) -> None:
+    """Remove the folders of this user's elements that were killed before they could clean up."""
     with suppress(OSError):
         for name in os.listdir(base):
             if name.startswith(prefix) and (pid := name[len(prefix) :].partition("-")[0]).isdecimal():
@@ -89,17 +89,17 @@ def remove(path: str) -> None:
 
     shutil.rmtree(path, ignore_errors=True)
     if os.path.isdir(path) and not os.path.islink(path):
-        _unlock(path)
+        _make_writable(path)
         shutil.rmtree(path, ignore_errors=True)
     return None
 
 
-def _unlock(folder: str) -> None:
+def _make_writable(folder: str) -> None:
     with suppress(OSError):
         os.chmod(folder, 0o700)
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
-                _unlock(entry.path)
+                _make_writable(entry.path)
 
 
 def empty(folder: str, keep: Container[str]) -> int:
@@ -114,6 +114,7 @@ def empty(folder: str, keep: Container[str]) -> int:
 
 
 def entries_of(folder: str) -> list[os.DirEntry[str]]:
+    """Empty if the folder cannot be listed."""
     try:
         return list(os.scandir(folder))
     except OSError:

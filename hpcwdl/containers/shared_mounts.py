@@ -1,8 +1,7 @@
-"""Letting a container that many shards share write to the folder of only the one that is running.
+"""Giving each shard its own writable folders in a container that many shards share.
 
 A running container's mounts cannot be changed, but a mount follows its folder through a rename. So the
-container has a folder of ours in the place of the call's. For the length of a command that folder lies inside
-the shard's and holds the shard's subfolders. The command finds them at their usual paths, and no other shard.
+container mounts folders of ours, which are renamed into the shard's folder while its command runs.
 """
 
 import os
@@ -22,12 +21,16 @@ MOST_ENTRIES_MOVED = 64  # past this, starting a container is cheaper
 
 
 class ShardMount:
-    """The writable folder that one container has in the place of a call's."""
+    """The writable folder that a container has in the place of the call's.
 
-    def __init__(self, call: str, shelf: str) -> None:
-        """`shelf` is where it lies between commands, on the filesystem of `call`."""
+    While a command runs, it lies in the shard's folder and holds the shard's subfolders. The command finds
+    those at their usual paths, and sees no other shard.
+    """
+
+    def __init__(self, call: str, spares_folder: str) -> None:
+        """Between commands it lies in `spares_folder`, which is on the filesystem of `call`."""
         self._call = call
-        self._path = f"{shelf}/{unique_name()}"
+        self._path = f"{spares_folder}/{unique_name()}"
         self._index = "/0"  # the empty folder in it, which is renamed for each shard
         self.is_clean = True
         os.makedirs(self._path + self._index)
@@ -36,8 +39,8 @@ class ShardMount:
         return [Mount(self._path, self._call, writable=True), Mount(self._call, CALL)]
 
     @contextmanager
-    def holding(self, folder: ShardFolder) -> Iterator[None]:
-        """Links on the host lead to what was moved, also if the element dies meanwhile."""
+    def mounted_for(self, folder: ShardFolder) -> Iterator[None]:
+        """Move the shard's subfolders in for a command. Links lead to them, even if the element dies."""
         index = folder.path[len(self._call) :]
         entries = list(os.scandir(folder.path))
         running = f"{folder.path}/running"
@@ -59,11 +62,11 @@ class ShardMount:
                     os.symlink(f"{CALL}{index}/{entry.name}", f"{inside}/{entry.name}")
             yield
         finally:
-            outages.with_retries(self._give_back, folder, running, inside, moved)
+            outages.with_retries(self._restore, folder, running, inside, moved)
             self.is_clean = _holds_only(self._path, index)
 
-    def _give_back(self, folder: ShardFolder, running: str, inside: str, moved: list[str]) -> None:
-        """May be repeated, also where a step that gave an error took effect."""
+    def _restore(self, folder: ShardFolder, running: str, inside: str, moved: list[str]) -> None:
+        """Move everything back. Safe to repeat, even after a step that raised but took effect."""
         for link in filter(outages.islink, [f"{folder.path}/{name}" for name in moved]):
             os.unlink(link)
         _move_back(inside, folder.path)
@@ -92,7 +95,7 @@ def _holds_only(folder: str, below: str) -> bool:
 
 
 def _move_back(inside: str, folder: str) -> None:
-    """The command may have added to what was there, or removed all of it."""
+    """Move what is in `inside` to the shard's folder. The command may have added or removed entries."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if not outages.islink(inside):
             for entry in list(os.scandir(inside)):
@@ -113,18 +116,24 @@ def _move(old: str, new: str) -> None:
 
 
 class SwappedMounts:
-    """The writable mounts of one container, and where each waits between commands."""
+    """The writable mounts that a task declares, such as a TES task's output folders.
 
-    def __init__(self, mounts: Sequence[Mount], shelf: str) -> None:
-        """The container was started with `mounts`. `shelf` is a folder on their filesystem."""
-        self._shape = _shape(mounts)
-        self._spares = {mount.target: f"{shelf}/{unique_name()}" for mount in mounts if mount.writable}
+    While a command runs, the mounted folder has the path and the content of the command's own folder.
+    """
 
-    def lend(self, mounts: Sequence[Mount]) -> bool:
-        """Whether the container now has these mounts. If not, it is of no more use; nothing is lost."""
-        return _shape(mounts) == self._shape and self._exchange(mounts)
+    def __init__(self, mounts: Sequence[Mount], spares_folder: str) -> None:
+        """The container was started with `mounts`. `spares_folder` is a folder on their filesystem."""
+        self._layout = _layout_of(mounts)
+        self._spares = {
+            mount.target: f"{spares_folder}/{unique_name()}" for mount in mounts if mount.writable
+        }
 
-    def take_back(self, mounts: Sequence[Mount]) -> bool:
+    def swap_in(self, mounts: Sequence[Mount]) -> bool:
+        """Give the container these mounts. If False, nothing is lost, but it cannot be used again."""
+        return _layout_of(mounts) == self._layout and self._exchange(mounts)
+
+    def swap_out(self, mounts: Sequence[Mount]) -> bool:
+        """Give the shard ordinary folders again. If False, it keeps the mounted ones, with all its files."""
         with suppress(OSError):
             for spare in self._spares.values():
                 os.makedirs(spare, exist_ok=True)
@@ -140,7 +149,7 @@ class SwappedMounts:
 
 
 def can_swap(mounts: Sequence[Mount], shard_folder: str) -> bool:
-    """Whether all that is writable is a folder of the shard's own."""
+    """Whether every writable mount is a plain folder inside the shard's."""
     return all(
         mount.source.startswith(f"{shard_folder}/")
         and not mount.as_link
@@ -151,12 +160,13 @@ def can_swap(mounts: Sequence[Mount], shard_folder: str) -> bool:
     )
 
 
-def _shape(mounts: Sequence[Mount]) -> dict[str, tuple[str, int] | None]:
+def _layout_of(mounts: Sequence[Mount]) -> dict[str, tuple[str, int] | None]:
+    """What must be equal for two commands to share a container: targets, and read-only sources."""
     return {m.target: None if m.writable else (m.source, os.stat(m.source).st_ino) for m in mounts}
 
 
 def _exchange(folder: str, spare: str) -> bool:
-    """Swap a folder and an empty one, leaving the content and the mode at the first's path."""
+    """Swap a folder with an empty one, but leave its content and mode at its path. False if undone."""
     done = []
     try:
         names = os.listdir(folder)

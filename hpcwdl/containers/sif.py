@@ -1,4 +1,4 @@
-"""What we read from an image file. Asking `apptainer sif` costs as much as starting a container."""
+"""Reading an image's settings from its SIF file. `apptainer sif` takes as long as starting a container."""
 
 import struct
 
@@ -17,14 +17,14 @@ class ImageConfig(msgspec.Struct, rename="pascal"):
     env: list[str] | None = None
 
     def home_and_user(self) -> tuple[str, str]:
-        """Each is empty where it is root's."""
+        """The image's HOME and USER. Empty where it sets none, or the user is root."""
         homes = [entry.removeprefix("HOME=") for entry in self.env or () if entry.startswith("HOME=")]
         user = (self.user or "").partition(":")[0]
         return homes[-1] if homes else "", "" if user in ("0", "root") else user
 
 
 def recorded_config(image_path: str) -> ImageConfig:
-    """That of an image that came from Docker or OCI. Sandbox folders keep no record of it."""
+    """The settings of an image that came from Docker or OCI. Other images and sandboxes have none."""
     try:
         with open(image_path, "rb") as image:
             magic, count, table = _HEADER.unpack(image.read(_HEADER.size))

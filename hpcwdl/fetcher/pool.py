@@ -9,6 +9,7 @@ from hpcwdl import timing
 from hpcwdl.containers.images import ImageStore
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image
+from hpcwdl.site.lookup import cache_folder
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer.lists import ActiveTransfer, Fetching, Outcome, Transfer
 from hpcwdl.transfer.remote import Outages, Remote, open_remote
@@ -24,8 +25,7 @@ Report = Callable[[Transfer, Outcome], None]
 
 def download_cache(site: Site) -> str:
     """Where `pull` puts files."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.abspath(site.transfers.cache or f"{user_cache}/hpcwdl/downloads")
+    return cache_folder(site.transfers.cache, "downloads", os.environ)
 
 
 class TransferPool:

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from hpcwdl.links import renamed
-from hpcwdl.paths import lineage
+from hpcwdl.paths import lineage, unescape_octal
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.site.settings import Site
 
@@ -52,23 +52,19 @@ class Disks:
     def _mounts(self) -> dict[str, tuple[str, str]]:
         """By mount point: which folder of its filesystem is mounted, and the type."""
         rows = (line.split() for line in _read(MOUNTS).splitlines())
-        return {_unescape(row[4]): (row[3], row[row.index("-") + 1]) for row in rows}
+        return {unescape_octal(row[4]): (row[3], row[row.index("-") + 1]) for row in rows}
 
     @cached_property
     def _exports(self) -> set[str]:
         text = "\n".join(_read(file) for pattern in EXPORTS for file in glob.glob(pattern))
         found = re.findall(r'^\s*(?:"(/[^"]*)"|(/\S*))', text, re.MULTILINE)
-        return {os.path.realpath(_unescape(quoted or bare)) for quoted, bare in found}
+        return {os.path.realpath(unescape_octal(quoted or bare)) for quoted, bare in found}
 
 
 def _read(path: str) -> str:
     with suppress(FileNotFoundError, PermissionError):
         return os.fsdecode(Path(path).read_bytes())
     return ""
-
-
-def _unescape(name: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), name)
 
 
 def _device(path: str) -> int | None:

@@ -1,5 +1,7 @@
 """Looking up the settings that apply to one task or one partition."""
 
+import os
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import TypeVar
@@ -51,6 +53,12 @@ def node_settings(site: Site, partition: str) -> NodeSettings:
 def cluster_retries(site: Site, partition: str) -> int:
     """How often a shard that the cluster broke on this partition may run again."""
     return first_set(site.partitions.get(partition, UNLISTED).cluster_retries, site.retries.cluster)
+
+
+def cache_folder(configured: str | None, name: str, env: Mapping[str, str]) -> str:
+    """The site's folder for the "images" or "downloads", or else one in the user's cache."""
+    user_cache = env.get("XDG_CACHE_HOME") or f"{env.get('HOME') or os.path.expanduser('~')}/.cache"
+    return os.path.abspath(configured or f"{user_cache}/hpcwdl/{name}")
 
 
 @lru_cache(maxsize=4096)

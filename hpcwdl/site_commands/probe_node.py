@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hpcwdl.attempt import Command, Mount
 from hpcwdl.containers.launcher import Launcher
-from hpcwdl.containers.runtime import complaint, find_runtime, missing_runtime
+from hpcwdl.containers.runtime import error_summary, find_runtime, missing_runtime
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Image, NodeSettings
 from hpcwdl.store.files import read_bytes, read_tail
@@ -62,5 +62,5 @@ def _run(command: Command, folder: ShardFolder, settings: NodeSettings) -> int:
             finished = launcher.execute(command)
     finally:
         launcher.close()
-    print(complaint(read_tail(folder.stderr, 4096)))
+    print(error_summary(read_tail(folder.stderr, 4096)))
     return int(finished.exit_code != 0)

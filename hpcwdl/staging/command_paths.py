@@ -1,4 +1,4 @@
-"""Following a path, and the links on its way, as the command that has just ended would have."""
+"""Finding the host's file for a path that a command saw, which may have been in a container."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -35,6 +35,7 @@ class CommandPaths:
         return {path for target in self._mounts for path in lineage(target)}
 
     def find(self, path: str) -> Found:
+        """Follow a path and the links on its way, as the command that has just ended would have."""
         is_direct, enters_image = True, False
 
         def read_link(step: str) -> str | None:

@@ -45,6 +45,7 @@ class Effects:
             folder = folder.rpartition("/")[0]
 
     def on(self, path: str) -> Effect:
+        """The effects on this very path."""
         effect = self.by_path.get(path, Effect.NONE)
         for pattern in self._patterns:
             if fnmatchcase(path, pattern):
@@ -52,9 +53,11 @@ class Effects:
         return effect
 
     def directly_in(self, folder: str) -> Effect:
+        """The effects on the entries of a folder."""
         return self._in.get(folder, Effect.NONE)
 
     def below(self, folder: str) -> Effect:
+        """The effects on anything below a folder."""
         effect = self._below.get(folder, Effect.NONE)
         for pattern in self._patterns:
             if fnmatchcase(folder, "/".join(pattern.split("/")[:-1][: folder.count("/") + 1])):

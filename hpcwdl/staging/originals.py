@@ -1,4 +1,7 @@
-"""Watching the originals of a shard's inputs on the host, where nothing makes them read-only."""
+"""Watching the originals of a shard's inputs on the host, where nothing makes them read-only.
+
+When one shard after another is given the same many files, inotify spares each from checking them all.
+"""
 
 import fcntl
 import os
@@ -19,24 +22,24 @@ from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.outages import ignoring_absence
 
-_MOST_REFUSALS = 8  # in a row, after which the filesystem is taken to grant none
+_MOST_REFUSALS = 8  # refused leases in a row, after which the filesystem is taken to grant none
 MOST_MEMBERS = 20_000
 MOST_LEASES = 400  # each takes a file descriptor
-_FEW_MEMBERS = 100  # no more than these are gone through for every shard
+_FEW_MEMBERS = 100  # up to this many files are checked one by one for every shard
 _MOST_WATCHES = 4096  # a user may have as few as 8,192
 _SECONDS_KEPT = 60  # the kernel does not tell of what other hosts change
 _MOST_KEPT = 4
 # From <sys/inotify.h>: MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE, and both of _SELF.
 _ANY_CHANGE = 0xFCE
 
-State = tuple[int, int, int]
+_FileState = tuple[int, int, int]
 
 
 class Originals:
-    """Notes files before a command starts, and tells afterwards whether they have changed.
+    """Records files before a command starts, and tells afterwards whether they have changed.
 
-    Where Linux grants a read lease, whoever opens the file for writing is made to wait, and the command can
-    be stopped before it has done harm. That takes the file's owner or root, and a filesystem with leases.
+    Where Linux grants a file lease (not the run's lease), a process that opens the file for writing has to
+    wait, so the command can be stopped in time. Only the owner and root get one, and not on every filesystem.
     """
 
     def __init__(self, paths: Iterable[str], others: Iterable[str], run_path: str, strict: bool) -> None:
@@ -44,24 +47,24 @@ class Originals:
 
         The `others` get only leases: somebody else may change them.
         """
-        self.wanted: list[str] = []  # those that something tried to open for writing
+        self.wanted: list[str] = []  # the originals that the command tried to open for writing
         self._strict = strict
-        self._states: dict[str, State] = {}
-        self._surveys: list[Survey] = []
-        self._members: dict[str, State] = {}  # the largest files of those
-        self._excused: set[str] = set()  # what happens to these is somebody else's doing
+        self._states: dict[str, _FileState] = {}
+        self._folder_scans: list[_FileStates] = []
+        self._members: dict[str, _FileState] = {}  # the largest files that the scans found
+        self._changed_by_others: set[str] = set()
         self._leases: dict[int, str] = {}
         self._paths = dict.fromkeys(paths)
-        self._files, room = survey_files(list(self._paths)), MOST_MEMBERS
+        self._file_scan, room = _scan_files(list(self._paths)), MOST_MEMBERS
         self._members |= {
-            path: self._files.states[path] for path in self._files.largest if path in self._paths
+            path: self._file_scan.states[path] for path in self._file_scan.largest if path in self._paths
         }
-        for path in [path for path in self._paths if path not in self._files.states]:
+        for path in [path for path in self._paths if path not in self._file_scan.states]:
             # A folder that holds the run changes all the time.
-            if self._note(path) and not f"{os.path.realpath(run_path)}/".startswith(
+            if self._record(path) and not f"{os.path.realpath(run_path)}/".startswith(
                 os.path.realpath(path).rstrip("/") + "/"
             ):
-                self._surveys.append(found := survey(path, max(room, 0)))
+                self._folder_scans.append(found := _scan_folder(path, max(room, 0)))
                 self._members |= {member: found.states[member] for member in found.largest}
                 room -= len(found.states)
         if strict and hasattr(fcntl, "F_SETLEASE"):
@@ -72,7 +75,7 @@ class Originals:
 
     @staticmethod
     def refusal(wanted: list[str]) -> ShardError:
-        """For when no try is left."""
+        """The error for a command that was stopped, and may not be started again."""
         return ShardError(
             ErrorType.INPUT,
             f"the command was stopped before it could change the input {wanted[0]}; have it change a copy, "
@@ -80,6 +83,7 @@ class Originals:
         )
 
     def is_write_waiting(self) -> bool:
+        """Whether the command is waiting to write to an original. Other writers are let through."""
         for descriptor, path in list(self._leases.items()):
             if path not in self.wanted and fcntl.fcntl(descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
                 writers = _waiting_writers()
@@ -90,7 +94,7 @@ class Originals:
                     self.wanted.append(path)
                 else:
                     del self._leases[descriptor]
-                    self._excused.add(path)
+                    self._changed_by_others.add(path)
                     os.close(descriptor)
         return bool(self.wanted)
 
@@ -107,14 +111,14 @@ class Originals:
     def _check(self) -> None:
         changes = []
         states, names = dict(self._states), dict[str, set[str]]()
-        if not self._files.is_current():
-            states |= {path: state for path, state in self._files.states.items() if path in self._paths}
-        for found in self._surveys:
+        if not self._file_scan.is_current():
+            states |= {path: state for path, state in self._file_scan.states.items() if path in self._paths}
+        for found in self._folder_scans:
             if not found.is_current():
                 states |= found.states
                 names |= found.names
         for path, before in states.items():
-            if path in self._excused:
+            if path in self._changed_by_others:
                 continue
             try:
                 status = os.stat(path)
@@ -122,9 +126,9 @@ class Originals:
                 changes.append(f"{path} was moved or removed")
                 continue
             # `touch` sets the time even when it cannot open the file.
-            if path in self.wanted and state_of(status)[:2] == before[:2]:
+            if path in self.wanted and _state_of(status)[:2] == before[:2]:
                 os.utime(path, ns=(status.st_atime_ns, before[2]))
-            elif state_of(status) != before:
+            elif _state_of(status) != before:
                 changes.append(f"{path} was changed")
             elif self._strict and path in names:
                 added = set(os.listdir(path)) - names[path]
@@ -137,15 +141,15 @@ class Originals:
                 'If the command does this, set inputs = "copy" under [tasks.NAME] in a --site file',
             )
 
-    def _note(self, path: str) -> bool:
-        """Whether it is a folder that is new to us."""
+    def _record(self, path: str) -> bool:
+        """Record a path's state. True if it is a folder that was not recorded before."""
         if path in self._states:
             return False
         if (status := outages.status(path)) is None:
             return False
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return False
-        self._states[path] = state_of(status)
+        self._states[path] = _state_of(status)
         return stat.S_ISDIR(status.st_mode)
 
     def _take_leases(self, paths: Iterable[str]) -> None:
@@ -156,7 +160,7 @@ class Originals:
             except OSError:
                 continue
             try:
-                fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the usual one would kill us
+                fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the default, SIGIO, would kill us
                 fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
                 self._leases[descriptor], refusals = path, 0
             except OSError:
@@ -179,32 +183,32 @@ def _is_ours(pid: int) -> bool:
     return False
 
 
-def state_of(status: os.stat_result) -> State:
+def _state_of(status: os.stat_result) -> _FileState:
     if stat.S_ISDIR(status.st_mode):
         return status.st_mode, 0, 0
     return status.st_mode, status.st_size, status.st_mtime_ns
 
 
-class Survey:
-    """Some files and folders at one moment."""
+class _FileStates:
+    """The modes, sizes and times of some files and folders at one moment."""
 
     def __init__(self) -> None:
-        self.states: dict[str, State] = {}
+        self.states: dict[str, _FileState] = {}
         self.names: dict[str, set[str]] = {}  # by folder
         self._expiry = time.monotonic() + _SECONDS_KEPT
         self._events: int | None = None  # an inotify descriptor
-        self._beyond_folders: list[str] = []  # what must be listened to besides the folders in `names`
+        self._also_watched: list[str] = []  # the paths to watch besides the folders in `names`
 
     def add_folder(self, folder: str, most: int) -> None:
         entries = self._list(folder)
-        for count, entry in enumerate(entries):  # which grows meanwhile
+        for count, entry in enumerate(entries):  # the list grows during the loop
             if count == most:
                 break
             with ignoring_absence():
                 if entry.is_file() or entry.is_dir():
-                    self.states[entry.path] = state_of(entry.stat())
+                    self.states[entry.path] = _state_of(entry.stat())
                     if entry.is_symlink():
-                        self._beyond_folders.append(entry.path)
+                        self._also_watched.append(entry.path)
                     elif entry.is_dir():
                         entries += self._list(entry.path)
 
@@ -215,9 +219,9 @@ class Survey:
                 if is_link := stat.S_ISLNK((status := os.lstat(path)).st_mode):
                     status = os.stat(path)
                 if stat.S_ISREG(status.st_mode):
-                    self.states[path] = state_of(status)
-                    self._beyond_folders += [path] * is_link
-        self._beyond_folders += {path.rpartition("/")[0] or "/" for path in self.states}
+                    self.states[path] = _state_of(status)
+                    self._also_watched += [path] * is_link
+        self._also_watched += {path.rpartition("/")[0] or "/" for path in self.states}
 
     @cached_property
     def largest(self) -> list[str]:
@@ -231,16 +235,16 @@ class Survey:
             return entries
         return []
 
-    def listen(self) -> None:
-        """Have the kernel tell of any change that a process on this host makes."""
-        if len(self.names) + len(self._beyond_folders) > _MOST_WATCHES:
+    def watch(self) -> None:
+        """Have inotify report any change that a process on this host makes."""
+        if len(self.names) + len(self._also_watched) > _MOST_WATCHES:
             return
         import ctypes
 
         libc = ctypes.CDLL(None, use_errno=True)
         with log.tolerating("watch an input folder with inotify", OSError, AttributeError):
             events = libc.inotify_init1(os.O_CLOEXEC)
-            for path in (*self.names, *self._beyond_folders):
+            for path in (*self.names, *self._also_watched):
                 if events < 0 or libc.inotify_add_watch(events, os.fsencode(path), _ANY_CHANGE) < 0:
                     error = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
                     if events >= 0:
@@ -249,7 +253,7 @@ class Survey:
             self._events = events
 
     def is_current(self) -> bool:
-        """Whether nothing has changed, as far as that is known without looking."""
+        """True only if inotify shows that nothing has changed."""
         if self._events is None or time.monotonic() > self._expiry:
             return False
         poller = select.poll()
@@ -262,37 +266,37 @@ class Survey:
             self._events = None
 
 
-_kept: dict[str, Survey] = {}  # by folder, or "" for a list of files
+_recent_scans: dict[str, _FileStates] = {}  # by folder, or "" for a list of files
 
 
-def survey(folder: str, most: int) -> Survey:
-    """Of up to `most` members; an earlier one, while that is current."""
-    if folder in _kept and _kept[folder].is_current():
-        return _kept[folder]
-    (found := Survey()).add_folder(folder, most)
-    return _keep(folder, found)
+def _scan_folder(folder: str, most: int) -> _FileStates:
+    """The states of up to `most` entries below a folder. An earlier scan is used while it is current."""
+    if folder in _recent_scans and _recent_scans[folder].is_current():
+        return _recent_scans[folder]
+    (found := _FileStates()).add_folder(folder, most)
+    return _remember(folder, found)
 
 
-def survey_files(paths: Sequence[str]) -> Survey:
-    """Of nearly all of a long list, and perhaps of a few other files; of none of a short one."""
-    earlier = _kept.get("")
+def _scan_files(paths: Sequence[str]) -> _FileStates:
+    """The states of nearly all of a long list of files, and maybe of others. Empty for a short list."""
+    earlier = _recent_scans.get("")
     if len(paths) <= _FEW_MEMBERS:
-        return Survey()
+        return _FileStates()
     if earlier and len(earlier.states.keys() ^ paths) > _FEW_MEMBERS:
-        _kept.pop("").close()
+        _recent_scans.pop("").close()
     elif earlier and earlier.is_current():
         return earlier
-    (found := Survey()).add_files(paths)
-    return _keep("", found)
+    (found := _FileStates()).add_files(paths)
+    return _remember("", found)
 
 
-def _keep(key: str, found: Survey) -> Survey:
+def _remember(key: str, found: _FileStates) -> _FileStates:
     if len(found.states) > _FEW_MEMBERS:
-        # Only what comes again is listened to, so a lone shard's check rests on looking alone.
-        if earlier := _kept.pop(key, None):
+        # Only what is scanned a second time is watched, so a single shard never depends on inotify.
+        if earlier := _recent_scans.pop(key, None):
             earlier.close()
-            found.listen()
-        _kept[key] = found
-        if len(_kept) > _MOST_KEPT:
-            _kept.pop(next(iter(_kept))).close()
+            found.watch()
+        _recent_scans[key] = found
+        if len(_recent_scans) > _MOST_KEPT:
+            _recent_scans.pop(next(iter(_recent_scans))).close()
     return found

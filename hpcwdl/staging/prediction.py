@@ -1,4 +1,7 @@
-"""Telling from a command's text what it will do to which files."""
+"""Predicting from a command's text what it will do to which files.
+
+That decides whether an input is staged as a link or a copy. `restarts` deals with what was not predicted.
+"""
 
 import os
 import re
@@ -15,7 +18,7 @@ Read = Callable[[str], str | None]  # the text of a list or a script at an absol
 
 _SHELLS = ("bash", "sh", "dash", "ash", "zsh", "ksh", "source", ".")
 _LANGUAGES = re.compile(r"python[\d.]*|perl|R|Rscript|ruby|julia|node")
-_PREFIXES = ("time", "env", "nice", "nohup", "exec", "command", "sudo", "timeout", "stdbuf", "busybox")
+_WRAPPERS = ("time", "env", "nice", "nohup", "exec", "command", "sudo", "timeout", "stdbuf", "busybox")
 _PACKERS = {"gzip": ".gz", "pigz": ".gz", "bgzip": ".gz", "bzip2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 _UNPACKERS = ("gunzip", "unpigz", "bunzip2", "unxz", "unzstd")
 _EDITORS = ("tee", "touch", "chmod", "chown", "chgrp", "truncate", "shred", "sponge", "dos2unix", "mac2unix")
@@ -33,7 +36,7 @@ _INDEXERS = {
     "gatk IndexFeatureFile": (".idx", ".tbi"),
 }
 _PATH = r"""["'](/[^"'\n]+)["']"""
-_IN_CODE = (
+_EFFECTS_IN_CODE = (
     (Effect.EDIT, re.compile(_PATH + r""", *(?:mode *= *|open *= *)?["'](?:a|w|r[bt]?\+)[bt+]*["']""")),
     (Effect.EDIT, re.compile(_PATH + r", *append *= *T")),
     (Effect.EDIT, re.compile(r"""["']\+?>>? *(?:["'], *["'])?(/[^"'\n]+)["']""")),
@@ -45,18 +48,18 @@ _SEES_LINKS = re.compile(
     r"\b(tarfile|make_archive|lstat|islink|is_symlink|realpath|resolve\(|normalizePath|abs_path|tar[( ])"
 )
 _SCRIPT = re.compile(r".*\.(py|pl|R|r|rb|jl|sh|bash)")
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def predict_effects(argv: Sequence[str], env: Mapping[str, str], cwd: str, read: Read) -> Effects:
-    """`cwd` and the paths in the result are as the command sees them."""
-    programs = _Programs(cwd, read)
+    """What the command would do to files. `cwd` and the paths in the result are as the command sees them."""
+    programs = _ProgramEffects(cwd, read)
     with suppress(RecursionError):
         programs.run(list(argv), [], {name: [value] for name, value in env.items()})
     return programs.effects
 
 
-class _Programs:
+class _ProgramEffects:
     """Knows what common programs do with their arguments, and follows files through `mv` and `ln`."""
 
     def __init__(self, cwd: str, read: Read) -> None:
@@ -65,7 +68,7 @@ class _Programs:
         self._read = read
         self._folders: set[str] = set()  # that the command makes
         # A new name -> the old ones, each with whether the author knows the new name to be a link.
-        self._names: dict[str, list[tuple[str, bool]]] = {}
+        self._renames: dict[str, list[tuple[str, bool]]] = {}
         self._depth = 0
 
     def write(self, path: str) -> None:
@@ -75,7 +78,7 @@ class _Programs:
         return (self._read(self._absolute(path)) or "").split()
 
     def run(self, words: list[str], piped: list[str], variables: Mapping[str, list[str]]) -> list[str]:
-        while words and os.path.basename(words[0]) in _PREFIXES:
+        while words and os.path.basename(words[0]) in _WRAPPERS:
             words = list(dropwhile(lambda word: re.match(r"-|\d|\w+=", word), words[1:]))
         if not words:
             return []
@@ -84,69 +87,72 @@ class _Programs:
             if "../" in word or word.endswith(".."):
                 self.effects.add(self._absolute(word.partition("..")[0]), Effect.ABOVE)
         if program in ("xargs", "parallel"):
-            return self.run(_repeated(arguments, piped), [], variables)
+            return self.run(_expanded_command(arguments, piped), [], variables)
         if program in _SHELLS:
-            self._shell(arguments, variables)
+            self._run_shell(arguments, variables)
         elif "/" in words[0] and (self._read(self._absolute(words[0])) or "").startswith("#!"):
-            self._shell(words, variables)
+            self._run_shell(words, variables)
         elif program == "find":
-            return self._find(arguments, variables)
+            return self._run_find(arguments, variables)
         elif _LANGUAGES.fullmatch(program):
             first, *given = list(dropwhile(lambda word: word.startswith("-"), arguments)) or [""]
-            self._code(self._read(self._absolute(first)) or first, [word for word in given if word != "-"])
+            self._run_code(
+                self._read(self._absolute(first)) or first, [word for word in given if word != "-"]
+            )
         elif program == "cat" and arguments[:1] == ["-c"]:  # a here-document, which is often a script
-            self._code(arguments[1], [])
+            self._run_code(arguments[1], [])
         if _SCRIPT.fullmatch(program) or (program in _SHELLS and "-c" not in arguments):
-            self._note(_values(arguments), Effect.SCRIPTED)
+            self._note(_possible_paths(arguments), Effect.SCRIPTED)
         options = [word for word in arguments if word.startswith("-")]
         flags = {
             each for word in options for each in ([word.partition("=")[0]] if word[:2] == "--" else word)
         }
         operands = [word for word in arguments if word and not word.startswith("-")]
-        self._change(program, flags, operands)
-        self._rename(program, flags, operands)
+        self._note_changes(program, flags, operands)
+        self._note_renames(program, flags, operands)
         if program in ("tar", "rsync") and not flags.isdisjoint(("T", "--files-from")):
-            operands += piped + [word for each in _values(arguments) for word in self.read(each)]
-        self._inspect(program, flags, operands)
-        return self._printed(program, operands, piped)
+            operands += piped + [word for each in _possible_paths(arguments) for word in self.read(each)]
+        self._note_inspections(program, flags, operands)
+        return self._output_of(program, operands, piped)
 
     def _absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.cwd, path))
 
     def _note(self, paths: Sequence[str], effect: Effect) -> None:
         for path in filter(None, paths):
-            for each in self._meanings(self._absolute(path), effect, _DEEPEST):
+            for each in self._earlier_names(self._absolute(path), effect, _MAX_DEPTH):
                 self.effects.add(each, effect)
 
-    def _meanings(self, path: str, effect: Effect, depth: int) -> Iterator[str]:
+    def _earlier_names(self, path: str, effect: Effect, depth: int) -> Iterator[str]:
         """The path, and the earlier names of the file that the effect reaches through it."""
         yield path
-        if not (self._names and depth):
+        if not (self._renames and depth):
             return
-        same = [name for name in self._names if fnmatchcase(name, path)] if has_wildcard(path) else [path]
+        same = [name for name in self._renames if fnmatchcase(name, path)] if has_wildcard(path) else [path]
         if Effect.INSPECT in effect:  # of a folder, and so of what was moved into it
-            same += [name for name in self._names if name.startswith(f"{path}/")]
+            same += [name for name in self._renames if name.startswith(f"{path}/")]
         for name in same:
-            for old, is_link in self._names.get(name, ()):
+            for old, is_link in self._renames.get(name, ()):
                 if effect is Effect.EDIT or (effect & (Effect.INSPECT | Effect.SCRIPTED) and not is_link):
-                    yield from self._meanings(old, effect, depth - 1)
+                    yield from self._earlier_names(old, effect, depth - 1)
         folder = path
         while folder := folder.rpartition("/")[0]:
-            for old, _ in self._names.get(folder, ()):
-                yield from self._meanings(old + path[len(folder) :], effect, depth - 1)
-            for old, _ in self._names.get(f"{folder}/*", ()):
+            for old, _ in self._renames.get(folder, ()):
+                yield from self._earlier_names(old + path[len(folder) :], effect, depth - 1)
+            for old, _ in self._renames.get(f"{folder}/*", ()):
                 if fnmatchcase(each := os.path.dirname(old) + path[len(folder) :], old):
                     yield each
 
-    def _shell(self, arguments: list[str], variables: Mapping[str, list[str]]) -> None:
+    def _run_shell(self, arguments: list[str], variables: Mapping[str, list[str]]) -> None:
+        """Scan the script or the `-c` text that a shell is given."""
         rest = list(dropwhile(lambda word: word.startswith("-") or word == "pipefail", arguments))
-        if not rest or self._depth >= _DEEPEST:
+        if not rest or self._depth >= _MAX_DEPTH:
             return
         is_text = any(re.fullmatch(r"-[a-z]*c[a-z]*", word) for word in arguments[: -len(rest)])
         text = rest[0] if is_text else self._read(self._absolute(rest[0])) or ""
         given = rest[2:] if is_text else rest[1:]
         if text.startswith("#!") and _LANGUAGES.search(text.partition("\n")[0]):
-            self._code(text, given)
+            self._run_code(text, given)
             return
         numbered = {str(number): [word] for number, word in enumerate(given[:9], 1)}
         cwd = self.cwd
@@ -155,12 +161,12 @@ class _Programs:
         self._depth -= 1
         self.cwd = cwd
 
-    def _code(self, text: str, arguments: list[str]) -> None:
-        """Python, Perl or R. Only paths that are spelt out, given as arguments or in a list are seen."""
-        text = _spelt_out(text, arguments)
-        for effect, pattern in _IN_CODE:
+    def _run_code(self, text: str, arguments: list[str]) -> None:
+        """Scan Python, Perl or R. Only paths that are literal, given as arguments or in a list are seen."""
+        text = _with_literal_paths(text, arguments)
+        for effect, pattern in _EFFECTS_IN_CODE:
             self._note(pattern.findall(text), effect)
-        paths = re.findall(_PATH, text) + _values(arguments)
+        paths = re.findall(_PATH, text) + _possible_paths(arguments)
         self._note(paths, Effect.SCRIPTED)
         if _SEES_LINKS.search(text):
             self._note(
@@ -168,7 +174,7 @@ class _Programs:
                 Effect.INSPECT,
             )
 
-    def _find(self, arguments: list[str], variables: Mapping[str, list[str]]) -> list[str]:
+    def _run_find(self, arguments: list[str], variables: Mapping[str, list[str]]) -> list[str]:
         follows = "-L" in arguments or "-follow" in arguments
         arguments = list(dropwhile(lambda word: word in ("-L", "-H", "-P"), arguments))
         tests = list(dropwhile(lambda word: not word.startswith(("-", "(", "!")), arguments))
@@ -180,10 +186,10 @@ class _Programs:
         if "-delete" in tests:
             self._note(found, Effect.MOVE)
         if "-exec" in tests:
-            self.run(_repeated(tests[tests.index("-exec") + 1 :], found), [], variables)
+            self.run(_expanded_command(tests[tests.index("-exec") + 1 :], found), [], variables)
         return found
 
-    def _change(self, program: str, flags: set[str], operands: list[str]) -> None:
+    def _note_changes(self, program: str, flags: set[str], operands: list[str]) -> None:
         if program in _PACKERS or program in _UNPACKERS:
             if flags.isdisjoint(("c", "t", "l", "--stdout", "--to-stdout", "--test", "--list")):
                 unpacks = program in _UNPACKERS or not flags.isdisjoint(("d", "--decompress"))
@@ -204,7 +210,7 @@ class _Programs:
         elif program in ("rm", "unlink", "rmdir"):
             self._note(operands, Effect.MOVE)
             for each in operands:
-                self._names.pop(self._absolute(each), None)
+                self._renames.pop(self._absolute(each), None)
         elif program == "dd":
             self._note([each[3:] for each in operands if each.startswith("of=")], Effect.EDIT)
         elif program == "mkdir":
@@ -215,7 +221,7 @@ class _Programs:
         elif endings := _INDEXERS.get(program) or _INDEXERS.get(" ".join([program, *operands[:1]])):
             self._note([each + ending for each in operands for ending in endings], Effect.EDIT)
 
-    def _rename(self, program: str, flags: set[str], operands: list[str]) -> None:
+    def _note_renames(self, program: str, flags: set[str], operands: list[str]) -> None:
         if program not in ("mv", "ln", "cp") or not operands:
             return
         if "t" in flags:
@@ -232,9 +238,10 @@ class _Programs:
             if not (is_link or copies):
                 self._note([source], Effect.MOVE if program == "mv" else Effect.LINK)
             if not copies and UNKNOWN not in new:
-                self._names.setdefault(self._absolute(new), []).append((self._absolute(source), is_link))
+                self._renames.setdefault(self._absolute(new), []).append((self._absolute(source), is_link))
 
-    def _inspect(self, program: str, flags: set[str], operands: list[str]) -> None:
+    def _note_inspections(self, program: str, flags: set[str], operands: list[str]) -> None:
+        """Note the operands of programs that treat a link differently from a file."""
         if program in ("readlink", "realpath"):
             sees_links = True
         elif program == "tar":
@@ -260,7 +267,8 @@ class _Programs:
         if sees_links:
             self._note(operands, Effect.INSPECT | Effect.ARCHIVE if program == "tar" else Effect.INSPECT)
 
-    def _printed(self, program: str, operands: list[str], piped: list[str]) -> list[str]:
+    def _output_of(self, program: str, operands: list[str], piped: list[str]) -> list[str]:
+        """The words that a program would print, as far as they can be known."""
         if program == "dirname":
             self._note(operands, Effect.AROUND)
             return [os.path.dirname(each.rstrip("/")) or "." for each in operands]
@@ -277,8 +285,8 @@ class _Programs:
         return []
 
 
-def _spelt_out(code: str, arguments: list[str]) -> str:
-    """With paths in the place of the script's arguments, and of the variables that are set to one."""
+def _with_literal_paths(code: str, arguments: list[str]) -> str:
+    """The code with paths in the place of its arguments, and of the variables that are set to a path."""
 
     def argument(match: re.Match[str]) -> str:
         position = int(match[2]) - (match[1] != "$ARGV")
@@ -289,13 +297,13 @@ def _spelt_out(code: str, arguments: list[str]) -> str:
     return re.sub(r"\$?\w+(?= *[,)])", lambda m: f'"{paths[m[0]]}"' if m[0] in paths else m[0], code)
 
 
-def _values(arguments: list[str]) -> list[str]:
-    """Those that may be paths, also in `--reads=a,b`."""
+def _possible_paths(arguments: list[str]) -> list[str]:
+    """The arguments that may be paths, including the a and b of `--reads=a,b`."""
     plain = (word.rpartition("=")[2] for word in arguments if "\n" not in word)
     return [each for word in plain for each in word.split(",") if each and not each.startswith("-")]
 
 
-def _repeated(arguments: list[str], items: list[str]) -> list[str]:
+def _expanded_command(arguments: list[str], items: list[str]) -> list[str]:
     """The command of `xargs`, `parallel` or `find -exec`, with all its items at once."""
     if ":::" in arguments:
         arguments, items = arguments[: arguments.index(":::")], arguments[arguments.index(":::") + 1 :]

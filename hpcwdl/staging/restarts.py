@@ -1,4 +1,7 @@
-"""Trying a shard again with other staging, and letting the rest of its call start that way."""
+"""Starting a command again, within one attempt, when it failed only because of how its inputs were staged.
+
+Its logs show what it was refused. That is saved in `state/learnt`, so the call's later shards need one start.
+"""
 
 import os
 import re
@@ -12,8 +15,8 @@ from hpcwdl.store.files import Damaged, read_record, write_record
 from hpcwdl.store.folder import RunFolder, ShardFolder, plain_name
 from hpcwdl.store.outages import with_retries
 
-_MOST_TRIES = 5
-_KEPT = ("written", "downloads")  # which the command did not fill
+_MOST_STARTS = 5
+_KEPT_FOLDERS = ("written", "downloads")  # hpcwdl filled these, not the command
 _HEAD_AND_TAIL = 1 << 20
 _STDOUT_TAIL = 1 << 14
 _MOST_LINES = 200
@@ -35,14 +38,14 @@ _WORD = re.compile(r"""[^\s'"`‘’“”:;,()<>\[\]=]+""")  # noqa: RUF001
 
 
 class LearntEffects:
-    """What a call's commands have turned out to do to their files, by keys that its runner chooses."""
+    """What a call's commands have turned out to do to their files. The runner chooses the keys."""
 
     def __init__(self, run: RunFolder, attempt: Attempt) -> None:
         self._attempt = attempt
         self._file = f"{run.state}/learnt/{plain_name(attempt.shard.call)}.json"
         self._is_trial = not attempt.folder.path.startswith(f"{run.calls}/")
         self._known: dict[str, int] | None = None
-        self._tries = 1
+        self._starts = 1
 
     def __getitem__(self, key: str) -> Effect:
         return Effect(self._load().get(key, 0))
@@ -51,27 +54,27 @@ class LearntEffects:
         return [(key, Effect(effect)) for key, effect in self._load().items()]
 
     def start_over(self, found: Mapping[str, Effect]) -> bool:
-        """If any of this is new, note it and clear the shard's folder for another try."""
+        """If any of these effects is new, add it, clear the shard's folder and give True."""
         new = {key: int(self[key] | effect) for key, effect in found.items() if effect not in self[key]}
-        if not new or self._tries >= _MOST_TRIES:
+        if not new or self._starts >= _MOST_STARTS:
             return False
         self._load().update(new)
         folder = self._attempt.folder
         for entry in list(os.scandir(folder.path)):
             if entry.path in (folder.stdout, folder.stderr):
                 mode = entry.stat().st_mode & 0o777
-                os.rename(entry.path, f"{entry.path}.{self._tries}")
+                os.rename(entry.path, f"{entry.path}.{self._starts}")
                 os.close(os.open(entry.path, os.O_CREAT, mode))
-            elif entry.is_dir(follow_symlinks=False) and entry.name not in _KEPT:
+            elif entry.is_dir(follow_symlinks=False) and entry.name not in _KEPT_FOLDERS:
                 remove(entry.path)
         os.makedirs(folder.work, exist_ok=True)
         self._attempt.start_over()
-        self._tries += 1
+        self._starts += 1
         return True
 
     def keep(self) -> None:
-        """Call this when the command has succeeded. If another try was needed, the call's shards are told."""
-        if self._tries > 1 and not self._is_trial:
+        """After the command has succeeded: save what was learnt for the call's other shards."""
+        if self._starts > 1 and not self._is_trial:
             with suppress(OSError):  # they can find out for themselves
                 os.makedirs(os.path.dirname(self._file), exist_ok=True)
                 write_record(self._file, self._read() | self._load())
@@ -89,32 +92,33 @@ class LearntEffects:
 
 
 class LogSearch:
-    """The parts of a shard's logs where a program would have complained."""
+    """Searches the start and the end of a shard's logs for error messages."""
 
     def __init__(self, folder: ShardFolder) -> None:
         self._text = "\n".join(
             [
-                with_retries(_ends, folder.stderr, _HEAD_AND_TAIL),
-                with_retries(_ends, folder.stdout, _STDOUT_TAIL),
+                with_retries(_head_and_tail, folder.stderr, _HEAD_AND_TAIL),
+                with_retries(_head_and_tail, folder.stdout, _STDOUT_TAIL),
             ]
         )
 
-    def lines(self, sign: re.Pattern[str]) -> list[str]:
-        found = dict.fromkeys(line[:4000] for line in self._text.split("\n") if sign.search(line))
+    def lines(self, pattern: re.Pattern[str]) -> list[str]:
+        """The last distinct lines that match."""
+        found = dict.fromkeys(line[:4000] for line in self._text.split("\n") if pattern.search(line))
         return list(found)[-_MOST_LINES:]
 
 
 def words_in(line: str) -> list[str]:
-    """Those that may be paths or file names."""
+    """The words of a line that may be paths or file names."""
     return [word.rstrip(".") for word in _WORD.findall(line)]
 
 
 def names_a_full_path(line: str) -> bool:
-    """Apart from that of the script or program, with which a message begins."""
+    """Whether a line has an absolute path, other than that of the program at its start."""
     return any(word.startswith("/") for word in words_in(re.sub(r"^/\S+: (?=.*: )", "", line)))
 
 
-def _ends(path: str, size: int) -> str:
+def _head_and_tail(path: str, size: int) -> str:
     with suppress(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
         # This host wrote it and knows its size, whereas opening it would ask the file server.
         if length := os.path.getsize(path):

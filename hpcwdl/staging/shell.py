@@ -1,7 +1,7 @@
-"""Reading a shell script without running it, to tell which programs get which words.
+"""Scanning a shell script without running it, to tell which programs get which words.
 
-This is a forecast. Every branch is read once, and a word stands for all the values that it may take. What
-cannot be known is UNKNOWN, and what cannot be understood is passed over.
+The result is an estimate. Every branch is read once, and a word is a list of all the values that it may take.
+What cannot be known is UNKNOWN, and what cannot be understood is skipped.
 """
 
 import os
@@ -43,13 +43,13 @@ class CommandHandler(Protocol):
 
 
 class ShellScanner:
-    """Reads a shell script once, and tells a listener of each command in it."""
+    """Reads a shell script once, and passes each command in it to a handler."""
 
-    def __init__(self, text: str, variables: Mapping[str, list[str]], listener: CommandHandler) -> None:
+    def __init__(self, text: str, variables: Mapping[str, list[str]], handler: CommandHandler) -> None:
         self._text = text
         self._at = 0
         self._variables = dict(variables)
-        self._listener = listener
+        self._handler = handler
 
     def commands(self, closer: str = "") -> list[str]:
         """Read up to `closer` or the end. Gives what the last command would print."""
@@ -105,9 +105,9 @@ class ShellScanner:
         return self._text[start:end]
 
     def _subshell(self, closer: str) -> list[str]:
-        cwd = self._listener.cwd
+        cwd = self._handler.cwd
         printed = self.commands(closer)
-        self._listener.cwd = cwd
+        self._handler.cwd = cwd
         return printed
 
     def _run(self, words: list[str], piped: list[str]) -> list[str]:
@@ -116,7 +116,7 @@ class ShellScanner:
         elif words[0] in ("read", "mapfile", "readarray"):
             self._variables |= dict.fromkeys(words[1:], piped or self._loop_input())
         else:
-            return self._listener.run(words, piped, self._variables)
+            return self._handler.run(words, piped, self._variables)
         return []
 
     def _loop_input(self) -> list[str]:
@@ -130,16 +130,16 @@ class ShellScanner:
         return fed
 
     def _redirect(self, operator: str) -> list[str]:
-        """Gives what it feeds to the command."""
+        """Read a redirection. Gives the words that it feeds to the command."""
         if self._skip("<("):
             return self._subshell(")")
         targets = self._word()
         if operator == "<<<":
             return [word for target in targets for word in target.split()]
         if operator == "<":
-            return [word for target in targets for word in self._listener.read(target)]
+            return [word for target in targets for word in self._handler.read(target)]
         for target in targets if "&" not in operator else ():
-            self._listener.write(target)
+            self._handler.write(target)
         return []
 
     def _here_document(self, last_line: str, words: list[str]) -> None:
@@ -149,7 +149,7 @@ class ShellScanner:
         assert end
         body, self._at = self._text[self._at : end.start()], end.end()
         if words:
-            self._listener.run([words[0], "-c", body, *words[1:]], [], self._variables)
+            self._handler.run([words[0], "-c", body, *words[1:]], [], self._variables)
 
     def _assign(self, name: str, adds: bool) -> None:
         values = list(self._variables.get(name, ())) if adds else []
@@ -189,8 +189,9 @@ class ShellScanner:
         return ["".join(each) for each in islice(product(*parts), _MOST_VALUES)]
 
     def _expansion(self) -> list[str]:
+        """The values of the `$...` or backquoted text that comes next. Empty if they are unknown."""
         if self._skip("`"):
-            return ShellScanner(self._up_to("`"), self._variables, self._listener)._subshell("")
+            return ShellScanner(self._up_to("`"), self._variables, self._handler)._subshell("")
         if self._skip("$(("):
             self._up_to("))")
             return []
@@ -200,7 +201,7 @@ class ShellScanner:
             self._at += 1
             return ["$"]
         name = match[1] or match[2]
-        values = [self._listener.cwd] if name == "PWD" else self._variables.get(name, [])
+        values = [self._handler.cwd] if name == "PWD" else self._variables.get(name, [])
         if match[1]:
             return values
         operand = self._word(_IN_BRACES)[0]
@@ -208,12 +209,12 @@ class ShellScanner:
         if not match[3]:
             return [] if operand else values
         if match[3] == "%" and operand == "/*":
-            return self._listener.run(["dirname", *values], [], {})
+            return self._handler.run(["dirname", *values], [], {})
         return list(map(_operation(match[3], operand), values or [UNKNOWN]))
 
 
 def _operation(operator: str, operand: str) -> Callable[[str], str]:
-    """That of ${name%.gz} and the like."""
+    """The function that an expansion such as ${name%.gz} applies to the variable's value."""
 
     def without_end(value: str) -> str:
         cuts = range(len(value) + 1) if len(operator) == 2 else range(len(value), -1, -1)

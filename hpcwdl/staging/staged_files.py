@@ -1,4 +1,4 @@
-"""The links and copies that stand for a shard's inputs."""
+"""The links and copies that a command gets in the place of its inputs."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ from hpcwdl.staging.effects import Effect
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes, unique_name
 
-# What is this small is copied whatever the command says, which makes any use of it safe.
+# Inputs this small are always copied, so the command may do anything to them.
 SMALL_BYTES = 1 << 20  # for all of a shard's inputs together
 SMALL_COUNT = 16
 MOST_STAGED = 100  # more files than this stay in place, unless the command changes them
@@ -23,7 +23,7 @@ MOST_MEMBERS = 200  # a larger folder is rebuilt from links only where the comma
 _SHELL_SAFE = re.compile(r"[\w/.+-]+", re.ASCII)
 _FICLONE = 0x40049409
 
-Way = Literal["link", "hard link", "copy"]
+_Method = Literal["link", "hard link", "copy"]
 
 
 class StagedFiles:
@@ -32,15 +32,15 @@ class StagedFiles:
     def __init__(
         self, folder: str, on_host: bool, mode: str | None, effects: Callable[[str], Effect]
     ) -> None:
-        """`folder` is the shard's, and `mode` the site's choice. `effects` gives those on a stand-in."""
+        """`folder` is the shard's, `mode` the site's `inputs`. `effects` gives those on a staged path."""
         self._folder = folder
-        self.originals: dict[str, str] = {}  # by the stand-in's path; folders too
+        self.originals: dict[str, str] = {}  # by the staged path; folders too
         self.exposed: dict[str, str] = {}  # the same, for those through which a write reaches the original
         self._on_host = on_host
         self._mode = mode
         self._effects = effects
         self._states: dict[str, tuple[int, ...]] = {}
-        self._names: dict[str, set[str]] = {}  # of the folders that we rebuilt
+        self._names: dict[str, set[str]] = {}  # the entries of each folder that we rebuilt
         self._small_bytes, self._small_count = SMALL_BYTES, SMALL_COUNT
 
     def has_room_for(self, sizes: list[int]) -> bool:
@@ -48,23 +48,23 @@ class StagedFiles:
         return not self._mode and sum(sizes) <= self._small_bytes and len(sizes) <= self._small_count
 
     def takes_as_small(self, sizes: list[int]) -> bool:
-        """The same, and if so they use it up."""
+        """As `has_room_for`, and if they fit, take their sizes from the allowance."""
         if fits := self.has_room_for(sizes):
             self._small_bytes -= sum(sizes)
             self._small_count -= len(sizes)
         return fits
 
     def add(
-        self, original: str, path: str, opens: Callable[[str], bool], effect: Effect = Effect.NONE
+        self, original: str, path: str, rebuilds: Callable[[str], bool], effect: Effect = Effect.NONE
     ) -> None:
-        """Stand in for a file or a folder. In a large folder, `opens` picks the subfolders to rebuild."""
+        """Stage a file or a folder at `path`. In a large folder, `rebuilds` picks the subfolders to enter."""
         status = os.stat(original)
         if not stat.S_ISDIR(status.st_mode):
             self._add_file(original, path, status, effect)
         elif self._mode == "copy" or members(original) is not None:
             self._add_folder(original, path, lambda _: True, effect)
         else:
-            self._add_folder(original, path, opens, effect)
+            self._add_folder(original, path, rebuilds, effect)
 
     def link(self, original: str, path: str) -> None:
         self._make(original, path, "link")
@@ -74,6 +74,7 @@ class StagedFiles:
         return {path: self.originals[path] for path in self._states}
 
     def is_untouched(self, path: str) -> bool:
+        """Whether a staged file, or all of a staged folder, is as we made it."""
         try:
             if path in self._names:
                 names = self._names[path]
@@ -96,7 +97,7 @@ class StagedFiles:
                     os.replace(draft, path)
                     self._states[path] = _state(os.lstat(path))
 
-    def _add_folder(self, original: str, path: str, opens: Callable[[str], bool], effect: Effect) -> None:
+    def _add_folder(self, original: str, path: str, rebuilds: Callable[[str], bool], effect: Effect) -> None:
         effect |= self._effects(path) & (Effect.INSPECT | Effect.ARCHIVE)
         entries = list(os.scandir(original))
         os.mkdir(path)
@@ -104,41 +105,43 @@ class StagedFiles:
         for entry in entries:
             inner = f"{path}/{entry.name}"
             if entry.is_file():
-                # A walk of a folder, unlike a path that is given, often passes over links.
-                walked = self._on_host and not entry.is_symlink()
-                self._add_file(entry.path, inner, entry.stat(), effect, "hard link" if walked else "link")
+                # Programs that walk a folder often skip symbolic links.
+                hard_link = self._on_host and not entry.is_symlink()
+                self._add_file(entry.path, inner, entry.stat(), effect, "hard link" if hard_link else "link")
             elif (
-                entry.is_dir(follow_symlinks=False) and opens(inner) and not path.startswith(entry.path + "/")
+                entry.is_dir(follow_symlinks=False)
+                and rebuilds(inner)
+                and not path.startswith(entry.path + "/")
             ):
-                self._add_folder(entry.path, inner, opens, effect)
+                self._add_folder(entry.path, inner, rebuilds, effect)
             else:
                 self.link(entry.path, inner)
 
     def _add_file(
-        self, original: str, path: str, status: os.stat_result, effect: Effect, usual: Way = "link"
+        self, original: str, path: str, status: os.stat_result, effect: Effect, default: _Method = "link"
     ) -> None:
         effect |= self._effects(path)
         if not stat.S_ISREG(status.st_mode) or self._mode == "link":
-            ways: list[Way] = ["link"]
+            methods: list[_Method] = ["link"]
         elif self._mode == "copy" or effect & Effect.EDIT:
-            ways = ["copy"]
+            methods = ["copy"]
         elif self.takes_as_small([status.st_size]):
-            ways = ["copy", "link"]
+            methods = ["copy", "link"]
         elif effect & Effect.INSPECT:
             # In a container a hard link would be a way round the read-only mount.
-            ways = ["hard link", "copy"] if self._on_host and not effect & Effect.ARCHIVE else ["copy"]
+            methods = ["hard link", "copy"] if self._on_host and not effect & Effect.ARCHIVE else ["copy"]
         else:
-            ways = ["hard link" if effect & Effect.SCRIPTED and self._on_host else usual, "link"]
-        for way in ways[:-1]:
+            methods = ["hard link" if effect & Effect.SCRIPTED and self._on_host else default, "link"]
+        for method in methods[:-1]:
             with suppress(ShardError), outages.ignoring_absence():
-                return self._make(original, path, way)
-        return self._make(original, path, ways[-1])
+                return self._make(original, path, method)
+        return self._make(original, path, methods[-1])
 
-    def _make(self, original: str, path: str, way: Way) -> None:
-        if way == "copy":
+    def _make(self, original: str, path: str, method: _Method) -> None:
+        if method == "copy":
             copy_file(original, path)
         else:
-            if way == "link":
+            if method == "link":
                 os.symlink(original, path)
             else:
                 os.link(real_path(original), path)
@@ -171,7 +174,10 @@ def can_hard_link(original: str, folder: str) -> bool:
 
 
 def safe_name(folder: str, link: str, originals: Iterable[str] = ("/",)) -> str:
-    """The folder, by a name that needs no quotes in a shell command if any of the originals needs none."""
+    """The folder, or `link` made to lead to it if the folder's path needs quotes in a shell command.
+
+    No link is made if every original's path needs quotes too, since the command must then have them.
+    """
     if _SHELL_SAFE.fullmatch(folder) or not _SHELL_SAFE.fullmatch(link):
         return folder
     if not any(map(_SHELL_SAFE.fullmatch, originals)):
@@ -183,6 +189,7 @@ def safe_name(folder: str, link: str, originals: Iterable[str] = ("/",)) -> str:
 
 
 def small_text(path: str, most: int = 1 << 18) -> str | None:
+    """A file's text, or None if it is missing or has more than `most` bytes."""
     with outages.ignoring_absence():
         if outages.isfile(path) and os.path.getsize(path) <= most:
             return os.fsdecode(read_bytes(path))

@@ -37,7 +37,7 @@ def test_each_shard_sees_and_keeps_only_its_own_files(contained, tmp_path):
     for index, (_, out) in enumerate(runs):
         assert (sorted(os.listdir(out)), (out / ".d/made").read_text()) == ([".d", "staged"], f"{index}r")
         assert out.stat().st_mode & 0o777 == 0o750 + index
-    assert os.listdir(f"{contained.run.state}/lent") == []
+    assert os.listdir(f"{contained.run.state}/spare-mounts") == []
 
 
 @pytest.mark.parametrize("target", ["/ref", "/out/ref"])
@@ -68,7 +68,7 @@ def test_a_refused_rename_loses_nothing(tmp_path, monkeypatch, failing):
         rename(old, new)
 
     monkeypatch.setattr(os, "rename", refusing)
-    loan = SwappedMounts(mounts, str(tmp_path / "shelf"))
-    assert not loan.take_back(mounts)
-    loan.close()
-    assert (sorted(os.listdir(out)), os.listdir(tmp_path / "shelf")) == (["a", "b"], [])
+    swapped = SwappedMounts(mounts, str(tmp_path / "spares"))
+    assert not swapped.swap_out(mounts)
+    swapped.close()
+    assert (sorted(os.listdir(out)), os.listdir(tmp_path / "spares")) == (["a", "b"], [])
