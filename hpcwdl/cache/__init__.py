@@ -1,1 +1,1 @@
-"""Telling whether a finished shard still stands, and taking such shards over from other runs."""
+"""Reusing finished shards: fingerprints, `--reuse`, and finding the stale ones for `resubmit`."""

@@ -1,4 +1,8 @@
-"""Summing up what a shard is given and what it made, in one way for every kind of document."""
+"""Fingerprints of what a shard is given, and stamps of what it made, for every kind of document.
+
+A fingerprint has a digest of the task and of each input's value, and a mark for each file from outside the
+run. Two shards with equal fingerprints would give the same result.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +23,7 @@ from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Describer, Description, Given
 from hpcwdl.links import real_path
 from hpcwdl.model import Image, Json, Request, Shard
+from hpcwdl.paths import is_within
 from hpcwdl.store import values
 from hpcwdl.store.companions import Companions, is_index_of
 from hpcwdl.store.files import read_bytes, write_atomically
@@ -32,12 +37,12 @@ from hpcwdl.transfer.urls import is_url, redact, unsigned
 
 IMAGE = "image"
 REMOTE = "inputs by URL"
-_REMEMBERED = 256
+_MOST_REMEMBERED = 256
 # A string in a written file may happen to be a folder such as /scratch. A larger one counts by name only.
 _ENTRIES_OF_A_NAMED_FOLDER = 10_000
 
-# A short digest of a file's name and stamp, and that file as the user knows it. The digest of a file with
-# companions is followed by this sign and their number, so that the removal of one shows.
+# A mark is a short digest of a file's name and stamp. Here it is paired with the file's name for messages.
+# The mark of a file with companions ends in COMPANION_COUNT and their number, so that a removal shows.
 Mark = tuple[str, str]
 COMPANION_COUNT = "+"
 
@@ -62,59 +67,61 @@ class Fingerprinter:
         return self.describer(shard.kind).describe(shard)
 
     def look_afresh(self) -> None:
+        """Forget what is known of files, since they may have changed."""
         self._companions.forget()
         self._remembered.clear()
 
     def take(
-        self, shard: Shard, description: Description, images: Sequence[Image], asked: Request
+        self, shard: Shard, description: Description, images: Sequence[Image], request: Request
     ) -> Fingerprint:
-        """All but its URLs, which `add_urls` adds."""
+        """The shard's fingerprint, without its URLs. `add_urls` adds those."""
         parts, files = dict(description.settings), {}
         for name, given in description.inputs.items():
-            parts[name], marks = self._sum_up(name, given, shard, description)
+            parts[name], marks = self._digest_and_marks(name, given, shard, description)
             if marks:
                 files[name] = marks
         if images:
-            files[IMAGE] = self.packed(self.image_marks(images))
-        resources = {name: str(getattr(asked, name)) for name in description.resources}
-        if asked.gpus:
-            resources["gpus"] = str(asked.gpus)
+            files[IMAGE] = self.pack_marks(self.image_marks(images))
+        resources = {name: str(getattr(request, name)) for name in description.resources}
+        if request.gpus:
+            resources["gpus"] = str(request.gpus)
         return Fingerprint(parts, files, resources, description.never_reused)
 
     def add_urls(self, fingerprint: Fingerprint, description: Description) -> None:
-        """Raises TransferError."""
+        """Add the version of each input that is a URL. Raises TransferError."""
         if description.urls:
-            fingerprint.files[REMOTE] = self.packed(self.url_marks(description))
+            fingerprint.files[REMOTE] = self.pack_marks(self.url_marks(description))
 
     def value_digests(self, description: Description) -> dict[str, str]:
-        """The parts of its fingerprint, for which no file outside the run is looked at."""
+        """A fingerprint's `parts`, which can be had without looking at any file outside the run."""
         texts = {name: self._text(given) for name, given in description.inputs.items()}
         return description.settings | {name: self._digest(text) for name, text in texts.items()}
 
     def paths(self, description: Description) -> list[str]:
-        """Every file and folder that it is given, or that a file which the workflow wrote for it names."""
+        """Every file and folder that a shard is given, directly or in a file that the workflow wrote."""
         return [
             path for given in description.inputs.values() for paths in self._paths(given) for path in paths
         ]
 
-    def reached(self, given: Given) -> list[str]:
-        """Those of one input, and the paths of this run that stand in its strings."""
+    def reachable_paths(self, given: Given) -> list[str]:
+        """The files and folders of one input, and the paths of this run that occur in its strings."""
         declared, named = self._paths(given)
         in_strings = paths_in_value(self.run_paths, values.load_value(self.run, given.value))
         return list(dict.fromkeys([*declared, *named, *in_strings]))
 
     def marks(self, given: Given, shard: Shard, description: Description) -> Iterator[Mark]:
-        """Of the files in an input that no shard of this run made. A missing file has none."""
+        """The marks of an input's files, except those that a shard of this run made or that are missing."""
         declared, named = self._paths(given)
         named = [path for path in named if _is_worth_watching(path, description)]
         for path in dict.fromkeys([*declared, *named]):
             found = self.run_paths.mention.match(path)
             if not path.startswith("/") or (found and (found["shard"] or found["written"])):
                 continue
-            if not (state := self._state(path, shard, description)):
+            if not (state := self._input_state(path, shard, description)):
                 continue
             states = (
-                (each, self._state(each, shard, description)) for each in self.companions(path, description)
+                (each, self._input_state(each, shard, description))
+                for each in self.companions(path, description)
             )
             beside = [(_mark(self.run_paths.portable(each), its), each) for each, its in states if its]
             count = f"{COMPANION_COUNT}{len(beside)}" if beside else ""
@@ -122,17 +129,17 @@ class Fingerprinter:
             yield _mark(self.run_paths.portable(path), state) + count, path
 
     def companions(self, path: str, description: Description) -> list[str]:
+        """The files beside an input that count with it, such as its index."""
         if self.run_paths.is_own(path) and not self.run_paths.staging_folder_of(path):
             return []  # downloads lie side by side in whichever order they arrive
         name = os.path.basename(path)
+        writes = [place.rstrip("/") for place in description.writes]
         return [
             other
             for other in self._companions.of(path)
             if (not description.indexes_only or is_index_of(os.path.basename(other), name))
-            and other not in self._submitted
-            and not any(
-                _is_within(other, place) and not _is_within(path, place) for place in description.writes
-            )
+            and other not in self._submitted_files
+            and not any(is_within(other, place) and not is_within(path, place) for place in writes)
         ]
 
     def image_marks(self, images: Sequence[Image]) -> Iterator[Mark]:
@@ -142,7 +149,7 @@ class Fingerprinter:
             elif "@sha" in image.reference:
                 yield _mark(image.reference.rpartition("@")[2], ""), image.reference
             # The links in a sandbox folder lead to the container's files, not to the host's.
-            elif state := self._once(f"image {image.path}", partial(_state_of, image.path, None)):
+            elif state := self._once_per_run(f"image {image.path}", partial(_state_of, image.path, None)):
                 yield _mark("", state), image.reference
 
     def url_marks(self, description: Description) -> Iterator[Mark]:
@@ -156,11 +163,13 @@ class Fingerprinter:
                 if any(fnmatch(name, pattern) for pattern in description.url_patterns[url]):
                     yield _mark(f"{unsigned(url)} {name}", version), f"{redact(url).rstrip('/')}/{name}"
 
-    def packed(self, marks: Iterable[Mark]) -> Json:
+    def pack_marks(self, marks: Iterable[Mark]) -> Json:
         return values.store_if_large(self.run, " ".join(mark for mark, _ in marks))
 
-    def record_outputs(self, shard: Shard, folder: ShardFolder, result: Finished, readable: float) -> None:
-        """Stamp its outputs and their side files. Up to `readable` bytes of them are read whole."""
+    def record_outputs(
+        self, shard: Shard, folder: ShardFolder, result: Finished, checksum_bytes: float
+    ) -> None:
+        """Stamp a shard's outputs and side files. Up to `checksum_bytes` of them get a full checksum."""
         places = [*result.output_paths, *filter(is_url, self.describer(shard.kind).delivered(result.outputs))]
         places += find_side_files(self.run_paths, folder, result, indexes_only=shard.kind != "wdl")
         stamps = ((place, self.stamp_output(folder, place)) for place in dict.fromkeys(places))
@@ -171,7 +180,7 @@ class Fingerprinter:
             real = real_path(f"{folder.path}/{place}")
             if not real.startswith(f"{folder.path}/"):  # a link to an input, which the fingerprint covers
                 result.output_stamps[place] = replace(found, whole=self._digest(real))
-            elif (readable := readable - found.size) >= 0:
+            elif (checksum_bytes := checksum_bytes - found.size) >= 0:
                 with log.tolerating(f"take a checksum of {real}", OSError):
                     whole = content_digest(real, f"{self.run.path}/")
                     result.output_stamps[place] = replace(found, whole=whole)
@@ -185,7 +194,7 @@ class Fingerprinter:
         return stamp(os.path.join(folder.path, place), f"{self.run.path}/")
 
     @cached_property
-    def _submitted(self) -> set[str]:
+    def _submitted_files(self) -> set[str]:
         """The documents, inputs file and sheet, which may share an input's stem but are no companions."""
         files = {self._info.source, self._info.site_file or ""}
         with suppress(OSError, ValueError):
@@ -199,78 +208,84 @@ class Fingerprinter:
         return digest(self.run_paths.portable(text).encode())
 
     def _paths(self, given: Given) -> tuple[list[str], list[str]]:
-        """Those that it declares, and those that written files name."""
+        """The paths that an input declares, and those in the files that the workflow wrote for it."""
         text = self._text(given)
         return given.paths(msgspec.json.decode(text)), self.run_paths.named_in_written(text)
 
-    def _sum_up(self, name: str, given: Given, shard: Shard, description: Description) -> tuple[str, Json]:
-        def look() -> tuple[str, Json]:
-            return self._digest(self._text(given)), self.packed(self.marks(given, shard, description))
+    def _digest_and_marks(
+        self, name: str, given: Given, shard: Shard, description: Description
+    ) -> tuple[str, Json]:
+        def compute() -> tuple[str, Json]:
+            return self._digest(self._text(given)), self.pack_marks(self.marks(given, shard, description))
 
         # A large value, or a list that the workflow wrote, may well be the same for every shard.
         shared = values.reference(given.value) or (given.value if self._is_long_list(given.value) else None)
         if shared is None:
-            return look()
-        part, marks = self._once(f"{_scope(shard)} {name} {shared}", look)
+            return compute()
+        part, marks = self._once_per_run(f"{_scope(shard)} {name} {shared}", compute)
         return part, marks
 
     def _is_long_list(self, value: Json) -> bool:
         found = self.run_paths.mention.match(value) if isinstance(value, str) else None
         return bool(found and found["written"] and len(self.run_paths.written(found["written"])[1]) > 100)
 
-    def _state(self, path: str, shard: Shard, description: Description) -> str | None:
+    def _input_state(self, path: str, shard: Shard, description: Description) -> str | None:
+        """A text that changes whenever the file or folder does. None if it is missing."""
         downloads, staged = self.run.downloads, self.run_paths.staging_folder_of(path)
         if self.run_paths.is_own(path):
             path = real_path(path)
         if staged and not self.run_paths.is_own(path):  # in a dry run, it is a link to an earlier run's
             downloads = os.path.dirname(real_path(staged))
-        if self.run_paths.is_own(path) or _is_within(path, downloads):
-            # Its time says only when this run got it.
+        if self.run_paths.is_own(path) or is_within(path, downloads):
+            # A download's time says only when this run fetched it.
             if version := version_of_copy(path, downloads):
                 return version
             copy = _state_of(path)
-            return copy and str(self._once(f"copy {path} {copy}", lambda: content_digest(path)))
+            return copy and str(self._once_per_run(f"copy {path} {copy}", lambda: content_digest(path)))
         if not os.path.isdir(path):
             return _state_of(path)
         # What the run delivers into a folder is no part of that input.
         own, batch_writes = _names_within(path, description.writes), description.batch_writes
         subject = f"{_scope(shard)} {path} {bool(own) if batch_writes else own}"
 
-        def look() -> str | None:
+        def compute() -> str | None:
             return _state_of(
                 path, without=_names_within(path, batch_writes()) if own and batch_writes else own
             )
 
-        return str(self._once(subject, look))
+        return str(self._once_per_run(subject, compute))
 
-    def _once(self, subject: str, look: Callable[[], Json]) -> Json:
-        """What the first process of the run to ask has found. `resubmit` forgets it."""
+    def _once_per_run(self, subject: str, compute: Callable[[], Json]) -> Json:
+        """Compute a value once for all the run's processes. `resubmit` removes what was saved."""
         if subject not in self._remembered:
-            if len(self._remembered) >= _REMEMBERED:
+            if len(self._remembered) >= _MOST_REMEMBERED:
                 self._remembered.clear()
-            self._remembered[subject] = self._share(f"{self.run.stamps}/{digest(os.fsencode(subject))}", look)
+            self._remembered[subject] = self._shared_between_processes(
+                f"{self.run.stamps}/{digest(os.fsencode(subject))}", compute
+            )
         return self._remembered[subject]
 
-    def _share(self, path: str, look: Callable[[], Json]) -> Json:
+    def _shared_between_processes(self, path: str, compute: Callable[[], Json]) -> Json:
         if self.run.read_only:
-            return look()
+            return compute()
         with suppress(FileNotFoundError):
             return msgspec.json.decode(read_bytes(path))
         from hpcwdl.transfer.once import make_once
 
         with suppress(FileNotFoundError):  # `resubmit` may remove the folder at any moment
             os.makedirs(self.run.stamps, exist_ok=True)
-            make_once(path, lambda draft: write_atomically(draft, msgspec.json.encode(look())))
+            make_once(path, lambda draft: write_atomically(draft, msgspec.json.encode(compute())))
             return msgspec.json.decode(read_bytes(path))
-        return look()
+        return compute()
 
 
 def count_staged(folder: str) -> int:
+    """The number of files in the folder where a Tibanna job's inputs are staged."""
     return sum(not S_ISDIR(status.st_mode) for _, _, status in entries(folder, None))
 
 
 def _scope(shard: Shard) -> str:
-    """Shards of one call that waited for the same jobs find the same files outside the run."""
+    """Names the shards that find the same outside files: those of a call that awaited the same jobs."""
     return f"{shard.call} {shard.details.get('awaited', '')}"
 
 
@@ -278,10 +293,6 @@ def _is_worth_watching(path: str, description: Description) -> bool:
     if not os.path.isdir(path):
         return os.path.isfile(path)
     return description.names_folders and not any(islice(entries(path), _ENTRIES_OF_A_NAMED_FOLDER, None))
-
-
-def _is_within(path: str, place: str) -> bool:
-    return f"{path}/".startswith(place.rstrip("/") + "/")
 
 
 def _names_within(folder: str, places: list[str]) -> list[str]:

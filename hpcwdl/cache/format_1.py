@@ -1,8 +1,8 @@
 """Fingerprints and stamps for the results in a run folder of format 1.
 
-That format has digests of each input file's size and time, and none of its content or companions, of most of
-a folder, or of a sandbox image. Where those digests still hold, and nothing was changed or moved after the
-shard began, the files are as it found them, and their present stamps stand for those that were not taken.
+That format recorded only digests of the input files' sizes and times. If those still match, and nothing was
+changed or moved after the shard began, the files are as the shard found them. Their present stamps are then
+used for the ones that were never taken.
 """
 
 import math
@@ -35,14 +35,15 @@ from hpcwdl.transfer.urls import redact
 if TYPE_CHECKING:
     from hpcwdl.wdl.description import Describer
 
-_NO_LONGER = "unknown"  # in place of the marks of files that have changed
-_UNKNOWN = Stamp(-1, "", "")
+_CHANGED = "unknown"  # in place of the marks of files that have changed
+_UNKNOWN_STAMP = Stamp(-1, "", "")
 _DOWNLOAD_SAMPLE_BYTES = 4 << 20
 _CLOCK_SLACK_SECONDS = 2
 _URL = re.compile(rb"""(?<=["'])(?:https?|s3)://[^"'\n]+""")
 
 
-def bring_up_to_date(fingerprinter: Fingerprinter, results: Iterable[Result]) -> None:
+def add_fingerprints(fingerprinter: Fingerprinter, results: Iterable[Result]) -> None:
+    """Give each result its fingerprint and output stamps, in memory only."""
     converter = _Converter(fingerprinter)
     for result in results:
         if (
@@ -93,7 +94,7 @@ class _Converter:
         self._last_change = cache(_last_change)
         self._last_move = cache(_last_move)
         self._wdl_identity = cache(self._identity_in_wdl)
-        self._large: dict[tuple[object, ...], float] = {}
+        self._change_times: dict[tuple[object, ...], float] = {}
 
     def convert(self, result: Result) -> None:
         spec, finished = result.spec, result.finished
@@ -103,12 +104,12 @@ class _Converter:
         for name, given in description.inputs.items():
             recorded = finished.format_1_fingerprint.get(name.replace("file ", "input ", 1))
             key = spec.shard.task, name, reference(given.value), recorded
-            if not key[2] or key not in self._large:
-                self._large[key] = self._changed_at(name, given, spec.shard, description, recorded)
-            if self._large[key] > began:
-                fingerprint.files[name] = _NO_LONGER
-        if not self._are_as_found(spec.images, finished.format_1_fingerprint.get("image"), began):
-            fingerprint.files[IMAGE] = _NO_LONGER
+            if not key[2] or key not in self._change_times:
+                self._change_times[key] = self._changed_at(name, given, spec.shard, description, recorded)
+            if self._change_times[key] > began:
+                fingerprint.files[name] = _CHANGED
+        if not self._images_unchanged(spec.images, finished.format_1_fingerprint.get("image"), began):
+            fingerprint.files[IMAGE] = _CHANGED
         finished.fingerprint = fingerprint
         self._stamp_outputs(spec.shard, spec.folder, finished)
         if description.staging_folder:
@@ -118,7 +119,7 @@ class _Converter:
     def _changed_at(
         self, name: str, given: Given, shard: Shard, description: Description, recorded: str | None
     ) -> float:
-        """When the files of an input last changed."""
+        """When the files of an input last changed. Infinite if they no longer match what was recorded."""
         value = load_value(self._run, given.value)
         declared = given.paths(value)
         marked = [path for _, path in self._fingerprinter.marks(given, shard, description)]
@@ -126,13 +127,13 @@ class _Converter:
             return 0
         covered = set(declared) if all(map(os.path.exists, declared)) else set()
         if covered and recorded != (
-            self._wdl_digest(shard, name, value) if shard.kind == "wdl" else _stamp(declared)
+            self._wdl_digest(shard, name, value) if shard.kind == "wdl" else _format_1_stamp(declared)
         ):
             return math.inf
         above = {folder for path in marked for folder in lineage(os.path.dirname(path))}
         return max(*(self._last_change(path, ANYWHERE) for path in marked), *map(self._last_move, above), 0)
 
-    def _are_as_found(self, images: tuple[Image, ...], recorded: str | None, began: float) -> bool:
+    def _images_unchanged(self, images: tuple[Image, ...], recorded: str | None, began: float) -> bool:
         if not images or not all(os.path.exists(image.path) for image in images):
             return True
         statuses = [(image.reference, os.stat(image.path)) for image in images]
@@ -143,6 +144,7 @@ class _Converter:
         )
 
     def _wdl_digest(self, shard: Shard, name: str, value: Json) -> str:
+        """The digest that format 1 would record for a WDL input now."""
         from hpcwdl.wdl.coercion import converter
 
         task = cast("Describer", self._fingerprinter.describer("wdl")).task(shard)
@@ -175,10 +177,12 @@ class _Converter:
             )
 
     def _stamp_outputs(self, shard: Shard, name: str, finished: Finished) -> None:
-        """One digest covers them all. Where some are gone, the others must be older than the result."""
+        """Format 1 has one digest for all outputs. If some are gone, the rest must predate the result."""
         folder = self._run.shard(name)
         paths = {place: os.path.join(folder.path, place) for place in finished.output_paths}
-        intact = _stamp(map(paths.__getitem__, finished.output_paths)) == finished.format_1_output_stamp
+        intact = (
+            _format_1_stamp(map(paths.__getitem__, finished.output_paths)) == finished.format_1_output_stamp
+        )
         some_gone = not all(map(os.path.exists, paths.values()))
         beside = find_side_files(
             self._fingerprinter.run_paths, folder, finished, indexes_only=shard.kind != "wdl"
@@ -191,31 +195,31 @@ class _Converter:
                 and os.path.getmtime(path) < finished.time + _CLOCK_SLACK_SECONDS
             )
             found = self._fingerprinter.stamp_output(folder, place) if intact or old else None
-            finished.output_stamps[place] = found or _UNKNOWN
+            finished.output_stamps[place] = found or _UNKNOWN_STAMP
 
 
 def _last_change(path: str, follow: str | None) -> float:
-    """The time of the last change of status also shows a move, and cannot be set back."""
+    """The latest ctime at or below a path. Unlike mtime, it shows a move and cannot be set back."""
     statuses = [os.lstat(path), os.stat(path), *(status for _, _, status in entries(path, follow))]
     return max(status.st_ctime for status in statuses)
 
 
 def _last_move(folder: str) -> float:
-    """A new entry sets both times of a folder. A move sets only that of its status."""
+    """When a folder may have been moved, or 0. A new entry sets its mtime and ctime, a move only ctime."""
     status = os.lstat(folder)
     return status.st_ctime if os.path.islink(folder) or status.st_ctime_ns != status.st_mtime_ns else 0
 
 
-def _stamp(paths: Iterable[str]) -> str:
-    return digest(repr([fact for path in paths for fact in _facts(path)]).encode())
+def _format_1_stamp(paths: Iterable[str]) -> str:
+    return digest(repr([fact for path in paths for fact in _sizes_and_times(path)]).encode())
 
 
-def _facts(path: str) -> Iterator[object]:
+def _sizes_and_times(path: str) -> Iterator[object]:
     if os.path.isdir(path):
         for parent, folders, files in os.walk(path):
             folders.sort()
             for name in sorted(files):
-                yield name, *_facts(os.path.join(parent, name))
+                yield name, *_sizes_and_times(os.path.join(parent, name))
     elif os.path.exists(path):
         yield (status := os.stat(path)).st_size, status.st_mtime_ns
     else:

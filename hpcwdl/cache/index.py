@@ -1,6 +1,6 @@
 """The user's index for `--reuse all`: which runs have a result with a given fingerprint.
 
-It only points, and the run itself is always checked, so a line that is lost or out of date is just a miss.
+The run itself is always checked, so a line that is lost or out of date only means that a shard runs again.
 The lines are spread over a fixed number of files of bounded size, which bounds the cost of a look-up.
 """
 
@@ -33,7 +33,7 @@ def _completed() -> str:
 
 
 def add(run_id: str, keys: Iterable[str], *, complete: bool) -> None:
-    """Raises OSError."""
+    """Record that a run has results with these fingerprint keys. Raises OSError."""
     os.makedirs(_completed(), mode=0o700, exist_ok=True)
     buckets = defaultdict(list)
     for key in keys:
@@ -61,18 +61,20 @@ def catch_up() -> None:
             with log.tolerating(f"add the run {run_id} to that index", HpcwdlError, OSError):
                 run = RunFolder(registry.folder_of(run_id), read_only=True)
                 if os.path.exists(run.outputs) or os.path.exists(run.error):
-                    prints = (result.finished.fingerprint for result in RunResults(run).results.values())
-                    add(run_id, (each.key for each in prints if each), complete=True)
+                    fingerprints = (
+                        result.finished.fingerprint for result in RunResults(run).results.values()
+                    )
+                    add(run_id, (each.key for each in fingerprints if each), complete=True)
 
 
-class Pointers:
+class IndexReader:
     """Looks fingerprints up, reading each file of the index once."""
 
     def __init__(self) -> None:
         self._content = cache(_read_bucket)
 
     def runs_with(self, key: str) -> Iterable[str]:
-        """Their ids, the newest first."""
+        """The ids of the runs that have this fingerprint key, the newest first."""
         content, needle = self._content(key[:_BUCKET_DIGITS]), f"{key} ".encode()
         end = len(content)
         while (end := content.rfind(needle, 0, end)) >= 0:

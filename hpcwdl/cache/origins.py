@@ -1,4 +1,4 @@
-"""Noting which image a shard ran in, and which run a reused result was made in."""
+"""Notes for a run's provenance: the digests of its images, and the runs that reused results came from."""
 
 import hashlib
 import os
@@ -15,8 +15,8 @@ from hpcwdl.store.notes import note_path, read_note, write_note
 from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.registry import state_folder
 
-IMAGE_NOTE = "image"  # by its mark in fingerprints
-RUN_NOTE = "run"  # by its token
+IMAGE_NOTE = "image"  # an image's digest, by its mark in fingerprints
+RUN_NOTE = "run"  # a run's folder, by its token
 
 
 def sha256_of(path: str) -> str:
@@ -47,7 +47,7 @@ class NodeNotes:
 
 
 def _note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> None:
-    """Only one shard reads the image. If that one dies meanwhile, its next attempt does."""
+    """Record an image's digest. Only one shard reads the image; if that one dies, its next attempt does."""
     place = note_path(run, IMAGE_NOTE, image_mark)
     if os.path.exists(place):
         return
@@ -58,7 +58,7 @@ def _note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> N
 
 
 def _digest(image: Image, image_mark: str) -> str:
-    """The registry's, if the image is named by that; else its file's. A sandbox folder has none."""
+    """The registry's digest if the image is named by one, else its file's. A sandbox folder has none."""
     if "@sha" in image.reference:
         return image.reference.rpartition("@")[2]
     if os.path.isdir(image.path):
@@ -73,8 +73,10 @@ def _digest(image: Image, image_mark: str) -> str:
     return digest
 
 
-def pass_on(source: RunFolder, run: RunFolder, kind: str, subject: str, otherwise: str | None = None) -> None:
-    """Give a run the note of the run that it takes a result from, which may be deleted later."""
+def copy_note(
+    source: RunFolder, run: RunFolder, kind: str, subject: str, otherwise: str | None = None
+) -> None:
+    """Copy a note from the run that a result is taken from, since that run may be deleted later."""
     text = read_note(source, kind, subject) or otherwise
     if text is not None:
         write_note(run, kind, subject, text)

@@ -1,4 +1,4 @@
-"""Finding the finished shards of a run whose results no longer stand."""
+"""For `resubmit`: finding the finished shards that are stale because their inputs or outputs have changed."""
 
 import os
 import shutil
@@ -22,11 +22,10 @@ from hpcwdl.store.stamps import entries
 from hpcwdl.store.values import load_value, reference
 from hpcwdl.transfer.lists import Fetching
 
-FOLLOWS = "an input comes from a shard that runs again"
+_INPUT_IS_STALE = "an input comes from a shard that runs again"
 _UNTRUSTED = "the result came from hpcwdl 0.1's --reuse, which could confuse samples"
-ImagesNow = Callable[
-    [Shard], Sequence[Image]
-]  # those that a shard would get now; none if they must be pulled
+# The images that a shard would get now. Empty if they would have to be pulled.
+ImagesNow = Callable[[Shard], Sequence[Image]]
 
 
 class Findings(Struct):
@@ -44,7 +43,7 @@ class _Change(Struct):
 
 
 def recheck(run: RunFolder, images: ImagesNow, suspects: Container[str] | None = None) -> Findings:
-    """`suspects` has the keys of the only shards that can be stale, but for those that follow from them."""
+    """Check a run's results. With `suspects`, only those keys and what follows from them can be stale."""
     shutil.rmtree(run.stamps, ignore_errors=True)
     return _Check(RunResults(run), images).findings(suspects)
 
@@ -60,9 +59,9 @@ def refresh_downloads(
     if (info := read_info(run)).format == 1:
         from hpcwdl.cache.format_1 import adopt_downloads
 
-        finished = RunResults(run)
-        shards = (past.spec.shard for past in finished.history.attempts())
-        if unknown := adopt_downloads(finished.fingerprinter, shards):
+        results = RunResults(run)
+        shards = (past.spec.shard for past in results.history.attempts())
+        if unknown := adopt_downloads(results.fingerprinter, shards):
             names = ", ".join(map(os.path.basename, unknown[:3])) + " and others" * (len(unknown) > 3)
             notify(
                 f"hpcwdl 0.1 did not record the URL of {names}, so the run goes on with what it fetched "
@@ -76,26 +75,26 @@ def refresh_downloads(
 class _Check:
     """One pass over a run's results."""
 
-    def __init__(self, finished: RunResults, images: ImagesNow) -> None:
+    def __init__(self, results: RunResults, images: ImagesNow) -> None:
         self._images = images
-        self._finished = finished
-        self._fingerprinter = finished.fingerprinter
+        self._results = results
+        self._fingerprinter = results.fingerprinter
         self._outdated: set[str] = set()  # where stale shards have put files
         self._changes: dict[str, list[_Change]] = {}
-        self._large_followers: dict[str, bool] = {}
+        self._value_is_stale: dict[str, bool] = {}
 
     def findings(self, suspects: Container[str] | None) -> Findings:
         findings = Findings()
-        for key, result in self._finished.results.items():
-            shard, folder = result.spec.shard, self._finished.run.shard(result.spec.folder)
-            condition, description = self._finished.condition(result), self._description(result)
+        for key, result in self._results.results.items():
+            shard, folder = result.spec.shard, self._results.run.shard(result.spec.folder)
+            condition, description = self._results.condition(result), self._description(result)
             delivered = self._fingerprinter.describer(shard.kind).delivered(result.finished.outputs)
             reason = None
             if suspects is None or key in suspects:
                 lost = [place for place in condition.gone_elsewhere if place in delivered]
-                reason = self._changed_input(result, description) or _spoilt(condition.changed, lost)
-            if description and self._follows(description):
-                reason = reason or FOLLOWS
+                reason = self._changed_input(result, description) or _output_problem(condition.changed, lost)
+            if description and self._takes_stale_file(description):
+                reason = reason or _INPUT_IS_STALE
             if reason:
                 findings.stale.append((result, reason))
                 self._outdated.update([folder.path, *delivered])
@@ -113,11 +112,11 @@ class _Check:
         return self._fingerprinter.describe(result.spec.shard) if result.spec.shard.task else None
 
     def _changed_input(self, result: Result, description: Description | None) -> str | None:
-        """A file that is missing is no change: it has served, and may be archived."""
+        """Which input has changed, if any. A missing file is no change, since it may have been archived."""
         recorded, spec, fingerprinter = result.finished.fingerprint, result.spec, self._fingerprinter
         if description is None:
             return _UNTRUSTED
-        if recorded is None:  # format 1 has none of volatile tasks, or of TES tasks with URLs
+        if recorded is None:  # format 1 has no fingerprint of a volatile task, or a TES task with URLs
             return self._fetched_since(result, description)
         images = self._images(spec.shard)
         now = fingerprinter.take(spec.shard, description, images, spec.requested)
@@ -128,13 +127,13 @@ class _Check:
                 given = description.inputs.get(name)
                 present = fingerprinter.marks(given, spec.shard, description) if given else None
                 self._changes[key] = list(
-                    self._differing(present or fingerprinter.image_marks(images), before)
+                    self._changes_among(present or fingerprinter.image_marks(images), before)
                 )
-            if change := self._first_real(self._changes[key], description):
+            if change := self._first_real_change(self._changes[key], description):
                 what = "has lost a companion" if change.lost_companion else "has changed"
                 return f"{'the image ' * (name == IMAGE)}{change.path} {what}"
         try:
-            urls = self._differing(fingerprinter.url_marks(description), recorded.files.get(REMOTE, ""))
+            urls = self._changes_among(fingerprinter.url_marks(description), recorded.files.get(REMOTE, ""))
             return next((f"{change.path} has changed" for change in urls), None)
         except HpcwdlError:
             return None
@@ -145,9 +144,9 @@ class _Check:
         changed = fetched_since(self._fingerprinter, result, description)
         return changed and f"{changed} has changed"
 
-    def _differing(self, marks: Iterable[Mark], recorded: Json) -> Iterator[_Change]:
+    def _changes_among(self, marks: Iterable[Mark], recorded: Json) -> Iterator[_Change]:
         known = dict(
-            mark.partition(COMPANION_COUNT)[::2] for mark in load_value(self._finished.run, recorded).split()
+            mark.partition(COMPANION_COUNT)[::2] for mark in load_value(self._results.run, recorded).split()
         )
         for mark, path in marks:
             own, _, count = mark.partition(COMPANION_COUNT)
@@ -156,8 +155,8 @@ class _Check:
             elif int(count or 0) < int(known.get(own) or 0):
                 yield _Change(path, lost_companion=True)
 
-    def _first_real(self, changes: list[_Change], description: Description) -> _Change | None:
-        """Archiving one input of a shard, as by gzip, also changes the companions of its other inputs."""
+    def _first_real_change(self, changes: list[_Change], description: Description) -> _Change | None:
+        """Skips changes that only come from archiving one input, which may be the companion of another."""
         if not changes:
             return None
         inputs = set(self._fingerprinter.paths(description))
@@ -170,27 +169,27 @@ class _Check:
                 return change
         return None
 
-    def _follows(self, description: Description) -> bool:
+    def _takes_stale_file(self, description: Description) -> bool:
         if not self._outdated:
             return False
         for given in description.inputs.values():
             name = reference(given.value) or ""
-            if not name or name not in self._large_followers:
+            if not name or name not in self._value_is_stale:
                 paths = self._fingerprinter.paths(Description({}, {"": given}))
-                self._large_followers[name] = any(
+                self._value_is_stale[name] = any(
                     not self._outdated.isdisjoint(lineage(path)) for path in paths
                 )
-            if self._large_followers[name]:
+            if self._value_is_stale[name]:
                 return True
         return any(not self._outdated.isdisjoint(lineage(url)) for url, _ in description.urls)
 
 
-def _spoilt(changed: list[str], lost: list[str]) -> str | None:
+def _output_problem(changed: list[str], lost: list[str]) -> str | None:
     if changed:
         return f"the output {os.path.basename(changed[0])} was changed"
     return f"the output {os.path.basename(lost[0])} is no longer where it was delivered" if lost else None
 
 
 def _is_emptied(path: str) -> bool:
-    """A folder whose files have all been moved away is archived, like a file that is missing."""
+    """Whether a folder has no files left. It then counts as archived, like a missing file."""
     return os.path.isdir(path) and all(S_ISDIR(status.st_mode) for _, _, status in entries(path))

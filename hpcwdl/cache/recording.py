@@ -1,4 +1,4 @@
-"""Noting, on the node, what a shard was given and what it made."""
+"""Recording, on the node, what a shard was given and what it made."""
 
 import time
 from contextlib import suppress
@@ -19,11 +19,11 @@ from hpcwdl.store.stamps import Stamp
 if TYPE_CHECKING:
     from hpcwdl.cache.reused_files import ReusedFiles
 
-# Only a digest of every byte shows that a file which is made again has come out the same. Reading them adds a
-# small share to a shard's time; a larger one outside a scatter, where many shards may depend on the file.
-_READ_AT_LEAST = 16 << 20
-_READ_PER_SECOND_SCATTERED = 1 << 20
-_READ_PER_SECOND_ALONE = 16 << 20
+# How many bytes of a shard's outputs get a full checksum, which alone shows that a file made again is the
+# same. It grows with the shard's time, and faster outside a scatter, where many may depend on the file.
+_CHECKSUM_AT_LEAST = 16 << 20
+_CHECKSUM_RATE_IN_SCATTER = 1 << 20
+_CHECKSUM_RATE_ALONE = 16 << 20
 _MORE_FOR_A_LATER_ATTEMPT = 8  # which may be faster than the one that it is compared with
 
 
@@ -39,8 +39,9 @@ class Recorder:
         self._notes = NodeNotes(run)
 
     def begin(self, spec: AttemptSpec, result: Finished) -> None:
+        """Before the command: take the fingerprint, and protect reused input files."""
         shard, self._description = spec.shard, None
-        # The runner meets the same fault, and knows better what to say of it.
+        # The runner will meet the same error, and gives a better message.
         with suppress(HpcwdlError, OSError, ValueError):
             self._description = with_retries(self._fingerprinter.describe, shard)
         if self._description is None or shard.details.get("deliver") is False:  # `debug` records nothing
@@ -54,16 +55,16 @@ class Recorder:
         self._began = time.monotonic()
 
     def end(self, spec: AttemptSpec, folder: ShardFolder, result: Finished) -> None:
-        """After a success."""
+        """After a success: stamp the outputs."""
         with_retries(self._end, spec, folder, result)
 
     def _end(self, spec: AttemptSpec, folder: ShardFolder, result: Finished) -> None:
         if self._description and result.fingerprint:
             self._fingerprinter.add_urls(result.fingerprint, self._description)
-            rate = _READ_PER_SECOND_SCATTERED if spec.shard.index else _READ_PER_SECOND_ALONE
-            readable = _READ_AT_LEAST + rate * (time.monotonic() - self._began)
-            readable *= _MORE_FOR_A_LATER_ATTEMPT if spec.tries.serial else 1
-            self._fingerprinter.record_outputs(spec.shard, folder, result, readable)
+            rate = _CHECKSUM_RATE_IN_SCATTER if spec.shard.index else _CHECKSUM_RATE_ALONE
+            checksum_bytes = _CHECKSUM_AT_LEAST + rate * (time.monotonic() - self._began)
+            checksum_bytes *= _MORE_FOR_A_LATER_ATTEMPT if spec.tries.serial else 1
+            self._fingerprinter.record_outputs(spec.shard, folder, result, checksum_bytes)
             if staged := self._description.staging_folder:
                 result.output_stamps[staged] = Stamp(count_staged(staged), "", "")
 

@@ -1,6 +1,6 @@
-"""Takes back those of a run's own results that no longer stand, or whose files are gone and needed.
+"""Withdrawing the results that are stale, or whose files are gone and needed, so that they run again.
 
-Most runs have none, so what the checks need is imported only when one is made.
+Most runs have none, so the modules that check are imported only when they are used.
 """
 
 import os
@@ -20,7 +20,7 @@ from hpcwdl.store.info import RunInfo
 from hpcwdl.store.seen import changed_since_seen, lacking
 from hpcwdl.store.transaction import Transaction
 
-_REASONS_TOLD = 5
+_REASONS_SHOWN = 5
 if TYPE_CHECKING:
     from hpcwdl.cache.fingerprints import Fingerprinter
     from hpcwdl.cache.recheck import Findings
@@ -30,7 +30,7 @@ _NEW_VALUES = "the workflow now gives other inputs"
 
 
 class RerunLog:
-    """The reasons that have yet to be told."""
+    """Tells why shards run although they have a result: a line each in reuse.log, and a summary."""
 
     def __init__(self, run: RunFolder, notify: Notify) -> None:
         self._run, self._notify = run, notify
@@ -44,10 +44,11 @@ class RerunLog:
             self._withdrawn[summary] += 1
 
     def report(self) -> None:
-        told = self._withdrawn.most_common(_REASONS_TOLD)
-        if rest := self._withdrawn.total() - sum(count for _, count in told):
-            told.append((f"{self._run.reuse_log} has the reason for each", rest))
-        for summary, count in told:
+        """Write out the reasons that were noted since the last call."""
+        shown = self._withdrawn.most_common(_REASONS_SHOWN)
+        if rest := self._withdrawn.total() - sum(count for _, count in shown):
+            shown.append((f"{self._run.reuse_log} has the reason for each", rest))
+        for summary, count in shown:
             self._notify(f"{count:,} finished shard{' runs' if count == 1 else 's run'} again: {summary}")
         if self._lines:
             with open(self._run.reuse_log, "a", encoding="utf-8", errors="replace") as stream:
@@ -56,7 +57,7 @@ class RerunLog:
 
 
 class Repair:
-    """Collects what is wrong while a plan unfolds. `withdraw` records it, and a new plan must follow."""
+    """Collects what must run again while a plan advances. After `withdraw`, a new plan must be made."""
 
     def __init__(
         self,
@@ -84,17 +85,18 @@ class Repair:
         if "fingerprinter" in vars(self):
             self.fingerprinter.look_afresh()
 
-    def need(self, paths: Iterable[str], user: str) -> None:
-        self._needed |= dict.fromkeys(paths, user)
+    def need(self, paths: Iterable[str], needed_by: str) -> None:
+        """Note outputs that are gone and must be made again."""
+        self._needed |= dict.fromkeys(paths, needed_by)
 
     def lacks(self, shard: Shard) -> bool:
-        """Whether it must wait for some output to be made again."""
+        """Whether the shard must wait for an output to be made again. If so, that output is noted."""
         needed = self._needs.of(shard) if self._state.repairs.gone else ()
         self.need(needed, shard.key)
         return bool(needed)
 
     def keeps(self, shard: Shard) -> bool:
-        """For a finished shard that the plan gives with other inputs. If False, it has been withdrawn."""
+        """Whether a finished shard's result holds although its inputs differ. If not, it is withdrawn."""
         if shard.key in self._results and (old := self._results[shard.key].spec.shard).task:
             # The digests leave out the inputs that only decide what it asks for.
             before, now = (
@@ -120,7 +122,7 @@ class Repair:
             vars(self).pop("_needs", None)
 
     def check_end(self, output_paths: Callable[[], Iterable[str]]) -> None:
-        """All shards are done. One that ran during a repair may be stale, and an output may be gone."""
+        """Once all shards are done: look for stale ones that ran during a repair, and for missing outputs."""
         repairs = self._state.repairs
         if repairs.unchecked:
             self._stale += self.recheck(repairs.unchecked).stale
@@ -134,14 +136,14 @@ class Repair:
         return recheck(self._run, self._images_at_hand, keys if keys is None else set(keys))
 
     def outdates_outputs(self, findings: "Findings", *, keep_finished: bool) -> bool:
-        """Whether a fresh run would give something else than this one, which has succeeded."""
+        """Whether a fresh run would give other outputs than this one, which has succeeded."""
         if findings.stale or (not keep_finished and any(changed_since_seen(self._run))):
             return True
         listed = re.findall(r'"(/[^"]*)"', read_bytes(self._run.outputs).decode()) if findings.gone else ()
         return any(lacking(path, findings.gone) for path in set(listed))
 
     def withdraw(self, stale: Iterable[tuple[ledger.Result, str]] = ()) -> None:
-        """What has been collected, and `stale`."""
+        """Withdraw `stale` and all that has been collected."""
         vars(self).pop("_results", None)
         makers = {result.spec.folder: result for result in self._results.values()} if self._needed else {}
         stagers = {

@@ -1,4 +1,4 @@
-"""Finding, in earlier runs, a result that can stand for a shard."""
+"""`--reuse`: finding an earlier run's result with a shard's fingerprint, or why there is none."""
 
 import os
 from collections import defaultdict
@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from hpcwdl import log
 from hpcwdl.cache.fingerprints import IMAGE, Fingerprinter
-from hpcwdl.cache.index import Pointers
-from hpcwdl.cache.origins import IMAGE_NOTE, RUN_NOTE, pass_on
+from hpcwdl.cache.index import IndexReader
+from hpcwdl.cache.origins import IMAGE_NOTE, RUN_NOTE, copy_note
 from hpcwdl.cache.run_results import OutputCondition, RunResults
 from hpcwdl.cache.takeover import NotReusable, Takeover
 from hpcwdl.description import Description
@@ -30,7 +30,7 @@ from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.stamps import entries
 from hpcwdl.store.state_parts import Repairs
 
-# For one shard, of the runs that the index points to: the newest, and the largest of the next ones.
+# Of the runs that the index gives for one shard, we try the newest, and the largest of the next _RUNS_SIZED.
 _NEWEST_TRIED = 8
 _LARGEST_TRIED = 4
 _RUNS_SIZED = 64
@@ -50,7 +50,7 @@ class EarlierRun(RunResults):
             self._by_fingerprint[key, ""].append(result)
 
     def matches(self, shard: Shard, key: str, taken: dict[str, str]) -> Iterator[Result]:
-        """That of its own key first, then its call's. Each serves once, since replicates look alike."""
+        """Results with this fingerprint that are not `taken`: the same key's first, then the same call's."""
         own = self._usable.get(shard.key)
         if own and _fingerprint(own).key == key and self.execution(own) not in taken:
             yield own
@@ -64,13 +64,15 @@ class EarlierRun(RunResults):
             )
 
     def explain(self, shard: Shard, wanted: Fingerprint, taken: dict[str, str]) -> tuple[int, str]:
-        """Why it has no match, after a rank: of several runs, the one that comes nearest explains best."""
+        """A rank, and why the shard has no match here. Of several runs, the lowest rank explains best."""
         own = self._usable.get(shard.key)
         if shard.key in self.results and not own:
             if self.results[shard.key].reused:
                 return 1, "the earlier run had it from hpcwdl 0.1's --reuse, which could confuse samples"
             return 1, "the earlier run did not record what it read"
-        groups = (self._by_fact.get((shard.call, *fact), []) for fact in _facts(wanted).items())
+        groups = (
+            self._by_component.get((shard.call, *component), []) for component in _components(wanted).items()
+        )
         nearby = min(filter(None, groups), key=len, default=[])[:_NEIGHBOURS_COMPARED]
         candidates = [own, *nearby] if own else nearby
         nearest = min(candidates, key=lambda each: len(_differences(each, wanted)), default=None)
@@ -100,33 +102,33 @@ class EarlierRun(RunResults):
         return {_key_of(shard.call, self.fingerprinter.value_digests(each)) for shard, each in described}
 
     @cached_property
-    def _by_fact(self) -> dict[tuple[str, str, str], list[Result]]:
+    def _by_component(self) -> dict[tuple[str, str, str], list[Result]]:
         found = defaultdict(list)
         for result in self._usable.values():
-            for fact in _facts(_fingerprint(result)).items():
-                found[(result.spec.shard.call, *fact)].append(result)
+            for component in _components(_fingerprint(result)).items():
+                found[(result.spec.shard.call, *component)].append(result)
         return found
 
 
 class Reuse:
-    """Serves one run from the runs that `--reuse` named."""
+    """Gives one run results from the runs that `--reuse` named."""
 
     def __init__(
         self, fingerprinter: Fingerprinter, info: RunInfo, repairs: Repairs, *, is_dry_run: bool
     ) -> None:
         self._fingerprinter = fingerprinter
         self._run, self._repairs, self._is_dry_run = fingerprinter.run, repairs, is_dry_run
-        self._pointers = Pointers() if ALL_RUNS in info.reused_runs else None
+        self._index = IndexReader() if ALL_RUNS in info.reused_runs else None
         self._named = [folder for folder in info.reused_runs if folder != ALL_RUNS]
         self._sources: dict[str, EarlierRun | str] = {}  # or why it cannot be read
         self._folders: dict[str, str | None] = {}
         self._sizes: dict[str, int] = {}
-        self._pass_notes_on = cache(self._note_origin)
-        self._promise = cache(self._estimate_promise)
-        self._submitted_values = cache(lambda: submitted_values(self._run))
+        self._copy_notes_once = cache(self._copy_notes)
+        self._likely_results = cache(self._estimate_results)
+        self._submitted_values = cache(lambda: _submitted_values_of(self._run))
 
     def take(self, spec: AttemptSpec) -> tuple[ledger.Reused, str]:
-        """As `Takeover.carry_out`. Raises Miss."""
+        """Take a result over for a shard, as `Takeover.carry_out` does. Raises NotReusable."""
         try:
             description = self._fingerprinter.describe(spec.shard)
             if description.never_reused:
@@ -139,22 +141,22 @@ class Reuse:
             taken = takeover.carry_out(
                 condition, self._repairs.outdated_checksums, is_dry_run=self._is_dry_run
             )
-            self._pass_notes_on(
+            self._copy_notes_once(
                 source, source.execution(old).partition("/")[0], str(wanted.files.get(IMAGE, ""))
             )
             return taken
         except (HpcwdlError, OSError, ValueError) as error:
             raise NotReusable(str(error)) from None
 
-    def _note_origin(self, source: EarlierRun, token: str, image_marks: str) -> None:
-        pass_on(
+    def _copy_notes(self, source: EarlierRun, token: str, image_marks: str) -> None:
+        copy_note(
             source.run, self._run, RUN_NOTE, token, source.run.path if token == source.info.token else None
         )
         for mark in image_marks.split():
-            pass_on(source.run, self._run, IMAGE_NOTE, mark)
+            copy_note(source.run, self._run, IMAGE_NOTE, mark)
 
     def _assume_staged(self, spec: AttemptSpec, description: Description) -> tuple[ledger.Reused, str]:
-        """A dry run stages nothing, so it judges a job's calls by what an earlier run staged. Raises Miss."""
+        """In a dry run, use what an earlier run staged for a Tibanna job, to match the job's calls."""
         if self._is_dry_run and description.staging_folder:
             with suppress(NotReusable):
                 wanted = self._fingerprinter.take(spec.shard, description, (), spec.requested)
@@ -174,37 +176,37 @@ class Reuse:
     def _find(
         self, shard: Shard, description: Description, wanted: Fingerprint
     ) -> tuple[EarlierRun, Result, OutputCondition]:
-        """Of the first execution that matches, the copy of which least is gone."""
+        """The first execution that matches, from the run that has lost the fewest of its files."""
         best: tuple[EarlierRun, Result, OutputCondition] | None = None
-        spoilt = None
+        problem = None
         for source in self._candidates(key := wanted.key):
             for result in source.matches(shard, key, self._repairs.taken):
                 if best and source.execution(result) != best[0].execution(best[1]):
                     continue
                 condition = source.condition(result)
                 if lost := condition.changed + condition.gone_elsewhere:
-                    spoilt = spoilt or f"its outputs were changed or removed: {lost[0]}"
+                    problem = problem or f"its outputs were changed or removed: {lost[0]}"
                 elif not condition.gone:
                     return source, result, condition
                 elif best is None or len(condition.gone) < len(best[2].gone):
                     best = source, result, condition
         if best is None:
-            raise NotReusable(spoilt or self._explain(shard, description, wanted))
+            raise NotReusable(problem or self._explain(shard, description, wanted))
         return best
 
     def _candidates(self, key: str) -> list[EarlierRun]:
-        """The most promising first: a shared step must come from the run that has what follows from it."""
+        """The runs to search, best first: a shared step must come from the run that has what follows it."""
         folders = self._named
-        if self._pointers:
-            living = filter(None, map(self._folder_of, dict.fromkeys(self._pointers.runs_with(key))))
-            newest = list(islice(living, _NEWEST_TRIED))
-            largest = sorted(islice(living, _RUNS_SIZED), key=lambda folder: -self._sizes[folder])
+        if self._index:
+            existing = filter(None, map(self._folder_of, dict.fromkeys(self._index.runs_with(key))))
+            newest = list(islice(existing, _NEWEST_TRIED))
+            largest = sorted(islice(existing, _RUNS_SIZED), key=lambda folder: -self._sizes[folder])
             folders = list(dict.fromkeys([*folders, *newest, *largest[:_LARGEST_TRIED]]))
         sources = [source for source in map(self._source, folders) if isinstance(source, EarlierRun)]
-        return sorted(sources, key=self._promise, reverse=True) if len(sources) > 1 else sources
+        return sorted(sources, key=self._likely_results, reverse=True) if len(sources) > 1 else sources
 
-    def _estimate_promise(self, source: EarlierRun) -> tuple[int, bool]:
-        return likely_reusable(source, self._submitted_values()), os.path.exists(source.run.outputs)
+    def _estimate_results(self, source: EarlierRun) -> tuple[int, bool]:
+        return _likely_reusable(source, self._submitted_values()), os.path.exists(source.run.outputs)
 
     def _folder_of(self, run_id: str) -> str | None:
         if run_id not in self._folders:
@@ -225,7 +227,7 @@ class Reuse:
         return self._sources[folder]
 
     def _explain(self, shard: Shard, description: Description, wanted: Fingerprint) -> str:
-        if self._pointers:
+        if self._index:
             run_paths = self._fingerprinter.run_paths
             for path in self._fingerprinter.paths(description):
                 if (folder := run_paths.shard_of(path)) and run_paths.execution(
@@ -251,20 +253,20 @@ def _key_of(call: str, parts: dict[str, str]) -> tuple[str, str]:
     return call, Fingerprint(parts).key
 
 
-def _facts(fingerprint: Fingerprint) -> dict[str, str]:
-    """Those of an input's value and of its files apart, so that a changed file does not hide whose it is."""
+def _components(fingerprint: Fingerprint) -> dict[str, str]:
+    """A fingerprint's parts by name. An input's value and its files are two, so either can match alone."""
     files = {f"{name}\0": str(marks) for name, marks in fingerprint.files.items()}
     return fingerprint.parts | files | fingerprint.resources
 
 
 def _differences(result: Result, wanted: Fingerprint) -> list[str]:
-    old, new = _facts(_fingerprint(result)), _facts(wanted)
+    old, new = _components(_fingerprint(result)), _components(wanted)
     names = {name.rstrip("\0") for name in old | new if old.get(name) != new.get(name)}
     return sorted({name.replace("file ", "input ", 1) for name in names})
 
 
-def submitted_values(run: RunFolder) -> set[Json]:
-    """Each string and number in its inputs and rows."""
+def _submitted_values_of(run: RunFolder) -> set[Json]:
+    """Each string and number in a run's inputs and rows."""
     found: set[Json] = set()
     for name, path, _ in entries(run.documents, None):
         if name.endswith((".json", ".jsonl")) and os.path.basename(name) != "manifest.json":
@@ -273,10 +275,12 @@ def submitted_values(run: RunFolder) -> set[Json]:
     return found
 
 
-def likely_reusable(source: RunResults, wanted: set[Json]) -> int:
-    """Its results that follow from no submitted value but those in `wanted`."""
+def _likely_reusable(source: RunResults, wanted: set[Json]) -> int:
+    """Estimate how many of a run's results depend on no submitted value but those in `wanted`."""
     run_paths = source.fingerprinter.run_paths
-    others = {value for value in submitted_values(source.run) - wanted if not run_paths.is_own(str(value))}
+    others = {
+        value for value in _submitted_values_of(source.run) - wanted if not run_paths.is_own(str(value))
+    }
     unwanted: set[str] = set()  # the folders of the remaining results
     for result in source.results.values() if others else ():
         values = leaves_of(result.spec.shard.inputs)

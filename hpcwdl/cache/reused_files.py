@@ -1,4 +1,4 @@
-"""Keeps a command from changing an earlier run's file through a hard link that --reuse made."""
+"""Keeping a command from changing an earlier run's file through a hard link that --reuse made."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 class ReusedFiles:
-    """Protects those that a command on the host can reach. A container cannot write to its inputs."""
+    """Protects the reused files that a command on the host can reach. In a container they are read-only."""
 
     def __init__(self, fingerprinter: Fingerprinter) -> None:
         self._fingerprinter = fingerprinter
@@ -31,24 +31,24 @@ class ReusedFiles:
         self._is_reused = lru_cache(4096)(lambda folder: os.path.exists(self._run.shard(folder).origin))
 
     def protect(self, description: Description) -> None:
-        """What many shards take, and is costly to go through, is done by the first of them."""
+        """Protect a shard's inputs. Large values, folders and lists are done once, by the first shard."""
         for given in description.inputs.values():
             if large := reference(given.value):
-                self._once(large, partial(self._protect_input, given))
+                self._once_per_run(large, partial(self._protect_input, given))
             else:
                 self._protect_input(given)
 
     def _protect_input(self, given: Given) -> None:
-        for path in self._fingerprinter.reached(given):
+        for path in self._fingerprinter.reachable_paths(given):
             if not self._run_paths.shard_of(path):
                 continue
             if os.path.isdir(path) or next(mentions.listed_in(self._run_paths, path), None):
-                self._once(path, partial(self._protect_all, [path]))
+                self._once_per_run(path, partial(self._protect_all, [path]))
             else:
                 self._protect_files([path, *self._companions.of(path)])
 
     def _protect_all(self, pending: list[str]) -> None:
-        """With their companions, what is in them and what they list."""
+        """Protect these paths, their companions, the files in them and the files that they list."""
         known = set(pending)
         while pending:
             path = pending.pop()
@@ -60,14 +60,14 @@ class ReusedFiles:
                 known |= listed
 
     def _protect_files(self, paths: Iterable[str]) -> None:
-        """A copy takes a link's place. A file too large for that is made read-only, in both runs."""
+        """Replace each hard link by a copy. A file too large for that is made read-only, in both runs."""
         for path in map(real_path, paths):
             folder = self._run_paths.shard_of(path)
             if not (folder and self._is_reused(folder) and os.path.isfile(path)):
                 continue
             status = os.stat(path)
             if status.st_nlink > 1 and status.st_size <= LARGEST_COPIED:
-                self._once(f"{path} {status.st_ino}", partial(self._replace_by_copy, path))
+                self._once_per_run(f"{path} {status.st_ino}", partial(self._replace_by_copy, path))
             elif status.st_nlink > 1 and status.st_mode & _WRITABLE:
                 os.chmod(path, stat.S_IMODE(status.st_mode) & ~_WRITABLE)
 
@@ -76,7 +76,7 @@ class ReusedFiles:
             shutil.copy2(path, copy := f"{self._run.cache}/copied/.draft-{unique_name()}")
             os.replace(copy, path)
 
-    def _once(self, subject: str, work: Callable[[], None]) -> None:
+    def _once_per_run(self, subject: str, work: Callable[[], None]) -> None:
         def work_and_mark(marker: str) -> None:
             work()
             os.mkdir(marker)

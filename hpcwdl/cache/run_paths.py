@@ -1,7 +1,7 @@
-"""Names for a run's own files that mean the same in every run.
+"""Recognising a run's own paths, and giving them names that mean the same in every run.
 
 An execution is one attempt that succeeded, named by its run's token and its folder there. A reused shard
-keeps that name. A file that a shard made is known by its execution and its place in the shard's folder.
+keeps that name. A file that a shard made is known by its execution and its path in the shard's folder.
 """
 
 import json
@@ -23,11 +23,11 @@ _PARTS = (
     r"|/downloads/(?P<download>[\w-]+)|(?![\w.-]))"
 )
 _WORDS = re.compile(r"""(?<![^\s=,:;"'(\[])/[^\s,:;"')\]]+""")
-_STAGED = re.compile(r"job-\d+")
+_STAGING_FOLDER = re.compile(r"job-\d+")
 
 
 def spellings(path: str) -> list[str]:
-    """As it stands in text and in JSON."""
+    """A path as it appears in plain text and in JSON."""
     return [path, json.dumps(path, ensure_ascii=False)[1:-1], json.dumps(path)[1:-1]]
 
 
@@ -40,8 +40,11 @@ class RunPaths:
         # A run that was moved has its files here, and its former path in its records, links and lists.
         self.roots = sorted({run.path, info.folder}, key=len, reverse=True)
         self._own = tuple(f"{root}/" for root in self.roots)
-        self.spelt = [spelling for root in self.roots for spelling in spellings(root)]
-        self.mention = re.compile(f"(?P<run>{'|'.join(map(re.escape, self.spelt))}){_PARTS}", re.ASCII)
+        self.root_spellings = [spelling for root in self.roots for spelling in spellings(root)]
+        # Matches a path of the run in any text.
+        self.mention = re.compile(
+            f"(?P<run>{'|'.join(map(re.escape, self.root_spellings))}){_PARTS}", re.ASCII
+        )
         self.execution = lru_cache(4096)(self._execution)
         self.written = lru_cache(16)(self._written)
 
@@ -51,9 +54,9 @@ class RunPaths:
         return found["shard"] if found else None
 
     def staging_folder_of(self, path: str) -> str | None:
-        """The folder that holds a path, of those where Tibanna jobs have their inputs laid out."""
+        """The folder of a Tibanna job's staged inputs that holds a path, if any does."""
         found = self.mention.match(path)
-        return found[0] if found and _STAGED.fullmatch(found["download"] or "") else None
+        return found[0] if found and _STAGING_FOLDER.fullmatch(found["download"] or "") else None
 
     def is_own(self, path: str) -> bool:
         return path.startswith(self._own)
@@ -74,11 +77,11 @@ class RunPaths:
         return resolve(path, lambda entry: (text := link_text(entry)) and self.here(text))
 
     def portable(self, text: str) -> str:
-        """The text with each path of this run replaced by its name."""
-        return self.mention.sub(self._name, text)
+        """The text with each path of this run replaced by a name that does not depend on the run's folder."""
+        return self.mention.sub(self._portable_name, text)
 
     def named_in_written(self, text: str) -> list[str]:
-        """The paths in those files that the workflow wrote which the text mentions, and in theirs."""
+        """The paths listed in the files from `write_lines` and the like that a text names, recursively."""
         files = dict.fromkeys(found["written"] for found in self.mention.finditer(text) if found["written"])
         return [path for name in files for path in self.written(name)[1]]
 
@@ -88,18 +91,19 @@ class RunPaths:
                 return read_bytes(self.run.shard(folder).origin).decode().strip()
         return self._info.execution(folder)
 
-    def _name(self, found: re.Match[str]) -> str:
+    def _portable_name(self, found: re.Match[str]) -> str:
         if found["shard"]:
             return f"<made by {self.execution(found['shard'])}>"
         if found["written"]:
             return f"<written {self.written(found['written'])[0]}>"
         if found["download"]:
             # A Tibanna job's folder has its number, which changes when an earlier job is dropped.
-            return f"<download {'of a job' if _STAGED.fullmatch(found['download']) else found['download']}>"
+            name = "of a job" if _STAGING_FOLDER.fullmatch(found["download"]) else found["download"]
+            return f"<download {name}>"
         return found[0]
 
     def _written(self, name: str) -> tuple[str, list[str]]:
-        """The digest of what it says, and the paths in it."""
+        """For a file that the workflow wrote: the digest of its portable text, and the paths in it."""
         try:
             text = os.fsdecode(read_bytes(f"{self.run.written}/{name}"))
         except FileNotFoundError:

@@ -25,7 +25,7 @@ class OutputCondition(Struct):
 
 
 class RunResults:
-    """Reads a run's records once. The run may still be going."""
+    """A run's results, read once. The run may still be going."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
@@ -38,15 +38,17 @@ class RunResults:
         """By key, each after those whose files it took."""
         results = self.history.results()
         if self.info.format == 1:
-            from hpcwdl.cache.format_1 import bring_up_to_date
+            from hpcwdl.cache.format_1 import add_fingerprints
 
-            bring_up_to_date(self.fingerprinter, results.values())
+            add_fingerprints(self.fingerprinter, results.values())
         return results
 
     def execution(self, result: Result) -> str:
+        """The name of the execution that made a result, which may have been in another run."""
         return result.origin or self.info.execution(result.spec.folder)
 
     def condition(self, result: Result) -> OutputCondition:
+        """Compare a result's outputs with their stamps."""
         folder, condition = self.run.shard(result.spec.folder), OutputCondition()
         for place, before in result.finished.output_stamps.items():
             if (
@@ -55,8 +57,8 @@ class RunResults:
             ):
                 condition.unstaged.append(place)
             if self.fingerprinter.run_paths.is_own(place):
-                continue  # an input that it passed on, which is the concern of whatever made that
-            is_own = not _is_elsewhere(place)
+                continue  # an input that it passed on is checked with the shard that made it
+            is_own = not is_elsewhere(place)
             if is_own and self.fingerprinter.run_paths.is_moved:
                 now = self._stamp_after_move(f"{folder.path}/{place}", before)
             else:
@@ -75,7 +77,7 @@ class RunResults:
         return condition
 
     def _stamp_after_move(self, path: str, before: Stamp) -> Stamp | None:
-        """Archives round times, and a copy has new ones. The content then has to show that it is the same."""
+        """The stamp of an output in a moved run, or `before` if only its time differs and it is the same."""
         real, own = self.fingerprinter.run_paths.real(path), f"{self.run.path}/"
         now = stamp(real, own)
         if now is None or now.looks_like(before) or not now.has_content_of(before):
@@ -86,15 +88,17 @@ class RunResults:
         return before if before.whole and content_digest(real, own) == before.whole else now
 
     def _is_link_to_remade(self, path: str, before: Stamp, now: Stamp) -> bool:
+        """Whether an output is a link to another shard's file that was made again with the same content."""
         run_paths = self.fingerprinter.run_paths
         maker = run_paths.shard_of(run_paths.real(path))
         return maker not in (None, run_paths.shard_of(path)) and now.has_content_of(before)
 
 
 def _has_shrunk(path: str, before: Stamp, now: Stamp) -> bool:
-    """`clean` leaves a folder standing if a final output lies in it, and a purge takes only files."""
+    """Whether a folder has lost files. `clean` and a purge of scratch can both leave the folder itself."""
     return now.size < before.size and os.path.isdir(path)
 
 
-def _is_elsewhere(place: str) -> bool:
+def is_elsewhere(place: str) -> bool:
+    """Whether an output lies outside its shard's folder."""
     return place.startswith("/") or "://" in place

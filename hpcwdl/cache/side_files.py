@@ -14,22 +14,20 @@ from hpcwdl.store.folder import SHARD_NAME, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.stamps import entries
 
-_NEVER_LOOKED_FOR = (".log", ".err", ".tmp")
+_NEVER_NEEDED = (".log", ".err", ".tmp")
 _WORKING_FOLDER = re.compile(rf"/calls/{SHARD_NAME}(?:/work)?/?$", re.ASCII)
 _MEMBERS_READ = 100  # of an output folder, in search of a list
 
 
 def undeclared_companions(companions: Companions, path: str, declared: Container[str]) -> list[str]:
-    """A declared one is given to the commands that need it, and may be far larger than this file."""
+    """An output's companions, without the declared ones: commands that need those are given them."""
     return [
-        other
-        for other in companions.of(path)
-        if other not in declared and not other.endswith(_NEVER_LOOKED_FOR)
+        other for other in companions.of(path) if other not in declared and not other.endswith(_NEVER_NEEDED)
     ]
 
 
 def is_working_folder(path: str) -> bool:
-    """A tool that prints this does not list all that is in it."""
+    """Whether a path is a shard's own folder. An output that names that does not need all that is in it."""
     return _WORKING_FOLDER.search(path) is not None
 
 
@@ -68,7 +66,7 @@ def find_side_files(
             for target in names[1:]:
                 others = Companions().of(f"{folder.path}/{target}")
                 beside += [other.removeprefix(f"{folder.path}/") for other in others]
-            # A link to an input has served once that is archived.
+            # Links to inputs are left out, since the inputs may be archived later.
             found += [
                 other
                 for other in beside

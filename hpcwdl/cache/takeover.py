@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcwdl.cache import mentions
-from hpcwdl.cache.run_results import OutputCondition, RunResults
+from hpcwdl.cache.run_results import OutputCondition, RunResults, is_elsewhere
 from hpcwdl.json_values import map_texts
 from hpcwdl.model import Json
 from hpcwdl.store import ledger
@@ -23,7 +23,7 @@ from hpcwdl.store.values import load_value
 
 
 class NotReusable(Exception):
-    """Why a shard has to run."""
+    """A shard has to run. The message says why."""
 
 
 class Takeover:
@@ -42,27 +42,26 @@ class Takeover:
         self._from = source.run.shard(old.spec.folder).path
         self._to = run.shard(spec.folder).path
         self._contents: dict[str, bytes] = {}  # of the files that are rewritten, by their real old paths
-        self._lists: set[str] = (
-            set()
-        )  # likewise, those that are left out: they list files and cannot be rewritten
-        self._copied = self._run_paths.is_moved  # so that its times may not be the recorded ones
+        # The real paths of files that are left out, because they list files and cannot be rewritten.
+        self._lists: set[str] = set()
+        self._copied = self._run_paths.is_moved  # if so, times may differ from the recorded ones
         self._as_symlinks = False
         self._paired: dict[str, str] | None = None
 
     def carry_out(
         self, condition: OutputCondition, outdated_checksums: Set[str], *, is_dry_run: bool
     ) -> tuple[ledger.Reused, str]:
-        """The record, and a draft of the folder that is to be moved into place with it. Raises Miss."""
+        """Gives the ledger record, and a draft of the folder to move into place. Raises NotReusable."""
         finished, self._as_symlinks = self._old.finished, is_dry_run
-        own = [place for place in finished.output_stamps if not place.startswith("/") and "://" not in place]
+        own = [place for place in finished.output_stamps if not is_elsewhere(place)]
         present = [place for place in own if place not in condition.gone]
-        unfit, tied, checksums = self._examine(present, outdated_checksums)
+        unusable, tied, checksums = self._examine_outputs(present, outdated_checksums)
         tied += finished.tied
         finished = replace(
             finished,
-            outputs=self._moved(finished.outputs),
-            output_paths=self._moved(finished.output_paths),
-            output_stamps={self._moved(place): found for place, found in finished.output_stamps.items()},
+            outputs=self._relocated(finished.outputs),
+            output_paths=self._relocated(finished.output_paths),
+            output_stamps={self._relocated(place): found for place, found in finished.output_stamps.items()},
             tied=tied,
             format_1_fingerprint={},
         )
@@ -76,23 +75,26 @@ class Takeover:
             raise
         for place in present:
             path = f"{draft}/{place}"
-            if place not in unfit and (self._contents or self._copied or os.path.isdir(path)):
+            if place not in unusable and (self._contents or self._copied or os.path.isdir(path)):
                 before = finished.output_stamps[place]
                 now = stamp(path, f"{self._run.path}/") or before
                 rewritten = self._contents and any(real in self._contents for real in self._files_of(place))
                 finished.output_stamps[place] = now if rewritten else replace(now, whole=before.whole)
-        missing = [*condition.gone, *condition.incomplete, *unfit, *tied]
+        missing = [*condition.gone, *condition.incomplete, *unusable, *tied]
         gone = {f"{self._to}/{place}": finished.output_stamps[place].size for place in missing}
         origin = self._source.execution(self._old)
         result = replace(self._old, spec=self._spec, finished=finished, origin=origin, reused=True)
         return ledger.Reused(result, gone, checksums), draft
 
-    def _examine(self, places: list[str], outdated: Set[str]) -> tuple[list[str], list[str], list[str]]:
+    def _examine_outputs(
+        self, places: list[str], outdated: Set[str]
+    ) -> tuple[list[str], list[str], list[str]]:
         """Decide what becomes of the outputs that name the earlier run's files.
 
-        Gives the outputs that count as gone, those that are tied, and the checksums that no longer hold.
+        Gives the outputs that count as gone, those that still name that run (`Finished.tied`), and the
+        checksums of the files that are rewritten.
         """
-        unfit, tied, checksums = [], [], []
+        unusable, tied, checksums = [], [], []
         quoted = set(mentions.CHECKSUM.findall(msgspec.json.encode(self._old.finished.outputs).decode()))
         # Files that the task's expressions wrote may be listed by an output.
         for place in [*places, "written"]:
@@ -104,22 +106,22 @@ class Takeover:
                     and len(start.text) < mentions.SEARCHED_BYTES
                 ):
                     quoted.update(mentions.CHECKSUM.findall(start.text))
-                if not (lines := mentions.telling_lines(self._run_paths, path, start)):
+                if not (lines := mentions.lines_with_run_paths(self._run_paths, path, start)):
                     continue
                 if start.is_plain and (new := self._rewritten(path)) is not None:
                     self._contents[path] = new
                     checksums += mentions.checksums(path)
                 elif place != "written" and mentions.listed_paths(self._run_paths, lines):
                     self._lists.add(path)
-                    unfit.append(place)
+                    unusable.append(place)
                 elif place != "written":
                     tied.append(place)
         if not (quoted.isdisjoint(checksums) and quoted.isdisjoint(outdated)):
             raise NotReusable("an output has the checksum of a file that named the earlier run's folder")
-        return unfit, tied, checksums
+        return unusable, tied, checksums
 
     def _files_of(self, place: str) -> Iterator[str]:
-        """Their real paths, as far as they are the earlier run's."""
+        """The real paths of an output's files, as far as they lie in the earlier run."""
         path = (
             self._run_paths.real(f"{self._from}/{place}")
             if self._run_paths.is_moved
@@ -136,6 +138,7 @@ class Takeover:
         return mentions.rewritten(self._run_paths, path, self._run.path, self._relocate)
 
     def _relocate(self, found: re.Match[str]) -> str | None:
+        """The new run's counterpart of a path in the earlier run, from the run's folder on. None if none."""
         if found["shard"] == self._old.spec.folder:
             return f"/calls/{self._spec.folder}"
         if found["shard"]:
@@ -147,7 +150,7 @@ class Takeover:
         return self._paired.get(found["part"]) or (found["part"] if alike else None)
 
     def _pair_inputs(self) -> dict[str, str]:
-        """The shards have the same inputs, so their written files and downloads come in one order."""
+        """Pair the two shards' written files and downloads. Their inputs are equal, so the order is too."""
 
         def text(run: RunFolder, spec: AttemptSpec) -> str:
             names = sorted(spec.shard.inputs.keys() & self._old.spec.shard.inputs.keys())
@@ -160,10 +163,10 @@ class Takeover:
         )
         return dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
 
-    def _moved(self, value: Json) -> Json:
-        return map_texts(value, self._moved_text, keys=True)
+    def _relocated(self, value: Json) -> Json:
+        return map_texts(value, self._relocated_text, keys=True)
 
-    def _moved_text(self, value: str) -> str:
+    def _relocated_text(self, value: str) -> str:
         if (new := mentions.relocated(self._run_paths, value, self._run.path, self._relocate)) is None:
             raise NotReusable(
                 "an output's value is a path in the earlier run that this one has no counterpart of"
@@ -199,13 +202,13 @@ class Takeover:
         return None
 
     def _is_private_log(self, path: str) -> bool:
-        """A command or a log that holds another user's secret is left out."""
+        """Whether this is a command or log that we may not read, since it holds another user's secret."""
         place = path.removeprefix(f"{self._from}/")
         is_record = "/" not in place or place.startswith("written/")
         return is_record and place not in self._old.finished.output_stamps and not os.access(path, os.R_OK)
 
     def _copy_link(self, source: str, target: str, within: tuple[str, ...]) -> None:
-        """One into the earlier run leads to this run's counterpart, or else becomes what it leads to."""
+        """Point a link into the earlier run at this run's counterpart, or else replace it by its target."""
         written = self._run_paths.here(os.readlink(source))
         leads_to = os.path.normpath(os.path.join(os.path.dirname(source), written))
         if source.startswith(f"{self._from}/") and f"{leads_to}/".startswith(f"{self._from}/"):

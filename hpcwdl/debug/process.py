@@ -1,4 +1,4 @@
-"""The process behind `debug`. It is one of its own, so that it can have the run's environment."""
+"""The process in which `debug` runs a shard. It is separate in order to have the run's environment."""
 
 import gc
 import os
@@ -27,14 +27,14 @@ _SHELL = ("sh", "-c", "command -v bash > /dev/null && exec bash --norc; exec sh"
 class TrialSpec(Struct):
     """The shard that the `debug` process is to run, and how."""
 
-    spec: AttemptSpec
+    attempt: AttemptSpec
     allocation: Allocation
     settings: NodeSettings
     shell_at: int | None  # the position of the command that a shell takes the place of
 
 
 def spec_file(folder: ShardFolder) -> str:
-    return f"{folder.path}/.order.json"
+    return f"{folder.path}/.spec.json"
 
 
 def result_file(folder: ShardFolder) -> str:
@@ -66,20 +66,18 @@ def main(run_path: str, folder_path: str) -> int:
     gc.enable()
     run, folder = RunFolder(run_path), ShardFolder(folder_path)
     keep_name(run_path)
-    order = read_record(spec_file(folder), TrialSpec)
-    launcher = Launcher(run, order.settings, bool(order.allocation.gpu_ids))
+    spec = read_record(spec_file(folder), TrialSpec)
+    launcher = Launcher(run, spec.settings, bool(spec.allocation.gpu_ids))
     termination = Termination()
     termination.on_request = launcher.interrupt
-    worker = (Worker if order.shell_at is None else _ShellWorker)(
-        run, launcher, order.allocation, termination
-    )
+    worker = (Worker if spec.shell_at is None else _ShellWorker)(run, launcher, spec.allocation, termination)
     if isinstance(worker, _ShellWorker):
-        worker.commands_before = order.shell_at or 0
+        worker.commands_before = spec.shell_at or 0
     try:
-        result = worker.carry_out(0, order.spec, folder)
+        result = worker.carry_out(0, spec.attempt, folder)
     finally:
         launcher.close()
     if isinstance(worker, _ShellWorker) and worker.opened:
-        result.failure = None  # nobody promised to make its outputs
+        result.failure = None  # a shell need not make the outputs
     write_record(result_file(folder), result)
     return 0

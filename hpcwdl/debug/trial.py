@@ -1,4 +1,4 @@
-"""Sets a trial up, and passes its logs on while it runs."""
+"""`hpcwdl debug`: preparing a trial of one shard, and passing its logs on while it runs."""
 
 import os
 import re
@@ -32,7 +32,7 @@ from hpcwdl.store.queue import AttemptSpec
 from hpcwdl.store.reader import RunReader
 from hpcwdl.units import show_size
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Trial(Struct, AsDict):
@@ -79,16 +79,16 @@ def debug_shard(
     return Trial(shard.key, folder.path, result.failure, result.outputs)
 
 
-def _last_attempt(run: RunFolder, typed: str | None) -> tuple[AttemptSpec, Placement, Allocation | None, str]:
-    """With the reason that it failed, if it did."""
+def _last_attempt(run: RunFolder, key: str | None) -> tuple[AttemptSpec, Placement, Allocation | None, str]:
+    """The shard's last attempt, its placement and allocation, and the reason if it failed."""
     info, state = read_info(run), RunReader(run).state
-    wanted = select(typed, run, state)
+    wanted = select(key, run, state)
     if failed := next(iter(wanted.failures(state)), None):
         if failed.placement is None or (info.containers and failed.shard.images and not failed.images):
             raise HpcwdlError(f"{failed.shard.key} never became ready to run: {failed.failure.reason}")
         spec = AttemptSpec(failed.shard, "", "", failed.tries, failed.images)
         return spec, failed.placement, failed.allocation, failed.failure.reason
-    if not typed:
+    if not key:
         raise BadInput("no shard has failed; name the one to try")
     matches = [
         past
@@ -96,7 +96,7 @@ def _last_attempt(run: RunFolder, typed: str | None) -> tuple[AttemptSpec, Place
         if past.spec.shard.is_task and wanted.matches(past.spec.shard.key)
     ]
     if not matches:
-        raise BadInput(f"this run has not queued a shard {typed}; `hpcwdl status` shows what it has")
+        raise BadInput(f"this run has not queued a shard {key}; `hpcwdl status` shows what it has")
     last = next(past for past in reversed(matches) if past.spec.shard.key == matches[0].spec.shard.key)
     return last.spec, last.placement, last.granted, ""
 
@@ -128,9 +128,9 @@ def _allocation_here(placement: Placement, granted: Allocation | None) -> Alloca
 
 
 def _environment(run: RunFolder) -> dict[str, str]:
-    """The run's, with this terminal and, under srun, this job."""
-    lasting = scrub(os.environ)
-    present = {name: value for name, value in os.environ.items() if name not in lasting or name == "TERM"}
+    """The run's environment, but with this terminal's TERM and, under srun, this job's variables."""
+    portable = scrub(os.environ)
+    present = {name: value for name, value in os.environ.items() if name not in portable or name == "TERM"}
     return scrub(read_environment(run)) | present
 
 
@@ -143,7 +143,7 @@ def _run_to_end(
     try:
         while process.returncode is None:
             with suppress(*expected):
-                process.wait(None if shell else _LOOK_SECONDS)
+                process.wait(None if shell else _POLL_SECONDS)
             if watch:
                 for piece in read_new(logs, offsets):
                     watch(piece)

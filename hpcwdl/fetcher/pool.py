@@ -29,7 +29,7 @@ def download_cache(site: Site) -> str:
 
 
 class TransferPool:
-    """Starts when it is made. Its threads never hold the process up: what they leave can be resumed."""
+    """Carries out transfers in threads, from the moment it is made. The process may exit at any time."""
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class TransferPool:
         files = deque(each for each in transfers if each.kind != "image")
         for queue, most in ((pulls, min(at_once, _PULLS_AT_ONCE)), (files, at_once)):
             for _ in range(min(most, len(queue))):
-                threading.Thread(target=self._serve, args=(queue,), daemon=True).start()
+                threading.Thread(target=self._work_through, args=(queue,), daemon=True).start()
 
-    def has_ended(self, patience: float) -> bool:
-        """Raises what `report` has raised."""
-        ended = not self._total or self._ended.wait(patience)
+    def has_ended(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for all transfers to end. Raises what a thread has raised."""
+        ended = not self._total or self._ended.wait(timeout)
         if self._crash:
             raise self._crash
         return ended
@@ -69,7 +69,7 @@ class TransferPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Nothing more is begun or reported."""
+        """Stop the transfers. No more are begun or reported."""
         with self._reporting:
             self._ended.set()
         for meter in list(self._active.values()):
@@ -78,10 +78,12 @@ class TransferPool:
             self._images.stop()
 
     def fetching(self) -> Fetching:
-        active = [ActiveTransfer(_name(each), *meter.read()) for each, meter in list(self._active.items())]
+        active = [
+            ActiveTransfer(_short_name(each), *meter.read()) for each, meter in list(self._active.items())
+        ]
         return Fetching(self._total, self._finished, active)
 
-    def _serve(self, queue: deque[Transfer]) -> None:
+    def _work_through(self, queue: deque[Transfer]) -> None:
         try:
             while not self._ended.is_set():
                 try:
@@ -118,6 +120,6 @@ class TransferPool:
         return Outcome(transfer.id, image=image)
 
 
-def _name(transfer: Transfer) -> str:
+def _short_name(transfer: Transfer) -> str:
     shown = redact(transfer.names[0]).rstrip("/")
     return (shown if transfer.kind == "image" else shown.rpartition("/")[2])[-_LONGEST_NAME:]

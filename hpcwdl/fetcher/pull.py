@@ -1,4 +1,4 @@
-"""Filling the caches of images and files ahead of any run."""
+"""`hpcwdl pull`: filling the caches of images and files before any run."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ def pull_all(
         runtime = find_runtime(node.runtime, os.environ, node.setup, node.modules)
         settings = replace(settings, runtime=runtime or settings.runtime)
     images = ImageStore(settings, os.environ, notify, refresh=refresh)
-    with TransferPool(transfers, site.transfers.at_once, fetch_file, images, report) as work:
-        work.wait(watch)
+    with TransferPool(transfers, site.transfers.at_once, fetch_file, images, report) as pool:
+        pool.wait(watch)
     problems.raise_any()
     return [pulled[transfer] for transfer in transfers]

@@ -26,21 +26,23 @@ def fetch_changed(
     known = {Transfer("file", (each.url,), each.profile): each for each in all_downloads(downloads_folder)}
     counts = Counter[str]()
 
-    def tell(message: str, of_the_rest: str) -> None:
-        counts[of_the_rest] += 1
-        if counts[of_the_rest] <= PROBLEMS_SHOWN:
+    def notify_first_few(message: str, summary: str) -> None:
+        counts[summary] += 1
+        if counts[summary] <= PROBLEMS_SHOWN:
             notify(message)
 
     def fetch_file(transfer: Transfer, remote: Remote, meter: Meter) -> None:
         if renew(remote, downloads_folder, known[transfer], meter, missing_too=missing_too):
-            tell(f"{transfer.shown} has changed, and was fetched again", "were fetched again")
+            notify_first_few(f"{transfer.shown} has changed, and was fetched again", "were fetched again")
 
     def report(transfer: Transfer, outcome: Outcome) -> None:
         if outcome.failure:
-            tell(f"{outcome.failure}; the run goes on with what it fetched before", "could not be checked")
+            notify_first_few(
+                f"{outcome.failure}; the run goes on with what it fetched before", "could not be checked"
+            )
 
-    with TransferPool(list(known), site.transfers.at_once, fetch_file, None, report) as work:
-        work.wait(watch)
-    for fate, count in counts.items():
+    with TransferPool(list(known), site.transfers.at_once, fetch_file, None, report) as pool:
+        pool.wait(watch)
+    for summary, count in counts.items():
         if count > PROBLEMS_SHOWN:
-            notify(f"{count:,} URLs {fate} in all")
+            notify(f"{count:,} URLs {summary} in all")

@@ -18,7 +18,7 @@ class Runner:
         self._run = run
 
     def run(self, attempt: Attempt) -> None:
-        """Only a kill fails the attempt, since only then would another get further."""
+        """Fails only if the fetcher was killed, since only then would another attempt get further."""
         details, folder = attempt.shard.details, attempt.folder
         argv = command(self._run, details["list"], details["epoch"], attempt.allocation.partition)
         try:
@@ -31,8 +31,8 @@ class Runner:
         if code >= _FIRST_SIGNAL_CODE:
             raise ShardError(ErrorType.COMMAND_FAILED, f"the fetcher was killed by signal {code - 128}")
         if code:
-            last_words = read_tail(folder.stderr, 1000).strip().rpartition("\n")[2]
-            attempt.outputs[FAULT] = f"the fetcher exited with code {code}: {last_words}"
+            last_line = read_tail(folder.stderr, 1000).strip().rpartition("\n")[2]
+            attempt.outputs[FAULT] = f"the fetcher exited with code {code}: {last_line}"
 
     def forget(self) -> None:
         """It keeps nothing."""

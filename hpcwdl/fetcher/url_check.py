@@ -11,14 +11,14 @@ from hpcwdl.transfer.remote import Remote
 from hpcwdl.transfer.resume import Meter
 from hpcwdl.transfer.urls import Refusal
 
-_MOST_URLS = 200
+_MOST_URLS_CHECKED = 200
 
 
 def require_urls(inputs: Sequence[tuple[str, str]], site: Site) -> None:
-    """Each is an input's name and a URL. Raises BadInput only for what a server refuses at once."""
-    names, refusals = {url: name for name, url in inputs[:_MOST_URLS]}, dict[str, str]()
+    """Check pairs of an input's name and a URL. Raises BadInput for those that a server refuses at once."""
+    names, refusals = {url: name for name, url in inputs[:_MOST_URLS_CHECKED]}, dict[str, str]()
 
-    def look(transfer: Transfer, remote: Remote, meter: Meter) -> None:
+    def check(transfer: Transfer, remote: Remote, meter: Meter) -> None:
         remote.retries = False
         try:
             remote.look()
@@ -26,8 +26,8 @@ def require_urls(inputs: Sequence[tuple[str, str]], site: Site) -> None:
             refusals[transfer.names[0]] = str(refusal)
 
     transfers = files_at((url, None) for url in names)
-    with TransferPool(transfers, site.transfers.at_once, look, None, lambda *_: None) as work:
-        work.has_ended(timing.URLS_LOOKED_AT)
+    with TransferPool(transfers, site.transfers.at_once, check, None, lambda *_: None) as pool:
+        pool.has_ended(timing.URLS_LOOKED_AT)
     problems = Problems()
     for url in (url for url in names if url in refusals):
         problems.add(f"input {names[url]}: {refusals[url]}")

@@ -1,4 +1,4 @@
-"""What is settled with Slurm once, when a run is submitted: its cluster, and how its jobs get in."""
+"""What Slurm is asked once, at submission: which cluster answers, and which jobs it accepts."""
 
 import os
 from collections.abc import Sequence
@@ -14,15 +14,20 @@ from hpcwdl.site.placement import Placer
 from hpcwdl.site.sbatch_check import SbatchCheck
 from hpcwdl.site.settings import Site, SlurmAnswers
 
-_HELPER_TRIALS = 12  # besides those on the run's own partitions
+_HELPER_PLACEMENTS_TRIED = 12  # besides those on the run's own partitions
 _NO_CLUSTER = ("configuration source", "configuration file", "Unable to contact", "slurm.conf")
 
 
 def connect_slurm(site: Site) -> Scheduler:
-    """With no run behind it."""
-    wishes = site.defaults
+    """A connection to Slurm for questions that concern no run."""
+    defaults = site.defaults
     return connect(
-        "slurm", site.client, os.environ, os.devnull, cluster=wishes.clusters, reservation=wishes.reservation
+        "slurm",
+        site.client,
+        os.environ,
+        os.devnull,
+        cluster=defaults.clusters,
+        reservation=defaults.reservation,
     )
 
 
@@ -42,7 +47,7 @@ def find_cluster(site: Site) -> tuple[Site, Cluster]:
         except Unreachable as error:
             if own:
                 failures.append(f"the cluster {own} does not answer ({error}); check --clusters")
-            elif any(words in str(error) for words in _NO_CLUSTER):
+            elif any(refusal in str(error) for refusal in _NO_CLUSTER):
                 failures.append(f"Slurm's commands are installed, but no cluster answers ({error})")
             else:
                 failures.append(f"{error}; try again later")
@@ -52,9 +57,9 @@ def find_cluster(site: Site) -> tuple[Site, Cluster]:
 def add_slurm_answers(
     site: Site, cluster: Cluster, sbatch: SbatchCheck, requests: Sequence[Request]
 ) -> tuple[Site, str | None]:
-    """The settings with Slurm's answers in them, and why no helper job would be admitted, if none would.
+    """The settings with Slurm's answers in them, and the reason if it would accept no helper job.
 
-    Where the run's own jobs are refused too, nothing is said: their refusal will be the better message.
+    If it refuses the run's tasks too, no reason is given here, since that refusal is the better message.
     """
     site = replace(site, settled=SlurmAnswers())
     if _refuses_partitions(site, cluster, sbatch):
@@ -66,7 +71,7 @@ def add_slurm_answers(
         with suppress(ShardError):  # it is reported with its shard's name later
             tasks.append(placer.place(request))
     try:
-        found = admitted_helper(placer.helper_placements(tasks), tasks, sbatch)
+        found = _first_accepted(placer.helper_placements(tasks), tasks, sbatch)
     except ShardError as error:
         found = str(error)
     if isinstance(found, Placement):
@@ -75,23 +80,25 @@ def add_slurm_answers(
     return site, found if tasks and not sbatch.ask(tasks[0]).refusal else None
 
 
-def admitted_helper(
+def _first_accepted(
     candidates: Sequence[Placement], tasks: Sequence[Placement], sbatch: SbatchCheck
 ) -> Placement | str:
-    """The first that sbatch does not refuse, or else its words."""
+    """The first placement of a helper job that sbatch does not refuse, or else a message."""
     own = {placement.partition for placement in tasks}
-    last_resorts = [candidate for candidate in candidates[_HELPER_TRIALS:] if candidate.partition in own]
+    last_resorts = [
+        candidate for candidate in candidates[_HELPER_PLACEMENTS_TRIED:] if candidate.partition in own
+    ]
     refused: dict[str, list[str]] = {}
-    for candidate in (*candidates[:_HELPER_TRIALS], *last_resorts):
-        if not (words := sbatch.ask(candidate, helper=True).refusal):
+    for candidate in (*candidates[:_HELPER_PLACEMENTS_TRIED], *last_resorts):
+        if not (refusal := sbatch.ask(candidate, helper=True).refusal):
             return candidate
-        refused.setdefault(words, []).append(candidate.partition or "its own choice")
-    answers = (f"on {', '.join(dict.fromkeys(where))}: {words}" for words, where in refused.items())
+        refused.setdefault(refusal, []).append(candidate.partition or "its own choice")
+    answers = (f"on {', '.join(dict.fromkeys(where))}: {refusal}" for refusal, where in refused.items())
     return f"Slurm refuses helper jobs {'; '.join(answers)}"
 
 
 def _refuses_partitions(site: Site, cluster: Cluster, sbatch: SbatchCheck) -> bool:
-    """Whether a plain job gets in only if it names no partition. A name that someone chose is kept."""
+    """Whether Slurm accepts a job only if it names no partition. False if the settings name one."""
     if site.defaults.partition or site.partitions or site.helper.partition:
         return False
     try:
@@ -105,7 +112,7 @@ def _refuses_partitions(site: Site, cluster: Cluster, sbatch: SbatchCheck) -> bo
     with suppress(ShardError):
         if not sbatch.ask(Placer(site, cluster).place(Request())).refusal:
             return False
-    return sbatch.ask(replace(plain, names_partition=False), helper=helper).is_sure
+    return sbatch.ask(replace(plain, names_partition=False), helper=helper).is_accepted
 
 
 def uses_slurm(site: Site) -> bool:
@@ -113,7 +120,7 @@ def uses_slurm(site: Site) -> bool:
 
 
 def open_cluster(site: Site) -> tuple[Site, Cluster, Scheduler]:
-    """The settings with their cluster chosen, its description, and a scheduler with no run behind it."""
+    """The settings with their cluster chosen, its description, and a scheduler that concerns no run."""
     if not uses_slurm(site):
         local = connect("local", site.client, os.environ, os.devnull)
         return site, local.describe(), local

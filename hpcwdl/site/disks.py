@@ -1,4 +1,4 @@
-"""Telling, on the machine that submits, that the nodes will not find a path."""
+"""Telling, on the submitting machine, whether the nodes will find a path, and under which name."""
 
 import glob
 import os
@@ -13,14 +13,26 @@ from hpcwdl.paths import lineage, unescape_octal
 from hpcwdl.scheduler.connect import has_slurm
 from hpcwdl.site.settings import Site
 
-_ON_ONE_MACHINE = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "vfat", "overlay", "tmpfs", "ramfs"}
-_TEMPORARY = {"/tmp", "/var/tmp", "/dev/shm", "/run"}
+_LOCAL_FILESYSTEMS = {
+    "ext2",
+    "ext3",
+    "ext4",
+    "xfs",
+    "btrfs",
+    "zfs",
+    "f2fs",
+    "vfat",
+    "overlay",
+    "tmpfs",
+    "ramfs",
+}
+_TEMPORARY_FOLDERS = {"/tmp", "/var/tmp", "/dev/shm", "/run"}
 MOUNTS = "/proc/self/mountinfo"
 EXPORTS = ("/var/lib/nfs/etab", "/etc/exports", "/etc/exports.d/*.exports")
 
 
 class Disks:
-    """This machine's filesystems. `shared` are folders that the site vouches for."""
+    """This machine's filesystems. `shared` are folders that the site file says the nodes have."""
 
     def __init__(self, shared: Sequence[str]) -> None:
         self._shared = {os.path.realpath(folder) for folder in shared}
@@ -32,9 +44,9 @@ class Disks:
         """
         above = [*lineage(real := os.path.realpath(path)), "/"]
         root, kind = self._mount_of(real)
-        if kind not in _ON_ONE_MACHINE or not (self._shared | self._exports).isdisjoint(above):
+        if kind not in _LOCAL_FILESYSTEMS or not (self._shared | self._exports).isdisjoint(above):
             return None
-        if not _TEMPORARY.isdisjoint(above):
+        if not _TEMPORARY_FOLDERS.isdisjoint(above):
             return kind
         # A small cluster's head node serves its own disks, often by way of a bind mount.
         is_served = _device(real) in map(_device, self._exports) or os.path.exists("/etc/ganesha")
@@ -42,8 +54,8 @@ class Disks:
         return None if may_have_copies or is_served or is_volume else kind
 
     def is_local(self, real: str) -> bool:
-        """Whether or not this machine serves it to others."""
-        return self._mount_of(real)[1] in _ON_ONE_MACHINE
+        """Whether a path is on this machine's own disk, even if it is exported to others."""
+        return self._mount_of(real)[1] in _LOCAL_FILESYSTEMS
 
     def _mount_of(self, real: str) -> tuple[str, str]:
         return next((self._mounts[top] for top in (*lineage(real), "/") if top in self._mounts), ("/", ""))
@@ -74,17 +86,17 @@ def _device(path: str) -> int | None:
 
 
 def name_on_nodes(path: str, site: Site) -> str:
-    """`path` is absolute. $HOME is the one name of the home that every node must know.
+    """An absolute path as the nodes know it: through $HOME, if that is a link to this machine's own disk.
 
-    A shared filesystem has the same path everywhere as a rule, but a disk that this machine serves does not.
+    A shared filesystem usually has the same path everywhere, but a disk that this machine exports does not.
     """
     home = os.path.abspath(os.path.expanduser("~"))
-    return renamed(path, _target(home, site.executor, site.node.keep_home_link), home)
+    return renamed(path, _home_target(home, site.executor, site.node.keep_home_link), home)
 
 
 @cache
-def _target(home: str, executor: str | None, keep: bool | None) -> str:
-    """Where the link leads if its name is to be kept, and else the home itself."""
+def _home_target(home: str, executor: str | None, keep: bool | None) -> str:
+    """Where $HOME leads, if paths there are to be named through $HOME. Otherwise $HOME itself."""
     real = os.path.realpath(home)
     if real == home or executor == "local" or not (executor or has_slurm(os.environ)):
         return home

@@ -1,4 +1,4 @@
-"""What one partition offers a request, under the site's settings for it."""
+"""Fitting a request to one partition's nodes and limits, or saying why it does not fit."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _ANY_NODE = NodeShape(_NO_LIMIT, _NO_LIMIT, (("", _NO_LIMIT),), tmp=_NO_LIMIT)
 _MIG_SLICE = re.compile(r"\dg\.\d+gb")  # as in a100_1g.10gb
 
 
-class Give(IntEnum):
+class Reduce(IntEnum):
     """How much of a request may be reduced or dropped so that it fits."""
 
     NOTHING = 0
@@ -44,32 +44,32 @@ class Fit(NamedTuple):
     share: float  # of the request that it keeps; 1 is all
 
 
-class Offer:
-    """One partition under the site's settings for it. It fits a request, or says why it cannot."""
+class SitePartition:
+    """One partition: Slurm's description of it (`slurm`) and its table in the site file (`table`)."""
 
-    def __init__(self, site: Site, partition: Partition, own: PartitionSettings) -> None:
+    def __init__(self, site: Site, partition: Partition, table: PartitionSettings) -> None:
         self.site = site
-        self.partition = partition
-        self.own = own
+        self.slurm = partition
+        self.table = table
         self.name = partition.name
-        self.preemptible = first_set(own.preemptible, partition.preemptible)
-        self.clamps = first_set(own.clamp, site.limits.clamp)
-        self.gpu_option = own.gpu_option or site.slurm.gpu_option
+        self.preemptible = first_set(table.preemptible, partition.preemptible)
+        self.clamps = first_set(table.clamp, site.limits.clamp)
+        self.gpu_option = table.gpu_option or site.slurm.gpu_option
         self.shapes = (_ANY_NODE,) if partition.nodes_unknown else partition.shapes
-        if own.gpu_option == "none":  # the nodes have GPUs that Slurm does not count
+        if table.gpu_option == "none":  # the nodes have GPUs that Slurm does not count
             self.shapes = tuple(replace(shape, gpus=shape.gpus or _ANY_NODE.gpus) for shape in self.shapes)
         by_name = "gpu" in self.name.lower()
         self.only_gpu_nodes = by_name if partition.nodes_unknown else all(shape.gpus for shape in self.shapes)
         self.gpu_types = {kind.lower(): kind for shape in partition.shapes for kind, _ in shape.gpus if kind}
         # Nodes whose memory Slurm was never told report 1 MiB, and any --mem would be refused.
-        self.unmetered = all(shape.memory <= MIB for shape in self.shapes)
-        site_time = first_set(own.max_time, site.limits.max_time)
+        self.memory_unknown = all(shape.memory <= MIB for shape in self.shapes)
+        site_time = first_set(table.max_time, site.limits.max_time)
         limits = [max(limit // 60 * 60, 60) for limit in (partition.max_time, site_time) if limit]
         self.max_time: float = min(limits, default=math.inf)
 
-    def unread(self) -> "Offer":
-        """Without those of its rules that `sbatch --test-only` checks, in case we have misread them."""
-        partition = self.partition
+    def without_uncertain_rules(self) -> "SitePartition":
+        """A copy without the rules that `sbatch --test-only` checks itself, in case we have misread them."""
+        partition = self.slurm
         partition = replace(
             partition,
             closed=None if partition.doubtful else partition.closed,
@@ -79,38 +79,38 @@ class Offer:
             needs_reservation=False,
             nodes_unknown=True,
         )
-        return Offer(self.site, partition, self.own)
+        return SitePartition(self.site, partition, self.table)
 
-    def fit(self, request: Request, give: Give) -> Fit | None:
+    def fit(self, request: Request, reduce: Reduce) -> Fit | None:
         """The placement that keeps most of the request, if a node can hold it."""
-        wanted, least = self.wanted(request), self._least(request, give)
-        gpu_type = self._gpu_type(request, give)
+        wanted, least = self.wanted(request), self._least(request, reduce)
+        gpu_type = self._gpu_type(request, reduce)
         best = None
-        for room in self._rooms(request, gpu_type) if not self._unmet(request) else ():
-            if all(have >= need for have, need in zip(room, least, strict=True)):
-                size = Size(*map(min, room, wanted))  # type: ignore[arg-type]
+        for capacity in self._capacities(request, gpu_type) if not self._unmet_minimums(request) else ():
+            if all(have >= need for have, need in zip(capacity, least, strict=True)):
+                size = Size(*map(min, capacity, wanted))  # type: ignore[arg-type]
                 share = math.prod(got / asked for got, asked in zip(size, wanted, strict=True) if asked)
                 if best is None or share > best.share:
-                    best = Fit(self._placement(request, size, gpu_type, room.time), share)
+                    best = Fit(self._placement(request, size, gpu_type, capacity.time), share)
         return best
 
     def wanted(self, request: Request) -> Size:
         """The request with its defaults, in whole MiB and minutes."""
-        site, own = self.site, self.own
-        memory = request.memory or first_set(own.default_memory, site.defaults.memory)
-        time = request.time or first_set(own.default_time, site.defaults.time) or 0
-        asks_tmp = first_set(own.request_tmp, site.slurm.request_tmp)
+        site, table = self.site, self.table
+        memory = request.memory or first_set(table.default_memory, site.defaults.memory)
+        time = request.time or first_set(table.default_time, site.defaults.time) or 0
+        asks_tmp = first_set(table.request_tmp, site.slurm.request_tmp)
         return Size(
-            cpu=request.cpu or first_set(own.default_cpu, site.defaults.cpu),
-            memory=_round_up(max(memory, first_set(own.min_memory, site.limits.min_memory), 1), MIB),
+            cpu=request.cpu or first_set(table.default_cpu, site.defaults.cpu),
+            memory=_round_up(max(memory, first_set(table.min_memory, site.limits.min_memory), 1), MIB),
             time=_round_up(time, 60),
             gpus=request.gpus,
             tmp=_round_up(sum(size for _, size in request.disks), MIB) if asks_tmp else 0,
         )
 
-    def barrier(self, request: Request) -> str | None:
+    def why_barred(self, request: Request) -> str | None:
         """Why this user cannot run here, however small the request."""
-        partition, access = self.partition, self.access(request)
+        partition, access = self.slurm, self.access(request)
         # Another account may be another budget, so we never pick one for the user.
         needs = [
             f"needs --{option} {' or '.join(admitted)}"
@@ -131,66 +131,70 @@ class Offer:
         return "needs --reservation" if partition.needs_reservation else None
 
     def access(self, request: Request) -> Access | None:
-        """That of the account and QOS which the request would run under, where Slurm shows it."""
+        """The rights of the account and QOS that the request would run under, where Slurm shows them."""
         account, qos = (self._account(request) or "").lower(), (self._qos(request) or "").lower()
-        for each in self.partition.accesses:
+        for each in self.slurm.accesses:
             same_account = each.account.lower() == account if account else each.default_account
             same_qos = (each.qos or qos).lower() == qos if qos else each.default_qos
             if same_account and same_qos:
                 return each
         return None
 
-    def raised(self, request: Request) -> Request:
-        """The request with the least that the QOS demands."""
-        for bound in self._unmet(request):
+    def with_minimums(self, request: Request) -> Request:
+        """The request, raised to the least that the QOS demands."""
+        for bound in self._unmet_minimums(request):
             request = replace(request, **{bound.resource: bound.amount})
             request = replace(request, gpu_type=bound.gpu_type or request.gpu_type)
         return request
 
-    def shortfall(self, request: Request) -> str:
-        """Why `fit` finds nothing, with the limit that is in the way or the largest on offer."""
-        wanted, gpu_type = self.wanted(request), self._gpu_type(request, Give.NOTHING)
-        for bound in self._unmet(request):
+    def why_no_fit(self, request: Request) -> str:
+        """Why `fit` finds nothing: the limit that is in the way, or the largest request that would fit."""
+        wanted, gpu_type = self.wanted(request), self._gpu_type(request, Reduce.NOTHING)
+        for bound in self._unmet_minimums(request):
             return f"demands at least {_show_bound(bound)}"
         for bound in self._maxima(request, gpu_type):
             if getattr(wanted, bound.resource) > bound.amount:
                 return f"allows you at most {_show_bound(bound)}"
-            if all(self._takes_too_much(shape, bound) for shape in self.shapes):
+            if all(self._whole_node_exceeds(shape, bound) for shape in self.shapes):
                 return f"gives whole nodes, but allows you at most {_show_bound(bound)}"
-        rooms = self._rooms(request, gpu_type)
-        if not rooms:
+        capacities = self._capacities(request, gpu_type)
+        if not capacities:
             constraint = self._constraint(request)
             return f"has no node with the features {constraint}" if self.shapes else "has no nodes"
-        rooms = [room._replace(tmp=room.tmp if wanted.tmp else 0) for room in rooms]
-        largest = [room for room in rooms if not any(_exceeds(other, room) for other in rooms)]
+        capacities = [capacity._replace(tmp=capacity.tmp if wanted.tmp else 0) for capacity in capacities]
+        largest = [
+            capacity for capacity in capacities if not any(_exceeds(other, capacity) for other in capacities)
+        ]
         text = "offers at most " + ", or ".join(
-            show_resources(room, say_no_gpu=wanted.gpus > 0) for room in dict.fromkeys(largest)
+            show_resources(capacity, say_no_gpu=wanted.gpus > 0) for capacity in dict.fromkeys(largest)
         )
         if wanted.gpus and gpu_type and self.gpu_types:
             text += f" of type {gpu_type} (its types: {', '.join(self.gpu_types.values())})"
         return text
 
-    def _least(self, request: Request, give: Give) -> Size:
+    def _least(self, request: Request, reduce: Reduce) -> Size:
+        """The smallest size that the request may be reduced to."""
         wanted = self.wanted(request)
-        if give is Give.NOTHING:
+        if reduce is Reduce.NOTHING:
             return wanted
-        if give is Give.ANYTHING:
+        if reduce is Reduce.ANYTHING:
             return Size(cpu=1, memory=MIB, time=0, gpus=min(wanted.gpus, 1), tmp=0)
         return wanted._replace(
             cpu=request.cpu or 1, memory=request.memory or MIB, time=wanted.time if request.time else 0
         )
 
-    def _rooms(self, request: Request, gpu_type: str | None) -> list[Size]:
+    def _capacities(self, request: Request, gpu_type: str | None) -> list[Size]:
+        """The most that one job can have on each kind of node with the right features."""
         constraint = self._constraint(request)
-        maxima, rooms = self._maxima(request, gpu_type), []
+        maxima, capacities = self._maxima(request, gpu_type), []
         for shape in self.shapes:
-            has_features = self.partition.nodes_unknown or satisfies(shape.features, constraint or "")
-            if has_features and not any(self._takes_too_much(shape, bound) for bound in maxima):
-                room = self._room(shape, gpu_type)._asdict()
+            has_features = self.slurm.nodes_unknown or satisfies(shape.features, constraint or "")
+            if has_features and not any(self._whole_node_exceeds(shape, bound) for bound in maxima):
+                capacity = self._capacity(shape, gpu_type)._asdict()
                 for bound in maxima:
-                    room[bound.resource] = min(room[bound.resource], bound.amount)
-                rooms.append(Size(**room))
-        return rooms
+                    capacity[bound.resource] = min(capacity[bound.resource], bound.amount)
+                capacities.append(Size(**capacity))
+        return capacities
 
     def _bounds(self, request: Request) -> tuple[Bound, ...]:
         return access.bounds if (access := self.access(request)) else ()
@@ -199,35 +203,37 @@ class Offer:
         counted = ("", (gpu_type or "").lower())
         return [each for each in self._bounds(request) if not each.is_minimum and each.gpu_type in counted]
 
-    def _unmet(self, request: Request) -> list[Bound]:
-        """A job that gets a whole node has its CPUs and GPUs, whatever it asked for."""
+    def _unmet_minimums(self, request: Request) -> list[Bound]:
+        """The minimums that the request is below. A whole node's CPUs and GPUs count, whatever was asked."""
         minima = [each for each in self._bounds(request) if each.is_minimum]
-        counted = [each for each in minima if each.resource == "memory" or not self.partition.exclusive]
+        counted = [each for each in minima if each.resource == "memory" or not self.slurm.exclusive]
         return [each for each in counted if getattr(self.wanted(request), each.resource) < each.amount]
 
-    def _takes_too_much(self, shape: NodeShape, bound: Bound) -> bool:
-        shapes = self.partition.shapes if self.partition.nodes_unknown else (shape,)
+    def _whole_node_exceeds(self, shape: NodeShape, bound: Bound) -> bool:
+        shapes = self.slurm.shapes if self.slurm.nodes_unknown else (shape,)
         cpu = min((each.cpu for each in shapes), default=0)
-        return self.partition.exclusive and bound.resource == "cpu" and cpu > bound.amount
+        return self.slurm.exclusive and bound.resource == "cpu" and cpu > bound.amount
 
-    def _room(self, shape: NodeShape, gpu_type: str | None) -> Size:
-        own, limits = self.own, self.site.limits
+    def _capacity(self, shape: NodeShape, gpu_type: str | None) -> Size:
+        table, limits = self.table, self.site.limits
         gpus = sum(count for kind, count in shape.gpus if gpu_type in (None, kind) or count == _NO_LIMIT)
-        memory = _NO_LIMIT if self.unmetered else shape.memory
+        memory = _NO_LIMIT if self.memory_unknown else shape.memory
         return Size(
-            cpu=min(shape.cpu, first_set(own.max_cpu, first_set(limits.max_cpu, shape.cpu))),
-            memory=min(memory, first_set(own.max_memory, first_set(limits.max_memory, memory))) // MIB * MIB,
+            cpu=min(shape.cpu, first_set(table.max_cpu, first_set(limits.max_cpu, shape.cpu))),
+            memory=min(memory, first_set(table.max_memory, first_set(limits.max_memory, memory)))
+            // MIB
+            * MIB,
             time=self.max_time,
-            gpus=min(gpus, first_set(own.max_gpus, first_set(limits.max_gpus, gpus))),
+            gpus=min(gpus, first_set(table.max_gpus, first_set(limits.max_gpus, gpus))),
             tmp=shape.tmp // MIB * MIB,
         )
 
-    def _gpu_type(self, request: Request, give: Give) -> str | None:
+    def _gpu_type(self, request: Request, reduce: Reduce) -> str | None:
         """Slurm's name for the type that the task wants; None for any."""
         asked = (request.gpu_type or "").lower()
         if not (request.gpus and asked):
             return None
-        names = {name.lower(): kind for name, kind in (self.site.gpu_types | self.own.gpu_types).items()}
+        names = {name.lower(): kind for name, kind in (self.site.gpu_types | self.table.gpu_types).items()}
         if asked in names:
             return self.gpu_types.get(names[asked].lower(), names[asked]) or None
         if asked in self.gpu_types:
@@ -235,32 +241,32 @@ class Offer:
         model = re.sub(r"^(nvidia[-_ ])?(tesla[-_ ])?", "", asked)
         # A slice of a GPU has a fraction of its memory, so only the slice's own name gets one.
         whole = {name: kind for name, kind in self.gpu_types.items() if not _MIG_SLICE.search(name)}
-        is_untyped = not (self.gpu_types or self.partition.nodes_unknown)
-        if give is not Give.NOTHING and (model != asked or is_untyped):
+        is_untyped = not (self.gpu_types or self.slurm.nodes_unknown)
+        if reduce is not Reduce.NOTHING and (model != asked or is_untyped):
             return None if whole == self.gpu_types else next(iter(whole.values()), asked)
         alike = (kind for name, kind in whole.items() if model in (name, *re.split("[-_]", name)))
         return next(alike, asked)
 
     def _account(self, request: Request) -> str | None:
         """In a request, None stands for the site's choice and "" for Slurm's. So too for the QOS."""
-        return first_set(request.account, first_set(self.own.account, self.site.defaults.account)) or None
+        return first_set(request.account, first_set(self.table.account, self.site.defaults.account)) or None
 
     def _qos(self, request: Request) -> str | None:
-        only_choice = self.partition.needs_qos[0] if len(self.partition.needs_qos) == 1 else None
-        return first_set(request.qos, first_set(self.own.qos, self.site.defaults.qos)) or only_choice
+        only_choice = self.slurm.needs_qos[0] if len(self.slurm.needs_qos) == 1 else None
+        return first_set(request.qos, first_set(self.table.qos, self.site.defaults.qos)) or only_choice
 
     def _constraint(self, request: Request) -> str | None:
-        return request.constraint or first_set(self.own.constraint, self.site.defaults.constraint) or None
+        return request.constraint or first_set(self.table.constraint, self.site.defaults.constraint) or None
 
-    def _unasked_time(self, most: float) -> int | None:
-        """Slurm's own default is spelt out where we know it, since Slurm can pick one that never starts."""
-        if default := self.partition.default_time:
+    def _default_time(self, most: float) -> int | None:
+        """The time for a request with none. Slurm's default is given explicitly: it may exceed a limit."""
+        if default := self.slurm.default_time:
             return int(min(_round_up(default, 60), most))
-        return int(most) if most < (self.partition.max_time or math.inf) else None
+        return int(most) if most < (self.slurm.max_time or math.inf) else None
 
     def _placement(self, request: Request, size: Size, gpu_type: str | None, most_time: float) -> Placement:
-        site, own = self.site, self.own
-        options = (*site.slurm.sbatch_options, *own.sbatch_options)
+        site, table = self.site, self.table
+        options = (*site.slurm.sbatch_options, *table.sbatch_options)
         gpu_option = self.gpu_option
         if gpu_option == "gres" and any(option.startswith("--gres=") for option in options):
             gpu_option = "gpus-per-node"  # sbatch keeps only the last --gres
@@ -268,19 +274,19 @@ class Offer:
             partition=self.name,
             cpu=size.cpu,
             memory=size.memory,
-            time=int(size.time) or self._unasked_time(most_time),
+            time=int(size.time) or self._default_time(most_time),
             gpus=size.gpus,
             gpu_type=gpu_type,
             tmp=size.tmp,
             account=self._account(request),
             qos=self._qos(request),
             constraint=self._constraint(request),
-            memory_option="none" if self.unmetered else own.memory_option or site.slurm.memory_option,
+            memory_option="none" if self.memory_unknown else table.memory_option or site.slurm.memory_option,
             gpu_option=gpu_option,
             options=options,
             preemptible=self.preemptible,
             reservation=site.defaults.reservation or None,
-            excluded_nodes=self.partition.foreign_nodes,
+            excluded_nodes=self.slurm.foreign_nodes,
         )
 
 
@@ -316,7 +322,7 @@ def _round_up(amount: int, unit: int) -> int:
 
 
 def satisfies(features: Collection[str], constraint: str) -> bool:
-    """For a job of one node, where counts mean nothing and brackets are parentheses."""
+    """Whether features meet a --constraint. For one node, counts mean nothing and brackets only group."""
     tokens = re.findall(r"[][()&|,]|[^][()&|,]+", re.sub(r"\*\d+", "", constraint))
     return _evaluate(iter(tokens), features, depth=0)
 

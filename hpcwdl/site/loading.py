@@ -32,10 +32,10 @@ def load_site(file: Path | None = None, overrides: Overrides | None = None) -> S
 
 
 def read_layers(file: Path | None = None, overrides: Overrides | None = None) -> list[SettingsLayer]:
-    """The weakest first."""
+    """The settings from each source, in the order in which they override each other. Raises BadInput."""
     problems = Problems()
-    standing = [path for path in _standing_files() if file is None or path.absolute() != file.absolute()]
-    layers = [_file_layer(path, problems) for path in standing]
+    default_files = [path for path in _default_files() if file is None or path.absolute() != file.absolute()]
+    layers = [_file_layer(path, problems) for path in default_files]
     layers.append(_variables_layer(problems))
     if file is not None:
         layers.append(_file_layer(file, problems))
@@ -62,7 +62,7 @@ def origin_of(layers: list[SettingsLayer], key: tuple[str, ...]) -> str | None:
     return None
 
 
-def _standing_files() -> Iterator[Path]:
+def _default_files() -> Iterator[Path]:
     if os.path.exists(SYSTEM_FILE):
         yield SYSTEM_FILE
     if named := os.environ.get("HPCWDL_SITE"):

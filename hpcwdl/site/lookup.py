@@ -17,7 +17,7 @@ UNLISTED = PartitionSettings()  # of a partition that has no table
 
 
 def override(site: Site, shard: Shard) -> Shard:
-    """The shard under the site's [tasks.NAME] tables; the shard itself where none applies."""
+    """The shard with the site's [tasks.NAME] tables applied. The same object if none applies."""
     if not (site.tasks and shard.is_task) or not (
         patterns := _matching(tuple(site.tasks), shard.name, shard.call)
     ):
@@ -51,7 +51,7 @@ def node_settings(site: Site, partition: str) -> NodeSettings:
 
 
 def cluster_retries(site: Site, partition: str) -> int:
-    """How often a shard that the cluster broke on this partition may run again."""
+    """How often a shard may run again on this partition after a failure that was the cluster's."""
     return first_set(site.partitions.get(partition, UNLISTED).cluster_retries, site.retries.cluster)
 
 
@@ -63,7 +63,7 @@ def cache_folder(configured: str | None, name: str, env: Mapping[str, str]) -> s
 
 @lru_cache(maxsize=4096)
 def _matching(patterns: tuple[str, ...], task: str, call: str) -> tuple[str, ...]:
-    """The least specific first: globs, the task's name, the call's name, the call's whole name."""
+    """The patterns that match, least specific first: globs, the task's name, the call's, its whole name."""
     names = (task, call.rpartition(".")[2], call)
     globs = [
         glob for glob in patterns if glob not in names and any(fnmatchcase(name, glob) for name in names)

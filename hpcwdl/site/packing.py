@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hpcwdl.model import Request
 from hpcwdl.scheduler.protocol import NodeShape, Partition, Placement
-from hpcwdl.site.fitting import Give, satisfies
+from hpcwdl.site.fitting import Reduce, satisfies
 from hpcwdl.site.placement import Placer
 from hpcwdl.units import MIB
 
@@ -25,7 +25,7 @@ def fits(placer: Placer, placement: Placement) -> bool:
 
 
 def with_more_time(placer: Placer, placement: Placement, more: int) -> Placement:
-    """For shards that follow in the same job, as far as the partition allows. Each keeps its own limit."""
+    """Add time for more shards in the same job, as far as the partition allows. Each keeps its own limit."""
     if not (placement.time and more):
         return placement
     longer = replace(placement, time=placement.time + more // 60 * 60)
@@ -34,7 +34,7 @@ def with_more_time(placer: Placer, placement: Placement, more: int) -> Placement
 
 
 def whole_node(placer: Placer, partition: Partition, placement: Placement) -> ElementSize:
-    """Slurm grants all of such a node's CPUs and GPUs, but only the memory that is asked for."""
+    """The request on a partition that gives whole nodes. Memory must be asked for, unlike CPUs."""
     shapes = [shape for shape in partition.shapes if _slots(shape, placement)]
     if not shapes:
         return ElementSize(placement)
@@ -51,6 +51,7 @@ def whole_node(placer: Placer, partition: Partition, placement: Placement) -> El
 
 
 def _slots(shape: NodeShape, placement: Placement) -> int:
+    """How many shards of this placement fit on such a node at once."""
     if not satisfies(shape.features, placement.constraint or ""):
         return 0
     gpus = sum(count for kind, count in shape.gpus if placement.gpu_type in (None, kind))
@@ -76,8 +77,8 @@ def _cut_to_limits(placer: Placer, placement: Placement) -> Placement | None:
         qos=placement.qos,
         constraint=placement.constraint,
     )
-    offer = placer.offer(placement.partition)
-    fit = offer and offer.fit(request, Give.ANYTHING)
+    site_partition = placer.partition(placement.partition)
+    fit = site_partition and site_partition.fit(request, Reduce.ANYTHING)
     return (
         fit.placement
         if fit and (fit.placement.cpu, fit.placement.gpus) == (placement.cpu, placement.gpus)

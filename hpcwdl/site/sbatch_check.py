@@ -1,8 +1,8 @@
 """Asking `sbatch --test-only` about a placement.
 
-It judges partitions' names and groups, nodes, unknown accounts and QOS, and runs the site's plugins. Unless
+It checks partitions' names and groups, nodes, unknown accounts and QOS, and runs the site's plugins. Unless
 the site has it deny them, it passes a time, account or QOS that a partition does not admit, and a job that
-breaks a QOS's limit. Those are left to our own reading.
+breaks a QOS's limit. `fitting` checks those.
 """
 
 import os
@@ -17,7 +17,7 @@ from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Scheduler, 
 from hpcwdl.site.settings import Site
 from hpcwdl.units import MIB
 
-_MOST_TRIALS = 200  # in one process, since each makes the controller plan a job
+_MOST_QUESTIONS = 200  # in one process, since each makes the controller plan a job
 _NO_SUCH_NODE = "node configuration is not available"  # also while the nodes are down or drained
 _NOT_YET_RESERVED = "Invalid time specified"
 
@@ -29,45 +29,46 @@ class SbatchAnswer(NamedTuple):
     partition: str | None = None  # where it would run; "" if that is not said
 
     @property
-    def is_sure(self) -> bool:
-        """That the job would be accepted."""
+    def is_accepted(self) -> bool:
+        """Whether sbatch said that it would accept the job."""
         return self.partition is not None
 
 
 class SbatchCheck:
-    """Puts each placement to sbatch once."""
+    """Asks sbatch about each placement at most once."""
 
     def __init__(self, site: Site, scheduler: Scheduler) -> None:
         self._templates, self._scheduler = site.templates, scheduler
-        self._verdicts: dict[tuple[Placement, bool], SbatchAnswer] = {}
+        self._answers: dict[tuple[Placement, bool], SbatchAnswer] = {}
 
     def ask(self, placement: Placement, *, helper: bool = False) -> SbatchAnswer:
-        verdict = self._ask(placement, helper)
-        if _NO_SUCH_NODE in (verdict.refusal or ""):
+        """sbatch's answer. If even the smallest job finds no node, they are down, which is no refusal."""
+        answer = self._cached_answer(placement, helper)
+        if _NO_SUCH_NODE in (answer.refusal or ""):
             smallest = replace(
                 placement, cpu=1, memory=MIB, gpus=0, gpu_type=None, tmp=0, constraint=None, options=()
             )
-            if _NO_SUCH_NODE in (self._ask(smallest, helper).refusal or ""):
+            if _NO_SUCH_NODE in (self._cached_answer(smallest, helper).refusal or ""):
                 return SbatchAnswer()
-        return verdict
+        return answer
 
-    def _ask(self, placement: Placement, helper: bool) -> SbatchAnswer:
+    def _cached_answer(self, placement: Placement, helper: bool) -> SbatchAnswer:
         key = placement, helper
-        if key not in self._verdicts and len(self._verdicts) < _MOST_TRIALS:
+        if key not in self._answers and len(self._answers) < _MOST_QUESTIONS:
             try:
-                self._verdicts[key] = SbatchAnswer(partition=self._test(placement, helper))
+                self._answers[key] = SbatchAnswer(partition=self._test(placement, helper))
             except Refused as error:
                 too_early = placement.reservation and _NOT_YET_RESERVED in str(error)
-                self._verdicts[key] = SbatchAnswer(None if too_early else str(error))
+                self._answers[key] = SbatchAnswer(None if too_early else str(error))
             except (Full, Unreachable):
-                self._verdicts[key] = SbatchAnswer()
-        return self._verdicts.get(key, SbatchAnswer())
+                self._answers[key] = SbatchAnswer()
+        return self._answers.get(key, SbatchAnswer())
 
     def _test(self, placement: Placement, helper: bool) -> str:
         from hpcwdl.site.templates import render
 
-        with tempfile.TemporaryDirectory(prefix="hpcwdl-trial-") as folder:
-            job = Job("hpcwdl-trial", f"{folder}/job.sbatch", folder, placement, requeue=helper)
+        with tempfile.TemporaryDirectory(prefix="hpcwdl-test-") as folder:
+            job = Job("hpcwdl-test", f"{folder}/job.sbatch", folder, placement, requeue=helper)
             directives = self._scheduler.directives(job)
             script = "".join(["#!/bin/sh\n", *(f"#SBATCH {option}\n" for option in directives), "true\n"])
             if self._templates:  # they may add an option that the site insists on

@@ -8,7 +8,7 @@ from hpcwdl.model import CustomError, Staging
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.units import GIB, MIB
 
-# "unit" names the function of site.spelling that reads the value from a file.
+# "unit" names the function of site.value_readers that reads the value from a file.
 Seconds = Annotated[int, Meta(ge=0, extra={"unit": "time"})]
 TimeLimit = Annotated[int, Meta(ge=1, extra={"unit": "time"})]
 Bytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]
@@ -20,7 +20,7 @@ LocalPath = Annotated[str, Meta(extra={"unit": "path"})]
 NodePath = Annotated[str, Meta(extra={"unit": "node path"})]  # its $VARIABLES wait for the node
 Location = Annotated[str, Meta(extra={"unit": "path or url"})]
 Program = Annotated[str, Meta(extra={"unit": "program"})]
-Command = Annotated[list[str], Meta(extra={"unit": "command"})]
+CommandLine = Annotated[list[str], Meta(extra={"unit": "command"})]
 ImageName = Annotated[str, Meta(extra={"unit": "image"})]
 Bind = Annotated[str, Meta(extra={"unit": "bind"})]
 
@@ -84,14 +84,14 @@ class NodeTable(SiteTable):
 
 
 class RetriesTable(SiteTable):
-    """`[retries]`: how many of the cluster's failures a run puts up with."""
+    """`[retries]`: how many of the cluster's failures a run tolerates."""
 
     cluster: Count = 3  # for each shard: preemptions, node failures and lost jobs
     node_failures: Positive = 2  # after this many on one node, the run avoids it
 
 
 class HelperTable(SiteTable):
-    """`[helper]`: the job that moves a run on when no command is waiting for it."""
+    """`[helper]`: the helper job, which submits the next shards when no command is waiting for the run."""
 
     enabled: bool = True  # false where compute nodes may not call sbatch
     partition: Name | None = None
@@ -129,7 +129,7 @@ class ContainersTable(SiteTable):
 
 
 class PartitionSettings(SiteTable):
-    """Where one partition differs from the site. Lists, maps and `setup` add to the site's own."""
+    """`[partitions.NAME]`: where one partition differs. Lists, maps and `setup` add to the site's own."""
 
     account: Name | None = None
     qos: Name | None = None
@@ -161,7 +161,7 @@ class PartitionSettings(SiteTable):
 
 
 class TaskOverride(SiteTable):
-    """Replaces what a task asks for. Those up to `preemptible` are fields of Request."""
+    """`[tasks.NAME]`: replaces what a task asks for. The keys up to `preemptible` are fields of Request."""
 
     cpu: Positive | None = None
     memory: Bytes | None = None
@@ -211,7 +211,7 @@ class Site(SiteTable):
     executor: Literal["slurm", "local"] | None = None
     client: Literal["commands", "pyslurm"] = "commands"
     templates: LocalPath | None = None  # a folder whose templates extend ours
-    notify: Command = []  # run once when a run ends
+    notify: CommandLine = []  # run once when a run ends
     defaults: DefaultsTable = field(default_factory=DefaultsTable)
     limits: LimitsTable = field(default_factory=LimitsTable)
     slurm: SlurmTable = field(default_factory=SlurmTable)

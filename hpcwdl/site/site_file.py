@@ -1,4 +1,4 @@
-"""One site file, checked against the settings' types."""
+"""Reading a site file, checked against the settings' types, and writing keys and values as it has them."""
 
 import re
 from collections.abc import Iterator
@@ -151,13 +151,13 @@ def _suggest(name: str, siblings: list[str]) -> str:
     longer = [sibling for sibling in siblings if sibling.endswith(f"_{word}")]
     if near := get_close_matches(word, siblings, n=1, cutoff=0.8) or longer:
         return f"; did you mean {near[0]!r}?"
-    homes = list(_homes(word))
-    if homes:
-        return f"; it belongs {' or '.join(homes)}"
+    tables = list(_tables_with(word))
+    if tables:
+        return f"; it belongs {' or '.join(tables)}"
     return did_you_mean(word, siblings) or f"; the keys here are {', '.join(siblings)}"
 
 
-def _homes(name: str) -> Iterator[str]:
+def _tables_with(name: str) -> Iterator[str]:
     site = inspect.type_info(Site)
     assert isinstance(site, inspect.StructType)
     for table in site.fields:

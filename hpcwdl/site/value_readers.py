@@ -1,4 +1,4 @@
-"""How each kind of value is written in a site file.
+"""Reading each kind of value in a site file: times, sizes, names, paths and so on.
 
 A reader takes the TOML value and the file's folder, and gives the value in force or raises ValueError.
 """

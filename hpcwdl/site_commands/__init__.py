@@ -1,1 +1,1 @@
-"""The site commands: drafting, showing, checking and probing a site's settings."""
+"""The `hpcwdl site` commands: init, show, check and cron."""

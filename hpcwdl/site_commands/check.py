@@ -41,7 +41,7 @@ class Finding(NamedTuple):
     fatal: bool = True
 
 
-class _Figure(NamedTuple):
+class _Amount(NamedTuple):
     """An amount of a resource, and the key that sets it."""
 
     key: tuple[str, ...]
@@ -52,19 +52,16 @@ def contradictions(site: Site) -> Iterator[Finding]:
     """Defaults and floors above the maximum that applies with them."""
     for partition in (None, *site.partitions):
         for resource, show in _SHOW.items():
-            *lower, most = _figures(site, partition, resource)
-            for figure in filter(None, lower):
+            *lower, most = _amounts(site, partition, resource)
+            for each in filter(None, lower):
                 # A partition with a low maximum just cuts, or passes on, the site's default.
-                if (
-                    most
-                    and figure.amount > most.amount
-                    and (partition is None or figure.key[0] == "partitions")
-                ):
+                if most and each.amount > most.amount and (partition is None or each.key[0] == "partitions"):
                     limit = f"{'.'.join(most.key)} ({show(most.amount)})"
-                    yield Finding(figure.key, f"{show(figure.amount)} is more than {limit}")
+                    yield Finding(each.key, f"{show(each.amount)} is more than {limit}")
 
 
 def mismatches(site: Site, cluster: Cluster) -> Iterator[Finding]:
+    """Settings that contradict the cluster as Slurm describes it."""
     partitions = {partition.name: partition for partition in cluster.partitions}
     if not partitions:
         return  # PrivateData hides them
@@ -76,28 +73,28 @@ def mismatches(site: Site, cluster: Cluster) -> Iterator[Finding]:
             )
         elif partitions[name].closed:
             yield Finding(key, f"partition {name} is closed to you: {partitions[name].closed}", fatal=False)
-    yield from _out_of_reach(site, None, list(cluster.partitions))
+    yield from _beyond_cluster(site, None, list(cluster.partitions))
     for name in site.partitions:
         if name in partitions:
-            yield from _out_of_reach(site, name, [partitions[name]])
-    yield from _quota(site, cluster)
+            yield from _beyond_cluster(site, name, [partitions[name]])
+    yield from _quota_faults(site, cluster)
     yield from _unplaceable_tasks(site, cluster)
 
 
-def _figures(site: Site, partition: str | None, resource: str) -> list[_Figure | None]:
+def _amounts(site: Site, partition: str | None, resource: str) -> list[_Amount | None]:
     """The default, the floor and the maximum of a resource, where a file or an option changed them."""
     built_in = Site()
-    figures: list[_Figure | None] = []
+    amounts: list[_Amount | None] = []
     for table, name in (("defaults", resource), ("limits", f"min_{resource}"), ("limits", f"max_{resource}")):
         own_name = f"default_{name}" if table == "defaults" else name
         general = getattr(getattr(site, table), name, None)
         if partition and (own := getattr(site.partitions[partition], own_name, None)) is not None:
-            figures.append(_Figure(("partitions", partition, own_name), own))
+            amounts.append(_Amount(("partitions", partition, own_name), own))
         elif general != getattr(getattr(built_in, table), name, None):
-            figures.append(_Figure((table, name), general or 0))
+            amounts.append(_Amount((table, name), general or 0))
         else:
-            figures.append(None)
-    return figures
+            amounts.append(None)
+    return amounts
 
 
 def _partitions_named(site: Site) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -110,8 +107,8 @@ def _partitions_named(site: Site) -> Iterator[tuple[tuple[str, ...], str]]:
     return ((key, name) for key, names in choices.items() if names for name in names.split(","))
 
 
-def _out_of_reach(site: Site, name: str | None, partitions: list[Partition]) -> Iterator[Finding]:
-    """Figures and GPU types that one partition, or with no name the whole cluster, cannot give."""
+def _beyond_cluster(site: Site, name: str | None, partitions: list[Partition]) -> Iterator[Finding]:
+    """Amounts and GPU types that one partition, or with no name the whole cluster, cannot give."""
     if any(partition.nodes_unknown for partition in partitions):
         return
     where = f"partition {name}" if name else "any partition"
@@ -127,9 +124,9 @@ def _out_of_reach(site: Site, name: str | None, partitions: list[Partition]) -> 
         del offered["gpus"]
     for resource, most in offered.items():
         show = _SHOW[resource]
-        for figure in filter(None, _figures(site, name, resource)):
-            if figure.amount > most and (name is None or figure.key[0] == "partitions"):
-                yield Finding(figure.key, f"{show(figure.amount)} is more than {where} offers ({show(most)})")
+        for each in filter(None, _amounts(site, name, resource)):
+            if each.amount > most and (name is None or each.key[0] == "partitions"):
+                yield Finding(each.key, f"{show(each.amount)} is more than {where} offers ({show(most)})")
     kinds = sorted({kind.lower() for shape in shapes for kind, _ in shape.gpus if kind})
     table = ("partitions", name) if name else ()
     for alias, kind in (site.partitions[name] if name else site).gpu_types.items():
@@ -138,7 +135,7 @@ def _out_of_reach(site: Site, name: str | None, partitions: list[Partition]) -> 
             yield Finding((*table, "gpu_types", alias), text)
 
 
-def _quota(site: Site, cluster: Cluster) -> Iterator[Finding]:
+def _quota_faults(site: Site, cluster: Cluster) -> Iterator[Finding]:
     key, jobs = ("limits", "max_submitted_jobs"), site.limits.max_submitted_jobs or 0
     if jobs > (cluster.max_job_count or jobs):
         yield Finding(
@@ -163,7 +160,7 @@ def _unplaceable_tasks(site: Site, cluster: Cluster) -> Iterator[Finding]:
 
 
 def check_site(file: Path | None, notify: Callable[[str], None]) -> str:
-    """A line that sums up. Raises BadInput with every fault; what is only doubtful goes to `notify`."""
+    """Gives a one-line summary. Raises BadInput with every fault; warnings go to `notify`."""
     layers = read_layers(file)
     site = merge_layers(layers)
     template_faults = [*_template_faults(site)]
@@ -175,7 +172,7 @@ def check_site(file: Path | None, notify: Callable[[str], None]) -> str:
         site, _ = add_slurm_answers(site, cluster, sbatch, ())
         findings += [
             *mismatches(site, cluster),
-            *_barriers(site, cluster, sbatch),
+            *_unusable_partitions(site, cluster, sbatch),
             *_refusals(site, cluster, sbatch),
         ]
         against = f" on the cluster {cluster.name}"
@@ -199,24 +196,26 @@ def placements_to_test(
     placer = Placer(site, cluster, sbatch)
     placements = {}
     for name in placer.preferences() or [""]:
-        offer = placer.offer(name)
-        own = replace(request, partition=name or None, gpus=int(bool(offer and offer.only_gpu_nodes)))
+        site_partition = placer.partition(name)
+        own = replace(
+            request, partition=name or None, gpus=int(bool(site_partition and site_partition.only_gpu_nodes))
+        )
         with suppress(ShardError):
             placement = placer.place(own, clamp=True)
             placements[placement.partition] = placement
     return placements
 
 
-def _barriers(site: Site, cluster: Cluster, sbatch: SbatchCheck) -> Iterator[Finding]:
-    """Places that the settings send jobs to, where even the smallest cannot go."""
+def _unusable_partitions(site: Site, cluster: Cluster, sbatch: SbatchCheck) -> Iterator[Finding]:
+    """Partitions that the settings send jobs to, where even the smallest job cannot go."""
     placer = Placer(site, cluster, sbatch)
     open_to_us = [partition.name for partition in cluster.partitions if not partition.closed]
-    wishes: dict[Key, str | None] = {
+    named: dict[Key, str | None] = {
         ("partitions", name): name for name in site.partitions if name in open_to_us
     }
     if site.helper.partition in open_to_us:
-        wishes[("helper", "partition")] = site.helper.partition
-    for key, partition in (wishes if site.partitions else {(): None, **wishes}).items():
+        named[("helper", "partition")] = site.helper.partition
+    for key, partition in (named if site.partitions else {(): None, **named}).items():
         try:
             if key[:1] == ("helper",):
                 placer.place_helper()
@@ -227,19 +226,19 @@ def _barriers(site: Site, cluster: Cluster, sbatch: SbatchCheck) -> Iterator[Fin
 
 
 def _refusals(site: Site, cluster: Cluster, sbatch: SbatchCheck) -> Iterator[Finding]:
-    """Only Slurm can judge accounts, QOS and options, and a site's submit filter may have a say."""
+    """What `sbatch --test-only` refuses. Only it can check accounts, QOS, options and the site's plugins."""
     placements = placements_to_test(site, cluster, sbatch, Request())
     tried: dict[Key, Placement] = {("partitions", name): placements[name] for name in placements}
     if site.helper.enabled:
         with suppress(ShardError):
             tried[("helper",)] = Placer(site, cluster).place_helper()
     for key, placement in tried.items():
-        if words := sbatch.ask(placement, helper=key == ("helper",)).refusal:
+        if refusal := sbatch.ask(placement, helper=key == ("helper",)).refusal:
             chosen = {"account": placement.account, "QOS": placement.qos}
             under = "".join(f", {name} {value}" for name, value in chosen.items() if value)
             # An odd partition that nobody listed, late in the order, is no fault of the settings.
             fatal = bool(site.partitions) or key in (("helper",), next(iter(tried)))
-            yield Finding(key, f"Slurm refuses a job on {placement.partition}{under}: {words}", fatal)
+            yield Finding(key, f"Slurm refuses a job on {placement.partition}{under}: {refusal}", fatal)
 
 
 def _template_faults(site: Site) -> Iterator[Finding]:
@@ -270,7 +269,7 @@ def _setup_faults(site: Site) -> Iterator[Finding]:
 
 
 def _missing_files(site: Site) -> Iterator[Finding]:
-    """Only doubtful, since the nodes may have what this machine lacks."""
+    """Warnings only, since the nodes may have what this machine lacks."""
     containers = site.containers
     paths: list[tuple[Key, str]] = [
         *((("containers", "images", name), path) for name, path in containers.images.items()),

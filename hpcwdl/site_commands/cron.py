@@ -25,7 +25,7 @@ def cron_line() -> str:
 
 
 def _folders_in_use(search_path: str) -> str:
-    """Those that hold a library which this process has loaded. All might not fit on the line."""
+    """The folders of a search path that hold a library which is loaded. All of them might not fit."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         loaded = {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
     used = []

@@ -30,13 +30,13 @@ def draft_site_file() -> str:
         partitions=usable + barred,
         kinds=kinds,
         gpu_type=next(gpus, ""),
-        describe=_describe,
+        describe=_describe_partition,
         key=lambda name: show_key((name,)),
         text=show_text,
     )
 
 
-def _describe(partition: Partition) -> list[str]:
+def _describe_partition(partition: Partition) -> list[str]:
     lines = []
     for shape in partition.shapes:
         gpus = [f"{count} {kind or 'untyped'} GPU{'s' * (count > 1)}" for kind, count in shape.gpus]

@@ -40,7 +40,10 @@ _CHECKS = {
         "install hpcwdl and its Python where the nodes can read them",
     ),
     "scontrol": ("scontrol answers", "tasks will learn their allocation from Slurm's variables instead"),
-    "sbatch": ("sbatch works from the node", "set enabled = false under [helper], and let cron move runs on"),
+    "sbatch": (
+        "sbatch works from the node",
+        "set enabled = false under [helper], and let cron continue runs",
+    ),
     "task": (
         "a task starts, with its scratch folder, set-up and modules",
         "see scratch, setup and modules in the site file",
@@ -58,10 +61,10 @@ class _Probe:
     waiting_for: str = "room in your quota"
     ended_at: float | None = None
     fault: str = ""  # why it gave no answers
-    answers: dict[str, tuple[int, str]] = field(default_factory=dict)  # exit status and last words
+    answers: dict[str, tuple[int, str]] = field(default_factory=dict)  # exit status and end of output
 
     @property
-    def settled(self) -> bool:
+    def is_done(self) -> bool:
         return "end" in self.answers or bool(self.fault)
 
     @property
@@ -93,21 +96,21 @@ def probe_site(
         probes = [_prepare(site, scheduler, each, chosen, top) for each in placements.values()]
         notify(f"Probing {', '.join(placements)} for up to {show_duration(timeout)}")
         try:
-            _await(probes, scheduler, site, time.monotonic() + timeout)
+            _submit_and_wait(probes, scheduler, site, time.monotonic() + timeout)
         finally:
             for probe in probes:
                 if probe.ref and probe.ended_at is None:
                     with suppress(Unreachable):
                         scheduler.cancel(probe.ref)
-    _conclude(probes, site, report)
+    _report_results(probes, site, report)
 
 
 def _image(site: Site, name: str | None, notify: Callable[[str], None]) -> Image | None:
     """The one named, else any that the site keeps."""
     caches = filter(None, (*site.containers.read_only_caches, site.containers.cache))
-    at_hand = [path for path in site.containers.images.values() if os.path.exists(path)]
-    at_hand += [path for cache in caches for path in sorted(glob.glob(f"{glob.escape(cache)}/*.sif"))]
-    names = (name,) if name else tuple(at_hand)
+    local_images = [path for path in site.containers.images.values() if os.path.exists(path)]
+    local_images += [path for cache in caches for path in sorted(glob.glob(f"{glob.escape(cache)}/*.sif"))]
+    names = (name,) if name else tuple(local_images)
     try:
         return ImageStore(site.containers, os.environ, notify).obtain(names) if names else None
     except ShardError as error:
@@ -118,8 +121,8 @@ def _prepare(site: Site, scheduler: Scheduler, placement: Placement, image: Imag
     name = f"{_MARK}-{unique_name()}"
     folder = Path(top, name)
     folder.mkdir()
-    order = folder / "order.json"
-    order.write_bytes(msgspec.json.encode(ProbeSpec(node_settings(site, placement.partition), image)))
+    spec = folder / "spec.json"
+    spec.write_bytes(msgspec.json.encode(ProbeSpec(node_settings(site, placement.partition), image)))
     job = Job(name, str(folder / "probe.sbatch"), str(folder), placement)
     sbatch, *arguments = scheduler.command(job)
     script = templates.render(
@@ -127,26 +130,26 @@ def _prepare(site: Site, scheduler: Scheduler, placement: Placement, image: Imag
         site.templates,
         directives=scheduler.directives(job),
         mark=_MARK,
-        marker=str(order),
+        marker=str(spec),
         sbatch=[sbatch, "--test-only", *scheduler.directives(job), *arguments],
-        node_check=boot.command(ProbeSpec.__module__, str(order)),
+        node_check=boot.command(ProbeSpec.__module__, str(spec)),
     )
     Path(job.script).write_bytes(os.fsencode(script))
     return _Probe(job)
 
 
-def _await(probes: list[_Probe], scheduler: Scheduler, site: Site, deadline: float) -> None:
+def _submit_and_wait(probes: list[_Probe], scheduler: Scheduler, site: Site, deadline: float) -> None:
     pause = 0.5
-    while unsettled := [probe for probe in probes if not probe.settled]:
+    while unfinished := [probe for probe in probes if not probe.is_done]:
         with suppress(Full):  # the rest go as the first ones end
-            for probe in unsettled:
+            for probe in unfinished:
                 if probe.ref is None:
                     _submit(probe, scheduler)
                     time.sleep(site.limits.submit_interval)
         time.sleep(max(0, min(max(pause, site.limits.poll_interval), deadline - time.monotonic())))
         pause = min(pause * 1.5, 15)
         states = {state.job: state for state in scheduler.poll()}
-        for probe in unsettled:
+        for probe in unfinished:
             if probe.ref:
                 state = states.get(probe.ref)
                 probe.waiting_for = state.waiting_for if state else ""
@@ -169,18 +172,18 @@ def _read_answers(probe: _Probe, site: Site, deadline: float) -> None:
     for line in log.split("\n"):
         fields = line.split("\t", 3)
         if len(fields) == 4 and fields[0] == _MARK and fields[2].isdigit():
-            _, check, status, words = fields
-            # The probe itself may fill the quota, and to say so Slurm has to have been reached.
-            excused = check == "sbatch" and isinstance(classify(words), Full)
-            probe.answers[check] = 0 if excused else int(status), words.strip()
-    if probe.settled or probe.ended_at is None:
+            _, check, status, output = fields
+            # The probe itself may fill the quota. That answer still shows that sbatch reached Slurm.
+            quota_is_full = check == "sbatch" and isinstance(classify(output), Full)
+            probe.answers[check] = 0 if quota_is_full else int(status), output.strip()
+    if probe.is_done or probe.ended_at is None:
         return
     if time.monotonic() >= min(deadline, probe.ended_at + site.limits.filesystem_delay):
         unshared = f"it left no log, so the run folder is not shared; {_CHECKS['folder'][1]}"
         probe.fault = f"the job ended early: {log.strip().splitlines()[-1] if log.strip() else unshared}"
 
 
-def _conclude(probes: list[_Probe], site: Site, report: Callable[[str], None]) -> None:
+def _report_results(probes: list[_Probe], site: Site, report: Callable[[str], None]) -> None:
     problems = Problems()
     harmless = {"scontrol"} if site.helper.enabled else {"scontrol", "sbatch"}
     for probe in probes:
@@ -188,16 +191,16 @@ def _conclude(probes: list[_Probe], site: Site, report: Callable[[str], None]) -
         report(f"{partition}:")
         for check, (meaning, advice) in _CHECKS.items():
             if check in probe.answers:
-                status, words = probe.answers[check]
+                status, output = probe.answers[check]
                 verdict = "ok" if status == 0 else "not tried" if status == NOT_TRIED else "FAILED"
-                report(f"  {verdict:9}  {meaning}" + f" ({words})" * bool(status and words))
+                report(f"  {verdict:9}  {meaning}" + f" ({output})" * bool(status and output))
                 if verdict == "FAILED" and check not in harmless:
                     problems.add(f"partition {partition}: the {check} check failed; {advice}")
         if probe.fault:
             report(f"  {'FAILED':9}  {probe.fault}")
             problems.add(f"partition {partition}: {probe.fault}")
-        elif not probe.settled:
+        elif not probe.is_done:
             report(f"  {'not tried':9}  out of time: {probe.waiting_for or 'the job was still running'}")
     problems.raise_any()
-    if late := [probe.job.placement.partition for probe in probes if not probe.settled]:
+    if late := [probe.job.placement.partition for probe in probes if not probe.is_done]:
         raise HpcwdlError(f"no answer from {', '.join(late)} in time; try again with a longer --timeout")

@@ -23,30 +23,32 @@ class ProbeSpec(Struct):
     image: Image | None
 
 
-def main(order_file: str, check: str) -> int:
-    """`check` is python, which passes by getting this far, task or container."""
+def main(spec_file: str, check: str) -> int:
+    """Run one check: "python", which passes by getting this far, "task" or "container"."""
     if check == "python":
         return 0
-    order = msgspec.json.decode(read_bytes(order_file), type=ProbeSpec)
-    settings = order.settings
+    spec = msgspec.json.decode(read_bytes(spec_file), type=ProbeSpec)
+    settings = spec.settings
     if check == "container" and not find_runtime(
         settings.runtime, os.environ, settings.setup, settings.modules
     ):
         print(missing_runtime(settings.runtime))
-        return 1 if settings.runtime or order.image else NOT_TRIED
-    folder = ShardFolder(f"{os.path.dirname(order_file)}/{check}")
+        return 1 if settings.runtime or spec.image else NOT_TRIED
+    folder = ShardFolder(f"{os.path.dirname(spec_file)}/{check}")
     command = Command(["sh", "-c", ":"], folder.stdout, folder.stderr)
     try:
         os.makedirs(folder.work)
         if check == "container":
-            command.image, command.mounts = (order.image, []) if order.image else _borrowed_image(folder)
+            command.image, command.mounts = (
+                (spec.image, []) if spec.image else _image_of_host_programs(folder)
+            )
         return _run(command, folder, settings)
     except (HpcwdlError, OSError) as error:
         print(" ".join(str(error).split()))
         return 1
 
 
-def _borrowed_image(folder: ShardFolder) -> tuple[Image, list[Mount]]:
+def _image_of_host_programs(folder: ShardFolder) -> tuple[Image, list[Mount]]:
     """An empty image with the node's own programs mounted in it, which needs no network."""
     root = f"{os.path.dirname(folder.path)}/image"
     mounts = [Mount(path, path) for path in ("/usr", "/bin", "/lib", "/lib64") if os.path.isdir(path)]

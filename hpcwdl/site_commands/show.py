@@ -1,4 +1,4 @@
-"""What `hpcwdl site init` and `hpcwdl site show` print."""
+"""`hpcwdl site show`: the settings in force, and where a request would go."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -182,8 +182,8 @@ def test_the_index_keeps_its_newest_pointers_within_its_bound(tmp_path, monkeypa
     for number in range(200):
         index.add(f"run{number}", ["aa-shared", f"aa{number}"], complete=False)
     assert (tmp_path / ".local/state/hpcwdl/index/aa").stat().st_size <= 1000
-    assert list(index.Pointers().runs_with("aa-shared"))[:2] == ["run199", "run198"]
-    assert list(index.Pointers().runs_with("aa0")) == []
+    assert list(index.IndexReader().runs_with("aa-shared"))[:2] == ["run199", "run198"]
+    assert list(index.IndexReader().runs_with("aa0")) == []
 
 
 def cat(kind, what):

@@ -221,6 +221,10 @@ def test_the_limits_of_the_partition_that_a_plugin_chooses_apply(placer):
     assert (found.partition, found.names_partition, found.cpu) == ("short", False, 2)
     with pytest.raises(ShardError, match=r"it would go to short, which offers at most .*1h"):
         routed.place(Request(time=7200))
+    with pytest.raises(ShardError, match=r": Slurm refuses it \(not today\)"):
+        placer(cluster, "slurm.name_partition = false", Sbatch(lambda _: Refused("not today"))).place(
+            Request()
+        )
 
 
 ONLY_NORMAL = {"AllowQos": "normal"}
@@ -254,13 +258,13 @@ def settled(load):
     return settled
 
 
-def test_an_ordinary_submission_costs_one_trial_even_under_a_full_quota(settled):
+def test_an_ordinary_submission_asks_sbatch_once_even_under_a_full_quota(settled):
     for answer in ("short", Full("AssocMaxSubmitJobLimit")):
-        helper, sbatch = settled(lambda _, answer=answer: answer)
-        assert (helper.partition, sbatch) == ("short", 1)
+        helper, questions = settled(lambda _, answer=answer: answer)
+        assert (helper.partition, questions) == ("short", 1)
 
 
-def test_a_trial_has_what_the_site_s_template_adds(load, write):
+def test_the_script_that_sbatch_checks_has_what_the_site_s_template_adds(load, write):
     added = (
         '{% extends "hpcwdl/NAME" %}{% block directives %}{{ super() }}#SBATCH --comment=x\n{% endblock %}'
     )

@@ -214,14 +214,14 @@ def test_s3_is_paid_for_only_by_consent_and_sends_no_checksums(s3, web, get, mon
 
 def failures_of(urls, folder):
     failures = {}
-    work = TransferPool(
+    pool = TransferPool(
         files_at((url, None) for url in urls),
         1,
         lambda _, source, meter: fetch.download(source, str(folder), meter, f"{folder}/cache"),
         None,
         lambda transfer, outcome: failures.update({transfer.names[0]: outcome.failure}),
     )
-    assert work.has_ended(120)
+    assert pool.has_ended(120)
     return failures
 
 
