@@ -3,7 +3,6 @@
 import re
 import shlex
 import subprocess
-import time
 
 from support.cluster import until
 from support.manual import ROOT, blocks
@@ -17,6 +16,7 @@ VARYING = {
     r"hpcwdl-[0-9a-f]{8}": "hpcwdl-TOKEN",
     r"(?m)^\d+(?=[_ ])": "JOB",
     r"(?<=for |ter | in )(\d+m ?)?\d+s": "TIME",
+    r"(?<=PENDING) +\w+|(?<=Pending:) .*": " REASON",  # Slurm changes its mind within seconds
     r"[━╸╺]+": "BAR",
     r"(?<=\S) +": " ",
 }
@@ -67,11 +67,5 @@ def test_the_first_run_goes_as_shown(hpcwdl, slurm, tmp_path):
         command, _, shown = step.partition("\n")
         if waits := command.startswith("hpcwdl wait"):
             slurm.run("scancel", "--name", OTHER_WORK)
-        expected = (1 if waits else 0, comparable(shown))
-        seen, deadline = type_in(hpcwdl, command), time.monotonic() + 8
-        # Slurm gives a new job its reason for pending only after a moment.
-        while command.startswith("squeue") and seen != expected and time.monotonic() < deadline:
-            time.sleep(0.2)
-            seen = type_in(hpcwdl, command)
-        assert seen == expected, command
+        assert type_in(hpcwdl, command) == (1 if waits else 0, comparable(shown)), command
     assert (hpcwdl.cwd / "results/lung/count.txt").read_text() == "200\n"
