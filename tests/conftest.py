@@ -1,4 +1,3 @@
-import os
 import signal
 from contextlib import ExitStack
 
@@ -6,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support.cluster import SlurmCluster
 from support.command import Command, path_without_slurm
-from support.needs import TOOL_FOLDERS
+from support.needs import put_tools_on_path
 
 pytest_plugins = ["support.images", "support.servers"]
 
@@ -23,8 +22,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and the commands that we interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    path = os.get_exec_path()
-    os.environ["PATH"] = os.pathsep.join(path + [folder for folder in TOOL_FOLDERS if folder not in path])
+    put_tools_on_path()
 
 
 def pytest_collection_modifyitems(config, items):

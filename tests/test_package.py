@@ -13,13 +13,17 @@ ROOT = Path(__file__).parents[1]
 GREETINGS = ["Hello, world!", "Bonjour, monde!", "Hola, mundo!"]
 
 
-def test_the_readmes_first_command_runs_without_slurm(hpcwdl, tmp_path):
+def test_the_readmes_first_command_runs_without_a_cluster(hpcwdl, tmp_path):
     first = re.search(r"```sh\n(.*)", (ROOT / "README.md").read_text())[1]
     program, *arguments = shlex.split(first.rpartition("&&")[2])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    done = hpcwdl(*arguments)
     assert program == ".venv/bin/hpcwdl"
+    done = hpcwdl(*(word for word in arguments if word not in ("--executor", "local")))
     assert "local executor" in done.stderr
+    assert json.loads(done.stdout)["hello.message"] == GREETINGS
+
+    (tmp_path / "sbatch").symlink_to("/bin/false")  # Slurm's commands, with no cluster behind them
+    done = hpcwdl(*arguments, env={"PATH": f"{tmp_path}:{hpcwdl.env['PATH']}"})
     assert json.loads(done.stdout)["hello.message"] == GREETINGS
 
 

@@ -14,7 +14,7 @@ from support.trial import numbers
 
 WHOLE_NODE = 'cpu: 16 memory: "256 MiB"'
 PROLOG = """#!/bin/bash
-name=$(SLURM_CONF=$(cat {folder}/conf) /usr/bin/squeue -h -j $SLURM_JOB_ID -o %j | /usr/bin/head -1)
+name=$(SLURM_CONF=$(/bin/cat {folder}/conf) {squeue} -h -j $SLURM_JOB_ID -o %j | /usr/bin/head -1)
 [[ $name = helper.* ]] && kind=helper || kind=element
 ! /bin/rm {folder}/fail-$kind 2>/dev/null
 """
@@ -52,7 +52,9 @@ def test_a_typo_pauses_its_call_and_resubmit_tries_the_rest(hpcwdl, slurm, trial
 @pytest.fixture
 def with_prolog(hpcwdl, make_cluster, tmp_path):
     def start(key="Prolog", **options):
-        (prolog := tmp_path / "prolog").write_text(PROLOG.format(folder=tmp_path).replace("cat", "/bin/cat"))
+        (prolog := tmp_path / "prolog").write_text(
+            PROLOG.format(folder=tmp_path, squeue=shutil.which("squeue"))
+        )
         prolog.chmod(0o755)
         hpcwdl.on(cluster := make_cluster(f"{key}={prolog}", **options))
         (tmp_path / "conf").write_text(str(cluster.conf))

@@ -23,7 +23,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from support.needs import lacking, require
+from support.needs import DEBIAN, lacking, put_tools_on_path, require
 
 NODES = {
     "c1": "CPUs=16 RealMemory=64000",
@@ -69,9 +69,13 @@ class SlurmCluster:
     """
 
     def __init__(self, conf="", accounting=False, files=None, wrap=None, beside=None):
-        programs = ["munged", "slurmctld", "slurmd", "sbatch"]
+        put_tools_on_path()  # scripts start clusters too
+        programs = ["munged", "slurmctld", "slurmd", "slurmstepd", "sbatch"]
         programs += ["slurmdbd", "mariadbd", "mariadb-install-db", "mariadb"] * accounting
         self._programs = {name: require(name, "this test runs on real Slurm") for name in programs}
+        # Slurm that was only unpacked would look for its plugins under /usr.
+        plugins = next(DEBIAN.glob("usr/lib/*/slurm-wlm"), None)
+        self._plugin_setting = {"PluginDir": plugins} if plugins else {}
         self._address = loopback_address()
         self._extra_conf = conf
         self._files, self._wrap, self._beside = files or {}, wrap or {}, beside
@@ -224,6 +228,7 @@ class SlurmCluster:
             "ReturnToService": 2,
             "KillWait": 5,
             "GresTypes": "gpu",
+            **self._plugin_setting,
         }
         if main.accounting:
             settings |= {
@@ -260,6 +265,7 @@ class SlurmCluster:
         folder = self.folder
         database_socket = self.env["MYSQL_UNIX_PORT"] = str(folder / "mariadb.sock")
         options = ["--no-defaults", f"--user={USER}", f"--datadir={folder}/mariadb", f"--tmpdir={folder}"]
+        options += [f"--basedir={Path(self._programs['mariadbd']).resolve().parents[1]}"]
         options += ["--innodb-flush-log-at-trx-commit=0", "--innodb-log-file-size=16M"]
         self.run(self._programs["mariadb-install-db"], *options, "--skip-test-db")
         options += ["--skip-networking", f"--socket={database_socket}", "--loose-innodb-snapshot-isolation=0"]
@@ -278,6 +284,7 @@ class SlurmCluster:
             "StorageType": "accounting_storage/mysql",
             "StorageHost": "localhost",
             "StorageUser": USER,
+            **self._plugin_setting,
         }
         (folder / "slurmdbd.conf").touch(0o600)
         (folder / "slurmdbd.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
@@ -286,7 +293,7 @@ class SlurmCluster:
 
     def _start_nodes(self):
         for node in NODES:
-            self._launch("slurmd", "-D", "-N", node, name=node)
+            self._launch("slurmd", "-D", "-N", node, "-d", self._programs["slurmstepd"], name=node)
         self._await_nodes()
 
     def _stop_nodes(self):

@@ -2,12 +2,11 @@
 
 import os
 import subprocess
-import sysconfig
 from pathlib import Path
 
 from support.cluster import SLURM_VARIABLE
+from support.needs import SCRIPTS
 
-SCRIPTS = Path(sysconfig.get_path("scripts"))
 SLURM_COMMANDS = {"sbatch", "squeue", "scontrol", "scancel", "sacct", "sacctmgr", "sinfo", "srun"}
 UNWANTED = ("HPCWDL_", "XDG_", "AWS_", "APPTAINER", "SINGULARITY", "FORCE_COLOR", "PYTHONDONTWRITEBYTECODE")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import until
-from support.needs import require
+from support.needs import DEBIAN, require
 
 
 def make_root(folder: Path, programs=("bash",), shell=True) -> Path:
@@ -32,8 +32,9 @@ def make_root(folder: Path, programs=("bash",), shell=True) -> Path:
         for library in re.findall(
             r"/\S+", subprocess.run(["ldd", path], capture_output=True, text=True).stdout
         ):
-            (folder / library[1:]).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(library, folder / library[1:])
+            copy = folder / library.removeprefix(str(DEBIAN))[1:]
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(library, copy)
     for applet in subprocess.check_output([busybox, "--list"], text=True).split():
         if not (folder / "bin" / applet).exists() and (shell or applet not in ("sh", "ash")):
             (folder / "bin" / applet).symlink_to("busybox")

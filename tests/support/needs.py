@@ -2,12 +2,21 @@
 
 import os
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
 
-# Debian keeps daemons off ordinary users' PATH, and scripts/test puts Apptainer in .tools.
-TOOL_FOLDERS = ("/usr/sbin", "/sbin", str(Path(__file__).parents[2] / ".tools" / "bin"))
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+# What scripts/set-up-tests fills.
+TOOLS = Path(__file__).parents[2] / ".tools"
+DEBIAN = TOOLS / "debian"
+
+
+def put_tools_on_path():
+    """Debian's unpacked programs come first, so that the parts of Slurm are all of one release."""
+    first, last = [SCRIPTS, DEBIAN / "usr/bin", DEBIAN / "usr/sbin"], ["/usr/sbin", "/sbin", TOOLS / "bin"]
+    os.environ["PATH"] = os.pathsep.join(dict.fromkeys(map(str, [*first, *os.get_exec_path(), *last])))
 
 
 def lacking(reason):
@@ -16,7 +25,6 @@ def lacking(reason):
     pytest.skip(reason)
 
 
-def require(program, why):
+def require(program, why, path=None):
     """The program's path."""
-    path = shutil.which(program, path=os.pathsep.join([os.environ["PATH"], *TOOL_FOLDERS]))
-    return path or lacking(f"{program} is not installed: {why}")
+    return shutil.which(program, path=path) or lacking(f"{program} is not installed: {why}")

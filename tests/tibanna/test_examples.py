@@ -40,7 +40,7 @@ def test_example(examples, name):
 
 
 def test_snakemake_example(examples, tmp_path_factory):
-    program = require("snakemake", "Debian's snakemake")
+    program = require("snakemake", "it needs Python 3.11 or later")
     python = Path(program).read_text().splitlines()[0].removeprefix("#!").split()[-1]
     prefixes = subprocess.check_output(
         [python, "-c", "import sys; print(sys.prefix, sys.base_prefix)"], text=True
@@ -55,7 +55,7 @@ def test_snakemake_example(examples, tmp_path_factory):
 
 
 def test_every_language_in_one_run_on_the_host(lab):
-    require("snakemake", "Debian's snakemake")
+    require("snakemake", "it needs Python 3.11 or later")
     lab.copy_examples("tibanna")
     outputs = lab.succeed(*EXPECTED, run="Ann's run")
     results = lab.folder / "buckets/my-results"

@@ -83,7 +83,7 @@ class NfsCluster:
 
     def __init__(self):
         for program, package in PROGRAMS.items():
-            require(program, f"it is in Debian's {package}")
+            require(program, f"it is in Debian's {package}", path="/usr/sbin:/usr/bin")
         apptainer = shutil.which("apptainer")
         tools = [Path(apptainer).resolve().parents[1]] if apptainer else []
         self.path = ":".join([str(SCRIPTS), "/usr/bin", *(f"{prefix}/bin" for prefix in tools)])
