@@ -1,4 +1,4 @@
-"""The processes that move a run on away from any terminal or job."""
+"""The engine as a background process: for cron, for a local run, and until a helper job can be submitted."""
 
 import gc
 import time
@@ -14,7 +14,7 @@ from hpcwdl.store.lease import LeaseWatch
 
 
 def main(run_path: str, mode: str) -> int:
-    """`mode` is "once" for cron, and else "stay"."""
+    """`mode` is "once" for one pass by cron, or "stay" for a process that `submit` has left running."""
     gc.enable()
     try:
         context = Context(RunFolder(run_path), print_with_time)
@@ -39,7 +39,7 @@ def _keep_trying_to_submit_a_helper(run: RunFolder) -> None:
             return
         try:
             drive(Context(run, print_with_time), policy := PassPolicy())
-        except OSError as error:  # nothing else will carry the run on once the disk has room again
+        except OSError as error:  # no other process would move the run on once the disk has room
             print_with_time(str(error))
             continue
         if policy.is_carried_on:

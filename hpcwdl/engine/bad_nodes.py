@@ -1,6 +1,6 @@
-"""Tells a node on which shards fail from a task that fails everywhere. Nothing here changes anything.
+"""Tells a node on which shards fail from a task that fails everywhere, by trying shards on other nodes.
 
-Only a try on another node can show which it is.
+These functions return decisions and change nothing.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ InARow = list[tuple[ledger.QuickFailure, int, int]]
 
 
 def node_faults(state: RunState) -> Iterator[Decision]:
-    """One such fault is enough, since no command had begun."""
+    """Suspect each node on which a shard failed before its command began. One such failure is enough."""
     found = {}
     for number, position in sorted(state.unjudged):
         attempt = state.queues[number].started[position]
@@ -35,7 +35,10 @@ def node_faults(state: RunState) -> Iterator[Decision]:
 
 
 def failures_in_a_row(state: RunState) -> Iterator[tuple[Decision, InARow]]:
-    """They count only once nothing that started later on their node is still running."""
+    """Suspect each node on which several shards of a call failed quickly in a row; with those failures.
+
+    A failure counts only once no shard that started later on its node is still running.
+    """
     enough = {node: row for node, row in state.nodes.in_a_row.items() if len(row) >= FAILURES_IN_A_ROW}
     latest: dict[str, float] = {}
     for attempt in (each for queue in state.queues.values() if enough for each in queue.started.values()):
@@ -50,12 +53,13 @@ def failures_in_a_row(state: RunState) -> Iterator[tuple[Decision, InARow]]:
 
 
 class NodeEvidence:
-    """What speaks against nodes at one moment. `node_count` gives the size of a partition."""
+    """Decides from the failures so far which nodes to avoid. `node_count` gives a partition's size."""
 
     def __init__(self, state: RunState, node_count: Callable[[str], int]) -> None:
         self._state, self._node_count = state, node_count
 
     def nodes(self, queue: QueueState) -> int:
+        """The number of nodes in the queue's partition."""
         return self._node_count(queue.placement.partition)
 
     @cached_property
@@ -68,11 +72,12 @@ class NodeEvidence:
         return found
 
     def fails_everywhere(self, call: str, queue: QueueState) -> bool:
+        """Whether the call has failed on so many nodes that its task is at fault, not the nodes."""
         records = self._state.nodes
         suspects, elsewhere = records.suspects.get(call, {}), records.failed_elsewhere.get(call, 0)
         if not (suspects or elsewhere):
             return False
-        # Long shards succeed late, so each other node on which they run speaks for the call too.
+        # Long shards succeed late, so each other node on which they are running counts as a success.
         good = self._state.calls[call].succeeded + len(self._at_work.get(call, set()) - suspects.keys())
         on_many = len(suspects) >= min(self.nodes(queue), _MANY_NODES + 2 * good)
         return on_many or elsewhere >= FAILURES_IN_A_ROW + 2 * good
@@ -83,7 +88,10 @@ class NodeEvidence:
                 yield from found.items()
 
     def gets_free_try(self, spec: AttemptSpec, queue: QueueState, finished: Finished, node: str) -> bool:
-        """On another node. A shard's own retries come first, unless its command never began."""
+        """Whether the shard runs again on another node without using a retry.
+
+        Its own retries are used first, unless its command never began.
+        """
         tries, nodes = spec.tries, self.nodes(queue)
         if not (finished.failure and finished.is_quick_failure and node):
             return False
@@ -98,7 +106,10 @@ class NodeEvidence:
         return lacks_input or (is_last and any(node == suspect for suspect, _ in self._suspects(queue)))
 
     def nodes_to_avoid(self, queue: QueueState, now: float, enough: int) -> tuple[str, ...]:
-        """`enough` arrays must have lost elements on a node. A doubtful node is better than none."""
+        """The nodes to exclude from a new array, but never all of the partition's.
+
+        A node where elements were lost is excluded once that has happened to `enough` arrays.
+        """
         records, since = self._state.nodes, now - timing.NODE_AVOIDED
         if records.avoidance_lifted_at >= max(0, since):
             return ()
@@ -113,7 +124,7 @@ class NodeEvidence:
         )
 
     def pauses(self) -> Iterator[Decision]:
-        """For the calls of which no shard has got anywhere."""
+        """Pause each call of which many shards have failed quickly, none has succeeded, and many still wait."""
         for name, call in self._state.calls.items():
             if call.quick_failures < _PAUSE_AFTER or call.succeeded or call.was_paused:
                 continue

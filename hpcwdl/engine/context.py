@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 JOB_MARK = ".hpcwdl-"
 _UNKNOWN_NODES = 1000
-_HELPERS_A_DESCRIPTION = 8  # the others go by what one of so many has asked the cluster
+_HELPERS_A_DESCRIPTION = 8  # one helper job in so many asks Slurm again; the others use its answer
 
 
 class Context:
@@ -35,7 +35,7 @@ class Context:
     def __init__(self, run: RunFolder, notify: Notify, *, is_dry_run: bool = False) -> None:
         self.run = run
         self._notify = notify
-        self.is_dry_run = is_dry_run  # a dry run: nothing is pulled or submitted
+        self.is_dry_run = is_dry_run  # then nothing is pulled or submitted
         self.host_fetchers: HostFetchers | None = None  # only `submit` and `resubmit` have them
         self.info = read_info(run)
         self.on_slurm = self.info.executor == "slurm"
@@ -51,11 +51,13 @@ class Context:
         return self.site.limits.filesystem_delay if self.on_slurm else 0
 
     def notify(self, message: str) -> None:
+        """Tell the user, and the log."""
         log.note(message)
         log.flush()
         self._notify(message)
 
     def logging(self, author: str) -> AbstractContextManager[None]:
+        """Within the block, log lines go to the run's engine.log, without secrets."""
         secrets = secrets_in(self.environment)
         return log.writing(self.run.log, author, lambda text: printable(without_secrets(text, secrets)))
 
@@ -77,19 +79,20 @@ class Context:
         return self.scheduler.describe()
 
     def recall_cluster(self) -> Cluster | None:
-        """As it was last described to any process."""
+        """The description that some process last saved in the run's folder."""
         with log.tolerating("read the cluster's description", OSError, Damaged), suppress(FileNotFoundError):
             return read_record(self.run.cluster, Cluster)
         return None
 
     def keep_cluster(self) -> None:
+        """Save the cluster's description for processes that cannot ask Slurm, or need not."""
         with log.tolerating("keep the cluster's description", OSError):
             if self.cluster != self.recall_cluster():
                 os.makedirs(self.run.cache, exist_ok=True)
                 write_record(self.run.cluster, self.cluster)
 
     def partition(self, name: str) -> Partition | None:
-        """A process that only looks goes by the last description."""
+        """None if it is unknown. A read-only process uses the saved description."""
         cluster = self.recall_cluster() if self.run.read_only else self.cluster
         return next((each for each in cluster.partitions if each.name == name), None) if cluster else None
 
@@ -103,7 +106,7 @@ class Context:
 
     @property
     def read_only_reason(self) -> str | None:
-        """Why this process may only look at the run, as far as can be told without the scheduler."""
+        """Why this process must not change the run, as far as can be told without asking the scheduler."""
         if self.info.user != os.getuid():
             return "only the user who submitted it sees its jobs"
         if not self.on_slurm and self.info.host != os.uname().nodename:
@@ -111,7 +114,10 @@ class Context:
         return self.info.displacement(self.run)
 
     def other_cluster(self, state: RunState, in_its_job: bool = False) -> str | None:
-        """Says so if the run's jobs are not in the Slurm that answers here. Raises Unreachable."""
+        """A message if the run's jobs belong to another Slurm than the one here. Raises Unreachable.
+
+        Unless they do, this process may write to the engine's log from now on.
+        """
         known = self.recall_cluster() if self.on_slurm else None
         own = state.cluster or known  # format 1 has only the latter
         if in_its_job and known and (state.helpers.starts + 1) % _HELPERS_A_DESCRIPTION:
@@ -139,5 +145,6 @@ class Context:
 
 
 def print_with_time(message: str) -> None:
+    """How a process without a terminal tells the user: its standard error is a log."""
     with suppress(OSError):  # the log is on the run's disk, which may be full
         print(time.strftime("%F %T"), message, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What a user does to a run: start it, cancel it, resubmit it. Each is a first step before the loop."""
+"""Starting, cancelling and resubmitting a run. Each is a first step, which the engine's loop follows."""
 
 import os
 import time
@@ -46,7 +46,7 @@ def start(
     wait: bool,
     watch: Watch | None,
 ) -> None:
-    """`accept` is called once the run's requests are known to be sound, before any job goes in."""
+    """Submit a new run. `accept` is called once its requests are known to fit, before any job is submitted."""
 
     def first(engine: Engine) -> bool:
         _validate(engine, foreseen)
@@ -59,6 +59,7 @@ def start(
 
 
 def dry_run(context: Context, foreseen: Sequence[Shard]) -> list[JobScript]:
+    """The scripts of the arrays that `start` would submit first."""
     scripts = []
 
     def first(engine: Engine) -> bool:
@@ -99,6 +100,7 @@ def _validate(engine: Engine, foreseen: Sequence[Shard]) -> None:
 
 
 def _require_places(engine: Engine, shards: Sequence[Shard], tries: Tries) -> None:
+    """Raises BadInput that names each of the shards that fits no partition."""
     reasons = {}
     for shard in shards:
         try:
@@ -128,7 +130,7 @@ def _submit_first_arrays(engine: Engine) -> None:
 
 
 class _CancelPolicy(WaitPolicy):
-    """Waits, but not for ever."""
+    """Stops the run, and waits a limited time for its jobs to end."""
 
     author = "cancel"
 
@@ -138,7 +140,9 @@ class _CancelPolicy(WaitPolicy):
     def should_stay(self, engine: Engine) -> bool:
         if time.monotonic() > self._began + timing.CANCEL_PATIENCE:
             why = engine.poller.unreachable or "its jobs are slow to end"
-            raise HpcwdlError(f"the run is being cancelled, but {why}; `hpcwdl wait` sees that through")
+            raise HpcwdlError(
+                f"the run is being cancelled, but {why}; `hpcwdl wait` waits until they have ended"
+            )
         return True
 
     def should_retry(self, context: Context, error: Exception) -> bool:
@@ -161,7 +165,7 @@ def cancel(context: Context) -> Status:
 
 
 def _cancel_unrecorded(context: Context, error: OSError) -> Status:
-    """Whoever next moves the run on sees that all its jobs were cancelled, as after scancel."""
+    """Cancel the jobs of a run whose folder cannot be written. The next engine takes that for a scancel."""
     state = RunReader(context.run).state
     known = [job.ref for job in state.jobs.values() if job.ref]
     cancel_jobs(context.scheduler, context.run, known)
@@ -174,7 +178,7 @@ def _cancel_unrecorded(context: Context, error: OSError) -> Status:
 
 
 def cancel_jobs(scheduler: Scheduler, run: RunFolder, known: Sequence[JobRef] = ()) -> int:
-    """It needs nothing from the folder, which may be gone. Returns how many jobs were in the queue."""
+    """Cancel all of a run's jobs, even if its folder is gone. Returns how many there were."""
     cancelled: set[JobRef] = set()
     # A helper job may submit more while it is being cancelled.
     while jobs := {*known, *scheduler.jobs_within(run.jobs)} - cancelled:
@@ -187,7 +191,7 @@ def cancel_jobs(scheduler: Scheduler, run: RunFolder, known: Sequence[JobRef] = 
 def resubmit(
     context: Context, change: Change, accept: Callable[[], None], *, wait: bool, watch: Watch | None
 ) -> int:
-    """Returns how many shards were taken back. `accept` is called once it is known that some will run."""
+    """Returns how many shards will run again. `accept` is called once it is known that some will."""
     counts = []
     # Before the lease is taken, since it may take long.
     if os.path.exists(context.run.downloads) and not context.read_only_reason:
@@ -243,6 +247,7 @@ def _record_recent_endings(engine: Engine) -> None:
 
 
 def _chosen(engine: Engine, change: Change) -> list[str]:
+    """The keys of the failed shards that are to run again."""
     failed = [failure.shard for failure in engine.state.failed.values()]
     if change.only:
         failed = change.only(failed)

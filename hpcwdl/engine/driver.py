@@ -1,4 +1,4 @@
-"""The one loop that moves a run on. `submit`, `wait`, cron and the helper job differ only in a policy."""
+"""The loop that moves a run on. `submit`, `wait`, cron, helper jobs and elements differ only in a policy."""
 
 import math
 import os
@@ -29,11 +29,11 @@ from hpcwdl.store.transaction import Transaction
 
 
 class Policy:
-    """When a process takes a run on, how long it stays, and what it leaves behind."""
+    """When a process starts to move a run on, how long it keeps doing so, and what it does on leaving."""
 
     author = ""  # in the log
     own_job: int | None = None  # the helper job that this process is
-    in_a_job = False  # of this run
+    in_a_job = False  # it runs in one of this run's jobs
     own_array: int | None = None  # the array in one of whose elements this process runs
     gathers = True  # shards that become ready one by one may wait for each other
     submits = True
@@ -43,26 +43,30 @@ class Policy:
         return True
 
     def on_read_only(self, context: Context, reason: str) -> None:
+        """Called in place of the loop where this process must not change the run."""
         raise BadInput(f"run {context.info.id} cannot be changed here: {reason}")
 
     def begin(self, engine: "Engine") -> None:
         pass
 
     def should_stay(self, engine: "Engine") -> bool:
-        """Asked after each step."""
+        """Whether to take another step."""
         return False
 
     def leave(self, engine: "Engine") -> bool:
-        """True to take the run on again."""
+        """Called after the last step. True starts over from `wait_until_needed`."""
         return False
 
     def should_retry(self, context: Context, error: Exception) -> bool:
-        """After another process took over, or the disk or the controller failed. It may raise the error."""
+        """Whether to start over after another process took over, or the disk or the controller failed."""
         raise error
 
 
 def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | None = None) -> None:
-    """`first` is done once, before the loop. Its errors are the caller's, and False means to stop there."""
+    """Move the run on for as long as the policy says.
+
+    `first` is called once, before the loop. Its errors reach the caller, and False from it ends the call.
+    """
     with context.logging(policy.author):
         while True:
             try:
@@ -94,7 +98,7 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
 
 
 class Engine:
-    """Holds the run's lease while it is open. After an exception it must not be stepped again."""
+    """Takes the steps that move a run on, and holds its lease. After an exception it must not be used again."""
 
     def __init__(self, context: Context, reader: RunReader, policy: Policy) -> None:
         self.context, self.policy, self.state, self._reader = context, policy, reader.state, reader
@@ -108,8 +112,8 @@ class Engine:
         self.transfers = self.enqueuer.transfers
         self.jobs = JobControl(context, self.transaction, self.poller, policy.own_job, policy.own_array)
         self.helpers = HelperJobs(context, self.transaction, self.poller, self.jobs, self.poll)
-        self.last_news = self._decided_at = self._saved_at = self.now()  # when there was last news, and so on
-        self.grace_end = math.inf  # when late records will have shown
+        self.last_news = self._decided_at = self._saved_at = self.now()
+        self.grace_end = math.inf  # when the last records of ended elements will have become visible
         self._due = self._signalled_at = self._read_at = -math.inf
         self._first_look = self.now(), self.state.progress
         self._saving_took, self._unsaved = 0.0, False
@@ -142,15 +146,16 @@ class Engine:
 
     @property
     def due(self) -> float:
-        """When there is work to do even without news, polls aside."""
+        """When the next step is needed even if no element reports. Polls have their own time."""
         return min(self.soon, self.grace_end)
 
     @property
     def soon(self) -> float:
-        """The same, without waiting for late records."""
+        """Like `due`, but leaving out the wait for the last records of ended elements."""
         return min(self._due, self.jobs.due)
 
     def step(self, *, submit: bool = True, at_once: bool = False) -> None:
+        """Read what is new, retry failures, queue ready shards, submit arrays, and end the run if it is over."""
         if self._lease.lost:
             raise ledger.Superseded("another process is moving this run on")
         if not self.state.outcome:
@@ -187,7 +192,7 @@ class Engine:
         )
 
     def _read_journals(self) -> None:
-        # Before anything is concluded from silence, every journal is opened, and not just those that rang.
+        # Before a missing record counts as lost, every journal is read, not only those listed as updated.
         if everything := (now := self.now()) >= self.grace_end:
             self._read_at = now
         offset = self.state.updates_offset
@@ -204,7 +209,7 @@ class Engine:
             self.poller.soon(self.now())
 
     def _needs_explaining(self, departures: list[journal.Left]) -> bool:
-        """An element's leaving is worth a query only if it was in trouble, or shards wait for its place."""
+        """Whether to poll soon: an element was stopped, shards wait for its place, or no element is left."""
         waits = self.jobs.lacks_elements or any(
             queue.halted and queue.waiting for queue in self.state.queues.values()
         )
@@ -226,7 +231,8 @@ class Engine:
         self._due = -math.inf
 
     def _retry(self) -> None:
-        # Silence counts only up to the last reading, since this process may have been stalled after it.
+        """Close the attempts that have failed or lost their element, and queue the next ones."""
+        # Waits count only up to the last reading, since this process may have been stalled after it.
         state, now, delay = self.state, self._read_at, self._delay
         judgements = retry.judgements(state, lambda job, name: now >= reconcile.settled_at(job, name, delay))
         self.enqueuer.judge(list(judgements), lambda shard: self.ready.plan.custom_errors(shard))
@@ -238,7 +244,7 @@ class Engine:
             queue for queue in state.queues.values() if queue.waiting and queue.number not in served
         ]:
             if not submission.may_be_claimed_elsewhere(state, queue):
-                # Those that were passed over lost their elements between being drawn and being started.
+                # A shard that was drawn but never started has lost its element between the two.
                 for position in list(queue.waiting) if queue.halted else self.jobs.drawn_but_waiting(queue):
                     self.enqueuer.conclude(retry.Judgement(queue, position, queue.halted))
             elif queue.halted and not state.stopped:
@@ -246,7 +252,7 @@ class Engine:
         self.commit()  # a plan that is catching up must find the retries among the open shards
 
     def _stop_if_cancelled(self) -> None:
-        """A run of which nothing is left to cancel keeps its outputs."""
+        """Stop the run if a person has cancelled all its jobs, unless all its shards had succeeded."""
         state, is_only_job = self.state, min(self.jobs.limits.quotas, default=0) == 1
         lately = max(self.now() - timing.SCANCEL_REMEMBERED, self.transaction.clock.opened)
         if reconcile.was_all_cancelled(state, self.poller.answer, lately, is_only_job=is_only_job):
@@ -265,7 +271,7 @@ class Engine:
             self.stop("stopped after the first failure, as --fail-fast asks", cancelled=False)
 
     def commit(self, *, after_poll: bool = False) -> None:
-        """Make the decisions so far count for everyone, and only then act on them."""
+        """Write the decisions so far to the ledger, and only then cancel the jobs that they have closed."""
         self.transaction.commit()
         self.transaction.decide_all(submission.surplus(self.state, self.poller.answer))
         self.transaction.commit()
@@ -289,20 +295,20 @@ class Engine:
 
     def stop(self, reason: str, *, cancelled: bool) -> None:
         if not (self.state.stopped or self.state.outcome):
-            self.transaction.commit()  # or its specs would open a queue that is not halted
+            self.transaction.commit()  # or its new attempts would open a queue that is not halted
             self.transaction.decide(ledger.Stopped(reason, cancelled), f"stopping the run: {reason}")
             self.poller.soon(self.now())
             self._due = -math.inf
 
     def start_again(self) -> None:
-        """After a resubmission has been decided."""
+        """Start a new plan, after a resubmission has been decided."""
         self.transaction.commit()
         if "ready" in vars(self):
             self.ready.start_anew()
         self._due = -math.inf
 
     def sleep(self) -> None:
-        """Short while news is fresh, so that a chain of quick steps is quick."""
+        """Wait between steps: briefly just after news, so that a chain of quick shards is not held up."""
         now = self.now()
         pause = max(timing.SLEEP_SHORTEST + (now - self.last_news) * timing.SLEEP_GROWTH, self._pace() / 4)
         pause = max(min(pause, timing.SLEEP_LONGEST), self._backlog_pause())
@@ -310,7 +316,7 @@ class Engine:
         time.sleep(max(0, min(pause, self.due - now, self.poller.due - now)))
 
     def _backlog_pause(self) -> float:
-        """Each look costs the file server requests, and while most shards wait no result is urgent."""
+        """A longer sleep while most shards still wait, since each step costs the file server requests."""
         state, (since, before) = self.state, self._first_look
         running = sum(len(queue.started) for queue in state.queues.values())
         backlog, ended = len(state.open) - 3 * running, (state.progress - before) / 2
@@ -319,13 +325,14 @@ class Engine:
         return min(backlog * (self.now() - since) / ended / 8, timing.SLEEP_WITH_BACKLOG)
 
     def _pace(self) -> float:
+        """The least time between two rounds of decisions. Large runs take more results into each commit."""
         return min(len(self.state.open) * timing.STEP_PER_OPEN_SHARD, timing.STEP)
 
     def _is_worth_saving(self) -> bool:
         return self.now() - self._saved_at > timing.SNAPSHOT_PAUSE + 20 * self._saving_took
 
     def save(self) -> None:
-        """A snapshot spares the next engine, and `status`, from reading the whole run."""
+        """Write a snapshot, so that the next engine and `status` need not read the whole run."""
         began = self.now()
         self.transaction.commit()
         with log.tolerating("save a snapshot", OSError, OverflowError):
@@ -334,7 +341,7 @@ class Engine:
         self._saved_at, self._saving_took, self._unsaved = self.now(), self.now() - began, False
 
     def release(self) -> bool:
-        """Give up the lease. True if an element has reported meanwhile, and counts on being acknowledged."""
+        """Give up the lease. True if an element has reported something that no engine has acted on."""
         self._tell_elements(is_leaving=True)
         with suppress(FileNotFoundError):
             os.unlink(self.context.run.engine_claim)
@@ -342,11 +349,11 @@ class Engine:
         unread = journal.read_updates(self.context.run, self.state.updates_offset)[0]
         return bool(unread) or self._unhandled_from is not None
 
-    # What policies go by.
+    # Facts for the policies.
 
     @property
     def unclear_until(self) -> float:
-        """While signals are unexplained, more elements might revive what a person is cancelling."""
+        """Until when no array is submitted, since a person may be in the middle of cancelling the run's jobs."""
         state = self.state
         moments = [
             moment + timing.SCANCEL_SPREAD for what, moment in state.cancels.items() if what != "helper"
@@ -361,7 +368,7 @@ class Engine:
 
     @property
     def has_unconfirmed(self) -> bool:
-        """JobControl that the scheduler has yet to show."""
+        """Whether some job has been submitted, or may have been, that the scheduler does not list yet."""
         unlisted, jobs = self.poller.answer.unlisted, self.state.jobs.values()
         return any(
             job.phase is Phase.SUBMITTING or (job.number in unlisted and job.phase is Phase.QUEUED)
@@ -370,7 +377,9 @@ class Engine:
 
     @property
     def waits_for_time(self) -> bool:
-        """For a span on the run's clock, which may stand still once this process has left."""
+        """Whether a wait on the run's clock is under way. That clock may stand still once this process has
+        left.
+        """
         unsure = self.has_unconfirmed or self.transfers.is_unsure
         return self.grace_end < math.inf or unsure or self.now() < self.unclear_until
 

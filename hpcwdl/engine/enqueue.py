@@ -1,4 +1,4 @@
-"""Makes a ready shard into a spec in the queue for its placement, unless it can be reused or cannot run."""
+"""Queues each ready shard under its placement, unless it can be reused or cannot run; and queues retries."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -36,7 +36,7 @@ _PAUSED = Failure(ErrorType.CANCELLED, "never started, since its call was paused
 
 
 class Enqueuer:
-    """Turns ready shards and failed attempts into specs, or into the records that stand in their place."""
+    """Turns ready shards and failed attempts into queued attempts, reused results or final failures."""
 
     def __init__(self, context: Context, transaction: Transaction) -> None:
         self._context = context
@@ -50,8 +50,11 @@ class Enqueuer:
         self.repair = Repair(transaction, context.info, self.reruns, self.images.at_hand)
 
     def admit(self, shard: Shard, digest: str) -> bool:
-        """False if an earlier run's result stands in for it, if it lacks a file that is made again, or
-        if its call is paused. One that waits for a transfer comes again, from `transfers.released`."""
+        """Queue a ready shard, fail it, or hold it until `transfers.released` gives it back.
+
+        False if none of these happens: its result is reused, an input of it is being made again, or its call
+        is paused.
+        """
         if shard.call in self._state.calls and self._state.calls[shard.call].paused:
             return False
         repairs, given = self._state.repairs, override(self._context.site, shard)
@@ -84,7 +87,7 @@ class Enqueuer:
         return True
 
     def _take_over(self, spec: AttemptSpec) -> str | None:
-        """Gives the reason if it cannot be done."""
+        """Reuse an earlier run's result. Returns the reason if that cannot be done."""
         from hpcwdl.cache.takeover import NotReusable
 
         try:
@@ -96,6 +99,7 @@ class Enqueuer:
         return None
 
     def place(self, shard: Shard, tries: Tries, *, clamp: bool = False) -> Placement:
+        """With `clamp`, a request that fits nowhere is reduced. Raises ShardError."""
         if not shard.is_task:
             return self.transfers.jobs.place(shard.request)
         request, local = shard.request, not self._context.on_slurm
@@ -145,7 +149,7 @@ class Enqueuer:
     def judge(
         self, judgements: list[retry.Judgement], custom_errors: Callable[[Shard], Iterable[CustomError]]
     ) -> None:
-        """Conclude these, give a free try to those that a bad node has failed, and pause hopeless calls."""
+        """Conclude these attempts, try those that failed on a bad node elsewhere, and pause failing calls."""
         state, transaction = self._state, self._transaction
         transaction.decide_all(bad_nodes.node_faults(state))
         self._evidence = evidence = bad_nodes.NodeEvidence(state, self._context.node_count)
@@ -171,11 +175,11 @@ class Enqueuer:
                 self.withdraw(queue, positions, _PAUSED)
 
     def _is_paused(self, attempt: OpenAttempt) -> bool:
-        """Retries go on, since their errors tell what is wrong."""
+        """Only first attempts are paused. Retries go on, since their errors tell what is wrong."""
         return self._state.calls[attempt.call].paused and not attempt.serial
 
     def withdraw(self, queue: QueueState, positions: Iterable[int], failure: Failure) -> None:
-        """Fail those waiting shards that no element has claimed, although some might."""
+        """Fail these waiting shards, except any that an element claims first."""
         for position in positions:
             if claim_folder(self._context.run, queue.waiting[position].folder):
                 self.conclude(retry.Judgement(queue, position, failure))
@@ -186,7 +190,7 @@ class Enqueuer:
         placement = judgement.queue.placement
         following = retry.next_attempt(spec, judgement, self._context.site, self._evidence)
         if following is None or self._state.stopped or (judgement.failure and judgement.element is None):
-            return None  # the last is one that never started, in a queue that was halted
+            return None  # an attempt that failed with no element was in a halted queue
         shard, tries = following
         try:
             # Clamping changes only a request that fits nowhere.
@@ -207,7 +211,7 @@ class Enqueuer:
         self._transaction.decide(failed, f"{failed.shard.key} has failed with {self._cause_of(failed)}")
 
     def _write_attempt_error(self, failed: ledger.Failed) -> None:
-        """Keep an attempt's entry of the error JSON beside its logs."""
+        """Write the attempt's entry of the error JSON beside its logs."""
         assert failed.folder
         run = self._context.run
         folder = run.shard(failed.folder)

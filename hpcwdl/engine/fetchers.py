@@ -1,4 +1,4 @@
-"""Lists of transfers as shards, which are queued, retried and cancelled like any other."""
+"""The two places where a list of transfers is fetched: as a shard in a job, or on the submitting host."""
 
 import subprocess
 import time
@@ -21,15 +21,15 @@ from hpcwdl.store.queue import AttemptSpec, QueueKind
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.transfer.lists import FAULT, FetcherHeartbeat, Fetching, Transfer, TransferFolder
 
-_FEWEST_FILES = 32  # of a list, before there is a second
-_RETRIES = 20  # each goes on where the last ran out of time
-HOST_LIST = "host-"  # begins the name of each list that one of them works through
+_FEWEST_FILES = 32  # in a list, before a second list is started
+_RETRIES = 20  # each attempt resumes where the last ran out of time
+HOST_LIST = "host-"  # begins the name of each list that is fetched on the submitting host
 _MOST_PROCESSES = 4
 _FAILURES_TOLD = 5
 
 
 def transfer_request(site: Site) -> Request:
-    """Of a shard that only moves files."""
+    """The request of a shard that only moves files."""
     own = site.transfers
     return Request(
         cpu=1,
@@ -42,16 +42,16 @@ def transfer_request(site: Site) -> Request:
 
 
 class FetchJobs:
-    """Queues the shards that fetch, and tells what became of them. No plan knows of these shards."""
+    """Queues the shards that fetch, which are retried and cancelled like any other. No plan knows of them."""
 
     def __init__(self, context: Context, transaction: Transaction) -> None:
         self._context, self._transaction, self._state = context, transaction, transaction.state
         self._folder = TransferFolder(context.run)
-        self.partitions: dict[Transfer, str] = {}  # of a shard that needs each image
+        self.partitions: dict[Transfer, str] = {}  # for each image, that of a shard which needs it
 
     @property
     def count(self) -> int:
-        """How many the run has had."""
+        """How many such shards the run has had."""
         state, count = self._state, 0
         records = state.open, state.successes, state.failed, state.repairs.redo
         while FETCH_CALL in state.calls and any(_key(count) in keys for keys in records):
@@ -59,7 +59,7 @@ class FetchJobs:
         return count
 
     def queue(self, transfers: list[Transfer]) -> dict[str, list[Transfer]]:
-        """Gives each new shard's list, by its key. Raises ShardError if they have nowhere to run."""
+        """Queue shards for these transfers, and return each one's list by its key. Raises ShardError."""
         lists, epoch = {}, self._state.epoch
         placed = [(each, request, self.place(request)) for each, request in self._divide(transfers)]
         for number, (each, request, placement) in enumerate(placed, self.count if placed else 0):
@@ -74,7 +74,7 @@ class FetchJobs:
         return lists
 
     def place(self, request: Request) -> Placement:
-        """As a helper job is placed: --partition is for the tasks. Raises ShardError."""
+        """Placed like a helper job, since --partition is meant for the tasks. Raises ShardError."""
         site, own = self._context.site, self._context.site.transfers
         where = request.partition, request.account, request.qos
         helper = HelperTable(True, *where, request.memory or own.memory, request.time or own.time)
@@ -119,7 +119,7 @@ class FetchJobs:
             yield [image], replace(request, partition=partition) if follows else request
 
     def _file(self, key: str) -> str:
-        """A resubmission forgets the failures before it."""
+        """The name of a shard's list. It has the epoch, so that a resubmission forgets earlier failures."""
         return f"{key}-{self._state.epoch}"
 
 
@@ -132,7 +132,10 @@ def _key(number: int) -> str:
 
 
 class HostFetchers:
-    """Open from the command's start until it first has nothing to fetch. What comes up later is a job."""
+    """The fetchers that `submit` and `resubmit` start on their own host, and that end with the command.
+
+    They take transfers until there first is nothing to fetch. Whatever is needed later is fetched by a job.
+    """
 
     def __init__(self, context: Context, foreseen: Sequence[Transfer]) -> None:
         self.foreseen = foreseen
@@ -160,7 +163,7 @@ class HostFetchers:
         return bool(self._processes)
 
     def start(self, transfers: list[Transfer], epoch: int, awaited: int) -> str:
-        """Gives the name of the list. Shards wait for its first `awaited` transfers."""
+        """Start a fetcher, and return the name of its list. Shards wait for the first `awaited` transfers."""
         from hpcwdl.fetcher.main import command
 
         name, self._epoch, context = f"{HOST_LIST}{unique_name()}", epoch, self._context
@@ -199,7 +202,7 @@ class HostFetchers:
         return bool(ended or outcomes)
 
     def close(self) -> None:
-        """They keep what has arrived, for a job to go on with."""
+        """Stop the fetchers. What has arrived is kept, so that a job can resume it."""
         self.is_open = False
         for process in self._processes.values():
             process.terminate()

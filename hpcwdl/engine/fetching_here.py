@@ -18,7 +18,7 @@ from hpcwdl.transfer.lists import Transfer
 
 @contextmanager
 def fetching_here(context: Context, foreseen: Sequence[Transfer], watch: Watch | None) -> Iterator[None]:
-    """Within the block, engines may start fetchers on this host. It ends when those have."""
+    """Within the block, engines may start fetchers on this host. Leaving the block waits for them."""
     context.host_fetchers = HostFetchers(context, foreseen)
     with closing(context.host_fetchers) as here:
         yield
@@ -27,7 +27,10 @@ def fetching_here(context: Context, foreseen: Sequence[Transfer], watch: Watch |
 
 
 class _Follower:
-    """The run does not depend on this: its helper job is set throughout, and a job would fetch the rest."""
+    """Shows the fetchers' progress, and submits shards as their files arrive.
+
+    The run does not depend on it: a helper job is pending throughout, and a job would fetch the rest.
+    """
 
     def __init__(self, context: Context, here: HostFetchers, watch: Watch | None) -> None:
         self._context, self._here, self._watch = context, here, watch

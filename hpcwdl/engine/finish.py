@@ -21,6 +21,7 @@ from hpcwdl.store.visibility import really_missing
 
 
 def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -> None:
+    """Decide the outcome, and have the next commit write outputs.json or error.json."""
     run, info, state = context.run, context.info, transaction.state
     outputs = None if state.failed or state.faults or state.stopped else ready.plan.outputs()
     ready.record_faults()
@@ -38,7 +39,7 @@ def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -
 
 
 def _missing_outputs(context: Context, ready: ReadyShards, state: RunState) -> list[str]:
-    """A file that a node has just written may take a moment to show here."""
+    """The outputs that do not exist, after waiting for those that a node has only just written."""
     own, keep_finished = f"{context.run.path}/", state.repairs.keep_finished
     missing = [path for path in ready.plan.output_paths() if path.startswith(own) or not keep_finished]
     deadline = time.monotonic() + context.filesystem_delay
@@ -56,7 +57,10 @@ def outcome_without_outputs(state: RunState) -> ledger.Outcome:
 def tidy_up(
     context: Context, transaction: Transaction, own_job: int | None, commit: Callable[[], None]
 ) -> None:
-    """Once the end is committed. Safe to repeat; the helper job stays until the end has been announced."""
+    """Run the notify command and cancel the helper jobs, once the end is committed. Safe to repeat.
+
+    The helper jobs go last, so that one of them does this if this process dies.
+    """
     state, command = transaction.state, context.site.notify
     is_due = mark(context.run.notified(state.epoch)) and command
     if is_due and (problem := run_notify_command(command, context.environment, context.info, state)):

@@ -1,4 +1,4 @@
-"""Seeing to it that what a run has made and delivered shows on the host that waited for it."""
+"""Clears this host's NFS caches of a run's results, so that the user who waited sees them at once."""
 
 import os
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from hpcwdl.store.history import History
 from hpcwdl.store.info import RunInfo
 from hpcwdl.store.visibility import refresh_way_to
 
-# Each costs the file server a few requests. In a shard's folder, a name is stale only if somebody here has
-# looked for it too early.
+# Each costs the file server a few requests. In a shard's folder, a name is stale only if this host looked for
+# it before it was there.
 _MOST_OWN_OUTPUTS = 200
 _MOST_ENTERED = 10_000  # delivered paths, and entries of those that are folders
 
@@ -48,7 +48,7 @@ def _results(run: RunFolder, kind: str, succeeded: bool) -> Iterator[str]:
 
 
 def _entered(paths: list[str]) -> Iterator[str]:
-    """Listing a folder refreshes it, so that no file in it shows as it was before it was replaced."""
+    """Lists each folder, which makes NFS show the files in it as they are now."""
     for path in paths:
         yield path
         for _, folders, files in os.walk(path):

@@ -1,4 +1,4 @@
-"""The helper job: moves a run on while that is worth an allocation, and leaves a successor."""
+"""The program of a helper job: it submits the next helper job, moves the run on briefly, and exits."""
 
 import gc
 import time
@@ -37,7 +37,7 @@ def main(run_path: str, token: str, number: str) -> int:
 
 
 class HelperPolicy(Policy):
-    """Takes the lease even from a live holder, since it could not tell whether that one will stay."""
+    """Stays while results keep coming. It takes the lease even from a live holder, who may be leaving."""
 
     author, in_a_job = "helper", True
     own_job: int

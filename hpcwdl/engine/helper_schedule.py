@@ -20,17 +20,18 @@ from hpcwdl.store.state import RunState
 from hpcwdl.store.state_parts import Phase, TrackedJob
 from hpcwdl.store.transaction import Transaction
 
-MOST_DEATHS = 10  # helper jobs that die one after another will go on dying
+MOST_DEATHS = 10  # in a row; after so many, the next would die too
 _MOST_DEPENDENCIES = 40
 
 
 def pending_helper(state: RunState) -> TrackedJob | None:
+    """The helper job that is to start next, not counting the one in reserve."""
     jobs = reversed(state.helper_jobs())
     return next((job for job in jobs if job.phase is not Phase.RUNNING and not job.is_in_reserve), None)
 
 
 def next_start(state: RunState, answer: Answer, now: float, *, due: float, is_held_up: bool) -> Start:
-    """`due` is when there is work to do in any case. It changes nothing."""
+    """When the next helper job should start. `due` is when there is work to do in any case."""
     quiet = state.helpers.quiet + 1 if state.progress == state.helpers.progress else 0
     timer = min(timing.HELPER_TIMER_FIRST << min(quiet, 10), timing.HELPER_TIMER_LONGEST)
     if due < math.inf:
@@ -42,7 +43,8 @@ def next_start(state: RunState, answer: Answer, now: float, *, due: float, is_he
         for job_id, index, _ in map(split_element_name, job.alive()):
             at_work.append((now - began.get(index, max(answer.time, job.since)), f"{job_id}_{index}"))
     if at_work:
-        # Slurm has no timer that can stand beside a dependency, but for one that counts from a job's start.
+        # Slurm cannot start a job at a time OR after a dependency. It can count minutes from another job's
+        # start, so that serves as the timer.
         ids = tuple(job.id for job in state.arrays() if job.id and answer.live(job))[:_MOST_DEPENDENCIES]
         seconds, newest = min(at_work)
         return Start(ids, or_running_for=(newest, math.ceil((seconds + timer) / 60)))
@@ -50,6 +52,7 @@ def next_start(state: RunState, answer: Answer, now: float, *, due: float, is_he
 
 
 def wake_helper(context: Context) -> None:
+    """Have the pending helper job start early."""
     with log.tolerating("wake the helper job", OSError, HpcwdlError), suppress(FileNotFoundError):
         helper = read_record(context.run.pending_helper, PendingHelper)
         context.scheduler.reschedule(helper.job, Start(delay=round(helper.pause)))
@@ -73,6 +76,7 @@ class HelperJobs:
         self.refusal: str | None = None  # why no helper job will ever run
 
     def note_stuck(self) -> None:
+        """Give up on helper jobs if Slurm says that one will never start."""
         for job in self._state.helper_jobs():
             for row in (
                 row for row in self._poller.answer.rows.get(job.number, ()) if row.stuck and not row.held
@@ -80,14 +84,16 @@ class HelperJobs:
                 self.refusal = f"it would never start: {row.waiting_for}"
 
     def ensure_pending(self) -> None:
-        """Call it before any array is submitted, since those might fill a quota."""
+        """Submit a helper job unless one is pending. Call it before submitting arrays, which may fill a
+        quota.
+        """
         if not (self._state.outcome or pending_helper(self._state)):
             self.schedule(Start(delay=timing.STANDBY_FIRST), "anything", "in case this process ends")
 
     def schedule(self, start: Start, wake_on: WakeOn, why: str) -> bool:
-        """True if a helper job will come."""
+        """Change the pending helper job's start, or submit one. True if one will come. `why` is for the log."""
         run, state = self._context.run, self._state
-        # Elements must not go by an earlier setting: hurrying a job that has been requeued makes it fail.
+        # Elements must not use an earlier setting: starting a requeued job early makes it fail.
         with suppress(FileNotFoundError):
             os.unlink(run.pending_helper)
         if self.refusal or not self._jobs.limits.uses_helper:
@@ -113,7 +119,7 @@ class HelperJobs:
         return True
 
     def keep_reserve(self, is_wanted: bool) -> None:
-        """Slurm holds a job whose launch has failed, and then only another job can tell."""
+        """Submit or cancel a second helper job, which comes if Slurm fails to launch the first and holds it."""
         state, answer = self._state, self._poller.answer
         job = next((job for job in state.helper_jobs() if job.is_in_reserve), None)
         if job and not is_wanted:
@@ -128,11 +134,13 @@ class HelperJobs:
             self._transaction.commit()
 
     def _reschedule(self, start: Start, why: str) -> None:
+        """Change the pending job's start. Where the site forbids that, replace the job."""
         job = pending_helper(self._state)
         if not (job and job.ref and job.phase is Phase.QUEUED):
             return
         log.note(f"setting when helper job {job.id} starts: {why}")
-        # The id of a job that this process has just submitted needs no checking, which a cache would fail.
+        # The id of a job that this process has just submitted is not checked, since a cached squeue would not
+        # list it yet.
         clock = self._transaction.clock
         is_new = job.submitted > max(clock.opened, clock.now() - timing.LISTING_LAG)
         ref = JobRef(job.ref.id, "") if is_new else job.ref
@@ -147,14 +155,15 @@ class HelperJobs:
             try:
                 self._submit(start, why)
             except Full:
-                # Its place may go to someone else. Only a running helper job can stand in, by requeueing.
+                # The old job must be cancelled first, and another job may then take its place in the quota.
+                # Only a running helper job can risk that, since it can requeue itself.
                 if self._own_job is None:
                     raise
                 with suppress(FileNotFoundError):
                     os.unlink(self._context.run.job(self._own_job).has_successor)
             self._close(job, "it cannot be changed, so another takes its place")
             if not pending_helper(self._state):
-                self._poll()  # which shows the place that it has left
+                self._poll()  # to see that its place in the quota is free
 
     def _close(self, job: TrackedJob, why: str) -> None:
         self._transaction.decide(ledger.Closed(job.number), f"cancelling helper job {job.id}: {why}")

@@ -1,4 +1,4 @@
-"""An element's turn at moving its run on: see node.turn."""
+"""The engine as an element starts it when no other process is moving the run on: see node.reporter."""
 
 import gc
 import select
@@ -15,7 +15,7 @@ from hpcwdl.store.lease import LeaseWatch
 
 
 def main(run_path: str, job: str, stay: str) -> int:
-    """After a failure, the element wakes the helper job."""
+    """After a non-zero exit status, the element wakes the helper job."""
     gc.enable()
     try:
         context = Context(RunFolder(run_path), lambda _: None)
@@ -27,12 +27,12 @@ def main(run_path: str, job: str, stay: str) -> int:
 
 
 def is_asked_to_leave() -> bool:
-    """The element closes our input when it needs the memory back."""
+    """The element closes this process's standard input when it needs the memory for a shard."""
     return bool(select.select([sys.stdin], [], [], 0)[0])
 
 
 class ElementPolicy(Policy):
-    """Stays for as long as shards are gathering, unless the element has one to run."""
+    """Stays while ready shards wait to share an array, unless the element needs the memory."""
 
     author, in_a_job = "element", True
 

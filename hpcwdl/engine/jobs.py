@@ -1,4 +1,4 @@
-"""Submits and cancels jobs, always after the ledger has agreed that this engine is the current one."""
+"""Submits and cancels jobs. Each act follows a commit, which fails if another engine has taken over."""
 
 import math
 import os
@@ -35,7 +35,7 @@ class JobScript(NamedTuple):
 
 
 class JobControl:
-    """Carries out what engine.submission chooses, and remembers how the scheduler took it."""
+    """Submits the arrays that engine.submission chooses, and adapts to quotas that only sbatch reveals."""
 
     def __init__(
         self,
@@ -55,11 +55,12 @@ class JobControl:
         self._full_until, self._full_pause = -math.inf, timing.QUOTA_PAUSE_FIRST
         self._refusal = "the job quota is full"
         self.due = math.inf
-        self.lacks_elements = False  # some shards have no element in sight
-        self.held_up: str | None = None  # by a quota, in these words
+        self.lacks_elements = False  # some waiting shards have no element that will take them
+        self.held_up: str | None = None  # the message, while a quota keeps arrays back
         self.dry_run_scripts: list[JobScript] = []
 
     def submit_arrays(self, *, not_before: float, gather: bool) -> None:
+        """Submit for each queue that is short of elements. With `gather`, wait briefly for more shards first."""
         state = self._state
         deadline = self._now() + (timing.DRY_RUN if self._context.is_dry_run else timing.STEP)
         self.due, self.lacks_elements, self.held_up = math.inf, False, None
@@ -104,7 +105,7 @@ class JobControl:
         return passed
 
     def _fill(self, queue: QueueState, wanted: int, deadline: float) -> int:
-        """Returns how many are still wanted."""
+        """Submit arrays for `wanted` shards, as far as limits allow. Returns how many still lack an element."""
         while wanted > 0 and not (queue.halted or self._poller.unreachable or self._now() < self._full_until):
             if self._now() > deadline:
                 self.due = self._now()
@@ -131,7 +132,7 @@ class JobControl:
         return bool(partition and partition.exclusive and node_settings(self._context.site, name).pack_window)
 
     def _element_size(self, queue: QueueState) -> packing.ElementSize:
-        """A request is passed as asked, unless more would let other shards run in the same allocation."""
+        """What one element asks for: the placement, or more where that lets other shards run in it too."""
         context, size, alone = self._context, packing.ElementSize(queue.placement), queue.kind.alone
         chained, partition = context.info.chained, context.partition(queue.placement.partition)
         if partition and self._gets_nodes(queue) and (len(self._state.open) > 1 or alone or chained):
@@ -147,6 +148,7 @@ class JobControl:
 
     @property
     def needs_fresh_count(self) -> bool:
+        """Whether a quota applies, and the last count of the user's jobs is too old to rely on."""
         stale = self._now() - self._poller.answer.time > timing.ANSWER_TRUSTED
         return stale and bool(self.limits.quotas) and not self._context.is_dry_run
 
@@ -178,7 +180,7 @@ class JobControl:
         return bad_nodes.NodeEvidence(self._state, self._context.node_count)
 
     def _submit_array(self, queue: QueueState, placement: Placement, array: submission.ArraySize) -> int:
-        """Returns how many elements went in."""
+        """Returns how many elements were submitted."""
         context, state, (size, throttle, slots) = self._context, self._state, array
         manifest, folder = self._manifest(queue, placement, array), context.run.job(state.job_count)
         name, evidence = manifest.name, self._node_evidence()
@@ -213,7 +215,7 @@ class JobControl:
     def submit_helper(
         self, placement: Placement, start: Start, why: str, *, in_reserve: bool = False
     ) -> None:
-        """Raises what the scheduler's `submit` does."""
+        """Raises Refused, Full or Unreachable."""
         number = self._state.job_count
         name, folder = self._context.job_name("helper", number), self._context.run.job(number)
         job = Job(name, folder.script, folder.path, placement, start=start, requeue=True)
@@ -233,9 +235,8 @@ class JobControl:
         if manifest:
             write_record(folder.manifest, manifest)
         else:
-            mark(
-                folder.log(0)
-            )  # under a full file quota, Slurm could not make it and would not start the job
+            # Under a full file quota Slurm could not make the log, and would not start the job.
+            mark(folder.log(0))
         write_atomically(folder.script, os.fsencode(script.text), mode=0o777)
         write_atomically(folder.command, os.fsencode(shlex.join(script.command) + "\n"))
         if context.is_dry_run:
@@ -271,9 +272,9 @@ class JobControl:
         return JobScript(context.scheduler.command(job), text)
 
     def enforce(self, *, after_poll: bool) -> None:
-        """After a commit, bring the scheduler and the elements in line with the jobs' phases."""
+        """Cancel the jobs and pending elements that the committed decisions have no more use for."""
         state, answer = self._state, self._poller.answer
-        # Cancelling the array in which this process runs ends it.
+        # The array in which this process runs comes last, since cancelling it ends the process.
         for job in sorted(state.jobs.values(), key=lambda job: job.number == self._own_array):
             if job.phase is Phase.QUEUED and not state.stopped:
                 continue
@@ -296,7 +297,7 @@ class JobControl:
                 self._context.scheduler.cancel(ref)
 
     def _cancel(self, job: TrackedJob, *, pending_only: bool) -> None:
-        """Once for each answer: the next shows whether it worked."""
+        """At most once between two polls; the next poll shows whether it worked."""
         if job.ref and self._is_first_time("cancelled", job.number, pending_only, self._poller.answer.time):
             if pending_only:
                 mark(self._context.run.job(job.number).trimmed)

@@ -1,4 +1,4 @@
-"""The ways of driving a run from the user's side: until it ends, or once."""
+"""The policies of `wait`, `submit` and cron, and how any policy leaves the run to a helper job."""
 
 import math
 import os
@@ -30,9 +30,9 @@ def has_result(run: RunFolder) -> bool:
 
 
 class WaitPolicy(Policy):
-    """Stays until the run ends, and moves it on whenever nobody else does.
+    """Stays until the run ends, and moves it on whenever no other process does.
 
-    A helper job, put off again and again, stands by in case this process is killed.
+    It keeps postponing a helper job, which starts only if this process is killed.
     """
 
     author = "wait"
@@ -56,6 +56,7 @@ class WaitPolicy(Policy):
         self._watch_until(context, lambda: False)
 
     def _watch_until(self, context: Context, is_needed: Callable[[], bool]) -> bool:
+        """Show the run's progress without changing it. True once `is_needed`; False if the run ends first."""
         run, last_news = context.run, time.monotonic()
         if is_needed() and not has_result(run):
             return True
@@ -73,7 +74,7 @@ class WaitPolicy(Policy):
         return False
 
     def begin(self, engine: Engine) -> None:
-        # One that this engine has just submitted need not be put off yet.
+        # A helper job that this engine has just submitted need not be postponed yet.
         job = pending_helper(engine.state)
         self._has_helper = (
             job is not None and job.since >= engine.transaction.clock.opened and job.id is not None
@@ -125,7 +126,7 @@ class WaitPolicy(Policy):
 
 
 class PassPolicy(Policy):
-    """Does what can be done in a few seconds, and leaves the rest to a helper job. Cron makes such passes."""
+    """Cron's policy: does what can be done in a few seconds, and leaves the rest to a helper job."""
 
     author, gathers = "cron", False
 
@@ -137,7 +138,7 @@ class PassPolicy(Policy):
         return not LeaseWatch(context.run).is_surely_held()
 
     def on_read_only(self, context: Context, reason: str) -> None:
-        """Cron on another cluster may share this one's home."""
+        """Do nothing, since cron on another cluster may share this one's home folder."""
 
     def begin(self, engine: Engine) -> None:
         engine.helpers.ensure_pending()
@@ -158,7 +159,7 @@ class PassPolicy(Policy):
         return False
 
     def leave_without_helper(self, engine: Engine) -> None:
-        """The next pass will come anyway."""
+        """Do nothing, since cron will make another pass."""
 
     def should_retry(self, context: Context, error: Exception) -> bool:
         if isinstance(error, OSError):
@@ -190,18 +191,18 @@ class SubmitPolicy(PassPolicy):
         if context.on_slurm:
             why = engine.poller.unreachable or "your job quota is full"
             context.notify(
-                f"{why}; a background process keeps trying, and ends once the run's helper job is in"
+                f"{why}; a background process keeps trying until the run's helper job is submitted"
             )
         start_in_background(context)
 
     def should_retry(self, context: Context, error: Exception) -> bool:
         if not isinstance(error, ledger.Superseded):
-            context.notify(f"submitting was cut short, and `hpcwdl wait` carries the run on: {error}")
+            context.notify(f"submitting was cut short, and `hpcwdl wait` moves the run on: {error}")
         return False
 
 
 def set_next_helper(engine: Engine) -> bool:
-    """Have a helper job come when there may be work to do. False if none will."""
+    """Schedule a helper job for when there may be work to do. False if none will come."""
     # Resources in a quota, or another run's end, is not worth a helper job every few seconds.
     now, held_up = engine.now(), bool(engine.blocked or engine.jobs.held_up)
     due = now if engine.waits_for_time else math.inf if held_up else engine.due
@@ -222,7 +223,10 @@ def set_next_helper(engine: Engine) -> bool:
 
 
 def save_and_release(engine: Engine, *, may_return: bool = False) -> bool:
-    """True if news has come meanwhile, for which this process is to return."""
+    """Save a snapshot and give up the lease. True if this process should return for news that just came.
+
+    Unless it `may_return`, such news wakes the helper job.
+    """
     engine.save()
     has_news = engine.release() and not engine.state.outcome
     if has_news and not may_return:
@@ -231,7 +235,7 @@ def save_and_release(engine: Engine, *, may_return: bool = False) -> bool:
 
 
 def start_in_background(context: Context) -> None:
-    """For a local run, and for one whose helper job cannot be submitted yet."""
+    """Leave a process running, for a local run or one whose helper job cannot be submitted yet."""
     with open(context.run.driver_log, "ab") as output:
         subprocess.Popen(
             boot.command("hpcwdl.engine.background", context.run.path, "stay"),

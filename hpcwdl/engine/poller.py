@@ -1,4 +1,4 @@
-"""When to ask the scheduler, and its last answer."""
+"""Asking the scheduler about a run's jobs: when to poll, the answer, and other evidence of endings."""
 
 import re
 import time
@@ -31,21 +31,23 @@ class InQueue(NamedTuple):
 
 
 class Answer(Struct):
-    """What the scheduler said at one moment. The default is what is known before it has been asked."""
+    """The result of one poll. The defaults are what is known before the first."""
 
     time: float = float("-inf")
     rows: dict[int, list[JobState]] = {}  # by the job's number
-    begun: dict[int, list[str]] = {}  # the elements that had a journal before the question
+    begun: dict[int, list[str]] = {}  # by job: the elements that had a journal before the poll
     expected: dict[int, int] = {}  # how many of an array's elements have begun or still may
     counted: InQueue = InQueue()
-    left_behind: list[JobRef] = []  # pending, though closed: their cancelling failed or never came
+    # Closed jobs that are still pending, as their scancel failed or never came.
+    left_behind: list[JobRef] = []
     unlisted: set[int] = set()  # jobs so new that a cached answer would lack them
-    job_count: int = 0  # later jobs are not in it
+    job_count: int = 0  # jobs with this number or above were submitted after the poll
 
     def all_rows(self) -> list[JobState]:
         return [row for rows in self.rows.values() for row in rows]
 
     def in_queue(self, state: RunState) -> InQueue:
+        """The poll's counts, plus the elements that were submitted since."""
         later = (job for job in state.jobs.values() if job.number >= self.job_count)
         more = sum(job.intent.elements for job in later if job.phase is not Phase.CLOSED)
         return InQueue(*(count + more for count in self.counted))
@@ -55,7 +57,7 @@ class Answer(Struct):
         return max(0, self.expected.get(job.number, job.intent.elements) - len(job.elements))
 
     def coming(self, job: TrackedJob) -> int:
-        """Those of them that can be counted on."""
+        """How many unstarted elements can be relied on: none once the rest of the array is cancelled."""
         return self.unstarted(job) if job.phase in (Phase.SUBMITTING, Phase.QUEUED) else 0
 
     def live(self, job: TrackedJob) -> int:
@@ -70,7 +72,7 @@ def begun_indexes(job: TrackedJob) -> set[int]:
 
 
 def ask(context: Context, reader: RunReader, now: float) -> Answer:
-    """One query, with the journals read before and after it. Raises Unreachable."""
+    """Poll once, reading the journals before and after. Raises Unreachable."""
     state = reader.state
     reader.read_journals()
     # An element that begins during the query may be listed as pending.
@@ -102,11 +104,14 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
 
 
 def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -> dict[JobRef, int]:
-    """The run's own jobs. An id alone proves nothing, since ids repeat after a controller loses its state."""
+    """The number in the run of each listed job that is the run's.
+
+    Jobs are known by name or folder, since ids repeat after a controller loses its state.
+    """
     refs = dict.fromkeys(row.job for row in listed)
     marked = re.compile(rf"{re.escape(JOB_MARK)}{context.info.token}-(\d+)")
     numbers = {ref: int(found[1]) for ref in refs if (found := marked.search(ref.name))}
-    newest = {job.id: job for job in state.jobs.values()}.values()  # with each id
+    newest = {job.id: job for job in state.jobs.values()}.values()  # of the jobs that share an id
     numbers |= {job.ref: job.number for job in newest if job.ref and job.ref in refs and job.renamed}
     known, others = set(numbers.values()), {ref.id for ref in refs if ref not in numbers}
     for job in state.jobs.values():
@@ -118,7 +123,7 @@ def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -
 
 
 class Poller:
-    """Asks at growing intervals, and sooner when something needs explaining."""
+    """Polls at growing intervals, and sooner after a submission or when an element has been stopped."""
 
     def __init__(self, context: Context, reader: RunReader, now: float) -> None:
         self._context = context
@@ -164,7 +169,10 @@ class Poller:
 
 
 class Evidence:
-    """What else can explain an absence. It is looked up only when a decision asks, and changes nothing."""
+    """What tells how an element ended, besides the poll: logs, accounting and the state of nodes.
+
+    Each is looked up only when a decision needs it.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -191,16 +199,16 @@ class Evidence:
         return False
 
     def was_cancelled_by_slurm(self, job: TrackedJob, index: int) -> bool:
-        """Accounting gives Slurm's own deeds as root's, so it cannot tell root's from them."""
+        """Accounting shows Slurm's own cancels as root's, so for root's runs this cannot be told."""
         words = (row.ending.detail for row in self.accounting(job) if row.index == index and row.ending)
         return self._context.info.user != 0 and "CANCELLED by 0" in words
 
     def was_trimmed(self, job: TrackedJob) -> bool:
-        """Nobody else cancels a local job."""
+        """Whether hpcwdl itself cancelled the array's pending elements. Nobody else cancels a local job."""
         return not self._context.on_slurm or not really_missing([self._context.run.job(job.number).trimmed])
 
     def has_restarted_since(self, job: TrackedJob) -> bool:
-        """The controller, that is. When in doubt, it has."""
+        """Whether the controller has restarted since the job was submitted. True if it cannot be asked."""
         return job.intent.booted != self._booted
 
     @cached_property

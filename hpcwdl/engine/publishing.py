@@ -23,12 +23,12 @@ _RETRIES = 2  # a copy that ran out of time gets twice as long
 
 
 class _Progress(Struct):
-    """What a `PublishingPlan` saves, to go on from later."""
+    """The saved state of a `PublishingPlan`."""
 
     plan: bytes | None = None  # of the document
     ready: list[Shard] = []
     unfinished: int = 0  # the document's shards that were given and have not succeeded
-    published: dict[str, list[str]] = {}  # the names of each label's outputs that have a shard
+    published: dict[str, list[str]] = {}  # by label: the outputs that have a shard to publish them
     # A TES task delivers to the same paths in every attempt, so only its execution shows that they are new.
     delivering: dict[str, str] = {}  # the label of each unfinished one, by key
     executions: dict[str, int] = {}  # a checksum for each label, which no order of results changes
@@ -42,7 +42,7 @@ def open_plan(context: Context, saved: bytes | None, seen: SeenFiles) -> Plan:
 
 
 class PublishingPlan:
-    """The document's plan, with the shards that publish added. All else is that plan's to answer."""
+    """The document's plan, plus the shards that publish. Other methods are passed on to that plan."""
 
     def __init__(self, context: Context, saved: bytes | None, seen: SeenFiles) -> None:
         self._context, self._seen = context, seen
@@ -104,7 +104,11 @@ class PublishingPlan:
     def _add(
         self, call: str, index: tuple[int, ...], label: str, by_label: dict[str, dict[str, Json]]
     ) -> None:
-        """Outputs without a path need no shard. One that is gone is made again first, for a new plan."""
+        """Make a shard that publishes these outputs, if they hold any path.
+
+        If a file is gone, it is marked as wanted instead. It is then made again, and a new plan adds the
+        shard.
+        """
         paths = [text for text in texts_in(list(by_label.values())) if text.startswith(("/", "file://"))]
         gone = [each for path in paths for each in lacking(path, self._seen.gone)] if self._seen.gone else []
         self._seen.wanted.update(gone)

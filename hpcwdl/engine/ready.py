@@ -50,7 +50,7 @@ class ReadyShards:
         self._end_checked = False
 
     def start_anew(self) -> None:
-        """With the results that earlier plans were given, which only the whole record has."""
+        """Start a new plan, and read the whole run again for the results that earlier plans were given."""
         self._transaction.commit(even_empty=True)
         whole = RunReader(self._context.run, snapshot=False)
         whole.catch_up(self._context.filesystem_delay)
@@ -66,6 +66,7 @@ class ReadyShards:
 
     @property
     def is_done(self) -> bool:
+        """Whether no shard is ready, and none waits for a transfer or for another run."""
         # With nothing open, only the shards of a paused call can fill the window.
         return not (self.has_more or self._transfers.are_awaited) and self.plan.blocked() is None
 
@@ -77,7 +78,7 @@ class ReadyShards:
         return msgspec.msgpack.encode((self._awaited, self.plan.save(), self._transfers.waiting()))
 
     def update_index(self) -> None:
-        """For `--reuse all`. A home that cannot be written from here is made up for by `index.catch_up`."""
+        """Add new results to the index of `--reuse all`. Where that fails, `index.catch_up` adds them later."""
         context = self._context
         complete = self._state.outcome is not None and context.info.format == FORMAT
         if (self._unindexed or complete) and not context.is_dry_run:
@@ -86,7 +87,10 @@ class ReadyShards:
                 self._unindexed = []
 
     def pull(self, seconds: float) -> None:
-        """Stops after `seconds` spent on new shards. Catching up on known ones is never cut short."""
+        """Give the plan the new results, and queue the shards that become ready.
+
+        It stops after `seconds`, but not while a new plan is still giving shards that are already known.
+        """
         deadline = time.monotonic() + seconds
         self._take(deadline)
         while self._repair.is_due or self._outdated:
@@ -106,7 +110,7 @@ class ReadyShards:
         for fault in dict.fromkeys(self.plan.faults()):
             fault = mask(fault, run_secrets(self._context.run, self._context.info).common)
             if fault not in known:
-                self._transaction.decide(ledger.Faulted(fault), "a part of the workflow cannot be worked out")
+                self._transaction.decide(ledger.Faulted(fault), "a part of the workflow cannot be evaluated")
 
     def _take(self, deadline: float) -> None:
         state, repair = self._state, self._repair
@@ -132,13 +136,15 @@ class ReadyShards:
         return shards
 
     def _released(self) -> list[Shard]:
-        """Those that waited for transfers. One from a snapshot may have run since."""
+        """The shards whose transfers have ended. One that comes from a snapshot may have run since."""
         released = self._transfers.released
         shards = [released.popleft() for _ in range(min(_TAKE, len(released)))]
         return [shard for shard in shards if shard.key in self._awaited]
 
     def _consider(self, shard: Shard) -> bool:
-        """True if it has to run."""
+        """Queue a ready shard, unless it is open, has failed or has a result that stands. True if it is new
+        work.
+        """
         state, key = self._state, shard.key
         self._awaited[key] = own = _digest(shard)
         if key in state.open or key in state.failed:
@@ -171,5 +177,6 @@ class ReadyShards:
 
 
 def _digest(shard: Shard) -> str:
+    """Of what the plan gives a shard. A result counts only while the plan still gives the same."""
     after = [shard.details["after"]] if "after" in shard.details else []
     return digest(msgspec.json.encode((shard.task, shard.inputs, *after)))

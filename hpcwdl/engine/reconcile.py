@@ -1,7 +1,7 @@
-"""Explains absences: from the state, the scheduler's answer and the time, the records that follow.
+"""Works out what became of jobs and elements, from the run's state, a poll's answer and the time.
 
-Nothing here changes anything. `STEPS` are taken in order after each poll, each on the state that the records
-of those before have left.
+These functions return decisions and change nothing. `STEPS` run in order after each poll, each on the state
+that the earlier ones' decisions have left.
 """
 
 import math
@@ -28,6 +28,7 @@ SCANCELLED = "its jobs were cancelled with scancel"
 
 
 def confirmed_jobs(state: RunState, answer: Answer, _: Evidence) -> Iterator[Decision]:
+    """Record the ids of jobs whose sbatch gave no answer, and the names of jobs that were renamed."""
     for number, (row, *_rest) in answer.rows.items():
         if (job := state.jobs.get(number)) and job.id is None:
             yield Decision(ledger.Submitted(number, row.job.id), f"{row.job.name} was submitted after all")
@@ -38,6 +39,7 @@ def confirmed_jobs(state: RunState, answer: Answer, _: Evidence) -> Iterator[Dec
 
 
 def ended_helpers(state: RunState, answer: Answer, _: Evidence) -> Iterator[Decision]:
+    """Close the helper jobs that have ended or will never start."""
     for job in state.helper_jobs():
         rows = answer.rows.get(job.number, [])
         if stuck := next((row for row in rows if row.stuck), None):
@@ -49,7 +51,7 @@ def ended_helpers(state: RunState, answer: Answer, _: Evidence) -> Iterator[Deci
 
 
 def failed_launches(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
-    """Slurm holds an element that it could not launch, or cancels it just as a person would."""
+    """Record the elements that Slurm could not launch. It holds them, or shows them as cancelled."""
     for job in state.arrays() if not state.stopped else ():
         rows, begun = answer.rows.get(job.number, []), begun_indexes(job)
         for row in (row for row in rows if row.index is not None and row.index not in begun):
@@ -77,6 +79,7 @@ def _was_cancelled_by_a_fault(
 
 
 def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+    """Record how each element ended that began and did not leave by itself."""
     for job in state.arrays():
         rows = {row.index: row for row in answer.rows.get(job.number, ())}
         latest = {_index(name): name for name in sorted(job.elements, key=split_element_name)}
@@ -100,7 +103,7 @@ def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Itera
 
 
 def stuck_or_cancelled_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
-    """Those that would never start, and those that a person has cancelled."""
+    """Stop waiting for pending elements that will never start, or that a person has cancelled."""
     for job in state.arrays() if not state.stopped else ():
         rows, begun = answer.rows.get(job.number, []), begun_indexes(job)
         cancelled = [
@@ -132,7 +135,10 @@ def stuck_or_cancelled_arrays(state: RunState, answer: Answer, evidence: Evidenc
 
 
 def _has_waited_too_long(state: RunState, job: TrackedJob, now: float) -> bool:
-    """For another node. If its calls have got on elsewhere, the avoided nodes are bad and it waits on."""
+    """Whether an array that avoids nodes has waited so long for another that it should use them after all.
+
+    Not if its calls run or succeed elsewhere, since the avoided nodes are then really bad.
+    """
     calls = state.queue_of(job).calls
     if now - job.submitted < timing.NODE_AVOIDED or any(state.calls[call].succeeded for call in calls):
         return False
@@ -140,6 +146,7 @@ def _has_waited_too_long(state: RunState, job: TrackedJob, now: float) -> bool:
 
 
 def ended_arrays(state: RunState, answer: Answer, evidence: Evidence) -> Iterator[Decision]:
+    """Record the arrays that have no element left, and how those without a journal ended."""
     for job in state.arrays():
         if job.phase is not Phase.ENDED and _is_over(job, answer) and not job.alive():
             rows, begun = answer.rows.get(job.number), begun_indexes(job)
@@ -165,6 +172,7 @@ STEPS = (
 
 
 def _is_over(job: TrackedJob, answer: Answer) -> bool:
+    """Whether the poll shows that nothing of the job is pending or running."""
     in_doubt = job.id is None and answer.time - job.since <= timing.UNCONFIRMED_GRACE
     in_doubt |= job.number in answer.unlisted and job.phase is not Phase.TRIMMED and not job.has_all_begun
     rows = answer.rows.get(job.number, ())
@@ -172,7 +180,7 @@ def _is_over(job: TrackedJob, answer: Answer) -> bool:
 
 
 def _find_ending(job: TrackedJob, index: int, row: JobState | None, evidence: Evidence) -> Ending:
-    """The scheduler's state, its log and its accounting each know some endings that the others do not."""
+    """How an element ended. The poll, its log and accounting each know endings that the others do not."""
     text = ((logged := evidence.log_of(job, index)) or "").strip()
     ending = row.ending if row else None
     if _cause(ending) in (None, ErrorType.LOST):
@@ -204,13 +212,13 @@ def _ending_of_silent(job: TrackedJob, listed: list[JobState] | None, evidence: 
         return None
     if evidence.log_of(job, first) is not None:
         return _find_ending(job, first, None, evidence)
-    # It never started. Only a controller that lost its state drops a pending job unasked.
+    # It never started. Only a controller that lost its state drops a pending job that nobody cancelled.
     by_a_person = rows or job.cancelled_at_work or not evidence.has_restarted_since(job)
     return CANCELLED if by_a_person else FORGOTTEN
 
 
 def settled_at(job: TrackedJob, element: str, delay: float) -> float:
-    """When the last records of an element that has ended will have shown, given the filesystem's delay."""
+    """When the last records of an ended element will be visible here, given the filesystem's delay."""
     return -math.inf if job.elements[element].left else _after_grace(job.notices[element], delay)
 
 
@@ -229,7 +237,7 @@ def _closable_at(job: TrackedJob, delay: float) -> float:
 
 
 def next_grace_end(state: RunState, now: float, delay: float) -> float:
-    """When time alone next allows a decision."""
+    """When the next wait for late records ends."""
     moments = []
     for job in state.jobs.values():
         if job.phase is not Phase.CLOSED:
@@ -242,7 +250,7 @@ def next_grace_end(state: RunState, now: float, delay: float) -> float:
 
 
 def after_grace(state: RunState, now: float, delay: float, site: Site) -> Iterator[Decision]:
-    """Once the attempts of dead elements are judged: close the arrays that have no more to tell."""
+    """Close the ended arrays whose records have all had time to show, and whose attempts are judged."""
     busy = {attempt.job for queue in state.queues.values() for attempt in queue.started.values()}
     for job in state.arrays():
         if job.phase is Phase.PARTLY_CANCELLED and now >= job.since + delay:
@@ -267,7 +275,7 @@ def _close(state: RunState, job: TrackedJob, silent: Ending | None, site: Site) 
 
 
 def may_be_cancelled(state: RunState, job: TrackedJob) -> bool:
-    """By a person, which only waiting for late records will show."""
+    """Whether a person may have cancelled the array. Late records may yet show that an element did."""
     has_ended_so = job.phase is Phase.ENDED and job.end and _cause(job.end.ending) is ErrorType.CANCELLED
     return bool(state.queue_of(job).waiting and (has_ended_so or job.phase is Phase.PARTLY_CANCELLED))
 
@@ -275,7 +283,7 @@ def may_be_cancelled(state: RunState, job: TrackedJob) -> bool:
 def was_all_cancelled(state: RunState, answer: Answer, since: float, *, is_only_job: bool = False) -> bool:
     """Whether a person's scancel was meant for the whole run, after which nothing may be submitted.
 
-    Under a quota of one, an element `is_only_job` that the run has.
+    `is_only_job` says that the quota is one job, so that cancelling one element cancels all that the run has.
     """
     recent = {target for target, moment in state.cancels.items() if moment >= since}
     of_all = "array" in recent or ("element" in recent and ("helper" in recent or is_only_job))

@@ -1,7 +1,4 @@
-"""From an attempt that did not succeed, to its cause and to the next attempt or the final error.
-
-Nothing here changes anything.
-"""
+"""Finds why an attempt failed, and decides on the next attempt or the final error. Changes nothing."""
 
 import math
 from collections import Counter
@@ -29,11 +26,11 @@ _NEVER_RETRIED = (ErrorType.CANCELLED, ErrorType.SUBMIT)
 
 
 class Judgement(Struct):
-    """That an open attempt is over."""
+    """That an open attempt is over without a success, and why."""
 
     queue: QueueState
     position: int
-    failure: Failure | None  # None lets it run again at no cost to any budget
+    failure: Failure | None  # None runs it again without using a retry
     alone: bool = False  # it is to run again in an element of its own
     ended: float | None = None  # on its node's clock
     element: ElementState | None = None
@@ -41,7 +38,7 @@ class Judgement(Struct):
 
 
 def judgements(state: RunState, is_settled: Callable[[TrackedJob, str], bool]) -> Iterator[Judgement]:
-    """On the attempts that have failed, and on those of dead elements whose last records have shown."""
+    """One for each attempt that has failed, or whose element has died and has no more records to come."""
     deaths = []
     for queue in state.queues.values():
         for position, attempt in queue.started.items():
@@ -66,7 +63,7 @@ def judgements(state: RunState, is_settled: Callable[[TrackedJob, str], bool]) -
 
 
 def _is_own_kill(failure: Failure) -> bool:
-    """The element has seen to it that the shard was over a limit, and leaves the words to us."""
+    """Whether the element found the shard over its memory or time. It leaves the reason to the engine."""
     return failure.error_type in (ErrorType.OUT_OF_MEMORY, ErrorType.TIMEOUT) and not failure.reason
 
 
@@ -83,6 +80,7 @@ def _on_failure(judgement: Judgement, finished: Finished) -> Judgement:
 def _on_death(
     state: RunState, judgement: Judgement, attempt: OpenAttempt, notice: Notice, had_neighbours: bool
 ) -> Judgement:
+    """A shard is not blamed for a limit that it shared with others, or that left it less than its time."""
     element, ending = judgement.element or ElementState(), notice.ending or Ending(ErrorType.LOST)
     own, limit = attempt.finished and attempt.finished.failure, _time_limit(judgement)
     judgement.ended = (
@@ -114,13 +112,14 @@ def quick_failure(spec: AttemptSpec, judgement: Judgement) -> ledger.QuickFailur
 
 
 def elsewhere(spec: AttemptSpec, node: str) -> Tries:
+    """The counts for a free try on another node."""
     return replace(spec.tries, serial=spec.tries.serial + 1, avoid=(*spec.tries.avoid, node))
 
 
 def next_attempt(
     spec: AttemptSpec, judgement: Judgement, site: Site, evidence: NodeEvidence
 ) -> tuple[Shard, Tries] | None:
-    """None once the budget that the cause draws on is spent."""
+    """The shard and counts of the next attempt; None once the retries for this cause are used up."""
     shard, tries, placement = spec.shard, spec.tries, judgement.queue.placement
     if judgement.failure is None:
         return shard, replace(tries, serial=tries.serial + 1)

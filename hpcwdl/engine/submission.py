@@ -1,6 +1,6 @@
-"""Which array to submit next, by one rule: while a queue has unclaimed shards and too few elements, more.
+"""Chooses the next array. More is submitted while a queue has more waiting shards than coming elements.
 
-Nothing here changes anything; engine.jobs does the submitting.
+These functions change nothing; engine.jobs does the submitting.
 """
 
 import math
@@ -18,7 +18,7 @@ from hpcwdl.store.state import RunState
 from hpcwdl.store.state_parts import Phase, QueueState, TrackedJob
 from hpcwdl.store.transaction import Decision
 
-_MOST_ELEMENTS = 10_000  # with no limit in sight, still leave the controller's job table to others
+_MOST_ELEMENTS = 10_000  # even with no quota, leave room in the controller's job table for others
 _SMALL_QUOTA = 4
 _ROOMY_QUOTA = 16
 _WASTED_ELEMENTS = 8
@@ -65,7 +65,7 @@ def arrays_by_queue(state: RunState) -> dict[int, list[TrackedJob]]:
 
 
 def queues_short_of_elements(state: RunState, answer: Answer) -> Iterator[tuple[QueueState, int]]:
-    """Each queue that has more waiting shards than the elements in sight will take, and how many more."""
+    """Each queue with more waiting shards than its pending and idle elements will take, and how many more."""
     by_queue = arrays_by_queue(state)
     for queue in state.queues.values():
         jobs = by_queue.get(queue.number, [])
@@ -82,7 +82,7 @@ def _about_to_claim(job: TrackedJob) -> int:
 
 
 def spare_nodes(state: RunState, answer: Answer, wanting: QueueState) -> float:
-    """What the whole nodes in sight for other queues will have free, in nodes."""
+    """How much of the whole nodes that are pending for other queues will be free for this one, in nodes."""
     spare, time = 0.0, wanting.placement.time or math.inf
     for number, jobs in arrays_by_queue(state).items():
         other, slots = state.queues[number], jobs[-1].intent.slots
@@ -102,7 +102,7 @@ def may_be_claimed_elsewhere(state: RunState, queue: QueueState) -> bool:
 
 
 def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
-    """The arrays whose pending elements no shard needs. One that Slurm has requeued counts as such."""
+    """Trim the arrays whose pending elements no shard needs, counting elements that Slurm has requeued."""
     for job in state.arrays():
         if job.phase is Phase.QUEUED and not (state.queue_of(job).waiting or state.stopped):
             requeued = job.notices and any(row.phase == "pending" for row in answer.rows.get(job.number, ()))
@@ -118,12 +118,12 @@ def surplus(state: RunState, answer: Answer) -> Iterator[Decision]:
 
 
 def _is_wasted_on_bad_nodes(job: TrackedJob) -> bool:
-    """Slurm would feed the whole array to a bad node, where each element leaves at once."""
+    """Slurm would start element after element on a bad node, since each leaves it at once."""
     return sum(bool(each.left and not each.shards) for each in job.elements.values()) >= _WASTED_ELEMENTS
 
 
 def gathered_at(queue: QueueState, short_since: float) -> float:
-    """Shards that become ready one by one wait for each other, so that they make few arrays."""
+    """When to submit for the queue. Shards that become ready one by one wait, so that they share an array."""
     recent = [moment for moment in queue.submissions if moment > short_since - timing.GATHERING_RECENT]
     pause = min(timing.GATHERING_FIRST * 2.0 ** len(recent), timing.GATHERING_LONGEST)
     return max([short_since + timing.GATHERING_FIRST, *(moment + pause for moment in recent[-1:])])
@@ -140,7 +140,7 @@ class ArraySize(NamedTuple):
 def array_size(
     state: RunState, answer: Answer, limits: JobLimits, queue: QueueState, wanted: int, slots: int
 ) -> ArraySize:
-    """For `wanted` shards, of which an element holds `slots`. Quotas are left aside."""
+    """The array for `wanted` shards, of which an element holds `slots`. Quotas are applied later."""
     throttle, most = None, limits.array_size
     if queue.failed_arrays:
         most = min(most, _ELEMENTS_AFTER_A_FAILED_ARRAY - _live_elements(state, answer, [queue]))
@@ -151,7 +151,7 @@ def array_size(
         )
         throttle = math.ceil(free / slots)
         slots = free // throttle if throttle > 0 else slots
-        # A narrow throttle would outlast the arrays that it makes room for.
+        # The throttle is fixed, so a large array would keep it after the other arrays have ended.
         most = most if free == limit else min(most, throttle)
     return ArraySize(min(math.ceil(wanted / slots), most), throttle, slots)
 
@@ -159,29 +159,33 @@ def array_size(
 def elements_allowed(
     state: RunState, answer: Answer, limits: JobLimits, partition: str, *, as_helper: bool
 ) -> int:
-    """Leaves a place for this run's next helper job and, if the quota allows, for another run's first."""
-    # A run with nothing in the queue takes even the last place, which its element gives back.
+    """How many more elements the quotas allow.
+
+    One place stays free for this run's next helper job and, in a larger quota, one for another run's first.
+    """
+    # A run with no element may take even the last place, which is free again when that element ends.
     least = 0 if answer.has_elements(state) else 1
     most = min(_MOST_ELEMENTS, max(2, (limits.job_table or 2 * _MOST_ELEMENTS) // 2))
     rooms = [max(most - answer.in_queue(state).of_run, least)]
     for quota, free in _free_places(state, answer, limits):
-        kept = (2 if quota > _SMALL_QUOTA else 1) * limits.uses_helper - as_helper  # its own is soon free
+        # A helper job soon frees its own.
+        kept = (2 if quota > _SMALL_QUOTA else 1) * limits.uses_helper - as_helper
         rooms.append(min(free, max(free - kept, least)))
     if (own := limits.of_partitions.get(partition)) is not None:
-        # Less the places of helper jobs. Only sbatch knows what other runs use of it.
+        # Places are left for helper jobs. What other runs use of this quota shows only when sbatch refuses.
         queues = [queue for queue in state.queues.values() if queue.placement.partition == partition]
         rooms.append(max(own - 2 - (own >= _ROOMY_QUOTA), 1) - _live_elements(state, answer, queues))
     return min(rooms)
 
 
 def fits_a_helper(state: RunState, answer: Answer, limits: JobLimits) -> bool:
-    """Helper jobs alone must never fill a quota, or no run could get an element in."""
+    """Whether the quotas have room for one. Helper jobs alone must not fill one, or no element could start."""
     needed = 1 if answer.has_elements(state) else 2
     return all(free >= needed for _, free in _free_places(state, answer, limits))
 
 
 def fits_a_reserve(state: RunState, answer: Answer, limits: JobLimits) -> bool:
-    """A second helper job is not worth a place that shards might soon want."""
+    """Whether the quotas are empty enough for a second helper job, whose place shards might soon need."""
     roomy = all(quota >= _ROOMY_QUOTA for quota in limits.of_partitions.values())
     return roomy and all(free >= max(2, quota / 2) for quota, free in _free_places(state, answer, limits))
 
@@ -197,7 +201,7 @@ def _free_places(state: RunState, answer: Answer, limits: JobLimits) -> Iterator
 
 
 def first_positions(state: RunState, answer: Answer, queue: QueueState) -> tuple[int, int]:
-    """For a new array: the first that is free, and the one that its element 0 tries first."""
+    """For a new array: the queue's first waiting position, and the one that its element 0 tries first."""
     start = next(iter(queue.waiting))
     covered = queue.assigned_end in queue.waiting and _live_elements(state, answer, [queue])
     return start, queue.assigned_end if covered else start

@@ -1,7 +1,7 @@
-"""Keeps shards waiting until their URLs and images are there, and sees that something fetches those.
+"""Holds shards back until their URLs and images are fetched, and has a fetcher fetch them.
 
-The engine never fetches. It writes a list, for a fetcher on the submitting host or for one that runs as a
-shard, and reads the outcomes. Only the waiting shards are saved: the rest can be read again.
+The engine itself never fetches. It writes a list for a fetcher (see engine.fetchers) and reads the outcomes.
+Only the waiting shards are saved in a snapshot; the rest can be read again.
 """
 
 import os
@@ -40,7 +40,7 @@ class _Need(Struct):
 
 
 class TransferTracker:
-    """One engine's view of what the run has to fetch."""
+    """Knows which transfers are needed, which are on a list, and which shards wait for each."""
 
     def __init__(self, context: Context, transaction: Transaction, images: RunImages) -> None:
         self._context, self._state, self._images = context, transaction.state, images
@@ -75,13 +75,13 @@ class TransferTracker:
 
     @property
     def depend_on_a_host(self) -> bool:
-        """No job's end would tell that its fetcher has died."""
+        """Whether shards wait for a fetcher on the submitting host, whose death would wake no helper job."""
         return self.are_awaited and any(name.startswith(HOST_LIST) for name in self._lists or ())
 
     # What a shard needs. Each raises ShardError if that cannot be had.
 
     def images(self, shard: Shard, partition: str) -> tuple[Image, ...] | None:
-        """None if the shard has to wait."""
+        """The shard's images, or None if it has to wait for one."""
         images = []
         for transfer in images_named(shard.images if self._context.info.containers else ()):
             if transfer not in self._needs:
@@ -96,14 +96,14 @@ class TransferTracker:
         return tuple(images)
 
     def lacks_files(self, shard: Shard, *, versions_only: bool = False) -> bool:
-        """True if the shard has to wait."""
+        """Whether the shard has to wait for a download."""
         groups = () if self._context.is_dry_run else shard.downloads
         return bool(groups) and self._must_wait(
             shard, [self._files(group, versions_only) for group in groups]
         )
 
     def forget(self, key: str) -> None:
-        """The shard has failed, whatever else it waited for."""
+        """Stop holding a shard that has failed."""
         self._waiting.pop(key, None)
 
     def _files(self, group: Json, versions_only: bool) -> _Need:
@@ -132,7 +132,7 @@ class TransferTracker:
 
     def _has(self, transfer: Transfer) -> bool:
         if transfer.kind == "image":
-            with suppress(ShardError):  # no pull would mend that, and its shards will say so
+            with suppress(ShardError):  # pulling would not help, and its shards will report the error
                 return self._images.find(transfer.names) is not None
             return True
         from hpcwdl.transfer.fetch import is_there
@@ -142,12 +142,13 @@ class TransferTracker:
     # What has been fetched.
 
     def has_news(self) -> bool:
-        """Whether a step is called for. It reads nothing while nothing is awaited."""
+        """Whether a transfer or a fetcher has ended. It reads nothing while nothing is awaited."""
         ended = bool(self._here and self._here.look())
         self.is_unsure = False
         return (bool(self._wanted) and self._look()) or ended
 
     def _look(self) -> bool:
+        """Read the new outcomes and see which lists have ended. True if anything has changed."""
         if self._lists is None:
             self._lists = {}
             own = [name for name in self._folder.beating() if name.startswith(HOST_LIST)]
@@ -199,7 +200,7 @@ class TransferTracker:
         return True
 
     def _update_waiters(self, transfer_id: str) -> None:
-        """Tell those that wait for it if it has ended, and else see that it is on a list."""
+        """If the transfer has ended, release the shards that waited for it. Otherwise get it onto a list."""
         if transfer_id not in self._wanted:
             return
         (transfer, needs), outcome = self._wanted[transfer_id], self._outcomes.get(transfer_id)
@@ -257,7 +258,7 @@ class TransferTracker:
         self._unlisted |= dict.fromkeys(ahead)
 
     def dispatch(self, *, more_to_come: bool) -> None:
-        """Put on a list all that is wanted and on none."""
+        """Put each needed transfer that is on no list onto one, and start its fetcher."""
         if self._context.is_dry_run:
             return
         for transfer in files_at(list(self._seen.awaited)):
@@ -297,7 +298,7 @@ class TransferTracker:
                 self._update_waiters(transfer.id)
 
     def stop_fetching_ahead(self) -> None:
-        """No shard is left that could need anything, so a job that fetches ahead may stop."""
+        """Tell the jobs that fetch ahead to stop, since no shard is left that could need anything."""
         self._unlisted = {}
         if self.jobs.count:
             mark(self._folder.unneeded(self._epoch))

@@ -1,4 +1,4 @@
-"""Keeps elements written of the work that waits, so that they can take what fits."""
+"""Tells elements which queues have waiting shards, so that they can take those that fit."""
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ _ELEMENTS_OWN_MEMORY = 64 << 20
 
 
 class WaitingWorkFile:
-    """Writes the file when what it says has changed."""
+    """Writes state/waiting.json whenever its content would change."""
 
     def __init__(self, context: Context, state: RunState) -> None:
         self._context, self._state = context, state
