@@ -31,6 +31,8 @@ class Submission:
     partials: Path | None = None
     label: str | None = None  # the column or member that labels rows or scatter items
     containers: bool = True
+    imports: tuple[Path, ...] = ()  # further folders and zips that WDL documents are imported from
+    default_attributes: dict[str, Json] = field(default_factory=dict)  # for WDL tasks, from --options
     parsed: dict[Path, Json] = field(default_factory=dict)  # JSON and YAML files that were read already
 
 
@@ -113,10 +115,10 @@ class Plan(Protocol):
 class FrontEnd(Protocol):
     """The functions that check, prepare and plan one kind of document."""
 
-    def check(self, file: Path, site: Site, notify: Notify) -> str:
+    def check(self, submission: Submission, site: Site, notify: Notify) -> str:
         """Validate a document without inputs and sum it up in a line. Raises BadInput."""
 
-    def template(self, file: Path, task: str | None, optional: bool = False) -> Json:
+    def template(self, submission: Submission, optional: bool = False) -> Json:
         """A skeleton of its required inputs, and with `optional` of the others too."""
 
     def transfers(self, submission: Submission, site: Site) -> list[Transfer]:

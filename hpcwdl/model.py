@@ -56,6 +56,7 @@ class Shard(Struct, omit_defaults=True):
     label: str = ""  # the name of the sample that it works on; no part of its identity
     # Lists of the Sources to fetch before it is queued; a long one is a reference. No spec has them.
     downloads: tuple[Json, ...] = ()
+    remarks: dict[str, str] | None = None  # warnings about its attributes, by subject. No ticket has them
 
     @property
     def is_task(self) -> bool:

@@ -7,7 +7,7 @@ from support.cluster import SlurmCluster
 from support.command import Command, path_without_slurm
 from support.needs import put_tools_on_path
 
-pytest_plugins = ["support.images", "support.servers"]
+pytest_plugins = ["support.images", "support.servers", "support.google_storage"]
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -17,8 +17,11 @@ from hpcwdl.transfer.lists import Fetching, images_named
 
 if TYPE_CHECKING:
     from hpcwdl.fetcher.pull import Pulled
+    from hpcwdl.wdl.options import WorkflowOptions
 
 PathLike = str | os.PathLike[str]
+Imports = PathLike | Sequence[PathLike] | None
+OptionsFile = PathLike | Mapping[str, Json] | None
 Kind = Literal["wdl", "tes", "tibanna"]
 
 _WDL_STATEMENT = re.compile(
@@ -35,6 +38,19 @@ def optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)
 
 
+def import_places(given: Imports) -> tuple[Path, ...]:
+    places = [given] if isinstance(given, str | os.PathLike) else given or ()
+    return tuple(Path(os.path.expanduser(place)) for place in places)
+
+
+def workflow_options(given: OptionsFile, kind: Kind) -> "WorkflowOptions":
+    from hpcwdl.wdl.options import read_options
+
+    if given is not None and kind != "wdl":
+        raise BadInput("--options holds Cromwell's options, so it is only for WDL documents")
+    return read_options({} if given is None else given)
+
+
 def identify(submission: Submission) -> tuple[Kind, Submission]:
     """The kind of its documents, by their content, and the submission with what had to be parsed to tell."""
     parsed: dict[Path, Json] = {}
@@ -46,6 +62,8 @@ def identify(submission: Submission) -> tuple[Kind, Submission]:
             f"{submission.files[1]}: only Tibanna job descriptions can be submitted together; "
             "give inputs with -i FILE or NAME=VALUE"
         )
+    if submission.imports and kinds[0] != "wdl":
+        raise BadInput(f"--imports is for WDL documents, and {submission.files[0]} is not one")
     return kinds[0], replace(submission, parsed=parsed)
 
 
@@ -78,16 +96,20 @@ def _kind_of(file: Path, parsed: dict[Path, Json]) -> Kind:
     )
 
 
-def check(file: PathLike, *, site: PathLike | None = None, notify: Notify | None = None) -> str:
+def check(
+    file: PathLike, *, imports: Imports = None, site: PathLike | None = None, notify: Notify | None = None
+) -> str:
     """Validate a document and sum it up in a line. Raises BadInput."""
-    kind, _ = identify(Submission([Path(file)]))
-    return front_end(kind).check(Path(file), load_site(optional_path(site)), notify or ignore)
+    kind, submission = identify(Submission([Path(file)], imports=import_places(imports)))
+    return front_end(kind).check(submission, load_site(optional_path(site)), notify or ignore)
 
 
-def template(file: PathLike, task: str | None = None, *, optional: bool = False) -> Json:
+def template(
+    file: PathLike, task: str | None = None, *, optional: bool = False, imports: Imports = None
+) -> Json:
     """A skeleton of a document's inputs."""
-    kind, _ = identify(Submission([Path(file)]))
-    return front_end(kind).template(Path(file), task, optional)
+    kind, submission = identify(Submission([Path(file)], task=task, imports=import_places(imports)))
+    return front_end(kind).template(submission, optional)
 
 
 def pull(
@@ -97,6 +119,8 @@ def pull(
     assignments: dict[str, str] | None = None,
     task: str | None = None,
     rows: PathLike | None = None,
+    imports: Imports = None,
+    options: OptionsFile = None,
     site: PathLike | None = None,
     refresh: bool = False,
     notify: Notify | None = None,
@@ -106,7 +130,12 @@ def pull(
     from hpcwdl.fetcher.pull import pull_all
 
     given = inputs if isinstance(inputs, dict) else optional_path(inputs)
-    kind, submission = identify(Submission([Path(file)], assignments or {}, given, task, optional_path(rows)))
+    kind, submission = identify(
+        Submission(
+            [Path(file)], assignments or {}, given, task, optional_path(rows), imports=import_places(imports)
+        )
+    )
+    submission = replace(submission, default_attributes=workflow_options(options, kind).default_attributes)
     settings = load_site(optional_path(site))
     of_the_site = images_named((table.container,) for table in settings.tasks.values() if table.container)
     wanted = dict.fromkeys([*front_end(kind).transfers(submission, settings), *of_the_site])

@@ -41,7 +41,9 @@ def record_submission(
     ]
     if not isinstance(options.get("rows"), str | os.PathLike | None):
         options = {**options, "rows": "YOUR_ROWS.json"}
-    read = [*files, *imported, *(options.get(name) for name in ("rows", "partials"))]
+    if isinstance(options.get("options"), Mapping):  # it may hold secrets
+        options = {**options, "options": "YOUR_OPTIONS.json"}
+    read = [*files, *imported, *(options.get(name) for name in ("rows", "partials", "options"))]
     if isinstance(inputs, dict):
         arguments += ["--inputs", "YOUR_INPUTS.json"]
     elif inputs:
@@ -50,8 +52,8 @@ def record_submission(
     for name, value in options.items():
         if name in _FLAGS:
             arguments += [_FLAGS[name][1]] * (value is _FLAGS[name][0])
-        elif name == "once" and not isinstance(value, str):
-            arguments += [word for call in value or () for word in ("--once", call)]
+        elif name in ("once", "imports") and not isinstance(value, str | os.PathLike):
+            arguments += [word for each in value or () for word in (f"--{name}", str(each))]
         elif name not in _NOT_REPEATED and value is not None:
             arguments += [f"--{name.replace('_', '-')}", str(value)]
     paths = [os.path.abspath(path) for path in read if path and os.path.isfile(path)]

@@ -41,7 +41,7 @@ def record_provenance(
     run: RunFolder, info: RunInfo, files: Iterable[str], assignments: Mapping[str, str]
 ) -> None:
     begin_sharing(run)
-    os.mkdir(run.provenance)
+    os.makedirs(run.provenance, exist_ok=True)
     note_clock(run, info.host)
     documents = [Document(printable(path), sha256_of(path)) for path in files if os.path.isfile(path)]
     if info.kind == "wdl":

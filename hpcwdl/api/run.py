@@ -35,6 +35,7 @@ from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import is_own, read_info
 from hpcwdl.store.reader import RunReader
+from hpcwdl.store.remarks import late_remarks
 from hpcwdl.store.visibility import read_fresh
 from hpcwdl.transfer.lists import TransferFolder
 
@@ -74,7 +75,8 @@ class Run:
 
     def status(self) -> Status:
         """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
-        return summarise(self.folder, self.info, *self.look())
+        state, jobs, notes = self.look()
+        return summarise(self.folder, self.info, state, jobs, [*notes, *late_remarks(self.folder)])
 
     def wait(self, watch: Watch | None = None, notify: Notify | None = None) -> Status:
         """Stay until the run ends; `watch` is given its status as it changes."""
@@ -223,7 +225,7 @@ class Run:
         given |= {} if reservation is None else {"reservation": reservation}  # "" leaves one that has ended
         context.site = self._current_site(site, given)
         admit_again(context, self.site())
-        begin_publishing(self.folder, self.info.publish)
+        begin_publishing(self.folder, self.info)
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
         with self.interruptible(notify), fetching_here(context, (), watch):

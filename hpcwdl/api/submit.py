@@ -5,6 +5,7 @@ import shutil
 import time as clock
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypedDict
@@ -13,11 +14,20 @@ from typing_extensions import Unpack
 
 from hpcwdl import log
 from hpcwdl.api.admission import admit
-from hpcwdl.api.documents import PathLike, identify, ignore, optional_path
+from hpcwdl.api.documents import (
+    Imports,
+    OptionsFile,
+    PathLike,
+    identify,
+    ignore,
+    import_places,
+    optional_path,
+    workflow_options,
+)
 from hpcwdl.api.edits import record_submission
 from hpcwdl.api.options import read_time
 from hpcwdl.api.provenance import record_provenance
-from hpcwdl.api.publishing import begin_publishing, publishing_folder
+from hpcwdl.api.publishing import begin_publishing, publishing_place
 from hpcwdl.api.run import Run, open_run
 from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
@@ -41,6 +51,7 @@ from hpcwdl.store import registry
 from hpcwdl.store.files import mark, unique_name, write_record
 from hpcwdl.store.folder import RunFolder, plain_name
 from hpcwdl.store.info import ALL_RUNS, FORMAT, RunInfo, save_environment
+from hpcwdl.transfer.buckets import record_buckets
 
 Files = PathLike | Sequence[PathLike]
 Inputs = PathLike | dict[str, Json] | None
@@ -51,6 +62,8 @@ class Options(TypedDict, total=False):
 
     assignments: dict[str, str] | None  # NAME=VALUE
     task: str | None
+    imports: Imports
+    options: OptionsFile  # Cromwell's
     rows: PathLike | Iterable[Mapping[str, Json]] | None
     once: str | Sequence[str] | None
     label: str | None
@@ -92,7 +105,7 @@ def submit(
         run = Run(folder)
 
         def accept() -> None:
-            begin_publishing(folder, run.info.publish)
+            begin_publishing(folder, run.info)
             discard.clear()
             _register(context)
 
@@ -193,7 +206,6 @@ def _prepare(
     reuse = _runs_to_reuse(options.get("reuse"))
     rows, once = options.get("rows"), options.get("once")
     overwrite = options.get("overwrite", False)
-    publish = publishing_folder(options.get("publish"), run, overwrite=overwrite)
     kind, submission = identify(
         Submission(
             files=_paths(file),
@@ -206,15 +218,25 @@ def _prepare(
             repeat=options.get("repeat"),
             partials=optional_path(options.get("partials")),
             containers=options.get("containers", True),
+            imports=import_places(options.get("imports")),
         )
     )
+    cromwell = workflow_options(options.get("options"), kind)
+    publish, layout = publishing_place(options.get("publish"), cromwell, run, site, overwrite=overwrite)
+    if ignored := cromwell.notice():
+        notify(ignored)
+    submission = replace(submission, default_attributes=cromwell.default_attributes)
+    record_buckets(run, site.buckets)
     with for_nodes(partial(name_on_nodes, site=site)) as paths:
         prepared = front_end(kind).prepare(submission, run, site, notify)
     for notice in unmatched_tables(site, prepared.calls):
         notify(notice)
+    run_id = _new_id(file) if options.get("dir") else os.path.basename(run.path)
+    if layout == "calls":
+        publish = f"{publish}/{prepared.name}/{run_id}"
     info = RunInfo(
         format=FORMAT,
-        id=_new_id(file) if options.get("dir") else os.path.basename(run.path),
+        id=run_id,
         token=unique_name()[:8],
         name=prepared.name,
         kind=kind,
@@ -234,6 +256,8 @@ def _prepare(
         site_file=str(site_file.absolute()) if site_file else None,
         publish=publish and name_on_nodes(publish, site),
         overwrite=overwrite,
+        publish_layout=layout,
+        no_new_calls=cromwell.no_new_calls,
     )
     os.mkdir(run.ledger)
     if reuse:

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from hpcwdl.cli.terminal import show_log
 from hpcwdl.errors import BadInput
 
-_TAKE_ONE_FILE = ("inputs", "rows", "partials", "site")
+_TAKE_ONE_FILE = ("inputs", "rows", "partials", "site", "workflow_options")
 
 
 class Subcommand(TyperCommand):
@@ -20,7 +20,7 @@ class Subcommand(TyperCommand):
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
             if option.name in _TAKE_ONE_FILE and given.count(option) > 1 and not ctx.resilient_parsing:
-                raise BadInput(f"--{option.name} is given twice, but takes one file; merge them")
+                raise BadInput(f"{option.opts[0]} is given twice, but takes one file; merge them")
         return super().parse_args(ctx, args)
 
 
@@ -51,6 +51,13 @@ Reuse = Annotated[
 ]
 Inputs = Annotated[
     Path | None, typer.Option("--inputs", "-i", metavar="FILE", help="Inputs as JSON or YAML.")
+]
+Imports = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="ZIP_OR_DIR", help="Where else WDL imports are looked for. Repeatable."),
+]
+WorkflowOptions = Annotated[
+    Path | None, typer.Option("--options", metavar="FILE", help="Cromwell's workflow options, as JSON.")
 ]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="Use this task rather than the workflow.")]
 SiteFile = Annotated[

@@ -38,6 +38,8 @@ def submit(
     ],
     inputs: options.Inputs = None,
     task: options.Task = None,
+    imports: options.Imports = None,
+    workflow_options: options.WorkflowOptions = None,
     rows: Annotated[
         Path | None,
         typer.Option(
@@ -121,6 +123,8 @@ def submit(
     choices: dict[str, Any] = {
         "assignments": assignments,
         "task": task,
+        "imports": imports,
+        "options": workflow_options,
         "rows": rows,
         "label": label,
         "once": once,
@@ -300,6 +304,7 @@ def check(
         bool, typer.Option("--optional", help="With --template: show the optional inputs too, as comments.")
     ] = False,
     task: options.Task = None,
+    imports: options.Imports = None,
     site: options.SiteFile = None,
 ) -> None:
     """Look for mistakes in WDL, TES or Tibanna files.
@@ -314,7 +319,7 @@ def check(
     if template and len(files) > 1:
         raise BadInput("--template takes one file")
     if template:
-        return show_json(documents.template(files[0], task, optional=optional))
+        return show_json(documents.template(files[0], task, optional=optional, imports=imports))
     if optional:
         raise BadInput("--optional goes with --template")
     if task:
@@ -322,7 +327,7 @@ def check(
     sound = True
     for file in files:
         try:
-            show(f"{file}: {documents.check(file, site=site, notify=say)}")
+            show(f"{file}: {documents.check(file, imports=imports, site=site, notify=say)}")
         except BadInput as error:
             say(f"error: {error}")
             sound = False
@@ -338,6 +343,8 @@ def pull(
     ],
     inputs: options.Inputs = None,
     task: options.Task = None,
+    imports: options.Imports = None,
+    workflow_options: options.WorkflowOptions = None,
     rows: Annotated[
         Path | None, typer.Option(metavar="TABLE", help="A table, for the URLs in its rows.")
     ] = None,
@@ -367,6 +374,8 @@ def pull(
             files[0],
             inputs,
             **choices,
+            imports=imports,
+            options=workflow_options,
             refresh=refresh,
             notify=progress.notify,
             watch=progress.watch_fetching,

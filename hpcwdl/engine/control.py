@@ -23,6 +23,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import save_environment
 from hpcwdl.store.queue import Tries
 from hpcwdl.store.reader import RunReader
+from hpcwdl.transfer.buckets import record_buckets
 
 
 class NothingSubmitted(BadInput):
@@ -268,6 +269,7 @@ def _reopen(engine: Engine, keys: list[str], gone: dict[str, int], change: Chang
             "to change those, use `hpcwdl cancel` first"
         )
     write_record(run.settings, context.site)
+    record_buckets(run, context.site.buckets)
     unchecked = [] if change.keep_finished else list(state.open)
     reopened = ledger.Reopened(keys, change.memory, change.time, gone, unchecked, change.keep_finished)
     transaction.decide(reopened, "the run was resubmitted")

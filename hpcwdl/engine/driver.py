@@ -267,7 +267,8 @@ class Engine:
             if self.ready.has_more or self.ready.plan.blocked():
                 self._due = self.now() + timing.BLOCKED_PAUSE * (not self.ready.has_more)
         self._stop_if_cancelled()
-        if self.context.info.fail_fast and (len(state.failed) > state.repairs.left_failed or state.faults):
+        self.enqueuer.withdraw_new_calls()
+        if self.context.info.fail_fast and state.has_new_failure:
             self.stop("stopped after the first failure, as --fail-fast asks", cancelled=False)
 
     def commit(self, *, after_poll: bool = False) -> None:

@@ -14,7 +14,7 @@ from hpcwdl.engine import bad_nodes, retry
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.transfers import TransferTracker
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.model import CustomError, Failure, Image, Request, Shard
+from hpcwdl.model import FETCH_CALL, PUBLISH_CALL, CustomError, Failure, Image, Request, Shard
 from hpcwdl.report.error_json import error_entry
 from hpcwdl.report.failure_reasons import find_custom_error
 from hpcwdl.report.safe_text import without_secrets
@@ -25,6 +25,7 @@ from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, write_record
 from hpcwdl.store.folder import shard_name
 from hpcwdl.store.queue import AttemptSpec, QueueKind, Tries, claim_folder
+from hpcwdl.store.remarks import remark_once
 from hpcwdl.store.state_parts import OpenAttempt, QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from hpcwdl.cache.reuse import Reuse
 
 _PAUSED = Failure(ErrorType.CANCELLED, "never started, since its call was paused; resubmit to run it")
+_NO_NEW_CALLS = Failure(
+    ErrorType.CANCELLED, "never started, as NoNewCalls asks after a failure; resubmit to run it"
+)
 
 
 class Enqueuer:
@@ -42,6 +46,7 @@ class Enqueuer:
         self._context = context
         self._transaction, self._state = transaction, transaction.state
         self._clamped_calls: set[str] = set()
+        self._remarked: set[str] = set()
         self._evidence = bad_nodes.NodeEvidence(self._state, context.node_count)
         self._emptied: set[str] = set()  # the paused calls whose waiting shards this process has withdrawn
         self.images = RunImages(context.site, context.environment, uses=context.info.containers)
@@ -53,10 +58,14 @@ class Enqueuer:
         """Queue a ready shard, fail it, or hold it until `transfers.released` gives it back.
 
         False if none of these happens: its result is reused, an input of it is being made again, or its call
-        is paused.
+        may not start.
         """
         if shard.call in self._state.calls and self._state.calls[shard.call].paused:
             return False
+        if shard.is_task and self._starts_no_calls:
+            return False
+        if shard.remarks:
+            shard = self._without_remarks(shard, shard.remarks)
         repairs, given = self._state.repairs, override(self._context.site, shard)
         tries = repairs.redo.get(shard.key) or Tries()
         shard = replace(given, downloads=()) if given.downloads else given  # URLs may be signed
@@ -85,6 +94,28 @@ class Enqueuer:
             self.reruns.note(shard.key, miss)
         self._transaction.enqueue(spec, _kind(spec, placement))
         return True
+
+    def _without_remarks(self, shard: Shard, remarks: dict[str, str]) -> Shard:
+        if not self._remarked.issuperset(remarks):
+            self._remarked.update(remarks)
+            remark_once(self._context.run, remarks, self._context.notify, is_late=True)
+        return replace(shard, remarks=None)
+
+    @property
+    def _starts_no_calls(self) -> bool:
+        return self._context.info.no_new_calls and self._state.has_new_failure
+
+    def withdraw_new_calls(self) -> None:
+        """After a failure under NoNewCalls. Running shards go on, and so do fetching and publishing."""
+        if self._starts_no_calls and not self._state.stopped:
+            self._transaction.commit()
+            for queue in list(self._state.queues.values()):
+                tasks = [
+                    at
+                    for at, each in queue.waiting.items()
+                    if not each.call.startswith((FETCH_CALL, PUBLISH_CALL))
+                ]
+                self.withdraw(queue, tasks, _NO_NEW_CALLS)
 
     def _take_over(self, spec: AttemptSpec) -> str | None:
         """Reuse an earlier run's result. Returns the reason if that cannot be done."""
@@ -159,7 +190,9 @@ class Enqueuer:
         transaction.decide_all(suspicion for suspicion, _ in found)
         for failure, number, position in (each for _, in_a_row in found for each in in_a_row):
             queue, failed = state.queues[number], state.failed.get(failure.key)
-            is_final = failed and failed.tries == failure.tries and not state.stopped
+            is_final = (
+                failed and failed.tries == failure.tries and not (state.stopped or self._starts_no_calls)
+            )
             if is_final and not evidence.fails_everywhere(failure.call, queue):
                 spec = transaction.reader.spec(number, position)
                 spec = _again(spec, spec.shard, retry.elsewhere(spec, failure.node))
@@ -191,6 +224,8 @@ class Enqueuer:
         following = retry.next_attempt(spec, judgement, self._context.site, self._evidence)
         if following is None or self._state.stopped or (judgement.failure and judgement.element is None):
             return None  # an attempt that failed with no element was in a halted queue
+        if judgement.failure and spec.shard.is_task and self._starts_no_calls:
+            return None
         shard, tries = following
         try:
             # Clamping changes only a request that fits nowhere.

@@ -174,6 +174,7 @@ class JobControl:
             epoch=state.epoch,
             may_submit=self.limits.uses_helper,
             leaves_bad_nodes=evidence.nodes(queue) > 1 and not evidence.fails_everywhere(call, queue),
+            stops_at_failure=context.info.no_new_calls,
         )
 
     def _node_evidence(self) -> bad_nodes.NodeEvidence:

@@ -33,6 +33,7 @@ class _Progress(Struct):
     delivering: dict[str, str] = {}  # the label of each unfinished one, by key
     executions: dict[str, int] = {}  # a checksum for each label, which no order of results changes
     ended: bool = False
+    unscattered: set[str] = set()  # the calls that have no index
 
 
 def open_plan(context: Context, saved: bytes | None, seen: SeenFiles) -> Plan:
@@ -46,6 +47,7 @@ class PublishingPlan:
 
     def __init__(self, context: Context, saved: bytes | None, seen: SeenFiles) -> None:
         self._context, self._seen = context, seen
+        self._is_by_label = context.info.publish_layout == "labels"
         self._progress = msgspec.msgpack.decode(saved, type=_Progress) if saved else _Progress()
         self._plan = front_end(context.info.kind).open_plan(
             context.run, context.site, self._progress.plan, seen
@@ -58,8 +60,9 @@ class PublishingPlan:
         progress, shards = self._progress, self._plan.take(limit)
         progress.unfinished += len(shards)
         progress.delivering |= {shard.key: shard.label for shard in shards if shard.kind == "tes"}
+        progress.unscattered |= {shard.call for shard in shards if not shard.index}
         if len(shards) < limit:
-            for label, index, outputs in self._plan.newly_finished():
+            for label, index, outputs in self._plan.newly_finished() if self._is_by_label else ():
                 progress.published.setdefault(label, []).extend(outputs)
                 self._add(PUBLISH_CALL, index, label, {label: outputs})
             if not (progress.ended or progress.unfinished or self._plan.outputs() is None):
@@ -95,6 +98,8 @@ class PublishingPlan:
         return msgspec.msgpack.encode(msgspec.structs.replace(self._progress, plan=self._plan.save()))
 
     def _unpublished(self) -> dict[str, dict[str, Json]]:
+        if not self._is_by_label:
+            return {"": self._plan.outputs() or {}}
         rest: dict[str, dict[str, Json]] = {}
         for label, name, value in self._plan.finished_outputs():
             if name not in self._progress.published.get(label, ()):
@@ -118,4 +123,6 @@ class PublishingPlan:
             shard = Shard(key, call, PUBLISH_CALL, "results", "publish", index, inputs, label=label)
             shard.request, shard.max_retries = transfer_request(self._context.site), _RETRIES
             shard.details = {"after": self._progress.executions.pop(label, 0)}
+            if self._context.info.publish_layout == "calls":
+                shard.details["unscattered"] = sorted(self._progress.unscattered)
             self._progress.ready.append(shard)

@@ -12,7 +12,8 @@ from hpcwdl.model import Image
 from hpcwdl.site.lookup import cache_folder
 from hpcwdl.site.settings import Site
 from hpcwdl.transfer.lists import ActiveTransfer, Fetching, Outcome, Transfer
-from hpcwdl.transfer.remote import Outages, Remote, open_remote
+from hpcwdl.transfer.opening import open_remote
+from hpcwdl.transfer.remote import Outages, Remote
 from hpcwdl.transfer.resume import Meter
 from hpcwdl.transfer.urls import Outage, redact
 

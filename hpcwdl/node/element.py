@@ -49,6 +49,7 @@ class Element:
         )
         self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
         self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
+        self._has_failed = False
         self._tried_trimming = False
         self._idle_since: float | None = None
         self._ended_at = self._acknowledged_at = time.monotonic()
@@ -99,6 +100,8 @@ class Element:
 
     def _may_claim(self) -> bool:
         pool = self._pool
+        if self._has_failed and self._manifest.stops_at_failure:
+            return False
         is_short_of_memory = pool is not None and (pool.has_grown or pool.kills.count > 0)
         return not (self._is_stopped() or self._is_troubled or self._health.is_in_doubt or is_short_of_memory)
 
@@ -208,6 +211,7 @@ class Element:
         self._claims.note_duration(work.claim, self._ended_at - work.began)
         self._health.note(result, work.claim.spec.tries)
         self._is_troubled |= result.killed
+        self._has_failed |= result.failure is not None
 
     def _pause(self) -> float:
         """Until the next look for shards: short just after a result, which may be making one ready."""

@@ -134,6 +134,8 @@ def run_reason(info: RunInfo, state: RunState) -> str:
         )
     if len(counts) > _CALLS_NAMED or len(state.faults) > _CALLS_NAMED:
         parts.append("and more")
+    if info.no_new_calls and state.has_new_failure and not state.stopped:
+        parts.append("no new calls start after that, as NoNewCalls asks")
     return "; ".join(parts) or (
         "unknown" if state.outcome in ("failed", "cancelled") else "nothing has failed"
     )

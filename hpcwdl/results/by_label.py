@@ -13,7 +13,7 @@ from hpcwdl.model import Json
 from hpcwdl.paths import is_within, lineage
 from hpcwdl.results import manifest
 from hpcwdl.results.collect import Collected
-from hpcwdl.results.layout import LayoutEntry, label_folder, lay_out
+from hpcwdl.results.layout import FolderOf, LayoutEntry, label_folder, lay_out
 from hpcwdl.results.manifest import ManifestFile, ManifestLine, path_cell, text_cell
 from hpcwdl.results.output_files import OutputFinder, map_paths, short_name
 from hpcwdl.results.partial import PartialOutputs
@@ -73,7 +73,7 @@ class LabelDelivery:
         """Make the folder and its manifest, even with nothing to put there."""
         self.deliver("", {})
 
-    def deliver(self, label: str, outputs: dict[str, Json]) -> None:
+    def deliver(self, label: str, outputs: dict[str, Json], folder_of: FolderOf = None) -> None:
         """Deliver all of a label's files, or none. The label "" is the whole run. Raises FilesDiffer."""
         found = self._finder.find(outputs)
         folder = f"{label_folder(label)}/" if label else ""
@@ -83,7 +83,7 @@ class LabelDelivery:
             reserved = (
                 () if label else [manifest.NAME, *map(label_folder, filter(None, self._manifest.labels))]
             )
-            entries = {folder + entry.place: entry for entry in lay_out(found, listed, reserved)}
+            entries = {folder + entry.place: entry for entry in lay_out(found, listed, reserved, folder_of)}
             os.makedirs(self._drafts)
             try:
                 if self._deliver_unless_changed(label, outputs.keys(), entries, known):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 from zlib import crc32
@@ -14,7 +14,10 @@ from hpcwdl.store.folder import SHARD_NAME, plain_name
 from hpcwdl.transfer.trees import walk
 
 _IN_WORKING_FOLDER = re.compile(rf"/calls/{SHARD_NAME}/work(?:/(.*)|$)", re.DOTALL)
+_MADE_BY = re.compile(r"/calls/([\w.-]+)((?:/(?:\d+k/)?\d+)+)(?:\.try\d+)?/")
 _LONGEST_FOLDER = 200  # bytes
+
+FolderOf = Callable[[str], str] | None  # gives a further folder to put a file in, by its source
 
 
 class LayoutEntry(NamedTuple):
@@ -37,7 +40,10 @@ def label_folder(label: str) -> str:
 
 
 def lay_out(
-    found: list[OutputFile], listed: Mapping[str, str], reserved: Collection[str] = ()
+    found: list[OutputFile],
+    listed: Mapping[str, str],
+    reserved: Collection[str] = (),
+    folder_of: FolderOf = None,
 ) -> list[LayoutEntry]:
     """Give each file a path in the label's folder.
 
@@ -46,7 +52,7 @@ def lay_out(
     """
     taken = _TakenPaths({name.casefold() for name in reserved})
     entries: list[LayoutEntry] = []
-    for output, members in _by_output(found).items():
+    for output, members in _by_output(found, folder_of).items():
         own = {short_name(entry.output) for entry in members}
         others = {place.casefold() for place, name in listed.items() if name not in own}
         others -= taken.files.keys()
@@ -78,7 +84,7 @@ def _candidate_layouts(output: str, members: list[LayoutEntry]) -> Iterator[list
         ]
 
 
-def _by_output(found: list[OutputFile]) -> dict[str, list[LayoutEntry]]:
+def _by_output(found: list[OutputFile], folder_of: FolderOf) -> dict[str, list[LayoutEntry]]:
     """The entries of each output. An index file goes with its data file, and beside it."""
     data_of, items = pair_indexes(found), {item.source: item for item in found}
     groups: dict[str, list[LayoutEntry]] = {}
@@ -87,6 +93,7 @@ def _by_output(found: list[OutputFile]) -> dict[str, list[LayoutEntry]]:
         while data.source in data_of:
             data = items[data_of[data.source]]
         place = os.path.join(os.path.dirname(_place(data)), item.name) if data is not item else _place(item)
+        place = folder_of(data.source) + place if folder_of else place
         is_folder = os.path.isdir(item.source)
         group = groups.setdefault(short_name(data.output), [])
         group.append(LayoutEntry(item.source, item.output, data.value_path, place, is_folder))
@@ -96,6 +103,16 @@ def _by_output(found: list[OutputFile]) -> dict[str, list[LayoutEntry]]:
                     LayoutEntry(member.path, item.output, data.value_path, f"{place}/{name}", member.is_dir())
                 )
     return groups
+
+
+def call_folder(unscattered: Collection[str], source: str) -> str:
+    """As Cromwell has it, like call-align/shard-3/execution/. Empty for a file that no call made."""
+    if not (made := _MADE_BY.search(source)):
+        return ""
+    call, indexes = made[1], [] if made[1] in unscattered else made[2].split("/")
+    folders = [f"call-{name}" for name in call.split(".")[1:] or [call]]
+    folders += [f"shard-{index}" for index in indexes if index.isdecimal()]
+    return "/".join([*folders, "execution/"])
 
 
 def _place(item: OutputFile) -> str:

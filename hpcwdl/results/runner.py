@@ -2,11 +2,13 @@
 
 import os
 import shlex
+from functools import partial
 
 from hpcwdl.attempt import Attempt
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.results import manifest
 from hpcwdl.results.by_label import FilesDiffer, LabelDelivery
+from hpcwdl.results.layout import call_folder
 from hpcwdl.results.output_files import OutputFinder
 from hpcwdl.store import outages
 from hpcwdl.store.folder import RunFolder, plain_name
@@ -26,6 +28,9 @@ class Runner:
         except FilesDiffer as error:
             command = ["hpcwdl", "outputs", self._run.path, "--partial", "--to", str(self._info.publish)]
             advice = f"replace it with `{shlex.join(command)} --by-label --overwrite`"
+            if self._info.publish_layout != "labels":
+                again = f"submit again with `--reuse {shlex.quote(self._run.path)} --overwrite`"
+                raise _failure(f"{error}. Move what is there away and resubmit, or {again}") from None
             raise _failure(f"{error}. Move what is there away, or {advice}; then resubmit") from None
         except HpcwdlError as error:
             raise _failure(str(error)) from None
@@ -47,8 +52,11 @@ class Runner:
         author = plain_name(f"{self._info.token}.{shard.key}")
         finder = OutputFinder(self._run, just_made=True)
         delivery = LabelDelivery(finder, root, link=False, overwrite=self._info.overwrite, author=author)
+        folder_of = None
+        if self._info.publish_layout == "calls":
+            folder_of = partial(call_folder, set(map(plain_name, shard.details["unscattered"])))
         for label, outputs in load_value(self._run, shard.inputs["outputs"]).items():
-            delivery.deliver(label, outputs)
+            delivery.deliver(label, outputs, folder_of)
         attempt.outputs = {"files": delivery.files, "size": delivery.size}
 
 

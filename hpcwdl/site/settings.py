@@ -38,6 +38,7 @@ class DefaultsTable(SiteTable):
     cpu: Positive = 1
     memory: Bytes = 2 * GIB
     time: TimeLimit | None = None  # None leaves it to the partition
+    time_unit: Literal["hours", "minutes"] | None = None  # of a WDL `time` that has none; None is hours
     partition: Name | None = None  # tried first; may be several, with commas
     account: Name | None = None
     qos: Name | None = None

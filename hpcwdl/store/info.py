@@ -17,6 +17,8 @@ from hpcwdl.store.folder import RunFolder
 FORMAT = 2
 ALL_RUNS = "all"
 _NOBODY = 65534  # what NFS shows for an owner whom it cannot map
+# Of published files: by label, or as Cromwell has them with and without use_relative_output_paths.
+Layout = Literal["labels", "relative", "calls"]
 
 
 class RunInfo(Struct):
@@ -43,6 +45,8 @@ class RunInfo(Struct):
     publish: str | None = None  # the folder
     overwrite: bool = False  # the files there that differ
     through_home: bool = False  # `folder` keeps the home's link, as the nodes may know no other name
+    publish_layout: Layout = "labels"
+    no_new_calls: bool = False  # Cromwell's failure mode: after a failure, only what is running goes on
 
     @property
     def reused_runs(self) -> list[str]:

@@ -28,6 +28,7 @@ class Manifest(Struct, omit_defaults=True):
     epoch: int = 0
     may_submit: bool = False
     leaves_bad_nodes: bool = False  # once one element has given up on a node, later ones there claim nothing
+    stops_at_failure: bool = False  # the engine may want no further shard to start, but must first hear of it
 
 
 class WaitingQueue(Struct, omit_defaults=True):

@@ -76,6 +76,11 @@ class RunState(Struct):
         return element.node if (element := self.element_of(attempt)) else ""
 
     @property
+    def has_new_failure(self) -> bool:
+        """A final one, since the run was last submitted or resubmitted."""
+        return len(self.failed) > self.repairs.left_failed or bool(self.faults)
+
+    @property
     def has_idle_element(self) -> bool:
         return any(element.idle for job in self.arrays() for element in job.alive().values())
 

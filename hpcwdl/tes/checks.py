@@ -36,6 +36,7 @@ from hpcwdl.tes.template import (
     variables_of,
     variables_used,
 )
+from hpcwdl.transfer.buckets import why_unsupported
 from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url, redact
 
 Rule = Callable[[str], object]  # raises ValueError
@@ -324,6 +325,8 @@ class FieldChecker:
         if not place.startswith("/"):
             if is_url(place):
                 require_scheme(place, REMOTE_SCHEMES)
+                if why := why_unsupported(place):
+                    raise ValueError(why)
                 return None
             place = self._resolve(self.resolvers, place)
         if not os.access(place, os.R_OK):

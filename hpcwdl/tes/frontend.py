@@ -1,7 +1,6 @@
 """The `FrontEnd` for TES tasks and batches."""
 
 import os
-from pathlib import Path
 
 import msgspec
 
@@ -24,8 +23,8 @@ def recognises(document: Json) -> bool:
     return isinstance(document, dict) and ("template" in document or "executors" in document)
 
 
-def check(file: Path, site: Site, notify: Notify) -> str:
-    given = read_given_batch(Submission([file]), site.buckets, notify)
+def check(submission: Submission, site: Site, notify: Notify) -> str:
+    given = read_given_batch(submission, site.buckets, notify)
     batch = given.batch
     if batch.form == "task" and _variables(given):
         batch.form, given.needs_rows = "repeat", True
@@ -39,8 +38,8 @@ def check(file: Path, site: Site, notify: Notify) -> str:
     return f"TES batch {batch.name}: {batch.count:,} index{'es' * (batch.count != 1)} by {batch.form}"
 
 
-def template(file: Path, task: str | None, optional: bool = False) -> Json:
-    given = read_given_batch(Submission([file], task=task), {}, _discard)
+def template(submission: Submission, optional: bool = False) -> Json:
+    given = read_given_batch(submission, {}, _discard)
     return {name: "String" for name in _variables(given) if name != INDEX}
 
 

@@ -4,9 +4,8 @@ import os
 import posixpath
 from collections.abc import Mapping
 
-from hpcwdl.transfer.urls import is_url, local_path, redact, scheme_of
-
-_BUCKET_SCHEMES = ("s3://", "gs://")
+from hpcwdl.transfer.buckets import mapped
+from hpcwdl.transfer.urls import BUCKET_SCHEMES, is_url, local_path, redact, scheme_of
 
 
 def has_parent_step(path: str) -> bool:
@@ -31,15 +30,7 @@ def locate(url: str, buckets: Mapping[str, str]) -> str:
         return url
     if (path := local_path(url)) is not None:
         return os.path.expanduser(path)
-    if url.startswith(_BUCKET_SCHEMES):
-        bucket, _, key = url[5:].partition("/")
-        if not bucket:
-            raise ValueError(f"{url!r} names no bucket")
-        if has_parent_step(key):
-            raise ValueError(f"the key {key!r} may not contain '..'")
-        if bucket in buckets:
-            return join(buckets[bucket], key)
-    return url
+    return mapped(url, buckets)
 
 
 def join(place: str, relative: str) -> str:
@@ -58,5 +49,5 @@ def require_scheme(place: str, schemes: tuple[str, ...]) -> None:
     """Raise ValueError unless the URL has one of these schemes."""
     if scheme_of(place) not in schemes:
         usable = ", ".join(f"{scheme}://" for scheme in schemes)
-        advice = "; or map the bucket under [buckets] in the site file" * place.startswith(_BUCKET_SCHEMES)
+        advice = "; or map the bucket under [buckets] in the site file" * (scheme_of(place) in BUCKET_SCHEMES)
         raise ValueError(f"{redact(place)} cannot be used here; give a path or one of {usable}{advice}")

@@ -290,7 +290,13 @@ class JobsBuilder:
         inputs = [self._wdl_inputs(number) for number in numbers]
         try:
             prepared = prepare_instances(
-                main, inputs, self._run, group_folder(group), prefixes=list(prefixes), check_files=False
+                main,
+                inputs,
+                self._run,
+                group_folder(group),
+                self._site,
+                prefixes=list(prefixes),
+                check_files=False,
             )
         except BadInput as error:
             raise BadInput("\n".join(_by_file(line, prefixes) for line in str(error).split("\n"))) from None

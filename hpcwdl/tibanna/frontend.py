@@ -26,9 +26,9 @@ def recognises(document: Json) -> bool:
     return is_description(document[0] if isinstance(document, list) and document else document)
 
 
-def check(file: Path, site: Site, notify: Notify) -> str:
+def check(submission: Submission, site: Site, notify: Notify) -> str:
     """Check the descriptions in a file. A workflow at a URL is not fetched."""
-    descriptions = read_descriptions(Submission([file]), site, notify)
+    descriptions = read_descriptions(submission, site, notify)
     local = [
         checked for checked in descriptions if not (checked.workflow and is_url(checked.workflow.folder))
     ]
@@ -41,8 +41,10 @@ def check(file: Path, site: Site, notify: Notify) -> str:
     return f"{len(descriptions):,} Tibanna jobs: {counts}"
 
 
-def template(file: Path, task: str | None, optional: bool = False) -> Json:
-    raise BadInput(f"{file}: a Tibanna job description holds its own inputs, so it has no template")
+def template(submission: Submission, optional: bool = False) -> Json:
+    raise BadInput(
+        f"{submission.files[0]}: a Tibanna job description holds its own inputs, so it has no template"
+    )
 
 
 def transfers(submission: Submission, site: Site) -> list[Transfer]:
@@ -61,7 +63,7 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> Plan:
-    return JobsPlan(run, saved, seen)
+    return JobsPlan(run, site, saved, seen)
 
 
 def _workflow_transfers(workflow: WorkflowFiles, origin: str, site: Site) -> list[Transfer]:

@@ -17,6 +17,7 @@ from hpcwdl import log
 from hpcwdl.errors import ErrorType, HpcwdlError, ShardError
 from hpcwdl.json_values import leaves_of
 from hpcwdl.model import FETCH_CALL, CustomError, Failure, Json, Request, Shard, Source
+from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder, shard_name
 from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest, load_value, store_if_large
@@ -55,7 +56,8 @@ class _SavedJobsPlan(Struct):
 class JobsPlan:
     """A `Plan` for the Tibanna jobs of one run."""
 
-    def __init__(self, run: RunFolder, saved: bytes | None, seen: SeenFiles | None) -> None:
+    def __init__(self, run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None) -> None:
+        self._site = site
         self._seen = seen or SeenFiles(run)
         self._waiting_for_size: dict[Source, list[int]] = defaultdict(
             list
@@ -297,7 +299,7 @@ class JobsPlan:
 
         if group not in self._workflows:
             self._workflows[group] = open_instances(
-                self._run, group_folder(group), self._state.workflows[group], self._seen
+                self._run, group_folder(group), self._site, self._state.workflows[group], self._seen
             )
         return self._workflows[group]
 

@@ -15,7 +15,8 @@ from hpcwdl.store.stamps import content_digest, stamp
 from hpcwdl.transfer.downloads import Download, record_of_copy, version_of_copy
 from hpcwdl.transfer.lists import Transfer
 from hpcwdl.transfer.once import digest, make_once
-from hpcwdl.transfer.remote import Facts, Outages, Remote, open_remote
+from hpcwdl.transfer.opening import open_remote
+from hpcwdl.transfer.remote import Facts, Outages, Remote
 from hpcwdl.transfer.resume import Meter, PartialFile, read_whole
 from hpcwdl.transfer.trees import inside, walk
 from hpcwdl.transfer.urls import Outage, TransferError, local_path, redact

@@ -11,7 +11,6 @@ from urllib.parse import quote, unquote, urlsplit
 
 from hpcwdl.transfer.index_page import entries_of
 from hpcwdl.transfer.urls import (
-    REMOTE_SCHEMES,
     Outage,
     Refusal,
     TransferError,
@@ -184,6 +183,7 @@ class WebFile(Remote):
         scheme, rest = url.partition("#")[0].split("://", 1)
         # What is already escaped stays as it is, or a signature would no longer match.
         super().__init__(f"{scheme.lower()}://" + quote(rest, safe="%/:?@!$&'()*+,;=[]"), None, outages)
+        self.headers: dict[str, str] = {}  # for its download
 
     def place(self) -> tuple[str, str]:
         parts = urlsplit(self.url)
@@ -248,7 +248,7 @@ class WebFile(Remote):
 
     async def _get(self, web: Any, start: int) -> Any:
         session = await web.set_session()
-        headers = {"Range": f"bytes={start}-"} if start else {}
+        headers = self.headers | ({"Range": f"bytes={start}-"} if start else {})
         response = await session.get(web.encode_url(self.url), headers=headers)
         if start and response.status == _RANGE_NOT_SATISFIABLE:  # the file has become shorter
             response.release()
@@ -285,11 +285,11 @@ class WebFile(Remote):
 
         if isinstance(error, aiohttp.ClientResponseError):
             return error.status in _TRANSIENT_STATUSES
-        return _is_broken_connection(error)
+        return is_broken_connection(error)
 
 
-class S3Object(Remote):
-    """An s3 URL. Its key is literal: `%`, `?` and `#` are ordinary characters."""
+class BucketObject(Remote):
+    """An object in a bucket, or a folder of them. In a key, `%`, `?` and `#` are ordinary characters."""
 
     def __init__(
         self,
@@ -298,28 +298,35 @@ class S3Object(Remote):
         outages: Outages | None = None,
         listed: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__("s3://" + url.split("://", 1)[1], profile, outages)
+        self._scheme, path = f"{scheme_of(url)}://", url.split("://", 1)[1]
+        super().__init__(self._scheme + path, profile, outages)
         self._listed = listed
         if redact(self.url) != self.url:
-            raise TransferError(f"{redact(url)}: give S3 keys in an AWS profile, not in the URL")
-        self._bucket, _, self._key = self.url.removeprefix("s3://").partition("/")
+            raise TransferError(
+                f"{redact(url)}: credentials go in an AWS profile or a Google key file, not in the URL"
+            )
+        self._bucket, _, self._key = path.partition("/")
 
     def place(self) -> tuple[str, str]:
         folder, _, name = self.url.rstrip("/").rpartition("/")
         return f"{folder} {self.profile}", name
 
     def members(self) -> dict[str, Remote] | None:
-        prefix = self.url.rstrip("/").removeprefix("s3://") + "/"
+        prefix = self.url.rstrip("/").removeprefix(self._scheme) + "/"
         if not self.url.endswith("/") and self._info()["type"] == "file":
             return None
         keys = self._call("list", lambda fs: fs.find(prefix, detail=True))
         if not keys:
             self._call("find", lambda fs: fs.info(prefix))
         return {
-            key.removeprefix(prefix): S3Object(f"s3://{key}", self.profile, self._outages, facts)
+            key.removeprefix(prefix): type(self)(self._scheme + key, self.profile, self._outages, facts)
             for key, facts in keys.items()
             if key.startswith(prefix) and not key.endswith("/")
         }
+
+
+class S3Object(BucketObject):
+    """An s3 URL."""
 
     @contextmanager
     def open(self, start: int) -> Iterator[Body]:
@@ -375,22 +382,7 @@ class S3Object(Remote):
         unreached = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
         if isinstance(error, unreached):
             return not isinstance(error, exceptions.SSLError)
-        return _is_broken_connection(error)
-
-
-def open_remote(url: str, profile: str | None, outages: Outages | None = None) -> Remote:
-    scheme = scheme_of(url)
-    if scheme == "s3":
-        return S3Object(url, profile, outages)
-    if scheme not in REMOTE_SCHEMES:
-        raise TransferError(
-            f"{redact(url)}: {scheme}:// is not supported; use http, https, s3, or a path on the cluster"
-        )
-    try:
-        urlsplit(url).port  # noqa: B018 (reading it validates it)
-    except ValueError:
-        raise TransferError(f"{redact(url)} is not a valid URL") from None
-    return WebFile(url, outages)
+        return is_broken_connection(error)
 
 
 def _chunks(loop: Any, stream: Any) -> Iterator[bytes]:
@@ -412,7 +404,7 @@ def _read_range(content_range: str) -> tuple[int, int | None]:
     return int(found[1]), int(found[2]) if found[2] else None
 
 
-def _is_broken_connection(error: Exception) -> bool:
+def is_broken_connection(error: Exception) -> bool:
     import asyncio
 
     import aiohttp

@@ -4,7 +4,8 @@ import re
 
 from hpcwdl.errors import HpcwdlError
 
-REMOTE_SCHEMES = ("http", "https", "s3")
+BUCKET_SCHEMES = ("s3", "gs")
+REMOTE_SCHEMES = ("http", "https", *BUCKET_SCHEMES)
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 # The second form is a password with an unescaped / ? or # in it.
 _USER = re.compile(r"://(?:[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)")
@@ -74,13 +75,13 @@ def choosing_fields(query: str) -> list[tuple[str, str]]:
 def unsigned(url: str) -> str:
     """A text that is the same however often the URL is signed anew."""
     address, _, query = url.partition("?")
-    return f"{address} {choosing_fields(query)}" if query and scheme_of(url) != "s3" else url
+    return f"{address} {choosing_fields(query)}" if query and scheme_of(url) not in BUCKET_SCHEMES else url
 
 
 def redact(url: str) -> str:
-    """A URL without its user, password and query. Paths and S3 keys are kept whole."""
+    """A URL without its user, password and query. Paths and the keys of buckets are kept whole."""
     scheme = scheme_of(url)
     if scheme in ("", "file"):
         return url
     url = _USER.sub("://", url, count=1) if _USER.match(url, len(scheme)) else url
-    return url if scheme == "s3" else re.split(r"[?#]", url, maxsplit=1)[0]
+    return url if scheme in BUCKET_SCHEMES else re.split(r"[?#]", url, maxsplit=1)[0]

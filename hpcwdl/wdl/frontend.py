@@ -1,8 +1,10 @@
 """WDL as a `FrontEnd`, and as a service to front ends whose jobs are WDL workflows."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,15 +18,19 @@ from hpcwdl.readers.labels import RowLabels
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import writing_atomically
 from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.remarks import remark_once
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
+from hpcwdl.wdl.attributes import Defaults
 from hpcwdl.wdl.graph import Graph, Invoke
 from hpcwdl.wdl.inputs import InputReader
+from hpcwdl.wdl.needed_urls import without_unsupported
 from hpcwdl.wdl.once import Variation, choose_calls, suggestion
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.plan import WorkflowPlan
 from hpcwdl.wdl.preview import Preview
-from hpcwdl.wdl.program import Program
+from hpcwdl.wdl.program import Program, Task
+from hpcwdl.wdl.remarks import misspellings, unit_remarks
 from hpcwdl.wdl.stored import Copy, Manifest
 from hpcwdl.wdl.url_inputs import UrlInputs, urls_in
 
@@ -34,8 +40,12 @@ if TYPE_CHECKING:
 _FOLDER = "wdl"
 
 
-def check(file: Path, site: Site, notify: Notify) -> str:
-    program = _loader().load(file)
+def check(submission: Submission, site: Site, notify: Notify) -> str:
+    program = _loader(imports=submission.imports).load(submission.files[0])
+    tasks, defaults = program.all_tasks.values(), _defaults(submission, site)
+    unitless = _unitless_by_default(tasks, defaults)
+    for line in (*misspellings(tasks), *unit_remarks(unitless).values()):
+        notify(line)
     count = len(program.all_tasks)
     parts = [f"WDL {program.version}", f"{count} task{'s' * (count != 1)}"]
     if program.workflow:
@@ -43,12 +53,26 @@ def check(file: Path, site: Site, notify: Notify) -> str:
     return ", ".join(parts)
 
 
-def template(file: Path, task: str | None, optional: bool = False) -> Json:
-    return Parameters(_loader().load(file).target(task)).template(optional)
+def _unitless_by_default(tasks: Iterable[Task], defaults: Defaults) -> Iterator[tuple[Task, dict[str, Json]]]:
+    """As each task would be with no inputs given."""
+    for task in tasks:
+        with suppress(BadInput):  # a call may well give it better values
+            yield from Preview(Graph(task, {}, None), {}, os.getcwd(), defaults=defaults).unitless()
+
+
+def _defaults(submission: Submission, site: Site) -> Defaults:
+    """The command line's --time beats an options file."""
+    defaults = Defaults(submission.default_attributes, site.defaults.time_unit)
+    return defaults.without(["time"]) if site.overrides.time else defaults
+
+
+def template(submission: Submission, optional: bool = False) -> Json:
+    program = _loader(imports=submission.imports).load(submission.files[0])
+    return Parameters(program.target(submission.task)).template(optional)
 
 
 def transfers(submission: Submission, site: Site) -> list[Transfer]:
-    program = _loader().load(submission.files[0])
+    program = _loader(imports=submission.imports).load(submission.files[0])
     several = not program.workflow and submission.task is None and len(program.tasks) != 1
     found = []
     for target in program.all_tasks.values() if several else [program.target(submission.task)]:
@@ -60,7 +84,14 @@ def transfers(submission: Submission, site: Site) -> list[Transfer]:
             urls += [url for _, row in rows for url in _urls_among(row, reader.parameters)]
         reader.problems.raise_any()
         unknown = {*columns, *(name for name in reader.parameters.required() if name not in common)}
-        preview = Preview(Graph(target, common, unknown), common, os.getcwd())
+        preview = Preview(
+            Graph(target, common, unknown),
+            common,
+            os.getcwd(),
+            None,
+            _defaults(submission, site),
+            site.buckets,
+        )
         found += _transfers(preview, urls, os.getcwd())
     return list(dict.fromkeys(found))
 
@@ -74,10 +105,11 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
         raise BadInput(
             "--repeat and --partials are for TES templates; give a WDL document a table with --rows"
         )
-    copy, loader = Copy(run, _FOLDER), _loader(_FOLDER)
+    copy, loader = Copy(run, _FOLDER), _loader(_FOLDER, submission.imports)
     program = loader.load(submission.files[0])
-    reader = InputReader(Parameters(program.target(submission.task)), notify=notify)
+    reader = InputReader(Parameters(program.target(submission.task)), notify=notify, buckets=site.buckets)
     manifest = Manifest(loader.sources, submission.task, os.getcwd(), label=submission.label)
+    manifest.default_attributes = _defaults(submission, site).attributes
     common = reader.common(submission)
     if submission.rows is not None:
         _prepare_rows(submission, reader, common, copy, manifest, notify)
@@ -86,14 +118,24 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     else:
         reader.require(reader.mentioned)
     reader.problems.raise_any()
-    input_urls = [
-        (name, url) for name in common for url in _urls_among({name: common[name]}, reader.parameters)
-    ]
+    given = {name: _urls_among({name: common[name]}, reader.parameters) for name in common}
     if urls := _localise(common, reader, run):
         manifest.has_urls = True
         copy.write_urls(urls)
-    prepared = _store(copy, manifest, program, loader.texts, common, urls.values())
-    return replace(prepared, imported=[*prepared.imported, *reader.tables], input_urls=input_urls)
+    prepared, preview = _store(
+        copy, manifest, program, loader.texts, common, chain(*given.values()), site, notify
+    )
+    prepared = replace(
+        prepared,
+        imported=[*prepared.imported, *map(str, submission.imports), *reader.tables],
+        input_urls=[(name, url) for name in given for url in preview.to_fetch(given[name])],
+    )
+    needed = (
+        url
+        for path in preview.needed_files()
+        for url in ([urls[path]] if path in urls else preview.to_fetch([path]))
+    )
+    return without_unsupported(prepared, copy, loader.texts, needed, notify)
 
 
 def _prepare_rows(
@@ -122,7 +164,7 @@ def _prepare_rows(
 
 
 def open_plan(run: RunFolder, site: Site, saved: bytes | None, seen: SeenFiles | None = None) -> WorkflowPlan:
-    return open_instances(run, _FOLDER, saved, seen)
+    return open_instances(run, _FOLDER, site, saved, seen)
 
 
 def prepare_instances(
@@ -130,6 +172,7 @@ def prepare_instances(
     instances: Sequence[dict[str, Json]],
     run: RunFolder,
     folder: str,
+    site: Site,
     *,
     prefixes: Sequence[str] | None = None,
     task: str | None = None,
@@ -154,20 +197,20 @@ def prepare_instances(
     reader.problems.raise_any()
     columns = list(dict.fromkeys(name for row in rows for name in row))
     manifest = Manifest(loader.sources, task, os.getcwd(), columns, _store_rows(copy, rows), names, True)
-    return _store(copy, manifest, program, loader.texts, {}, ())
+    return _store(copy, manifest, program, loader.texts, {}, (), site, None)[0]
 
 
 def open_instances(
-    run: RunFolder, folder: str, saved: bytes | None, seen: SeenFiles | None = None
+    run: RunFolder, folder: str, site: Site, saved: bytes | None, seen: SeenFiles | None = None
 ) -> WorkflowPlan:
     """The plan of what `prepare_instances` prepared. Its `finished` gives each instance's outputs."""
-    return WorkflowPlan(Copy(run, folder), saved, seen or SeenFiles(run))
+    return WorkflowPlan(Copy(run, folder), saved, seen or SeenFiles(run), site.defaults.time_unit)
 
 
-def _loader(folder: str = "") -> "Loader":
+def _loader(folder: str = "", imports: Sequence[Path] = ()) -> "Loader":
     from hpcwdl.wdl.loading import Loader  # a run that is only being moved on needs no parser
 
-    return Loader(folder)
+    return Loader(folder, imports)
 
 
 def _store_rows(copy: Copy, rows: Iterable[dict[str, Json]]) -> int:
@@ -207,7 +250,7 @@ def _urls_of_rows(copy: Copy, parameters: Parameters) -> Iterable[str]:
 
 
 def _transfers(preview: Preview, given: Iterable[str], base: str) -> list[Transfer]:
-    files = files_at((url, None) for url in dict.fromkeys([*preview.urls(), *given]))
+    files = files_at((url, None) for url in dict.fromkeys(preview.to_fetch([*preview.urls(), *given])))
     return images_named(anchored(tuple(preview.images()), base)) + files
 
 
@@ -218,7 +261,10 @@ def _store(
     texts: list[str],
     common: dict[str, Json],
     urls: Iterable[str],
-) -> Prepared:
+    site: Site,
+    notify: Notify | None,
+) -> tuple[Prepared, Preview]:
+    """Without `notify`, it is left to the engine to remark on attributes."""
     if manifest.rows:
         urls = [*urls, *_urls_of_rows(copy, Parameters(program.target(manifest.task)))]
     graph = Graph(
@@ -233,12 +279,17 @@ def _store(
     copy.remember(copy.name, program)
     for task in {step.task for step in calls}:
         copy.remember(task.id, task)
-    preview = Preview(graph, common, manifest.base, manifest.rows)
+    defaults = Defaults(manifest.default_attributes, site.defaults.time_unit)
+    preview = Preview(graph, common, manifest.base, manifest.rows, defaults, site.buckets)
+    if notify:
+        for line in misspellings(dict.fromkeys(step.task for step in calls)):
+            notify(line)
+        remark_once(copy.run, unit_remarks(preview.unitless()), notify, is_late=False)
     if manifest.label and manifest.rows is None:
         preview.require_labels(manifest.label)
     named_as_usual = manifest.prefixes is None
     name = manifest.prefixes[0].partition("[")[0] if manifest.prefixes else graph.name
-    return Prepared(
+    prepared = Prepared(
         name=graph.name,
         uses_images=preview.uses_images(),
         chained=len(calls) > 1,
@@ -248,3 +299,4 @@ def _store(
         imported=[f"{each.folder}/{os.path.basename(each.name)}" for each in manifest.sources if each.folder],
         transfers=_transfers(preview, urls, manifest.base),
     )
+    return prepared, preview

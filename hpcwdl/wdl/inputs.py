@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
 from pathlib import Path
 
@@ -15,12 +15,14 @@ from hpcwdl.readers.documents import read_document
 from hpcwdl.readers.labels import RowLabels
 from hpcwdl.readers.paths import PathResolver
 from hpcwdl.readers.tables import ColumnMatch, Row, Rows, Table, match_columns, read_table
-from hpcwdl.transfer.urls import scheme_of
-from hpcwdl.wdl.attributes import interpret, meant_attribute
+from hpcwdl.transfer.buckets import mapped
+from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url, scheme_of
+from hpcwdl.wdl.attributes import interpret
 from hpcwdl.wdl.coercion import Convert, Locate, converter, mismatch, utf8
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import PATHS, members_of
 from hpcwdl.wdl.parameters import Parameters
+from hpcwdl.wdl.remarks import meant_attribute
 
 _NAMES_SHOWN = 12
 
@@ -29,8 +31,13 @@ class InputReader:
     """Reads a user's inputs by their WDL types. Its values are fit for use only if `problems` is empty."""
 
     def __init__(
-        self, parameters: Parameters, check_files: bool = True, notify: Notify = lambda _: None
+        self,
+        parameters: Parameters,
+        check_files: bool = True,
+        notify: Notify = lambda _: None,
+        buckets: Mapping[str, str] | None = None,
     ) -> None:
+        self._buckets = buckets or {}
         self._notify = notify
         self.parameters = parameters
         self.check_files = check_files
@@ -190,11 +197,15 @@ class InputReader:
 
     def _locator(self, resolver: PathResolver) -> Locate:
         def locate(text: str, wdl_type: Type.Base) -> str | None:
+            if not is_url(place := mapped(text, self._buckets)):
+                text = place
             scheme = scheme_of(text)
-            if scheme in ("http", "https", "s3") or not self.check_files:
+            if scheme in REMOTE_SCHEMES or not self.check_files:
                 return text
             if scheme not in ("", "file"):
-                raise ValueError(f"{scheme}:// URLs cannot be fetched; give a path, http(s):// or s3://")
+                raise ValueError(
+                    f"{scheme}:// URLs cannot be fetched; give a path, http(s)://, s3:// or gs://"
+                )
             path = resolver.resolve(text)
             if isinstance(wdl_type, Type.Directory) and not os.path.isdir(path):
                 raise ValueError(f"{path} is not a folder")

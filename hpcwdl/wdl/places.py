@@ -12,6 +12,7 @@ from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles, disk_size, gone_around, read_text
 from hpcwdl.store.values import digest
 from hpcwdl.store.visibility import really_missing
+from hpcwdl.transfer.buckets import RunBuckets
 from hpcwdl.transfer.urls import TransferError, is_remote, is_url, local_path
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.versions import BEFORE_1_2
@@ -29,6 +30,7 @@ class BasePlace:
     def __init__(self, run: RunFolder, written: str) -> None:
         self.run = run
         self.written = written
+        self.buckets = RunBuckets(run)
 
     def locate(self, path: str) -> str:
         raise NotImplementedError
@@ -37,6 +39,7 @@ class BasePlace:
         return os.path.normpath(os.path.join(self.formula.folder, path))
 
     def readable(self, path: str) -> str:
+        path = self.buckets.mapped(path)
         return self.copy_of(path) if is_remote(path) else self.locate(path)
 
     def copy_of(self, url: str) -> str:

@@ -12,6 +12,7 @@ from hpcwdl.masking import reveals
 from hpcwdl.model import CustomError, Failure, Json, Shard
 from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest
+from hpcwdl.wdl.attributes import Defaults
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.frames import Expansion, Frame, Index, State
 from hpcwdl.wdl.gathered import origin_of, parallel_arrays, scatter_labels
@@ -30,7 +31,9 @@ _MOST_AWAITED = 2000  # downloads; further items wait, as they do behind the eng
 class WorkflowPlan:
     """A `Plan` for one WDL task or workflow, run once or once a row."""
 
-    def __init__(self, copy: Copy, saved: bytes | None, seen: SeenFiles) -> None:
+    def __init__(
+        self, copy: Copy, saved: bytes | None, seen: SeenFiles, time_unit: str | None = None
+    ) -> None:
         self._copy = copy
         self._manifest = manifest = copy.manifest()
         self._target = copy.program().target(manifest.task)
@@ -41,8 +44,9 @@ class WorkflowPlan:
         self._seen, self._urls = seen, UrlInputs(copy.run, seen, copy.urls() if manifest.has_urls else {})
         self._place = PlanPlace(copy.run, manifest.base, seen, self._urls)
         self._evaluator = Evaluator(self._place, remembers=True)
+        defaults = Defaults(manifest.default_attributes, time_unit)
         self._maker = ShardMaker(
-            copy.run, self._evaluator, manifest.base, seen, self._urls, manifest.whole_values
+            copy.run, self._evaluator, manifest.base, seen, self._urls, manifest.whole_values, defaults
         )
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()

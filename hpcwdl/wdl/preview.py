@@ -1,7 +1,7 @@
 """What can be told of a run's calls before anything has run: their images, requests and numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from hpcwdl.containers.references import anchored
@@ -11,14 +11,22 @@ from hpcwdl.readers.labels import label_columns
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.urls import is_url
-from hpcwdl.wdl.attributes import IMAGES, BadAttribute, Needs, interpret
+from hpcwdl.wdl.attributes import (
+    IMAGES,
+    NO_DEFAULTS,
+    TIMES_OF_NO_FIXED_UNIT,
+    BadAttribute,
+    Defaults,
+    Needs,
+    interpret,
+)
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.gathered import parallel_arrays, scatter_labels
 from hpcwdl.wdl.graph import Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import holds_paths, members_of
+from hpcwdl.wdl.language.types import holds_paths, members_of, paths_in
 from hpcwdl.wdl.places import PlanPlace
-from hpcwdl.wdl.program import Declaration, Formula
+from hpcwdl.wdl.program import Declaration, Formula, Task
 from hpcwdl.wdl.url_inputs import urls_in
 
 # Leaving one of these out cannot make a request look impossible that is not.
@@ -39,7 +47,7 @@ class _QuietPlace(PlanPlace):
     """A place that fetches and writes nothing."""
 
     def readable(self, path: str) -> str:
-        if is_url(path):
+        if is_url(path := self.buckets.mapped(path)):
             raise ValueError("not fetched yet")
         return self.locate(path)
 
@@ -50,13 +58,22 @@ class _QuietPlace(PlanPlace):
 class Preview:
     """Works out the images, requests and numbers of a run's calls from its inputs alone."""
 
-    def __init__(self, graph: Graph, common: dict[str, Json], base: str, rows: int | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        common: dict[str, Json],
+        base: str,
+        rows: int | None = None,
+        defaults: Defaults = NO_DEFAULTS,
+        buckets: Mapping[str, str] | None = None,
+    ) -> None:
         self.graph = graph
         self.rows = rows
         self._base = base
-        self._evaluator = Evaluator(
-            _QuietPlace(RunFolder(""), base, SeenFiles(RunFolder("", read_only=True)))
-        )
+        self._defaults = defaults
+        self._place = _QuietPlace(RunFolder(""), base, SeenFiles(RunFolder("", read_only=True)))
+        self._place.buckets.places = buckets or {}
+        self._evaluator = Evaluator(self._place)
         self._known = {slot: common[name] for name, slot in graph.common.items()}
         self._tried: set[Slot] = set()
         self._calls = [step for step in graph.steps if isinstance(step, Invoke) and self._count(step) != 0]
@@ -74,14 +91,55 @@ class Preview:
             if bound and holds_paths(bound.formula.type)
             for value in self._evaluate(bound.formula, self._values(bound.slots))
         ]
+        return [
+            url for value, wdl_type in (*typed, *self._files(self._calls)) for url in urls_in(value, wdl_type)
+        ]
+
+    def needed_files(self) -> Iterator[str]:
+        """The paths and URLs that are given to the calls which are sure to run."""
+        for value, wdl_type in self._files(filter(self._count, self._calls)):
+            yield from paths_in(value, wdl_type)
+
+    def to_fetch(self, urls: Iterable[str]) -> Iterator[str]:
+        """The URLs as `[buckets]` has them, without those that it makes local."""
+        for url in urls:
+            with suppress(ShardError):  # the shard that takes it will say what is wrong
+                yield from filter(is_url, [self._place.buckets.mapped(url)])
+
+    def unitless(self) -> Iterator[tuple[Task, dict[str, Json]]]:
+        """The task of each call that may run, with those of its `Needs.unitless` that can be told."""
         for step in self._calls:
+            needs, unknown = self._needs(step)
+            if needs and needs.unitless:
+                yield step.task, needs.unitless
+            for name in (
+                unknown.intersection(TIMES_OF_NO_FIXED_UNIT) if needs and not needs.request.time else ()
+            ):
+                if self._lacks_unit(step, name):
+                    yield step.task, {name: None}
+
+    def _lacks_unit(self, step: Invoke, name: str) -> bool:
+        """Of a time that is computed from numbers alone, any values for them show whether it has a unit."""
+        formula = step.task.runtime.get(name) or step.task.hints.get(name)
+        if (
+            not formula
+            or step.overrides
+            or not all(isinstance(each, (Type.Int, Type.Float)) for each in formula.needs.values())
+        ):
+            return False
+        with suppress(BadAttribute):
+            tried = self._evaluate(formula, dict.fromkeys(formula.needs, 1))
+            return any(interpret({name: value}, {}, {}, self._defaults).unitless.get(name) for value in tried)
+        return False
+
+    def _files(self, calls: Iterable[Invoke]) -> Iterator[tuple[Json, Type.Base]]:
+        for step in calls:
             task = step.task
             files = [
                 d for d in task.declarations if d in task.for_paths or (d.is_input and holds_paths(d.type))
             ]
             known = self._declared(step, files)
-            typed += [(known[each.name], each.type) for each in files if each.name in known]
-        return [url for value, wdl_type in typed for url in urls_in(value, wdl_type)]
+            yield from ((known[each.name], each.type) for each in files if each.name in known)
 
     def uses_images(self) -> bool:
         for step in self._calls:
@@ -192,7 +250,7 @@ class Preview:
             unknown.add(attribute := name.partition(".")[2])
             runtime.pop(attribute, None)
         try:
-            return interpret(runtime, hints, overrides), unknown
+            return interpret(runtime, hints, overrides, self._defaults.without(unknown)), unknown
         except BadAttribute as error:
             if self._count(step):
                 raise BadInput(f"{task.where_set(error.name)}: {error}") from None

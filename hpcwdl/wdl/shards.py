@@ -16,12 +16,13 @@ from hpcwdl.store.values import (
     store_if_large,
     with_members,
 )
-from hpcwdl.wdl.attributes import BadAttribute, Needs, interpret
+from hpcwdl.wdl.attributes import BadAttribute, Defaults, Needs, interpret
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language import Type
 from hpcwdl.wdl.language.types import holds_paths, members_of, type_at
 from hpcwdl.wdl.places import PrivatePlace
 from hpcwdl.wdl.program import Declaration, Task
+from hpcwdl.wdl.remarks import unit_remarks
 from hpcwdl.wdl.url_inputs import UrlInputs
 
 _REMEMBERED = 256
@@ -39,6 +40,7 @@ class ShardMaker:
         seen: SeenFiles,
         urls: UrlInputs,
         whole_values: bool,
+        defaults: Defaults,
     ) -> None:
         """With `whole_values`, the parts of a large value are not stored apart."""
         self.run = run
@@ -46,6 +48,7 @@ class ShardMaker:
         self.evaluator = evaluator
         self._private = Evaluator(PrivatePlace(run, "", seen, urls))
         self._urls = urls
+        self._defaults = defaults
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
         self._packed: ByIdentity[tuple[Json, list[Json]]] = ByIdentity()
@@ -67,6 +70,8 @@ class ShardMaker:
         needs, declared = self._settle(task, inputs, overrides)
         shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
         shard.hints, shard.details = needs.hints, dict(needs.details)
+        if needs.unitless:
+            shard.remarks = unit_remarks([(task, needs.unitless)])
         packed = {
             d.name: self.pack(shard, declared[d.name], d) for d in task.for_runtime if d.name in declared
         }
@@ -114,7 +119,7 @@ class ShardMaker:
             for section, formulas in (("runtime", task.runtime), ("hints", task.hints))
         )
         try:
-            return interpret(runtime, hints, overrides)
+            return interpret(runtime, hints, overrides, self._defaults)
         except BadAttribute as error:
             raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
 

@@ -35,6 +35,7 @@ class Manifest(Struct):
     once: list[str] = []  # the calls that run a single time for all rows, as in Invoke.call
     labelled: bool = False  # the rows have labels
     has_urls: bool = False  # some inputs of the whole run are the paths of downloads
+    default_attributes: dict[str, Json] = {}  # from --options
 
 
 class Copy:

@@ -10,6 +10,7 @@ from hpcwdl.model import Json
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
+from hpcwdl.transfer.buckets import RunBuckets
 from hpcwdl.transfer.urls import TransferError, is_remote
 from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.language import Type
@@ -29,6 +30,7 @@ class UrlInputs:
 
     def __init__(self, run: RunFolder, seen: SeenFiles, given: Mapping[str, str] | None = None) -> None:
         self._run, self._seen, self._given = run, seen, given or {}
+        self._buckets = RunBuckets(run)
         self.may_be_in_text = bool(given)
         self._lengths = sorted(set(map(len, self._given)), reverse=True)
         self._mention = re.compile(re.escape(f"{run.downloads}/"))
@@ -52,8 +54,11 @@ class UrlInputs:
 
     def localise(self, value: Json, wdl_type: Type.Base) -> tuple[Json, list[str]]:
         """The value with the paths of copies in place of its URLs, and all the URLs that it depends on."""
-        urls = urls_in(value, wdl_type)
-        copies = {url: self.copy_of(url) for url in urls}
+        places = {url: self._buckets.mapped(url) for url in urls_in(value, wdl_type)}
+        urls = list(filter(is_remote, places.values()))
+        copies = {
+            url: self.copy_of(at) if is_remote(at) else os.path.normpath(at) for url, at in places.items()
+        }
         for path in self.paths_in(texts_in(value)) if self._given else ():
             urls += [self._given[path], *self._indexes.get(path, ())]
         if copies:

@@ -14,6 +14,7 @@ from hpcwdl.attempt import Attempt
 from hpcwdl.errors import BadInput, ErrorType, ShardError
 from hpcwdl.frontend import Submission
 from hpcwdl.model import Allocation, Failure, Shard
+from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import load_value
@@ -36,11 +37,11 @@ class Outcome:
 def prepare(file, folder, notify=lambda line: None, **submission):
     os.makedirs(folder)
     run = RunFolder(str(folder))
-    return run, frontend.prepare(Submission([Path(file)], **submission), run, None, notify)
+    return run, frontend.prepare(Submission([Path(file)], **submission), run, Site(), notify)
 
 
 def open_plan(run, saved=None, seen=None):
-    return frontend.open_plan(run, None, saved, seen)
+    return frontend.open_plan(run, Site(), saved, seen)
 
 
 def _fetch(run, sources):

@@ -67,7 +67,7 @@ def delivering(*urls, **fields):
         ),
         (TRUE | {"inputs": [{"path": "/in", "url": "/no/such"}]}, "inputs[0].url: /no/such does not exist"),
         (TRUE | {"inputs": [{"path": "/in", "url": "/etc", "type": "FILE"}]}, "/etc is not a file"),
-        (TRUE | {"inputs": [{"path": "/in", "url": "gs://c/k"}]}, "map the bucket"),
+        (TRUE | {"inputs": [{"path": "/in", "url": "ftp://c/k"}]}, "cannot be used here"),
         (TRUE | {"outputs": [{"path": "/o/*", "url": "/x"}]}, "outputs[0].path_prefix: is needed"),
         (TRUE | {"resources": {"cpus": -1}}, "resources.cpu_cores: '-1' must be a number"),
         (

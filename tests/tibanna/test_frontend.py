@@ -192,13 +192,16 @@ def test_a_workflows_disk_is_sized_once_the_job_it_waits_for_has_made_the_inputs
 def test_check_finds_what_submit_would(prepare, document, message):
     Path("job.json").write_text(json.dumps(document))
     with pytest.raises(BadInput, match=message):
-        frontend.check(Path("job.json"), Site(), print)
+        frontend.check(Submission([Path("job.json")]), Site(), print)
 
 
 def test_check_needs_neither_inputs_nor_earlier_runs(prepare):
     document = job(config={"ebs_size": "2x"}, input_files={"x": "s3://b/no"}, dependency={"job_id": "no"})
     Path("job.json").write_text(json.dumps(document))
-    assert frontend.check(Path("job.json"), Site(buckets={"b": "/none"}), print) == "Tibanna job job, shell"
+    assert (
+        frontend.check(Submission([Path("job.json")]), Site(buckets={"b": "/none"}), print)
+        == "Tibanna job job, shell"
+    )
 
 
 def test_false_stands_for_an_inputs_option_left_out(prepare):

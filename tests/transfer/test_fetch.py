@@ -158,7 +158,7 @@ def test_local_files_stay_in_place(get, tmp_path):
 
 @pytest.mark.parametrize(
     ("url", "words"),
-    [("gs://b/k", "not supported"), ("http://127.0.0.1:x/f", "not a valid URL"), ("s3://a:b@c/k", "profile")],
+    [("az://b/k", "not supported"), ("http://127.0.0.1:x/f", "not a valid URL"), ("s3://a:b@c/k", "profile")],
 )
 def test_unusable_urls(get, url, words):
     with pytest.raises(TransferError, match=words):

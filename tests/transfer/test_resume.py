@@ -14,7 +14,7 @@ from hpcwdl.transfer import fetch, remote
 from hpcwdl.transfer.deliver import deliver
 from hpcwdl.transfer.downloads import version_of_copy
 from hpcwdl.transfer.lists import files_at
-from hpcwdl.transfer.remote import open_remote
+from hpcwdl.transfer.opening import open_remote
 from hpcwdl.transfer.resume import Meter
 from hpcwdl.transfer.urls import Outage, TransferError
 

@@ -40,6 +40,11 @@ from hpcwdl.wdl.attributes import BadAttribute, interpret
         ({"gpu": True, "gpuCount": "4", "gpuType": "a100"}, {"gpus": 4, "gpu_type": "a100"}),
         ({"gpuCount": 0, "gpuType": "a100"}, {}),
         ({"gpu": False, "gpuCount": 1}, {}),
+        ({"gpus": "1"}, {"gpus": 1}),
+        ({"gpus": "0", "acceleratorType": "nvidia-l4"}, {}),
+        ({"acceleratorCount": 2, "acceleratorType": "nvidia-l4"}, {"gpus": 2, "gpu_type": "nvidia-l4"}),
+        ({"acceleratorType": "nvidia-l4"}, {"gpus": 1, "gpu_type": "nvidia-l4"}),
+        ({"acceleratorCount": None, "acceleratorType": "nvidia-l4"}, {}),
         ({"preemptible": 3}, {"preemptible": 3}),
         ({"disks": "local-disk 100 HDD, /mnt/a 2 SSD"}, {"disks": (("", 100 * GIB), ("/mnt/a", 2 * GIB))}),
         ({"disks": ["2", "/mnt/b 1 GB"]}, {"disks": (("", 2 * GIB), ("/mnt/b", 10**9))}),
@@ -72,6 +77,14 @@ def test_requests(runtime, expected):
 )
 def test_images(runtime, images):
     assert interpret(runtime, {}, {}).images == images
+
+
+@pytest.mark.parametrize(
+    ("required", "hinted", "count"),
+    [(True, 2, 2), (True, "2", 2), (None, 2, 2), (False, 2, 0), (True, 0, 1), (True, "large", 1), (3, 2, 3)],
+)
+def test_a_count_of_gpus_in_hints(required, hinted, count):
+    assert interpret({"gpu": required}, {"gpu": hinted}, {}).request.gpus == count
 
 
 def test_retries_and_modules():

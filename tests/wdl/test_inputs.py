@@ -63,7 +63,7 @@ def test_the_type_decides_how_text_is_read(wdl, wdl_type, text, expected):
         ("Array[Sample]", [{"name": "a"}, {"depth": 1}], "item 1: member name"),
         ("Sample", {"name": "a", "dpeth": 1}, "did you mean 'depth'?"),
         ("Directory", "main.wdl", "is not a folder"),
-        ("File", "gs://bucket/key", "gs:// URLs cannot be fetched"),
+        ("File", "ftp://host/key", "ftp:// URLs cannot be fetched"),
         ("String", "caf\udce9", "is not UTF-8"),
         ("File", "file:///absent", "does not exist"),
     ],

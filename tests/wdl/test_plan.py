@@ -10,6 +10,7 @@ from support.wdl_driver import open_plan
 
 from hpcwdl.errors import ErrorType
 from hpcwdl.frontend import Submission
+from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import load_value
 from hpcwdl.wdl import frontend
@@ -193,8 +194,8 @@ def test_rows_of_a_workflow_survive_a_save(steps, wdl):
 def test_instances_are_named_by_their_caller_and_finish_one_by_one(wdl):
     file = wdl.write("w.wdl", "version 1.1\nworkflow w { input { Int n = 5 } call step { input: n } }" + STEP)
     run = RunFolder(str(wdl.folder / "run"))
-    frontend.prepare_instances(file, [{"w.n": 1}, {}], run, "jobs", prefixes=["job[4]", "other"])
-    plan = frontend.open_instances(run, "jobs", None)
+    frontend.prepare_instances(file, [{"w.n": 1}, {}], run, "jobs", Site(), prefixes=["job[4]", "other"])
+    plan = frontend.open_instances(run, "jobs", Site(), None)
     assert [(s.key, s.call, s.inputs) for s in plan.take(9)] == [
         ("job[4].step", "job.step", {"n": 1}),
         ("other.step", "other.step", {"n": 5}),
@@ -222,13 +223,13 @@ def test_what_is_known_before_anything_runs(wdl):
     assert wdl.prepared.totals == {"w.a": 1, "w.b": 3}
     assert [(shard.call, shard.request.cpu) for shard in wdl.prepared.foreseen] == [("w.a", 1), ("w.b", 8)]
     submission = Submission([wdl.folder / "main.wdl"], assignments={"tag": "2"})
-    assert [each.names for each in frontend.transfers(submission, None)] == [
+    assert [each.names for each in frontend.transfers(submission, Site())] == [
         ("first:2",),
         ("second",),
         ("perhaps",),
     ]
-    assert json.dumps(frontend.template(submission.files[0], None)) == '{"w.needed": "File"}'
-    assert frontend.check(submission.files[0], None, print) == "WDL 1.1, workflow w, 1 task"
+    assert json.dumps(frontend.template(submission)) == '{"w.needed": "File"}'
+    assert frontend.check(submission, Site(), print) == "WDL 1.1, workflow w, 1 task"
 
 
 def test_an_output_that_shows_late_is_waited_for(wdl):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.wdl_driver import open_plan
 
+from hpcwdl.frontend import Submission
 from hpcwdl.wdl import frontend
 
 COHORT = """
@@ -117,7 +118,7 @@ def test_once_tells_maps_apart_by_their_order(wdl):
 def test_a_template_s_optional_inputs_keep_their_defaults_until_they_are_filled_in(wdl):
     text = "workflow w { input { String s  Int n = 2 + 3  File? f } output { Int out = n } }"
     wdl.prepare(text, inputs={"s": ""})
-    template = frontend.template(Path("main.wdl"), None, optional=True)
+    template = frontend.template(Submission([Path("main.wdl")]), optional=True)
     assert template == {
         "w.s": "String",
         "# w.n": "Int (optional, default 2 + 3)",
