@@ -46,13 +46,14 @@ class PlainProgress:
         self._began = clock()
         self._due = self._began
         self._said: set[str] = set()
+        self._notified: set[str] = set()  # a status may repeat one among its notes
 
     def watch(self, status: Status) -> None:
         now = self._clock()
         if now < self._due and status.state == "running":
             return
         lines = [call_line(call) for call in status.calls] + status.notes + fetching_lines(status.fetching)
-        if news := [f"  {line}" for line in lines if line not in self._said]:
+        if news := [f"  {line}" for line in lines if line not in self._said | self._notified]:
             say("\n".join([headline(status), *news] if status.state == "running" else news))
             self._said = set(lines)
             self._pause(now)
@@ -66,6 +67,7 @@ class PlainProgress:
         self._due = now + min(max((now - self._began) * _PAUSE_SHARE, _LEAST_PAUSE), _MOST_PAUSE)
 
     def notify(self, message: str) -> None:
+        self._notified.add(message)
         say(message)
 
     def close(self) -> None:

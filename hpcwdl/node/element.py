@@ -49,7 +49,6 @@ class Element:
         )
         self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
         self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
-        self._has_failed = False
         self._tried_trimming = False
         self._idle_since: float | None = None
         self._ended_at = self._acknowledged_at = time.monotonic()
@@ -100,7 +99,7 @@ class Element:
 
     def _may_claim(self) -> bool:
         pool = self._pool
-        if self._has_failed and self._manifest.stops_at_failure:
+        if self._manifest.stops_at_failure and os.path.exists(self._job.failed):
             return False
         is_short_of_memory = pool is not None and (pool.has_grown or pool.kills.count > 0)
         return not (self._is_stopped() or self._is_troubled or self._health.is_in_doubt or is_short_of_memory)
@@ -211,7 +210,10 @@ class Element:
         self._claims.note_duration(work.claim, self._ended_at - work.began)
         self._health.note(result, work.claim.spec.tries)
         self._is_troubled |= result.killed
-        self._has_failed |= result.failure is not None
+        spec = work.claim.spec
+        if result.failure and self._manifest.stops_at_failure and spec.tries.own >= spec.shard.max_retries:
+            with self._reporter.logging_errors("keep the array from starting more shards"):
+                mark(self._job.failed)
 
     def _pause(self) -> float:
         """Until the next look for shards: short just after a result, which may be making one ready."""

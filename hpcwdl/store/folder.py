@@ -35,6 +35,7 @@ class JobFolder:
         # These two tell an element that is just starting to leave at once. The ledger has the job's phase.
         self.trimmed = f"{path}/trimmed"  # hpcwdl is cancelling its pending elements
         self.closed = f"{path}/closed"  # nobody reads its journals any more
+        self.failed = f"{path}/failed"  # under NoNewCalls: a shard of it has failed, with no retry left
         self.tally = f"{path}/attendance"  # + for each element that began, and - for each that left
         self.has_successor = (
             f"{path}/relieved"  # another job follows this helper job; its script looks for this

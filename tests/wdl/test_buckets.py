@@ -1,6 +1,7 @@
 """Buckets that the site maps to folders, and those that this installation cannot reach."""
 
 import json
+import os
 
 import pytest
 
@@ -46,11 +47,11 @@ def test_a_mapped_bucket_serves_every_way_of_naming_a_file(submit):
       output { String said = read_string(stdout()) }
     }"""
     run = submit(text, {"db": "gs://refs/v0/db/"}, rows=[{"row": "gs://refs/v0/b"}], wait=True)
-    assert json.loads((run.path / "outputs.json").read_text()) == {
+    assert run.outputs() == {
         "w.said": ["bdb/xa.idxbb 5 a"],
         "w.kept": ["s3://refs/v0/b"],
     }
-    assert not (run.path / "downloads").exists()
+    assert not os.path.exists(run.folder.downloads)
 
 
 @pytest.mark.parametrize(

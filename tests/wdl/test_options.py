@@ -112,8 +112,15 @@ def test_the_rest_is_listed_by_name():
 def test_secrets_from_python_are_not_stored(wdl, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     options = {"refresh_token": "s3cr3t", "default_runtime_attributes": {"login": "s3cr3t", "cpu": 1}}
-    run = api.submit(wdl.write("w.wdl", OUTPUTS), options=options, executor="local", wait=True)
-    assert not [name for name in files_in(run.path) if b"s3cr3t" in (run.path / name).read_bytes()]
+    api.submit(
+        wdl.write("w.wdl", OUTPUTS),
+        options=options,
+        executor="local",
+        wait=True,
+        dir=(run := tmp_path / "run"),
+    )
+    assert "outputs.json" in files_in(run)
+    assert not [name for name in files_in(run) if b"s3cr3t" in (run / name).read_bytes()]
 
 
 def test_outputs_are_delivered_unattended_and_never_overwritten_unasked(hpcwdl, slurm, wdl, tmp_path):
@@ -173,3 +180,13 @@ def test_no_new_calls_starts_none_of_the_waiting_shards(hpcwdl, slurm, wdl, tmp_
     given = ("--rows", "rows.csv", "--options", "options.json", "--max-parallel", 1, "--dir", "run", "--wait")
     hpcwdl("submit", "t.wdl", *given, check=1)
     assert sorted(path.parent.name for path in tmp_path.glob("run/calls/t/*/command")) == ["0", "1"]
+    assert len(json.loads((tmp_path / "run/error.json").read_text())["tasks"]) == 21
+
+
+def test_a_failure_with_a_retry_left_stops_nothing(hpcwdl, wdl):
+    command = "test ~{n} != 0 -o $HPCWDL_ATTEMPT = 1"
+    wdl.write("t.wdl", f"version 1.0\ntask t {{ input {{ Int n }} command <<< {command} >>> }}")
+    wdl.write("rows.csv", "n\n0\n1\n2\n")
+    options = {"workflow_failure_mode": "NoNewCalls", "default_runtime_attributes": {"maxRetries": 1}}
+    wdl.write("options.json", json.dumps(options))
+    hpcwdl("submit", "t.wdl", "--rows", "rows.csv", "--options", "options.json", "--wait")
