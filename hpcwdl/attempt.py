@@ -1,6 +1,6 @@
 """What a runner gets on the node to carry out one shard.
 
-The modules wdl.runner and tes.runner each have a class `Runner`, made once an element from the run's folder.
+Each kind of shard has a `Runner`, which node.worker makes once for an element.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,12 +38,13 @@ class Command(Struct):
     mounts: Sequence[Mount] = ()
     modules: Sequence[str] = ()  # loaded where there is no container
     must_stop: Callable[[], bool] | None = None  # asked several times a second; True kills the command
-    # Our own look at what the last command left in its container. It is not measured or recorded.
+    # It is hpcwdl's own command, to see what the last one left in its container. It is not measured or
+    # recorded.
     follows_up: bool = False
 
 
 class Attempt(Struct):
-    """One try at a shard, and the node's services to its runner."""
+    """One try at a shard, with the functions that its runner uses to run commands."""
 
     shard: Shard
     folder: ShardFolder  # exists, with an empty work folder

@@ -20,12 +20,12 @@ def command(module: str, *arguments: str) -> list[str]:
 
 
 def installation() -> tuple[str, str]:
-    """Python and this file, as the nodes know them."""
+    """The paths of Python and of this file, as the nodes know them."""
     return _through_home(sys.executable), _through_home(os.path.abspath(__file__))
 
 
 def _through_home(path: str) -> str:
-    """Where $HOME is a link, the nodes may know only the link's name."""
+    """The path by way of $HOME. Where that is a link, the nodes may not know the path that it leads to."""
     from hpcwdl.links import renamed  # as a script, this file cannot find the package yet
 
     home = os.path.abspath(os.path.expanduser("~"))

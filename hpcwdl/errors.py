@@ -67,7 +67,7 @@ def did_you_mean(word: str, known: Sequence[str]) -> str:
 
 
 def refuse_shards(reasons: dict[str, str]) -> None:
-    """Raises BadInput with a line for each of the reasons, which are given by key."""
+    """If there are any reasons, raise BadInput with a line for each. They are given by shard's key."""
     problems, keys_of = Problems(), dict[str, list[str]]()
     for key, reason in reasons.items():
         keys_of.setdefault(reason, []).append(key)

@@ -45,7 +45,7 @@ class Prepared:
     chained: bool  # a shard's result may make other shards ready
     totals: dict[str, int] = field(default_factory=dict)  # shards per call, where known beforehand
     calls: list[tuple[str, str]] = field(default_factory=list)  # each one's `Shard.name` and `Shard.call`
-    # A stand-in shard for each later call that is sure to run and whose request needs no result.
+    # An example shard for each later call that is sure to run and whose request needs no result.
     foreseen: list[Shard] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)  # the local files that were read with the documents
     transfers: list[Transfer] = field(default_factory=list)  # the URLs and images that are known already
@@ -53,10 +53,10 @@ class Prepared:
 
 
 class Plan(Protocol):
-    """A run's documents, unfolding into shards as results arrive.
+    """Turns a run's documents into shards, as the results that they need arrive.
 
-    Given the same results, in any order, a new plan gives the same shards, each once: that is how a run
-    is picked up again. A plan is never told of failures; what depends on one just never becomes ready.
+    Given the same results, in any order, a new plan gives the same shards, each once: that is how another
+    process continues a run. A plan is never told of failures; what depends on one just never becomes ready.
     """
 
     def take(self, limit: int) -> list[Shard]:

@@ -4,7 +4,7 @@ from hpcwdl.frontend import FrontEnd
 
 
 def front_end(kind: str) -> FrontEnd:
-    """Each is imported only when it is needed."""
+    """The front end for a kind of document. Each is imported only when it is needed."""
     if kind == "wdl":
         from hpcwdl.wdl import frontend as wdl
 

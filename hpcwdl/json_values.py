@@ -5,7 +5,7 @@ from typing import Any
 
 
 def leaves_of(value: Any) -> Iterator[Any]:
-    """All that is neither an array nor an object, without the keys."""
+    """Every string, number, Boolean and null in a value, without the keys of objects."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves_of(item)

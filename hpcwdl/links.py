@@ -15,11 +15,11 @@ def keep_name(folder: str) -> None:
 
     A run's folder is named as the nodes know it, and its paths are compared as text on every machine.
     """
-    _unchecked.add(folder)  # looking costs trips to a file server, and is often never needed
+    _unchecked.add(folder)  # resolved later, since that costs requests and is often never needed
 
 
 def real_path(path: str) -> str:
-    """As os.path.realpath, but for the names that are kept."""
+    """Like os.path.realpath, except that a folder given to `keep_name` keeps that name."""
     return _by_kept_name(os.path.realpath(path))
 
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 
 def process_table() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """A name for this host and pid namespace. Process ids can be compared only where it is equal."""
     with suppress(OSError):
         return f"{os.uname().nodename}-{os.stat('/proc/self/ns/pid').st_ino}"
     return os.uname().nodename
 
 
 def is_alive(pid: int) -> bool:
-    """A killed process that its parent has not yet collected is not."""
+    """Whether the process runs. One that has died and that its parent has not yet collected does not."""
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
         return not status.read().rpartition(b") ")[2].startswith(b"Z")
     try:
@@ -25,12 +25,12 @@ def is_alive(pid: int) -> bool:
 
 
 def own_name() -> str:
-    """Fit for a file's name."""
+    """A unique name for this process, which can be a file's name."""
     return f"{process_table()}@{os.getpid()}@{os.urandom(8).hex()}"
 
 
 def has_exited(name: str) -> bool:
-    """Of a process with this `own_name`. False where that cannot be told from here."""
+    """Whether the process with this `own_name` has exited. False where that cannot be told from here."""
     table, _, rest = name.partition("@")
     pid = rest.partition("@")[0]
     return table == process_table() and pid.isdecimal() and not is_alive(int(pid))

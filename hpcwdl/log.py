@@ -17,7 +17,7 @@ _LINES_HELD = 200
 
 
 class _Writer:
-    """Holds lines until a good moment, since each write costs a file server three requests."""
+    """Collects lines and writes them together, since each write costs a file server three requests."""
 
     def __init__(self, path: str, author: str, without_secrets: Callable[[str], str]) -> None:
         self.path = path
@@ -27,7 +27,7 @@ class _Writer:
         self.allowed = False
 
     def flush(self) -> None:
-        # On a full disk the lines wait, so that the log tells of that time too.
+        # On a full disk the lines are kept, to be written once there is room.
         with suppress(OSError):
             if self.lines and self.allowed:
                 with open(self.path, "ab") as stream:
@@ -45,7 +45,7 @@ _writer: ContextVar[_Writer | None] = ContextVar("writer", default=None)
 
 @contextmanager
 def writing(path: str, author: str, without_secrets: Callable[[str], str] = str) -> Iterator[None]:
-    """Within the block, lines are for this file. None is written before `allow`."""
+    """Within the block, `note` adds lines to this file. None is written before `allow` is called."""
     token = _writer.set(writer := _Writer(path, author, without_secrets))
     try:
         yield
@@ -68,7 +68,7 @@ def note(text: str) -> None:
 
 
 def allow() -> None:
-    """This process may write to the run's folder."""
+    """Let the lines be written, now that this process is known to be one that may change the run."""
     if writer := _writer.get():
         writer.allowed = True
 
@@ -80,7 +80,7 @@ def flush() -> None:
 
 @contextmanager
 def tolerating(doing: str, *errors: type[Exception]) -> Iterator[None]:
-    """Like `suppress`, for an error that someone may want to know of later."""
+    """Like `suppress`, but logs "could not DOING" with the error."""
     try:
         yield
     except errors as error:
@@ -89,7 +89,7 @@ def tolerating(doing: str, *errors: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def timed(doing: str) -> Iterator[None]:
-    """For work that may hold the run up for long."""
+    """Log the start and the duration of work that may hold the run up for long."""
     note(doing)
     flush()
     began = time.monotonic()

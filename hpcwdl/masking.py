@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # --help imports this module, and msgspec is slow to import
     from hpcwdl.model import Json
 
 MASK = "***"
-SHORTEST_SECRET = 8  # for a value whose name does not give it away
+SHORTEST_SECRET = 8  # of a value that is masked where its name does not stand beside it
 _SHORTEST_MASKED = 4  # masking "1" or "no" wherever it stands would garble a log
 _CHUNK_BYTES = 1 << 20
 
@@ -22,7 +22,7 @@ SECRET_WORDS = (
     r"pass(?:word|wd|phrase)|secret(?![eio])|credentials?|authoriz|webhook|token(?!i[sz]|s)"
     r"|(?:api|access|account|private|secret|licen[sc]e|ssh)[_.-]?key"
 )
-# These further words tell only at the end of a name.
+# The further words here mark a secret only at the end of a name.
 _SECRET_NAME = rf"(?i){SECRET_WORDS}|(^|[_.-])(pass|pw|key|auth|creds?|cookie|bearer|jwt|dsn)$|_(pat|pwd)$"
 # QC_PASS=true and OBJECT_KEY=reads/a.fq are not what their names suggest.
 _ORDINARY_VALUE = r"(?i)true|false|pass|fail|none|null|[\w./-]*/[\w.-]+\.[a-z]\w{0,4}"
@@ -68,7 +68,7 @@ def url_secrets(text: str) -> list[str]:
 
 
 def secrets_among(variables: Iterable[tuple[str, str]]) -> list[str]:
-    """What can be told for a secret: by its variable's name, by looking random, or by its place in a URL."""
+    """The secrets in these variables, known by their names, by looking random, or by their place in a URL."""
     found = []
     for name, value in variables:
         if len(value) < _SHORTEST_MASKED:
@@ -81,19 +81,19 @@ def secrets_among(variables: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _is_named_secret(name: str, value: str) -> bool:
-    """A path names the file that has the secret."""
+    """Whether the name marks the value as a secret. The path of a file that holds a secret is not one."""
     long_enough = len(value) >= _SHORTEST_MASKED and is_secret_name(name)
     return long_enough and is_secret(name, value) and not (value.startswith("/") and os.path.exists(value))
 
 
 def secrets_in(environment: Mapping[str, str]) -> list[str]:
-    """A task may print them without their names."""
+    """The values of the secret variables that are long enough to be masked wherever a task prints them."""
     named = (value for name, value in environment.items() if _is_named_secret(name, value))
     return [value for value in named if len(value) >= SHORTEST_SECRET]
 
 
 def secrets_by_name(value: "Json", name: str = "") -> list[str]:
-    """Among a workflow's inputs, at any depth. Looking random is not enough, since barcodes and ids do."""
+    """The secrets in a workflow's inputs, at any depth. Looking random does not count, since barcodes do."""
     if isinstance(value, str):
         return (url_secrets(value) if "://" in value else []) + [value] * _is_named_secret(name, value)
     if isinstance(value, dict):
@@ -123,7 +123,7 @@ def redact_urls(text: str) -> str:
 
 
 def credentials_in(program: str) -> list[str]:
-    """The secrets that are written into a program: in its URLs, and in quotes after a telling name."""
+    """The secrets written into a program's text: in its URLs, and in quotes after a name such as `token`."""
     found = [value for name, _, value in re.findall(_LITERAL, program) if _is_named_secret(name, value)]
     for url in re.findall(_URL, program):
         found += [each for each in url_secrets(url.partition("?")[0]) if not re.search(r"[{}$]", each)]

@@ -54,13 +54,13 @@ class Shard(Struct, omit_defaults=True):
     problem: Failure | None = None  # set where the plan could not make it ready; it then never runs
     staging: Staging | None = None  # None leaves the choice to the node
     label: str = ""  # the name of the sample that it works on; no part of its identity
-    # Lists of the Sources to fetch before it is queued; a long one is a reference. No spec has them.
+    # Lists of the Sources to fetch first; a long one is a reference. Empty once the shard is queued.
     downloads: tuple[Json, ...] = ()
     remarks: dict[str, str] | None = None  # warnings about its attributes, by subject. No ticket has them
 
     @property
     def is_task(self) -> bool:
-        """Else it is one that hpcwdl adds, to move files."""
+        """False for the shards that hpcwdl adds to fetch or publish files."""
         return self.kind in ("wdl", "tes")
 
 

@@ -1,4 +1,4 @@
-"""Questions about a path that its text answers."""
+"""Questions about a path that need no filesystem."""
 
 import re
 from collections.abc import Iterator

@@ -19,7 +19,7 @@ _SEARCHED_BYTES = 64 << 20  # a longer log is closed unread
 
 
 def submitted_secrets(run: RunFolder) -> list[str]:
-    """Those that `submit` found in the documents and inputs. They may reach a shard under any name."""
+    """The secrets that `submit` found in the documents and inputs. They may reach a shard under any name."""
     with suppress(FileNotFoundError):
         return read_record(run.secrets, list[str])
     return []
@@ -32,7 +32,7 @@ def _common_secrets(run: RunFolder) -> list[str]:
 
 @contextmanager
 def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None]:
-    """Around an attempt. It could print any secret of the run, so its folder is closed until it has ended."""
+    """Keep an attempt's folder closed to other users while it runs, since it could print any secret."""
     common = _common_secrets(run)
     own = _given_secrets(shard, common)
     if own or common:
@@ -48,7 +48,7 @@ def guarding(run: RunFolder, folder: ShardFolder, shard: Shard) -> Iterator[None
 
 
 def open_after_search(folder: ShardFolder, shard: Shard, common: list[str]) -> None:
-    """Undoes `guarding`, but for the files that hold a secret and the logs of a shard that was given one."""
+    """Open the folder again, except files that hold a secret and the logs of a shard that was given one."""
     if (own := _given_secrets(shard, common)) or common:
         with log.tolerating("open an attempt's folder to other users", OSError):
             with_retries(_open, folder, own + common, was_given=bool(own))
@@ -66,7 +66,7 @@ def _open(folder: ShardFolder, secrets: list[str], *, was_given: bool) -> None:
     for path in (*records, *(f"{folder.written}/{name}" for name in written)):
         status = os.stat(path)
         if status.st_mode & 0o077 and (
-            (was_given and path in records) or _tells(path, status.st_size, secrets)
+            (was_given and path in records) or _may_hold_secret(path, status.st_size, secrets)
         ):
             os.chmod(path, status.st_mode & ~0o077)
     if is_unsearched(folder):
@@ -84,7 +84,7 @@ def holds_secret(content: bytes, secrets: list[str]) -> bool:
     return any(secret in text for secret in secrets) or bool(credentials_in(text))
 
 
-def _tells(path: str, size: int, secrets: list[str]) -> bool:
+def _may_hold_secret(path: str, size: int, secrets: list[str]) -> bool:
     return size > _SEARCHED_BYTES or (size > 0 and holds_secret(read_bytes(path), secrets))
 
 

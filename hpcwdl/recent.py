@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class Recent(Generic[K, V]):
-    """Remembers a function's results for as long as one shard after another asks for them."""
+    """Caches a function's results for as long as each shard in turn uses them."""
 
     def __init__(self, compute: Callable[[K], V]) -> None:
         self._compute = compute

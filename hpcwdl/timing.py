@@ -1,12 +1,12 @@
 """Every interval that decides when a run moves on, in seconds, with its reason.
 
-No two hosts' clocks are ever compared. A process measures spans on its own clock, and spans that outlast a
-process are measured on the run's clock: see store.clock.
+No two hosts' clocks are ever compared. A process measures spans on its own clock. Those that are longer than
+one process lives are measured on the run's clock: see `RunClock` in store.transaction.
 """
 
 # Locks.
 HEARTBEAT = 5  # how often a holder shows that it is alive
-LEASE_SILENCE = 20  # a few missed beats; taking the lease from a live holder only wastes a little work
+LEASE_SILENCE = 20  # a few missed heartbeats; taking the lease from a live holder only wastes work
 LOCK_SILENCE = 90  # longer than NFS caches a folder's attributes, since clearing a lock discards a download
 
 # Asking Slurm.
@@ -28,10 +28,10 @@ UNCONFIRMED_GRACE = 15  # for a job to appear after an sbatch that gave no answe
 SIGNAL_EXPLAINED = 10  # for Slurm to say who signalled an element; no array goes in meanwhile
 SCANCEL_SPREAD = 5  # for one scancel of many jobs to reach them all
 SCANCEL_REMEMBERED = 90  # cancels this close together count as one; it spans the longest gap between polls
-CATCH_UP_PAUSE = 0.2  # between looks for records that another host has already acted on
+CATCH_UP_PAUSE = 0.2  # between reads of journals whose records another host has already acted on
 
 # Submitting.
-GATHERING_FIRST = 0.5  # shards that trickle in wait this long, doubled for each recent array of their queue
+GATHERING_FIRST = 0.5  # ready shards wait this long for others, doubled for each recent array
 GATHERING_LONGEST = 30
 GATHERING_RECENT = 300
 QUOTA_PAUSE_FIRST = 4  # after Slurm refuses even one job; doubled each time
@@ -40,7 +40,7 @@ NODE_AVOIDED = 3600  # admins mend or drain a bad node in about this time
 
 # The loop.
 STEP = 0.5  # the most spent on new shards, or on sbatch, before news is read again
-STEP_PER_OPEN_SHARD = 0.003  # large runs take results in larger helpings, since each helping costs a commit
+STEP_PER_OPEN_SHARD = 0.003  # large runs take in more results at a time, since each round costs a commit
 SLEEP_SHORTEST = 0.01  # just after news, so that a chain of quick steps is quick
 SLEEP_GROWTH = 1 / 30  # of the time since the last news
 SLEEP_LONGEST = 1
@@ -51,15 +51,15 @@ RETRY_PAUSE = 5  # after a full disk or a controller that is away
 WATCH_BUSY = 0.2  # between updates of the progress display
 WATCH_QUIET = 5
 NOTIFY_TIMEOUT = 60  # for the site's notify command
-DRY_RUN = 10  # spent on unfolding a dry run
+DRY_RUN = 10  # the most that a dry run spends on finding ready shards
 
 # Helper jobs.
-STANDBY_FIRST = 180  # while `wait` is at work, a helper job is put off this far, in case `wait` is killed
+STANDBY_FIRST = 180  # `wait` postpones a helper job by this much; it starts if `wait` is killed
 STANDBY_LONGEST = 600
-STANDBY_MARGIN = 30  # it is put off again this long before it would start
+STANDBY_MARGIN = 30  # it is postponed again this long before it would start
 HELPER_STAY = 10  # without news; about what a new helper job would cost
-HELPER_WORKING_SHARE = 0.7  # of its time limit; the rest is for leaving in good order
-HELPER_TIMER_FIRST = 30  # only a timer finds a job that is stuck; doubled for each visit that found no news
+HELPER_WORKING_SHARE = 0.7  # of its time limit; the rest is for saving and scheduling the next one
+HELPER_TIMER_FIRST = 30  # only a timer finds a stuck job; doubled for each helper job without news
 HELPER_TIMER_LONGEST = 1800
 HELPER_TIMER_WAITING = 300  # the longest while shards wait for room in a quota, or for another run
 RESERVE_FIRST = 150  # the helper job in reserve comes after half the run's age, within these bounds
@@ -71,13 +71,13 @@ PASS = 20  # the most that cron spends on one run, besides waiting for late reco
 PASS_PAUSE = 5  # a pass waits for work that is due this soon
 PASS_TIMEOUT = 3600  # only a hung filesystem holds a pass up this long
 CANCEL_PATIENCE = 120  # for jobs to end; Slurm kills them after 30 by default
-RESUBMIT_PATIENCE = 30  # for what is just dying to be recorded first
+RESUBMIT_PATIENCE = 30  # for jobs that are just ending to be recorded first
 BACKGROUND_PAUSE_LONGEST = 60  # between tries to get the first helper job into a full quota
 BACKGROUND_GIVE_UP = 7 * 86400
 
 # Transfers. A fetcher counts as gone after LEASE_SILENCE.
 FETCHER_SLEEP = 0.1  # between looks for a signal, or for a fetcher's news
-FETCHER_BEAT = 0.5  # it tells its progress this often, for a bar to move
+FETCHER_BEAT = 0.5  # it reports its progress this often, for the progress bar
 FETCHER_BEAT_IN_JOB = 3
 FETCHER_EXIT = 5  # for one that was told to stop to give up its locks
 URLS_LOOKED_AT = 3  # `submit` waits this long for servers to refuse a mistyped URL
@@ -92,12 +92,12 @@ QUICK_TIME_SHORTFALL = 0.2  # the same for a short shard whose siblings were qui
 LIMIT_GRACE = 30  # Slurm looks at time limits this often, so no limit is more exact
 SUSPENDED = 5  # a longer gap between two looks at a command does not count as its time
 QUICK_FAILURE = 10  # a command that fails sooner may never have got to its work
-UPDATE_PAUSE_PER_SHARD = 1  # an element that has run many shards updated less often
+UPDATE_PAUSE_PER_SHARD = 1  # an element that has run many shards announces its results less often
 UPDATE_PAUSE_LONGEST = 10
-ACKNOWLEDGED_WITHIN = 10  # how long a lingering element waits for an engine to start and take its result in
+ACKNOWLEDGED_WITHIN = 10  # how long an idle element waits for an engine to act on its result
 ENGINE_PAUSE_PER_ELEMENT = 5  # so that a run's busy elements together move it on about this often
-ENGINE_LONGEST = 40  # enough for the longest gathering
-ENGINE_STAY_SHARE = 0.01  # of its age, that an element waits for more news, from 1 s up to HELPER_STAY
+ENGINE_LONGEST = 40  # of an engine in an element; enough for GATHERING_LONGEST
+ENGINE_STAY_SHARE = 0.01  # of the element's age, that its engine waits for news; 1 s to HELPER_STAY
 QUEUED_TRUSTED = 10  # that another array, whose shards an element takes, has not been cancelled
 LOOK_PAUSE = 30  # the longest between looks for more shards, while others run
 KILL_SPREAD = 1  # for Slurm's KILL of a job to reach all of its processes

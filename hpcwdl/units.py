@@ -62,7 +62,7 @@ def show_duration(seconds: float) -> str:
 
 
 def parse_ranges(text: str) -> list[range]:
-    """3,7-9 as ranges, so that a wide one costs nothing."""
+    """3,7-9 as ranges, so that a wide one takes no memory."""
     ranges = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)

@@ -124,7 +124,7 @@ class NodeEvidence:
         )
 
     def pauses(self) -> Iterator[Decision]:
-        """Pause each call of which many shards have failed quickly, none has succeeded, and many still wait."""
+        """Pause each call of which many shards have failed quickly, none has succeeded, and many wait."""
         for name, call in self._state.calls.items():
             if call.quick_failures < _PAUSE_AFTER or call.succeeded or call.was_paused:
                 continue

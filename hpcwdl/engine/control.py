@@ -47,7 +47,7 @@ def start(
     wait: bool,
     watch: Watch | None,
 ) -> None:
-    """Submit a new run. `accept` is called once its requests are known to fit, before any job is submitted."""
+    """Submit a new run. `accept` is called once its requests are known to fit, before any sbatch."""
 
     def first(engine: Engine) -> bool:
         _validate(engine, foreseen)

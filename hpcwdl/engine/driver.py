@@ -98,7 +98,7 @@ def drive(context: Context, policy: Policy, first: Callable[["Engine"], bool] | 
 
 
 class Engine:
-    """Takes the steps that move a run on, and holds its lease. After an exception it must not be used again."""
+    """Takes the steps that move a run on, and holds its lease. It is unusable after an exception."""
 
     def __init__(self, context: Context, reader: RunReader, policy: Policy) -> None:
         self.context, self.policy, self.state, self._reader = context, policy, reader.state, reader
@@ -118,9 +118,7 @@ class Engine:
         self._first_look = self.now(), self.state.progress
         self._saving_took, self._unsaved = 0.0, False
         self._waiting_work = WaitingWorkFile(context, self.state)
-        self._unhandled_from: int | None = (
-            None  # the bell's offset before the news that is yet to be acted on
-        )
+        self._unhandled_from: int | None = None  # the offset of the updates that are yet to be acted on
         self._shared = SharedRecords(context.run, context.info)
         self._lease = Lease(context.run)
         log.note(f"moving the run on: {len(self.state.open):,} shards are open, {len(self.state.jobs)} jobs")
@@ -155,7 +153,7 @@ class Engine:
         return min(self._due, self.jobs.due)
 
     def step(self, *, submit: bool = True, at_once: bool = False) -> None:
-        """Read what is new, retry failures, queue ready shards, submit arrays, and end the run if it is over."""
+        """Read what is new, retry failures, queue ready shards, submit, and end the run if it is over."""
         if self._lease.lost:
             raise ledger.Superseded("another process is moving this run on")
         if not self.state.outcome:
@@ -378,9 +376,7 @@ class Engine:
 
     @property
     def waits_for_time(self) -> bool:
-        """Whether a wait on the run's clock is under way. That clock may stand still once this process has
-        left.
-        """
+        """Whether a wait on the run's clock is under way, which may stop when this process leaves."""
         unsure = self.has_unconfirmed or self.transfers.is_unsure
         return self.grace_end < math.inf or unsure or self.now() < self.unclear_until
 

@@ -84,14 +84,12 @@ class HelperJobs:
                 self.refusal = f"it would never start: {row.waiting_for}"
 
     def ensure_pending(self) -> None:
-        """Submit a helper job unless one is pending. Call it before submitting arrays, which may fill a
-        quota.
-        """
+        """Submit a helper job unless one is pending. Do this before arrays, which may fill a quota."""
         if not (self._state.outcome or pending_helper(self._state)):
             self.schedule(Start(delay=timing.STANDBY_FIRST), "anything", "in case this process ends")
 
     def schedule(self, start: Start, wake_on: WakeOn, why: str) -> bool:
-        """Change the pending helper job's start, or submit one. True if one will come. `why` is for the log."""
+        """Change the pending helper job's start, or submit one. True if one will come."""
         run, state = self._context.run, self._state
         # Elements must not use an earlier setting: starting a requeued job early makes it fail.
         with suppress(FileNotFoundError):
@@ -119,7 +117,7 @@ class HelperJobs:
         return True
 
     def keep_reserve(self, is_wanted: bool) -> None:
-        """Submit or cancel a second helper job, which comes if Slurm fails to launch the first and holds it."""
+        """Submit or cancel a second helper job, which comes if Slurm fails to launch the first."""
         state, answer = self._state, self._poller.answer
         job = next((job for job in state.helper_jobs() if job.is_in_reserve), None)
         if job and not is_wanted:

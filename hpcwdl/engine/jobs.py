@@ -60,7 +60,7 @@ class JobControl:
         self.dry_run_scripts: list[JobScript] = []
 
     def submit_arrays(self, *, not_before: float, gather: bool) -> None:
-        """Submit for each queue that is short of elements. With `gather`, wait briefly for more shards first."""
+        """Submit for each queue that is short of elements. With `gather`, first wait for more shards."""
         state = self._state
         deadline = self._now() + (timing.DRY_RUN if self._context.is_dry_run else timing.STEP)
         self.due, self.lacks_elements, self.held_up = math.inf, False, None
@@ -105,7 +105,7 @@ class JobControl:
         return passed
 
     def _fill(self, queue: QueueState, wanted: int, deadline: float) -> int:
-        """Submit arrays for `wanted` shards, as far as limits allow. Returns how many still lack an element."""
+        """Submit arrays for `wanted` shards, within the limits. Returns how many still lack an element."""
         while wanted > 0 and not (queue.halted or self._poller.unreachable or self._now() < self._full_until):
             if self._now() > deadline:
                 self.due = self._now()

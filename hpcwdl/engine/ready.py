@@ -78,7 +78,7 @@ class ReadyShards:
         return msgspec.msgpack.encode((self._awaited, self.plan.save(), self._transfers.waiting()))
 
     def update_index(self) -> None:
-        """Add new results to the index of `--reuse all`. Where that fails, `index.catch_up` adds them later."""
+        """Add new results to the index of `--reuse all`. Where that fails, `index.catch_up` does."""
         context = self._context
         complete = self._state.outcome is not None and context.info.format == FORMAT
         if (self._unindexed or complete) and not context.is_dry_run:

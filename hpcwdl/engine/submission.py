@@ -179,7 +179,7 @@ def elements_allowed(
 
 
 def fits_a_helper(state: RunState, answer: Answer, limits: JobLimits) -> bool:
-    """Whether the quotas have room for one. Helper jobs alone must not fill one, or no element could start."""
+    """Whether the quotas have room for one. Helper jobs alone must not fill one, or no element starts."""
     needed = 1 if answer.has_elements(state) else 2
     return all(free >= needed for _, free in _free_places(state, answer, limits))
 

@@ -1,4 +1,4 @@
-"""Which shard an element takes next: one of its own queue, or any other of the run that costs nobody."""
+"""Which shard an element takes next, from its own queue or another, and when it stops taking any."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from hpcwdl.store.queue import AttemptSpec, Claimer, QueueKind, Tries
 
 _NO_LIMIT = 365 * 86400  # what Slurm gives a job that has none
 FAILURES_IN_A_ROW = 3
-_AFTER_A_SUCCESS = 10  # then they are more likely to be bad rows
+_AFTER_A_SUCCESS = 10  # failures in a row; after a success, bad rows are likelier than a bad node
 
 
 class Claim(NamedTuple):
@@ -29,7 +29,7 @@ class Claim(NamedTuple):
 
 
 class ElementTimes(NamedTuple):
-    """Where an element stands in its life, in seconds."""
+    """How long an element has run and how long it has left, in seconds."""
 
     age: float
     first_ended: float  # its age when its first shard ended, or else its age
@@ -39,14 +39,14 @@ class ElementTimes(NamedTuple):
 
 
 def is_short(kind: QueueKind, is_quick: bool) -> bool:
-    """Whether a shard will not run for over ten minutes. A task's word counts above its siblings."""
+    """Whether a shard will end within ten minutes. The task's own time counts above its siblings' times."""
     return (kind.placement.time or math.inf) <= timing.SHORT_SHARD or (is_quick and not kind.timed)
 
 
 def is_in_time(
     kind: QueueKind, limit: int | None, is_quick: bool, now: ElementTimes, pack_window: float
 ) -> bool:
-    """A shard that lacked part of its time might be stopped, and have to run twice."""
+    """Whether the element may still start the shard. With too little time, it might have to run twice."""
     short, limit = is_short(kind, is_quick), limit or _NO_LIMIT
     shortfall = limit * (timing.QUICK_TIME_SHORTFALL if short and is_quick else timing.TIME_SHORTFALL)
     if kind.timed and not is_quick:
@@ -57,7 +57,7 @@ def is_in_time(
 
 
 def may_take(manifest: Manifest, other: WaitingQueue, node: str, now: ElementTimes) -> bool:
-    """Of another queue's shard, that fits."""
+    """Whether the element may take a shard of another queue, given that the shard's resources are free."""
     kind, is_quick = other.kind, other.is_quick
     fills_it = manifest.whole_node or Resources.of(manifest.placement).is_mostly_filled_by(
         Resources.of(kind.placement)
@@ -95,7 +95,9 @@ class Claims:
     def next(
         self, free: Resources, now: ElementTimes, read_work: Callable[[], WaitingWork], is_first: bool
     ) -> Claim | None:
-        """The shards that an element starts with have all of its time."""
+        """A shard that fits what is free. With `is_first`, the element has all its time, so that is not
+        checked.
+        """
         may_take_own = free.holds(self._size) and (is_first or self._is_own_in_time(now))
         own = self._of_own(self._own.claim_next()) if may_take_own else None
         return own or next(self._of_others(free, now, read_work()), None)
@@ -137,7 +139,9 @@ class Claims:
                     yield Claim(*claimed, size, other.limit, other.number)
 
     def _is_wanted(self, other: WaitingQueue) -> bool:
-        """What a person has cancelled must not run here, and no engine may have seen that yet."""
+        """Whether the other queue's array is still in Slurm. A person may have cancelled it, unseen by any
+        engine.
+        """
         if other.array is None:
             return True
         asked, is_queued = self._asked.get(other.array, (-math.inf, True))
@@ -168,7 +172,10 @@ class ElementClock:
 
 
 class Health:
-    """Follows the results of one element."""
+    """Tells an element to stop claiming when its node may be what makes shards fail.
+
+    Failing is quicker than working, so a bad node would otherwise take nearly all of a run's shards.
+    """
 
     def __init__(self) -> None:
         self._had_fault = False

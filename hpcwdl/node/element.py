@@ -1,4 +1,4 @@
-"""One element of an array: runs the shards that fit it, for as long as that costs them nothing."""
+"""The program of an array's element: it claims and runs shards until none is left that fits."""
 
 import gc
 import os
@@ -47,18 +47,18 @@ class Element:
             outages.with_retries(Claims, run, manifest, self._node, self._is_queued),
             Health(),
         )
-        self._pool: Pool | None = None  # left until there is a shard, so that a surplus element costs little
+        self._pool: Pool | None = None  # made for the first shard, so that a surplus element costs little
         self._is_troubled = False  # Slurm tells of a kill for lack of memory only when the job ends
         self._tried_trimming = False
         self._idle_since: float | None = None
         self._ended_at = self._acknowledged_at = time.monotonic()
 
     def serve(self) -> int:
-        """The element's exit status: 0 unless it was stopped."""
+        """Run shards, and return the exit status: 0 unless the element was stopped."""
         self._reporter.add(journal.Began(time.time(), cpus_on_node()))
         self._reporter.flush()
         self._reporter.tally(b"+")
-        # A trim may yet hit an element that was pending a moment ago.
+        # An element of a trimmed array takes no shard, since the scancel may still reach it.
         if os.path.exists(self._job.bad_node(self._node)):
             self._reporter.note("trouble")
         elif not os.path.exists(self._job.trimmed):
@@ -128,7 +128,7 @@ class Element:
         return claims
 
     def _gives_up_claiming(self) -> bool:
-        """Asked before each wait for the disk. The last result must not wait with it."""
+        """Called before each wait for a full disk. It first reports the last result, which must not wait."""
         self._reporter.flush()
         self._reporter.announce(is_busy=False)
         return self._is_stopped()
@@ -140,7 +140,7 @@ class Element:
             self._acknowledged_at = time.monotonic()
         if (
             time.monotonic() > self._acknowledged_at + timing.QUICK_SHARD
-        ):  # a sibling may have proved long since
+        ):  # a sibling may have run long since then
             return replace(work, queues=[replace(queue, is_quick=False) for queue in work.queues])
         return work
 
@@ -150,7 +150,7 @@ class Element:
         return False
 
     def _share_out(self, claims: list[Claim]) -> list[ShardShare] | None:
-        """None if there is one shard, which gets the whole allocation."""
+        """Each claim's share of the allocation. None if there is one shard, which gets all of it."""
         whole, free, sizes = self._whole, self._free(), [claim.size for claim in claims]
         if len(claims) == 1 and free == whole:
             needs_all = whole.is_mostly_filled_by(sizes[0]) and (whole.cpu, whole.gpus) == (
@@ -192,7 +192,7 @@ class Element:
             gc.freeze()
             gc.enable()
         left = self._clock.now().left - timing.LIMIT_GRACE
-        # Otherwise Slurm stops the job at about the shard's own limit.
+        # A shard needs a limit of its own only if the job has more time left than that.
         limits = [claim.limit if claim.limit and claim.limit < left else None for claim in claims]
         if self._is_stopped():
             return
@@ -216,7 +216,7 @@ class Element:
                 mark(self._job.failed)
 
     def _pause(self) -> float:
-        """Until the next look for shards: short just after a result, which may be making one ready."""
+        """Seconds until the next look for shards: few just after a result, which may be making one ready."""
         return min(0.01 + (time.monotonic() - self._ended_at) / 8, timing.LOOK_PAUSE)
 
     def _lingers(self) -> bool:
@@ -249,14 +249,14 @@ class Element:
                     mark(self._job.bad_node(self._node))
         elif self._claims.is_exhausted and not is_troubled:
             self._trim()
-        # An engine counts on an idle element, and the last one may have ended the run.
+        # An engine must hear of it if it counts on this idle element, or if this is the array's last.
         leaves_work = self._idle_since is not None and outages.with_retries(self._claims.has_own_left)
         is_last = reporter.tally(b"-") and (os.path.exists(self._job.trimmed) or self._has_all_started())
         has_announced_all = self._pool is not None and reporter.work.results_matter
         is_urgent = is_troubled or leaves_work or (is_last and not has_announced_all)
         reporter.add(journal.Left(time.time(), is_troubled), "trouble" if is_urgent else "anything")
         reporter.flush()
-        # Of a troubled element, only Slurm can tell the rest, once the job has ended.
+        # After a kill or a stop no engine is started here, since Slurm tells why only once the job has ended.
         reporter.announce(is_busy=False, free_memory=0 if is_troubled else self._manifest.placement.memory)
         if reporter.engine:
             reporter.wait_for_engine()

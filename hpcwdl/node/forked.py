@@ -12,7 +12,7 @@ Answerer = AbstractContextManager[Callable[[Any], Any]]
 
 
 class Forked:
-    """`answerer` is entered in the new process, and gives the function that answers."""
+    """A child process. `answerer` is entered in it, and gives the function that answers each request."""
 
     def __init__(self, answerer: Answerer) -> None:
         self._connection, theirs = connection.Pipe()
@@ -21,11 +21,11 @@ class Forked:
         theirs.close()
 
     def ask(self, request: object) -> None:
-        with suppress(BrokenPipeError):  # its death is then its answer
+        with suppress(BrokenPipeError):  # it has died, which `answer` will show
             self._connection.send(request)
 
     def answer(self) -> Any:
-        """None if it has died."""
+        """The answer to the last request, or None if the process has died."""
         try:
             return self._connection.recv()
         except (EOFError, ConnectionResetError):
@@ -35,6 +35,7 @@ class Forked:
         self._process.terminate()
 
     def dismiss(self) -> None:
+        """Tell the process to exit."""
         self.ask(None)
 
     def join(self) -> None:
@@ -46,6 +47,7 @@ class Forked:
 
 
 def with_answers(processes: Collection[Forked], timeout: float) -> Iterator[Forked]:
+    """Those that have answered or died, after waiting up to `timeout` seconds for one."""
     ready = connection.wait([each.fileno() for each in processes], timeout)
     return (each for each in processes if each.fileno() in ready)
 

@@ -15,7 +15,7 @@ _NEARLY_FULL_BYTES = 1 << 20
 
 
 def retry_while_full(action: Callable[[], T], is_stopped: Callable[[], bool]) -> T:
-    """It also waits for a file server that gives errors."""
+    """Call the action, and repeat it while the disk is full or the file server has an outage."""
     deadline = None
     while True:
         try:
@@ -41,6 +41,7 @@ def require_space(folder: str) -> None:
 
 
 def is_full(folder: str, *, try_it: bool) -> bool:
+    """With `try_it` it writes a few files, which also finds a full quota."""
     try:
         if try_it:
             require_space(folder)

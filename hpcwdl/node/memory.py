@@ -1,7 +1,4 @@
-"""Reads how many of the job's processes the kernel has killed for using too much memory.
-
-Under cgroups only the largest process dies. The job goes on, and its command may even exit with 0.
-"""
+"""Memory in an element: which shard a kill for lack of it is due to, and the element's own use of it."""
 
 import gc
 import os
@@ -20,14 +17,17 @@ _LEAST = 16 << 20
 
 
 class OomCounter:
-    """Tells whether the kernel has killed more of the job's processes for using too much memory."""
+    """Counts the job's processes that the kernel has killed for using too much memory.
+
+    Under cgroups only the largest process dies. The job goes on, and its command may even exit with 0.
+    """
 
     def __init__(self, membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> None:
         self._path = None
         with suppress(OSError):
             for line in read_bytes(membership).decode(errors="replace").splitlines():
                 _, controllers, group = line.split(":", 2)
-                # Any other group is shared with strangers, whose deaths are not ours.
+                # Any other group also holds processes that are not this job's.
                 if "/step_batch" not in group:
                     continue
                 if "memory" in controllers.split(","):
@@ -37,7 +37,7 @@ class OomCounter:
         self._seen = self._read()
 
     def new_kills(self) -> int:
-        """Since the last call."""
+        """The kills since the last call."""
         before, self._seen = self._seen, max(self._seen, self._read())
         return self._seen - before
 
@@ -59,20 +59,21 @@ class MemoryKills:
         self.count = 0
 
     def look(self, running: Iterable[str]) -> None:
+        """Note any new kills, and the shards that were running then."""
         if kills := self._counter.new_kills():
             self.count, self._unexplained = self.count + kills, self._unexplained + kills
             self._exposed.update(running)
 
     def judge(self, shard: str, result: Finished, share: int | None) -> None:
-        """Mend the result of a shard that had `share` bytes, or with None the whole allocation."""
+        """Make a shard's result OutOfMemory if a kill may have hit it. `share` is None if it ran alone."""
         if shard not in self._exposed:
             return
         was_killed = result.killed or result.return_code == 128 + signal.SIGKILL
         peak = result.peak_memory
         # A sum over processes may count shared pages twice, so a success must be well over its share.
         is_over_share = share is None or peak > share * (1 if result.failure else 1.5)
-        # Exit code 0 clears no shard, since the killed process may have been part of a pipe. But the kernel
-        # kills the largest process first.
+        # Exit code 0 proves nothing, since the killed process may have been part of a pipe. But the kernel
+        # kills the largest process first, so a much smaller shard was not hit.
         may_be_hit = self._unexplained > 0 and 4 * peak >= self._peak_over_share
         if is_over_share or was_killed or may_be_hit:
             result.failure, result.is_suspect = Failure(ErrorType.OUT_OF_MEMORY, ""), not is_over_share
@@ -81,7 +82,7 @@ class MemoryKills:
 
 
 class OwnMemory:
-    """Keeps the element from growing as it runs one shard after another."""
+    """Keeps the element's own memory from growing, since it counts against the limit of its shard."""
 
     def __init__(self, limit: int, forget: Callable[[], None]) -> None:
         """`forget` drops whatever is kept only to save time."""
@@ -91,7 +92,7 @@ class OwnMemory:
         self._after_first: int | None = None
 
     def shrink(self) -> int:
-        """Give memory back if much has been taken. Gives what is then in use."""
+        """Give memory back if much has been taken. Returns the bytes then in use."""
         if (resident := resident_memory()) <= self._at_start + self._allowance:
             return resident
         self._forget()
@@ -103,7 +104,7 @@ class OwnMemory:
         return resident_memory()
 
     def has_grown(self) -> bool:
-        """Call this after each shard. If so, the next is better off in a new element."""
+        """Whether it has grown so much that the next shard needs a new process. Call it after each."""
         resident = self.shrink()
         if self._after_first is None:  # by now most modules have been imported
             self._after_first = resident

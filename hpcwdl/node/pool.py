@@ -24,7 +24,7 @@ _DIED = Failure(ErrorType.LOST, "the process that ran it was killed; resubmit to
 
 
 class RunningShard(NamedTuple):
-    """A claim that is being carried out."""
+    """A claimed attempt that has been started."""
 
     claim: Claim
     share: ShardShare | None  # None is the whole allocation
@@ -32,7 +32,7 @@ class RunningShard(NamedTuple):
 
 
 class Pool:
-    """A process serves one share for as long as shards follow each other there, and keeps its containers."""
+    """Runs shards. A forked process serves one share while shards follow, and keeps its containers."""
 
     def __init__(
         self, run: RunFolder, settings: NodeSettings, allocation: Allocation, termination: Termination
@@ -62,7 +62,7 @@ class Pool:
     def run_whole(self, claim: Claim, limit: int | None, meanwhile: Callable[[], None]) -> None:
         """Returns when it has ended. `meanwhile` is called several times a second."""
         self.dismiss_idle()
-        self.kills.look(())  # one in between is no shard's
+        self.kills.look(())  # a kill between two shards is due to neither
         self._own = self._own or self._new_worker(self._allocation, self._termination)
         worker, work = self._own[0], RunningShard(claim, None, time.monotonic())
         folder = self._run.shard(claim.spec.folder)
@@ -70,6 +70,7 @@ class Pool:
         self.has_grown |= worker.has_grown()
 
     def start(self, claim: Claim, limit: int | None, share: ShardShare) -> None:
+        """Start a shard in the process that serves its share."""
         from hpcwdl.node.forked import Forked
 
         self._close_own()  # a forked process must not hold its pipes open
@@ -80,7 +81,7 @@ class Pool:
         process.ask((claim, limit))
 
     def wait(self, timeout: float) -> list[tuple[RunningShard, Finished]]:
-        """The shards that have ended, after waiting that long for one."""
+        """The shards that have ended, after waiting up to `timeout` seconds for one."""
         if self._busy:
             self._collect(timeout)
         elif not self._done:
@@ -102,8 +103,8 @@ class Pool:
             died = Finished(time.time(), work.claim.position, _DIED, killed=True), True
             result, is_spent = process.answer() or died
             if result.killed:
-                # If Slurm did it, this process goes too, and Slurm will say why. With a neighbour still
-                # running, its answer would come only when that ends.
+                # If Slurm sent the kill, this process dies too, and Slurm will say why. While another shard
+                # still runs, Slurm would say so only after that, so the failure counts as it is.
                 time.sleep(timing.KILL_SPREAD)
                 result.killed = not self._busy and result.failure is not _DIED
             if is_spent or not work.share:
@@ -114,7 +115,7 @@ class Pool:
             self._done.append((work, result))
 
     def dismiss_idle(self) -> None:
-        """Their memory would count against the shards that run."""
+        """End the processes that have no shard, whose memory would count against the shards that run."""
         for process in self._idle.values():
             process.dismiss()
         while self._idle:
@@ -143,7 +144,7 @@ class Pool:
 
     @contextmanager
     def _serving(self, share: ShardShare) -> Iterator[Callable[[tuple[Claim, int | None]], object]]:
-        """In a forked process."""
+        """Sets up a forked process for its share, and gives the function that runs a shard in it."""
         termination = Termination()
         confine_to(share, self._allocation)
         worker, launcher = self._new_worker(share.within(self._allocation), termination)

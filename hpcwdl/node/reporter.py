@@ -1,7 +1,4 @@
-"""An element's turn at moving its run on, so that what its result makes ready need not wait for a helper job.
-
-The engine runs in a process of its own, whose memory is free again when the next shard starts.
-"""
+"""How an element's results reach an engine: the journal, the list of updates, and starting an engine."""
 
 import math
 import os
@@ -27,7 +24,11 @@ _URGENCY: tuple[WakeOn, ...] = ("anything", "results", "trouble")
 
 
 class EngineProcess:
-    """The engine's process, as the element sees it. It waits `stay` seconds for more news."""
+    """An engine that an element starts, so that what its result makes ready need not wait for a helper job.
+
+    It is a process of its own, whose memory is free again afterwards. It waits `stay` seconds for more
+    results.
+    """
 
     def __init__(self, run: RunFolder, job: int, stay: float) -> None:
         argv = boot.command("hpcwdl.engine.in_element", run.path, str(job), str(stay))
@@ -37,7 +38,7 @@ class EngineProcess:
         return self._process.poll() is not None
 
     def wait(self, *, hurry: bool) -> bool:
-        """True if it went well. With its input closed, the engine leaves after its next step."""
+        """True if it succeeded. With `hurry` its input is closed, so that it leaves after its next step."""
         if not hurry:
             self._process.wait()
         self._process.communicate()
@@ -58,7 +59,7 @@ class Reporter:
         self._journal = retry_while_full(lambda: journal.Journal(run, job, name), is_stopped)
         self._lease, self._helper = LeaseWatch(run), ChangeWatch()
         self._held: list[journal.AnyRecord] = []
-        self._news: WakeOn | None = None  # the most urgent that no engine is known to have heard
+        self._news: WakeOn | None = None  # the most urgent news that no engine is known to have read
         self._has_announced, self._announced_at, self._offset, self._shards = True, -math.inf, 0, 0
         self._announced_shards = 0  # shards
         self._began = self._engine_started_at = time.monotonic()
@@ -66,12 +67,13 @@ class Reporter:
         self.engine: EngineProcess | None = None
 
     def add(self, record: journal.AnyRecord, news: WakeOn = "anything") -> None:
-        """It is written by the next `flush`, with whatever follows it at once."""
+        """Hold a record for the next `flush`, so that records that come together are written together."""
         self._held.append(record)
         self._shards += isinstance(record, journal.Finished)
         self.note(news)
 
     def note(self, news: WakeOn) -> None:
+        """Remember that there is news to announce."""
         self._news, self._has_announced = max(news, self._news or news, key=_URGENCY.index), False
 
     def flush(self) -> None:
@@ -87,17 +89,21 @@ class Reporter:
 
     @property
     def is_acknowledged(self) -> bool:
+        """Whether an engine has acted on all that this element has written."""
         return self._has_announced and self.work.acknowledged >= self._offset
 
     def tally(self, sign: bytes) -> bool:
-        """True if every element of the array that has begun has also left."""
+        """Count this element in with + or out with -. True if all that have begun have also left."""
         with self.logging_errors("count itself among its array's elements"):
             append_to(self._job.tally, sign)
             return sign == b"-" and 2 * (signs := read_bytes(self._job.tally)).count(sign) >= len(signs)
         return False
 
     def announce(self, *, is_busy: bool, free_memory: int = 0) -> None:
-        """A busy element tells less often. One with no free memory cannot take a turn."""
+        """List the journal as updated. If no process holds the lease, start an engine or wake the helper job.
+
+        A busy element announces less often. An engine is started only if it fits in `free_memory`.
+        """
         now = time.monotonic()
         pause = min((self._shards - 1) * timing.UPDATE_PAUSE_PER_SHARD, timing.UPDATE_PAUSE_LONGEST)
         may_wait = self._news != "trouble" and self._shards < self._announced_shards + _SHARDS_AN_UPDATE
@@ -111,7 +117,7 @@ class Reporter:
         if self._manifest.executor != "slurm" or self._news is None or self.engine:
             return
         if self._lease.is_held():
-            # It hears the bell before it lets go. But only an idle element will see whether it did.
+            # The holder reads the list of updates before it leaves. Only an idle element checks that it has.
             self._news = None if is_busy or self.is_acknowledged else self._news
             return
         news, self._news = self._news, None
@@ -120,7 +126,7 @@ class Reporter:
             self._wake_helper(news)
 
     def _starts_engine(self, news: WakeOn, is_busy: bool, free_memory: int) -> bool:
-        """Also True if another element is about to."""
+        """Start an engine if the news is worth it. True if this element did, or another is about to."""
         work, now = self.work, time.monotonic()
         matters = news == "trouble" or (news == "results" and work.results_matter)
         too_soon = is_busy and now < self._engine_started_at + work.elements * timing.ENGINE_PAUSE_PER_ELEMENT
@@ -135,6 +141,7 @@ class Reporter:
         return False
 
     def wait_for_engine(self, *, hurry: bool = False) -> None:
+        """Wait for the engine that this element started, and wake the helper job if it failed."""
         engine, self.engine = self.engine, None
         if engine and not engine.wait(hurry=hurry):
             with self.logging_errors("withdraw its claim to run the engine"), suppress(FileNotFoundError):
@@ -153,7 +160,7 @@ class Reporter:
 
     @contextmanager
     def logging_errors(self, doing: str) -> Iterator[None]:
-        """Thousands of elements share the engine's log, so they add only what went wrong."""
+        """Log an error in the block and go on. Elements log little else, as thousands share the log."""
         try:
             yield
         except (HpcwdlError, OSError) as error:

@@ -50,7 +50,7 @@ class ShardShare(NamedTuple):
 
 
 def with_spare(wanted: Sequence[Resources], free: Resources) -> list[Resources]:
-    """All that is free, spread evenly. Spare GPUs go only to those that asked for one."""
+    """The wanted sizes, with what is left of `free` spread evenly. Spare GPUs go only to GPU shards."""
     spare = Resources(*(there - sum(amounts) for there, *amounts in zip(free, *wanted, strict=True)))
     cpus, mebibytes = _evenly(spare.cpu, len(wanted)), _evenly(spare.memory >> 20, len(wanted))
     gpus = iter(_evenly(spare.gpus, sum(each.gpus > 0 for each in wanted)))

@@ -28,7 +28,7 @@ class Termination:
             self.on_request()
 
     def explains(self, exit_code: int) -> bool:
-        """Slurm sends CONT and then TERM to each process, and a command may get its TERM before we do."""
+        """Whether the job is being stopped. It may wait a moment, as a command can get TERM first."""
         now = time.monotonic()
         if exit_code in _SIGNALLED_CODES or now - self._continued < timing.TERM_FOLLOWS_CONT:
             while not self.requested and time.monotonic() - now < timing.TERM_FOLLOWS_CONT:

@@ -57,7 +57,7 @@ class Worker:
         limit: int | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Finished:
-        """`limit` is its seconds, where the job has more. `meanwhile` is called while a command runs."""
+        """Run an attempt, calling `meanwhile` often. `limit` is its seconds, if the job has more."""
         if spec.shard.kind not in self._runners:
             # A failure here is the node's, and must end the element rather than fail shard after shard.
             self._runners[spec.shard.kind] = load_runner(self._run, spec.shard.kind)
@@ -122,7 +122,7 @@ class Worker:
         return command.must_stop is not None and command.must_stop()
 
     def _checked_for_full_disk(self, failure: Failure, result: Finished, folder: ShardFolder) -> Failure:
-        """A full disk also swallows the message that would have said so."""
+        """The failure, naming the disk if that is full. The command could not have logged that itself."""
         if self._termination.requested or not is_full(folder.path, try_it=result.duration < 0):
             return failure
         reason = f"{failure.reason}; the run folder's disk is full, so free some space and resubmit"

@@ -1,1 +1,1 @@
-"""Slurm and the local stand-in, behind one protocol."""
+"""Slurm and the local executor, behind one protocol."""

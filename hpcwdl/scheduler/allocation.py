@@ -42,7 +42,7 @@ class _LocalClient:
 
 
 def node_client(executor: str) -> NodeClient:
-    """Its calls may raise Unreachable."""
+    """The client for calls from an element. They may raise Unreachable."""
     return _LocalClient() if executor == "local" else Commands(os.environ)
 
 
@@ -60,21 +60,22 @@ def node_name(env: Mapping[str, str] = os.environ) -> str:
 
 
 def cpus_on_node() -> int:
-    """0 outside Slurm."""
+    """The job's CPUs according to Slurm's variables; 0 outside Slurm."""
     return int(os.environ.get("SLURM_CPUS_ON_NODE") or 0)
 
 
 def job_name() -> str | None:
-    """As it is now, which may not be as it was submitted."""
+    """The name of this job as it started, which the site may have changed since submission."""
     return os.environ.get("SLURM_JOB_NAME")
 
 
 def read_allocation(executor: str, placement: Placement) -> Allocation:
+    """What this element was granted: from scontrol, or from Slurm's variables if that does not answer."""
     env = os.environ
     if executor == "local":
         return _local_share(env, placement)
     fallback = from_variables(env, placement)
-    # One element's own id is the whole array's, so an element is always named by its index.
+    # One element's job id is also the whole array's, so an element is always named by its index.
     job_id, index, _ = element_identity(executor)
     element = f"{job_id}_{index}" if "SLURM_ARRAY_JOB_ID" in env else job_id
     try:

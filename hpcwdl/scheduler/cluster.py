@@ -18,10 +18,8 @@ from hpcwdl.units import MIB, parse_duration
 
 _GPUS = re.compile(r"(?:^|,)gpu(?::(?!no_consume)([^:,(]+))?(?::no_consume)?:(\d+)(?=[(,]|$)")
 _PAUSED = {"DOWN": "is down", "DRAIN": "is drained", "INACTIVE": "is inactive"}
-_NESTED_ACCOUNTS_SINCE = (
-    23,
-    2,
-)  # from this release, a partition that admits an account admits those below it
+# From this release, a partition that admits an account admits those below it.
+_NESTED_ACCOUNTS_SINCE = (23, 2)
 
 
 class User(Struct, frozen=True):
@@ -51,7 +49,10 @@ def survey(
     rights: Rights,
     reserved: Collection[str] = (),
 ) -> Cluster:
-    """`nodes` is None where Slurm does not show them. `reserved` names those that the run must keep to."""
+    """The cluster as this user can use it.
+
+    `nodes` is None where Slurm does not show them. `reserved` names those that the run must keep to.
+    """
     view = _View(config, partitions, nodes, user, rights, reserved)
     found = [view.partition(record) for record in partitions]
     max_tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
@@ -189,7 +190,7 @@ class _View:
         return kind == "preempt/partition_prio" and record["PartitionName"] in self._outranked
 
     def _why_unfit(self, record: Record) -> str | None:
-        """sbatch would accept such jobs, which would then never start, or not run."""
+        """Why our jobs cannot work on the partition, even though sbatch would accept them."""
         nodes = self._nodes[record["PartitionName"]]
         if nodes and all(map(_is_foreign, nodes)):
             return f"its nodes are {nodes[0]['Arch']}, and hpcwdl is installed for {os.uname().machine}"
@@ -229,7 +230,7 @@ def _within_limits(shape: NodeShape, partition: Record) -> NodeShape:
 
 
 def _is_foreign(node: Record) -> bool:
-    """A node that has never been up has not told its architecture."""
+    """Whether the node has another architecture. One that has never been up has not reported its own."""
     return node.get("Arch", machine := os.uname().machine) != machine
 
 
@@ -245,7 +246,7 @@ def _stops_every_job(bound: Bound) -> bool:
 
 
 def _lets_in(partition: Record, kind: str, held: Sequence[str]) -> bool:
-    """Slurm ignores case in these names."""
+    """Whether the partition admits one of these accounts or QOS. Slurm ignores case in their names."""
     allowed, denied = ({*map(str.lower, names(partition, f"{rule}{kind}"))} for rule in ("Allow", "Deny"))
     if allowed and allowed != {"all"}:
         return not allowed.isdisjoint(map(str.lower, held))
@@ -266,7 +267,7 @@ def _max_time(partition: Record, own_qos: Qos, right: Right | None) -> int | Non
 
 
 def _default_time(partition: Record, own_qos: Qos, usable: Sequence[Right]) -> int | None:
-    """Slurm falls back on an account's or QOS's limit even above the partition's; the job then hangs."""
+    """The time to ask for if a task names none. Slurm's own choice can exceed the partition's limit."""
     if "DefaultTime" in partition:
         return _seconds(partition, "DefaultTime")
     usual = [right for right in usable if right.is_usual] or usable
@@ -279,5 +280,5 @@ def _seconds(record: Record, field: str) -> int | None:
 
 
 def _most(limits: Sequence[int | None]) -> int | None:
-    """The most generous, so that nothing is ruled out that some account or QOS allows."""
+    """The highest limit, so that nothing is ruled out that some account or QOS allows. None is no limit."""
     return None if None in limits else max((limit or 0 for limit in limits), default=None)

@@ -14,7 +14,7 @@ _JOB_MOVED_ON = re.compile("Invalid job id|no longer pending|already (finished|c
 
 
 def own_words(stderr: str) -> str:
-    """Slurm's message on one line."""
+    """Slurm's error message on one line, without the program's name."""
     lines = (re.sub(r"^\w+: (error|fatal): ", "", line).strip() for line in stderr.splitlines())
     return "; ".join(dict.fromkeys(filter(None, lines)))
 

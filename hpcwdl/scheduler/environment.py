@@ -28,6 +28,6 @@ def scrub(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_own_slurm(env: Mapping[str, str]) -> dict[str, str]:
-    """`env`, but leading to the Slurm that this process's own environment leads to."""
+    """`env`, with this process's own values of the variables that say which Slurm to ask."""
     own = {name: os.environ[name] for name in _LEADS_TO_SLURM & os.environ.keys()}
     return {name: value for name, value in env.items() if name not in _LEADS_TO_SLURM} | own

@@ -1,4 +1,7 @@
-"""A scheduler inside the driving process. Its elements outlive that process; its queue does not."""
+"""The local executor: a scheduler inside the engine's process.
+
+Its running elements survive that process; its pending ones do not.
+"""
 
 import atexit
 import math
@@ -150,7 +153,7 @@ class LocalScheduler:
         return self._news or not all(element.process.find() for element in watched)
 
     def _abandon_queue(self) -> None:
-        """So that no thread is cut off between starting an element and recording it."""
+        """Start nothing more at exit, so that no thread ends between starting an element and recording it."""
         with self._lock:
             self._queue = []
 
@@ -255,14 +258,14 @@ def _stop_elements(record: LocalJob, elements: Sequence[ElementStarted], cause: 
 
 
 def _stop_overdue(record: LocalJob) -> None:
-    """Stands in for a dead driver."""
+    """Enforce the time limits of a job whose driver has died."""
     now = time.time()
     if overdue := [each for each in record.running.values() if each.end_time and each.end_time < now]:
         _stop_elements(record, overdue, "DUE TO TIME LIMIT")
 
 
 def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
-    """On a thread that never holds up the process's exit."""
+    """Call the action after a delay, on a thread that never holds up the process's exit."""
     timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), action)
     timer.daemon = True
     timer.start()

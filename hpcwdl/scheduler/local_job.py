@@ -1,4 +1,4 @@
-"""The local scheduler's record of one job, which its driver appends to and any process may read."""
+"""The file of one local job. Its driver, the process that submitted it, appends; any process may read."""
 
 import os
 import time
@@ -68,7 +68,7 @@ class LocalJob:
 
     @classmethod
     def load(cls, path: str) -> "LocalJob | None":
-        """All up to the first line that was cut short."""
+        """Read a job's file, up to any line that was cut short."""
         record = None
         with log.tolerating(f"read all of {path}", OSError, msgspec.DecodeError):
             for event in map(_decode, read_bytes(path).splitlines()):
@@ -90,7 +90,7 @@ class LocalJob:
             _append(self.path, event)
 
     def cancel(self, pending_only: bool) -> None:
-        """Markers, so that any process can tell the driver."""
+        """Mark the job as cancelled, in files that its driver looks for."""
         mark(f"{self.path}.closed")
         if not pending_only:
             mark(f"{self.path}.cancelled")
@@ -108,7 +108,7 @@ class LocalJob:
         return os.path.join(self.header.log_folder, f"{index}.log")
 
     def note_stop(self, index: int, cause: str = "") -> None:
-        """In Slurm's wording, so that one reader serves both."""
+        """Log why an element is stopped, in Slurm's wording, so that `read_ending` serves both schedulers."""
         words = f"JOB {self.job.id}_{index} ON local CANCELLED AT {time.strftime('%Y-%m-%dT%H:%M:%S')}"
         with log.tolerating("note why an element was stopped", OSError), open(self.log(index), "a") as stream:
             print("***", *filter(None, [words, cause]), "***", file=stream)

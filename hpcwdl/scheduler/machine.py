@@ -1,4 +1,4 @@
-"""This machine's resources, and its processes as another process can find them again."""
+"""This machine's resources, and finding and stopping the processes of local jobs."""
 
 import glob
 import os
@@ -50,7 +50,7 @@ class ProcessId(Struct, frozen=True):
         return None
 
     def is_at_work(self) -> bool:
-        """Not if it was suspended, as by Ctrl-Z."""
+        """Whether it is alive and not suspended, as by Ctrl-Z."""
         with suppress(psutil.Error):
             return bool((process := self.find()) and process.status() != psutil.STATUS_STOPPED)
         return False
@@ -58,12 +58,12 @@ class ProcessId(Struct, frozen=True):
 
 def stop(leaders: Iterable[ProcessId]) -> None:
     """TERM for these processes and all that they started, then KILL for whichever stay."""
-    doomed = _families(filter(None, (leader.find() for leader in leaders)))
-    _signal(doomed, signal.SIGTERM)
+    remaining = _families(filter(None, (leader.find() for leader in leaders)))
+    _signal(remaining, signal.SIGTERM)
     deadline = time.monotonic() + KILL_WAIT
-    while (doomed := list(filter(_is_alive, doomed))) and time.monotonic() < deadline:
+    while (remaining := list(filter(_is_alive, remaining))) and time.monotonic() < deadline:
         time.sleep(0.02)
-    _signal(_families(doomed), signal.SIGKILL)
+    _signal(_families(remaining), signal.SIGKILL)
 
 
 def _families(parents: Iterable[psutil.Process]) -> list[psutil.Process]:

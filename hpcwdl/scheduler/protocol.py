@@ -59,7 +59,7 @@ class Partition(Struct, frozen=True, omit_defaults=True):
     needs_account: tuple[str, ...] = ()  # where the user's default account is not admitted, those that are
     needs_qos: tuple[str, ...] = ()  # the same for QOS
     accesses: tuple[Access, ...] = ()  # none where Slurm enforces or shows no accounts
-    doubtful: bool = False  # it is closed by a rule that sbatch checks, and so sbatch has the last word
+    doubtful: bool = False  # closed by a rule that sbatch checks, so sbatch may accept a job after all
     paused: str | None = None  # why it starts no jobs for now
     hidden: bool = False
     needs_reservation: bool = False
@@ -143,7 +143,9 @@ class Ending(Struct, frozen=True, omit_defaults=True):
 
     @property
     def may_have_gone_on(self) -> bool:
-        """The kernel kills only one process for lack of memory, where Slurm's own check kills the job."""
+        """Whether the job may have outlived this ending: the kernel kills only one process for lack of
+        memory.
+        """
         return self.cause is ErrorType.OUT_OF_MEMORY and "exceeded" not in self.detail.lower()
 
 

@@ -1,7 +1,7 @@
-"""A program that puts one question to pyslurm and prints the answer as JSON.
+"""A program that runs one pyslurm query and prints the answer as JSON.
 
-It runs apart from hpcwdl because Slurm's library reads one slurm.conf a process, has no timeout to set,
-and answers some faults by exiting.
+It runs apart from hpcwdl because Slurm's library reads one slurm.conf a process, has no timeout to set, and
+exits on some errors.
 """
 
 import importlib.metadata
@@ -66,7 +66,7 @@ def answer(question: str, *arguments: str) -> object:
         since, *ids = map(int, arguments)
         jobs = pyslurm.db.Jobs.load(pyslurm.db.JobFilter(ids=ids, start_time=since))
         return [_row(job, job.nodelist) for job in jobs.values()]
-    return None  # the import was the question
+    return None  # the query only checks that pyslurm loads
 
 
 def _row(job: Any, node: str | None) -> dict[str, object]:

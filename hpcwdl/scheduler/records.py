@@ -1,4 +1,4 @@
-"""The text of scontrol and sacctmgr as records under Slurm's own field names."""
+"""Parses the output of scontrol and sacctmgr into records under Slurm's own field names."""
 
 import re
 from collections.abc import Mapping, Sequence

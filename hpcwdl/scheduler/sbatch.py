@@ -35,7 +35,7 @@ _FIRST_RETRY = 1.0  # seconds that sbatch sleeps before it tries a full controll
 
 
 class NoJobId(Refused):
-    """sbatch ended well but gave no id, as a site's wrapper may whether or not it passed the job on."""
+    """sbatch exited with 0 but printed no id. A site's wrapper may or may not have submitted the job."""
 
 
 class Submitter:
@@ -101,7 +101,7 @@ class Submitter:
         yield "--open-mode=append"
 
     def _link_to(self, folder: str) -> str:
-        """A backslash in a log's path stops Slurm from filling in the index, so a link stands in."""
+        """The link that replaces a folder with a backslash, where Slurm would not fill in the index."""
         home = self._env.get("HOME") or os.path.expanduser("~")
         cache = self._env.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
         return os.path.join(cache, "hpcwdl", "links", hashlib.sha256(os.fsencode(folder)).hexdigest()[:32])
@@ -117,7 +117,7 @@ class Submitter:
 
 
 def classify(stderr: str, stdout: str = "") -> HpcwdlError:
-    """What it means that sbatch printed this and no id. A site's wrapper may have its say on `stdout`."""
+    """The error for an sbatch that printed this and no id. A site's wrapper may explain on `stdout`."""
     telling = own_words(stderr) or own_words(stdout)
     if not telling or _NO_ANSWER.search(telling):
         return Unreachable(f"sbatch failed: {telling or 'it printed no job id'}")
@@ -165,7 +165,7 @@ def _split(option: str) -> list[str]:
 
 
 def _exclusion(job: Job) -> list[str]:
-    """Replaces the site's own --exclude, and so repeats it."""
+    """The option that excludes nodes. It overrides the site's own --exclude, and so repeats those nodes."""
     site = re.findall(r"(?:^| )(?:--exclude=|-x ?)(\S+)", " ".join(_site_options(job.placement)))
     nodes = [*job.placement.excluded_nodes, *job.avoid_nodes]
     return [f"--exclude={','.join([*site, *nodes])}"] if nodes else []
@@ -196,7 +196,7 @@ def _run(argv: list[str], env: Mapping[str, str], cwd: str) -> tuple[str, str, i
 
 
 def _await_answer(sbatch: "subprocess.Popen[bytes]") -> bool:
-    """Whether a request may still be on its way."""
+    """Wait until sbatch ends or starts retrying. True if a request may still reach the controller."""
     quiet_at = time.monotonic()
     deadline = quiet_at + timing.COMMAND_TIMEOUT
     while (now := time.monotonic()) < deadline:

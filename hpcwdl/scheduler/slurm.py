@@ -49,7 +49,7 @@ class Slurm(Commands):
         except Refused:
             if not job.avoid_nodes:
                 raise
-        # A doubtful node is better than none.
+        # The refusal may be due to the excluded nodes, and a suspect node is better than none.
         return self._submit(replace(job, avoid_nodes=()))
 
     def test(self, job: Job) -> str:
@@ -101,7 +101,7 @@ class Slurm(Commands):
             raise
 
     def _reserved_nodes(self) -> list[str]:
-        """None where the run's jobs may use other nodes too, or where sbatch must tell."""
+        """The reservation's nodes. Empty where jobs may use other nodes too, or where they cannot be read."""
         if self._reservation:
             with log.tolerating("read the reservation", Unreachable):
                 text = self.ask("scontrol", "show", "reservation", self._reservation)

@@ -1,4 +1,4 @@
-"""The rows of squeue and sacct as job states."""
+"""What Slurm says of a job: the rows of squeue and sacct, why it is pending, and how it ended."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -45,6 +45,7 @@ _MEMORY = re.compile(
 )
 HELD = "JobHoldMaxRequeue|.*requeued.held"
 LACKS_NODES = "ReqNodeNotAvail|NodeDown|Nodes required"
+# Pending reasons in plain words. The first pattern that matches counts.
 _NEVER_CLEARS = {
     "DependencyNeverSatisfied": "it depends on a job that cannot end as required",
     "ReservationDeleted": "its reservation has ended",
@@ -141,7 +142,7 @@ def latest(history: Iterable[JobState], jobs: Collection[JobRef]) -> list[JobSta
 
 
 def state_ending(state: str, code: int, signal: int) -> Ending:
-    """`state` is a final one, perhaps with more words: CANCELLED by 1000."""
+    """The ending for a final state, which may have more words: CANCELLED by 1000."""
     if state != "FAILED":
         return Ending(FINAL_STATES[state.split()[0]], state)
     if signal == _CANNOT_OPEN_LOG:
@@ -153,6 +154,7 @@ def state_ending(state: str, code: int, signal: int) -> Ending:
 
 
 def read_ending(log_text: str) -> Ending | None:
+    """How a job ended, if Slurm has said so in the job's log."""
     if prolog := _PROLOG.search(log_text):
         return Ending(ErrorType.NODE_FAILURE, prolog[0])
     stops = _STOPPED.findall(log_text)

@@ -1,4 +1,4 @@
-"""Appending to a file so that other hosts can see it at once."""
+"""Appending to files on NFS: so that other hosts see it at once, and so that an outage loses nothing."""
 
 import os
 from contextlib import suppress
@@ -10,7 +10,7 @@ _MOST_UNCONFIRMED = 4 << 20
 
 
 def append(descriptor: int, content: bytes) -> int:
-    """Returns the offset after it."""
+    """Append and send to the file server. Returns the offset after the content."""
     _write_all(descriptor, content)
     os.close(os.dup(descriptor))  # any close makes an NFS client send what it holds
     return os.lseek(descriptor, 0, os.SEEK_CUR)
@@ -38,7 +38,7 @@ class OwnFile:
         self._start = outages.with_retries(self._open_at_end)  # of what is unconfirmed
 
     def write(self, content: bytes) -> None:
-        """After an OSError the content is still held, for the next `flush` or `close`."""
+        """If this raises OSError, the content is kept for the next `flush` or `close`."""
         self._unconfirmed += content
         try:
             if self._descriptor is not None:
@@ -90,7 +90,7 @@ class OwnFile:
         return None
 
     def _rewritten(self) -> int:
-        """Opened anew by its name, since a stale handle stays stale."""
+        """Open the file again, since a stale handle stays stale, and write all that is unconfirmed."""
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
         found = os.fstat(self._descriptor)
         if found.st_size < self._start:

@@ -40,6 +40,7 @@ def data_names(name: str) -> list[str]:
 
 
 def is_index_of(name: str, data: str) -> bool:
+    """Whether a file of this name belongs to the data file, as a.bam.bai and a.bai do to a.bam."""
     return name.startswith(f"{data}.") or data in data_names(name)
 
 
@@ -52,7 +53,7 @@ class Companions:
 
     @classmethod
     def among(cls, paths: Iterable[str]) -> "Companions":
-        """Looks at these paths alone, which need not exist."""
+        """One that knows only these paths, which need not exist."""
         known = cls()
         known._on_disk = False
         for folder, name in sorted(map(os.path.split, paths)):
@@ -69,7 +70,7 @@ class Companions:
         return [other for other in paths if not (self._on_disk and os.path.exists(RunFolder(other).ledger))]
 
     def starting_with(self, folder: str, prefix: str) -> Iterable[str]:
-        """The names in a folder that do."""
+        """The names in a folder that start with the prefix."""
         names = self._names(folder)
         following = map(names.__getitem__, range(bisect_left(names, prefix), len(names)))
         return takewhile(lambda name: name.startswith(prefix), following)

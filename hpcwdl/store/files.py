@@ -1,4 +1,4 @@
-"""Writing files so that a reader on another host sees all of one or none of it."""
+"""Reading and writing a run's files, so that a reader on another host sees all of a file or none of it."""
 
 import os
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def unique_name() -> str:
 
 @contextmanager
 def writing_atomically(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A stream whose content appears at `path` when the block ends well."""
+    """A stream whose content appears at `path` only if the block ends without an exception."""
     draft = os.path.join(os.path.dirname(path), f".draft-{unique_name()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
@@ -78,7 +78,7 @@ def read_tail(path: str, size: int) -> str:
 
 
 def absence_hint(path: str) -> str:
-    """For a message about a missing input. If its folder is missing too, this host may never have had it."""
+    """A suffix for the message about a missing input, where its disk may not be mounted on this host."""
     folders = [folder for folder in ancestors(path) if not os.path.exists(folder)]
     is_temporary = any(is_within(path, top) for top in ("/tmp", "/var/tmp", "/dev/shm"))
     if os.path.lexists(path) or not (path.startswith("/") and (folders or is_temporary)):
@@ -88,7 +88,7 @@ def absence_hint(path: str) -> str:
 
 
 def mark(path: str) -> bool:
-    """Create an empty marker. True for the one caller that made it."""
+    """Create an empty file unless it exists. True for the one caller that created it."""
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
     except FileExistsError:

@@ -10,7 +10,7 @@ SHARD_NAME = r"[\w.-]+(?:/(?:\d+k/)?\d+(?![\w-]))+(?:\.try\d+)?"
 
 
 class ShardFolder:
-    """One attempt of one shard."""
+    """The names in the folder of one attempt."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -21,11 +21,11 @@ class ShardFolder:
         self.stderr = f"{path}/stderr"
         self.written = f"{path}/written"  # files that expressions write; made when needed
         self.error = f"{path}/error.json"
-        self.origin = f"{path}/origin"  # names the execution, where it took place in another run
+        self.origin = f"{path}/origin"  # names the execution, if that was in another run
 
 
 class JobFolder:
-    """One array or helper job. It also holds its elements' journals and the scheduler's logs."""
+    """The names in the folder of one array or helper job, which also holds journals and Slurm's logs."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -38,7 +38,7 @@ class JobFolder:
         self.failed = f"{path}/failed"  # under NoNewCalls: a shard of it has failed, with no retry left
         self.tally = f"{path}/attendance"  # + for each element that began, and - for each that left
         self.has_successor = (
-            f"{path}/relieved"  # another job follows this helper job; its script looks for this
+            f"{path}/relieved"  # if this helper job dies without it, its script requeues the job
         )
 
     def log(self, index: int) -> str:
@@ -48,9 +48,11 @@ class JobFolder:
         return f"{self.path}/{element}.journal"
 
     def bad_node(self, node: str) -> str:
+        """Tells the array's later elements on this node to leave at once."""
         return f"{self.path}/bad-{plain_name(node)}"
 
     def woken(self, setting: str) -> str:
+        """Made by the one element that starts a helper job early, for each `PendingHelper.setting`."""
         return f"{self.path}/woken-{setting}"
 
 
@@ -59,7 +61,7 @@ class RunFolder:
 
     def __init__(self, path: str, *, read_only: bool = False) -> None:
         self.path = path  # absolute, with links resolved unless RunInfo.through_home
-        self.read_only = read_only  # not even its caches are written: it serves another run
+        self.read_only = read_only  # then not even its caches are written
         self.info = f"{path}/run.json"
         self.outputs = f"{path}/outputs.json"
         self.error = f"{path}/error.json"
@@ -74,7 +76,7 @@ class RunFolder:
         self.provenance = f"{path}/provenance"  # see store.notes
         self.submitted_as = f"{self.provenance}/run.json"
         self.shared = f"{path}/shared"  # has a state/ and a documents/ without secrets, for other users
-        self.is_shared = read_only and _is_closed(f"{path}/state")  # then those stand for the private ones
+        self.is_shared = read_only and _is_closed(f"{path}/state")  # then those replace the private ones
         self._name_records(self.shared if self.is_shared else path)
 
     def as_shared(self) -> "RunFolder":
@@ -95,10 +97,11 @@ class RunFolder:
         self.values = f"{self.state}/values"
         self.local = f"{self.state}/local"
         self.lease = f"{self.state}/lease"
-        self.updates = f"{self.state}/bell"
+        self.updates = f"{self.state}/bell"  # lists the journals that have been added to
         self.pending_helper = f"{self.state}/settinger.json"
         self.waiting_work = f"{self.state}/waiting.json"
-        self.engine_claim = f"{self.state}/turn-taken"  # by the one element that is about to take the lease
+        # Made by the one element that is about to start an engine.
+        self.engine_claim = f"{self.state}/turn-taken"
         self.driver_log = f"{self.state}/background.log"
         self.submission = f"{self.state}/submission.json"
         self.seen = f"{self.state}/seen.jsonl"
@@ -106,7 +109,8 @@ class RunFolder:
         self.cache = f"{self.state}/cache"  # anything here may be lost
         self.snapshot = f"{self.cache}/snapshot"
         self.cluster = f"{self.cache}/cluster.json"
-        self.stamps = f"{self.cache}/stamps"  # of what many shards take, so that one of them looks at it
+        # Of inputs that many shards share, so that only one computes each.
+        self.stamps = f"{self.cache}/stamps"
 
     def job(self, number: int) -> JobFolder:
         return JobFolder(f"{self.jobs}/{number}")
@@ -121,6 +125,7 @@ class RunFolder:
         return f"{self.state}/outputs-{epoch}.json"
 
     def notified(self, epoch: int) -> str:
+        """Made by the one process that runs the site's notify command."""
         return f"{self.state}/announced-{epoch}"
 
 
@@ -133,7 +138,7 @@ def _is_closed(folder: str) -> bool:
 
 
 def plain_name(text: str) -> str:
-    """A name for a folder or a job. Different texts give different names."""
+    """A name that is safe for a folder or a job. Different texts give different names."""
     plain = re.sub(r"[^\w.-]|^[.-]", "_", text, flags=re.ASCII)[-120:]
     return text if plain == text != "" else f"{plain}-{crc32(text.encode(errors='replace')):08x}"
 

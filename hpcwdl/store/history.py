@@ -22,7 +22,7 @@ from hpcwdl.store.reader import read_batch
 
 
 class Reported(Struct, gc=False):
-    """What an element reported of an attempt."""
+    """What an element's journal says of an attempt."""
 
     job: int
     element: str
@@ -30,7 +30,7 @@ class Reported(Struct, gc=False):
     allocation: Allocation | None = None
     finished: journal.Finished | None = None
     ended: float | None = None  # also where it was killed
-    held: float | None = None  # CPU seconds, with its part of what the run's jobs held idle; None until known
+    held: float | None = None  # CPU seconds, with its part of the jobs' idle time; None until known
 
 
 class PastAttempt(Struct, gc=False):
@@ -47,7 +47,7 @@ class PastAttempt(Struct, gc=False):
 
     @property
     def granted(self) -> Allocation:
-        """The resources that were its own; until its element has told, those that were asked for."""
+        """The resources that it had; until its element has reported, those that were asked for."""
         if self.reported and self.reported.allocation:
             return self.reported.allocation
         asked = self.placement
@@ -171,8 +171,8 @@ class History:
                     for reported in reports.values():
                         reported.ended = reported.ended or record.time
         self._reports |= reports
-        told = next((each.cpus for each in records[:1] if isinstance(each, journal.Began)), 0)
-        cpus = allocation.cpu if allocation else told or self._placements[queue].cpu
+        began_with = next((each.cpus for each in records[:1] if isinstance(each, journal.Began)), 0)
+        cpus = allocation.cpu if allocation else began_with or self._placements[queue].cpu
         if not has_left:
             self._killed[job, element] = cpus, list(reports.values())
         else:
@@ -198,9 +198,9 @@ class History:
                 )
 
     def results(self) -> dict[str, ledger.Result]:
-        """The success that counts of each shard that has one, each after those whose outputs it took."""
+        """Each shard's success, if it has one that counts, after those whose outputs it took."""
         latest: dict[str, ledger.Result | None] = {}
-        places: dict[str, int] = {}  # in the order; a result that stands again keeps its own
+        places: dict[str, int] = {}  # in the order of results; one that is restored keeps its place
         with self._stopping_at_damage():
             for place, (key, result) in enumerate(self._outcomes_in_order()):
                 latest[key] = result
@@ -232,7 +232,7 @@ class History:
 
 
 def _share_out(held: float, reports: list[Reported]) -> float:
-    """An element's CPU seconds go to its shards, as far as each filled it. Returns what none of them gets."""
+    """Divide an element's CPU seconds among its shards by their CPUs and time. Returns what none gets."""
     weights = [
         (reported.allocation.cpu if reported.allocation else 1)
         * max((reported.ended or 0) - reported.started, 0.001)

@@ -1,7 +1,7 @@
-"""Times from several hosts on one scale, for the durations that users see.
+"""Converts the times of several hosts to one clock, for the durations that users see.
 
-Each host that works on a run notes once how far its clock is from the file server's. A host that only looks
-cannot write a file to find out, and is taken to agree with the server.
+Each host that works on a run notes once how far its clock is from the file server's. A host that only reads
+the run cannot write a file to find out, and is taken to agree with the server.
 """
 
 import os
@@ -19,7 +19,7 @@ _RESOLUTION = 2  # seconds; some filesystems keep no finer times
 
 
 def note_clock(run: RunFolder, host: str) -> None:
-    """`host` is this one, as the run's records name it."""
+    """Record how far this host's clock is from the file server's. `host` is its name in the run's records."""
     with log.tolerating("compare this host's clock with the file server's", OSError):
         if read_note(run, _KIND, host) is not None:
             return
@@ -33,7 +33,7 @@ def note_clock(run: RunFolder, host: str) -> None:
 
 @lru_cache(maxsize=4)
 def _noted(path: str, token: str) -> dict[str, float]:
-    """A command that waits asks several times a second. The token tells runs in one folder apart."""
+    """A cache of one run's notes, since `wait` asks several times a second. The token tells runs apart."""
     return {}
 
 

@@ -1,4 +1,4 @@
-"""What is fixed when a run is submitted."""
+"""What is fixed when a run is submitted: run.json and the user's environment."""
 
 import json
 import os
@@ -42,8 +42,8 @@ class RunInfo(Struct):
     max_parallel: int | None
     reuse: list[str] | str | None  # the folders of earlier runs, and maybe ALL_RUNS; format 1 has one folder
     site_file: str | None
-    publish: str | None = None  # the folder
-    overwrite: bool = False  # the files there that differ
+    publish: str | None = None  # the folder of --publish
+    overwrite: bool = False  # replace the files there that differ
     through_home: bool = False  # `folder` keeps the home's link, as the nodes may know no other name
     publish_layout: Layout = "labels"
     no_new_calls: bool = False  # Cromwell's failure mode: after a failure, only what is running goes on
@@ -53,11 +53,11 @@ class RunInfo(Struct):
         return [self.reuse] if isinstance(self.reuse, str) else self.reuse or []
 
     def execution(self, folder: str) -> str:
-        """What the attempt in this folder is known as in every run."""
+        """The name of the attempt in this folder, which stays the same when other runs reuse its result."""
         return f"{self.token}/{folder}"
 
     def displacement(self, run: RunFolder) -> str | None:
-        """Says so if `run` is not the folder that was submitted."""
+        """A message if `run` is not the folder that was submitted."""
         with outages.ignoring_absence():
             if os.path.samefile(self.folder, run.path):
                 return None
@@ -84,7 +84,7 @@ def read_info(run: RunFolder) -> RunInfo:
 
 
 def release_tag() -> str:
-    """Differs after any installation, so that no cache is read by other code than wrote it."""
+    """Changes with each installation, so that a cache is read only by the code that wrote it."""
     return f"{hpcwdl.__version__} {os.stat(hpcwdl.__file__).st_mtime_ns}"
 
 
@@ -94,7 +94,7 @@ def save_environment(run: RunFolder, environment: Mapping[str, str]) -> None:
 
 
 def read_environment(run: RunFolder) -> dict[str, str]:
-    """As it was at submission; this process's own once the run has succeeded, or for another user."""
+    """The environment at submission; this process's own once the run has succeeded, or for another user."""
     try:
         return dict(json.loads(read_bytes(run.environment)))
     except (FileNotFoundError, PermissionError):
@@ -104,5 +104,8 @@ def read_environment(run: RunFolder) -> dict[str, str]:
 
 
 def is_own(run: RunFolder, info: RunInfo) -> bool:
-    """run.json can claim any user, so its owner must agree."""
+    """Whether the run is this user's, so that the templates and programs that it names may be run.
+
+    run.json can claim any user, so the file's owner must agree.
+    """
     return info.user == os.getuid() and os.stat(run.info).st_uid in (info.user, _NOBODY)

@@ -1,4 +1,4 @@
-"""What the engine tells elements: their array's manifest, the work that waits, and the helper job."""
+"""The files in which the engine instructs elements: the array's manifest, waiting work, the helper job."""
 
 from typing import Literal
 
@@ -22,13 +22,13 @@ class Manifest(Struct, omit_defaults=True):
     elements: int
     placement: Placement  # what each element asked for
     settings: NodeSettings
-    kind: QueueKind | None = None  # of its queue. Format 1 has none, and its shards have the same placement
+    kind: QueueKind | None = None  # of its queue; in format 1 None, and shards have the placement above
     whole_node: bool = False
     most_shards: int | None = None  # at once, in one element
     epoch: int = 0
     may_submit: bool = False
-    leaves_bad_nodes: bool = False  # once one element has given up on a node, later ones there claim nothing
-    stops_at_failure: bool = False  # the engine may want no further shard to start, but must first hear of it
+    leaves_bad_nodes: bool = False  # after one element has given up on a node, later ones there leave
+    stops_at_failure: bool = False  # after a failure the element claims no more, as NoNewCalls asks
 
 
 class WaitingQueue(Struct, omit_defaults=True):
@@ -39,15 +39,16 @@ class WaitingQueue(Struct, omit_defaults=True):
     start: int
     end: int  # what follows is said of the shards before this position
     limit: int | None  # the seconds that a shard would have in a job of its own
-    is_quick: bool = False  # going by the shards of the same calls that have finished
-    array: JobRef | None = None  # its newest, which a person may have cancelled since
+    is_quick: bool = False  # judging by the finished shards of the same calls
+    array: JobRef | None = None  # its newest array, which a person may have cancelled since
 
 
 class WaitingWork(Struct, omit_defaults=True):
-    """The run as the engine last saw it. It may be out of date, so nothing but speed rests on it."""
+    """The run as the engine last saw it. It may be out of date, so only speed depends on it."""
 
     epoch: int = 0
-    acknowledged: int = field(default=0, name="heard")  # how much of the bell the engine has acted on
+    # The offset in `run.updates` that the engine has acted on.
+    acknowledged: int = field(default=0, name="heard")
     queues: list[WaitingQueue] = []
     results_matter: bool = False  # a success may call for a new submission
     elements: int = 1  # that are pending or running
@@ -60,8 +61,6 @@ class PendingHelper(Struct):
 
     job: JobRef
     number: int
-    setting: str = field(
-        name="sleep"
-    )  # differs each time its start is set, so that one element a time wakes it
+    setting: str = field(name="sleep")  # new each time its start is set; one element wakes it for each
     wake_on: WakeOn
     pause: float = 0  # the least seconds from the setting of its start to the start

@@ -1,6 +1,7 @@
-"""What an element reports: a file of its own with one record a line, and a bell that all of them ring.
+"""Journals: each element reports in a file of its own, with one record a line.
 
-The bell only saves a reader from opening every journal. NFS may lose a ring, so readers sometimes open all.
+It then adds its name to the run's list of updates, which saves readers from opening every journal. NFS may
+lose a line of that list, so readers sometimes open all.
 """
 
 import os
@@ -29,19 +30,19 @@ class JournalRecord(Struct, omit_defaults=True):
 
 
 class Began(JournalRecord, tag="Began"):
-    """The element's first record."""
+    """An element's first record."""
 
     cpus: int = 0  # as Slurm's variables have it
 
 
 class Allocated(JournalRecord, tag="Allocated"):
-    """What the scheduler has granted it."""
+    """What the scheduler has granted the element."""
 
     allocation: Allocation
 
 
 class Started(JournalRecord, tag="Started"):
-    """It has claimed the spec at this position of a queue. Shards that it starts together have one time."""
+    """The element has claimed the attempt at this position. Those started together share a time."""
 
     position: int
     queue: int | None = None  # None is its array's own
@@ -58,7 +59,7 @@ class Fingerprint(Struct, omit_defaults=True):
 
     @property
     def key(self) -> str:
-        """Equal for two shards if the result of one can stand for the other's."""
+        """Equal for two shards if one can reuse the other's result."""
         return digest(msgspec.json.encode((self.parts, self.files, self.resources), order="sorted"))
 
 
@@ -72,8 +73,8 @@ class Finished(JournalRecord, tag="Finished"):
     duration: float = -1  # of the commands
     peak_memory: int = 0
     cpu_seconds: float = 0
-    killed: bool = False  # by a signal whose sender only the scheduler can name
-    is_suspect: bool = False  # of a memory kill, which may as well have been a neighbour's doing
+    killed: bool = False  # by SIGKILL; only the scheduler can say why
+    is_suspect: bool = False  # hit by a memory kill that another shard may have caused
     queue: int | None = None  # as in Started
     output_paths: list[str] = []  # relative to the shard's folder where they lie in it
     fingerprint: Fingerprint | None = field(default=None, name="basis")
@@ -85,32 +86,32 @@ class Finished(JournalRecord, tag="Finished"):
 
     @property
     def is_node_fault(self) -> bool:
-        """Its scratch folder, container or modules could not be had, so no command ran."""
+        """Whether its scratch folder, container or modules could not be set up, so that no command ran."""
         return self.failure is not None and self.duration < 0 and self.failure.error_type in _NODE_FAULTS
 
     @property
     def is_quick_failure(self) -> bool:
-        """As a shard fails on a node that lacks a mount or a library, or with a typo in its command."""
+        """Whether it failed at once, as on a node that lacks a mount, or with a typo in its command."""
         by_itself = self.failure is not None and self.failure.error_type not in _KILLS and not self.killed
         return by_itself and self.duration < timing.QUICK_FAILURE
 
 
 class Idle(JournalRecord, tag="Idle"):
-    """It has nothing to run and lingers for more."""
+    """The element has nothing to run, and waits briefly for a shard to become ready."""
 
 
 class Trimming(JournalRecord, tag="Trimming"):
-    """It is about to cancel its array's pending elements, for which nothing is left."""
+    """The element is about to cancel its array's pending elements, for which no shard is left."""
 
 
 class Left(JournalRecord, tag="Left"):
-    """It runs no more shards."""
+    """The element runs no more shards."""
 
-    troubled: bool = False  # by a signal; the scheduler has more to say
+    troubled: bool = False  # it or a command was killed or stopped; the scheduler knows why
 
 
 class Exited(JournalRecord, tag="Exited"):
-    """It has moved the run on after leaving, which took until now."""
+    """The engine that the element ran after leaving has ended."""
 
 
 AnyRecord = Began | Allocated | Started | Finished | Idle | Trimming | Left | Exited
@@ -151,7 +152,7 @@ def read_records(job: JobFolder, element: str, offset: int = 0) -> tuple[list[An
 
 
 def read_updates(run: RunFolder, offset: int) -> tuple[set[tuple[int, str]], int]:
-    """The jobs and elements that rang since `offset`, and the offset after them."""
+    """The jobs and elements that were listed as updated since `offset`, and the offset after them."""
     lines, offset = _read_lines(run.updates, offset)
     updated = (line.decode(errors="replace").partition(" ") for line in set(lines))
     return {(int(job), element) for job, _, element in updated if job.isdecimal()}, offset
@@ -169,7 +170,7 @@ def _read_lines(path: str, offset: int) -> tuple[list[bytes], int]:
 
 
 class Journal:
-    """An element's way to add to its journal."""
+    """Writes one element's journal."""
 
     def __init__(self, run: RunFolder, job: int, element: str) -> None:
         self._file = OwnFile(run.job(job).journal(element))
@@ -181,7 +182,7 @@ class Journal:
         self._file.write_through(_encode_lines(records))
 
     def announce(self) -> int:
-        """Returns the bell's offset after the ring."""
+        """Add this journal to the list of updates. Returns the list's offset after it."""
         with log.tolerating("add to the list of updated journals", OSError):
             return append_to(self._updates, self._update_line)
         return 0

@@ -1,4 +1,7 @@
-"""How the holder of a lock shows that it is alive, and how others tell, without comparing their clocks."""
+"""The lease, which says which process is moving a run on, and the heartbeat that shows it to be alive.
+
+The lease only saves duplicate work. If two processes hold it, the ledger lets only one go on.
+"""
 
 import os
 import time
@@ -33,7 +36,7 @@ class Heartbeat:
 
 
 class ChangeWatch:
-    """Times the silence since a lock last looked different."""
+    """Measures how long a lock has stayed the same, on this host's clock alone."""
 
     def __init__(self) -> None:
         self.changes = -1  # changes seen since the first look
@@ -47,7 +50,7 @@ class ChangeWatch:
 
 
 def _read(run: RunFolder) -> tuple[str, int]:
-    """Its holder and the time of its last beat."""
+    """The lease's holder, and the time of its last heartbeat."""
     try:
         with open(run.lease, "rb", buffering=0) as stream:
             return stream.read().decode(errors="replace"), os.fstat(stream.fileno()).st_mtime_ns
@@ -56,7 +59,7 @@ def _read(run: RunFolder) -> tuple[str, int]:
 
 
 class Lease:
-    """The lease as its holder has it. It is taken when made, from whoever held it."""
+    """The lease in the process that holds it. Making one takes it, from whoever held it."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
@@ -77,7 +80,7 @@ class Lease:
 
 
 class LeaseWatch:
-    """The lease as others see it. A holder on another host counts as alive until it is seen to be silent."""
+    """The lease as others see it. A holder on another host counts as alive until its heartbeat stops."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
@@ -89,7 +92,7 @@ class LeaseWatch:
         return bool(holder) and not liveness.has_exited(holder) and silence < timing.LEASE_SILENCE
 
     def is_surely_held(self) -> bool:
-        """Waits for a sign of life."""
+        """Waits until a heartbeat is seen, or the holder counts as gone."""
         while self.is_held():
             if self._watch.changes:
                 return True

@@ -53,7 +53,7 @@ class QueueOpened(Event, tag="QueueOpened"):
 
 
 class Queued(Event, tag="Queued"):
-    """A batch of specs takes these positions in a queue."""
+    """A batch of attempts takes these positions in a queue."""
 
     queue: int
     first: int
@@ -61,7 +61,7 @@ class Queued(Event, tag="Queued"):
 
 
 class Halted(Event, tag="Halted"):
-    """The queue gets no more arrays; what its elements leave fails like this."""
+    """The queue gets no more arrays. Shards that its present elements do not take get this failure."""
 
     queue: int
     failure: Failure
@@ -74,7 +74,7 @@ class JobEvent(Event):
 
 
 class Submitting(JobEvent, tag="Submitting"):
-    """Committed before sbatch, so that a job is never unknown."""
+    """A job is about to be submitted. This is committed before sbatch, so that no job is ever unknown."""
 
     name: str
     queue: int | None = None  # None for a helper job
@@ -109,7 +109,7 @@ class PartlyCancelled(JobEvent, tag="PartlyCancelled"):
 
 
 class EndSeen(JobEvent, tag="Noticed"):
-    """The scheduler no longer has an element that had not said goodbye, or, with no name, the whole array."""
+    """The scheduler shows that an element has ended without leaving; or, with no element, the whole array."""
 
     element: str = ""
     ending: Ending | None = None  # for the array, that of its elements without a journal
@@ -120,7 +120,7 @@ class EndSeen(JobEvent, tag="Noticed"):
 
 
 class Closed(JobEvent, tag="Closed"):
-    """Nothing that a job does counts any more."""
+    """Nothing that a job does counts any more, and what is left of it is cancelled."""
 
     started_nothing: bool = field(default=False, name="barren")  # its elements died before any shard
     cancelled: bool = False  # a person cancelled this helper job
@@ -133,7 +133,7 @@ class HelperStarted(JobEvent, tag="Woke"):
 
 
 class HelperLeft(JobEvent, tag="Rested"):
-    """A helper job left in good order."""
+    """A helper job has finished its work."""
 
     requeued: bool = False
     progress: int = 0  # as in RunState
@@ -150,11 +150,11 @@ class QuickFailure(Struct, frozen=True):
 
 
 class Judged(Event, tag="Judged"):
-    """An attempt does not count, whatever it reports later. A retry or a Failed comes with it."""
+    """An attempt is over without a success, whatever it reports later. A retry or a Failed comes with it."""
 
     queue: int
     position: int
-    failure: Failure | None = None  # None where it never started, or was killed for a neighbour's sake
+    failure: Failure | None = None  # None if it never started, or was killed because of another shard
     quick: QuickFailure | None = None
 
 
@@ -209,7 +209,7 @@ def _no_result() -> Result:
 
 
 class Reused(Event, tag="Reused"):
-    """Another run's result stands for a shard."""
+    """A shard takes another run's result."""
 
     result: Result = field(default_factory=_no_result)
     gone: dict[str, int] = {}  # its outputs that no command can be given, with their sizes
@@ -228,7 +228,7 @@ class Reused(Event, tag="Reused"):
 
 
 class Withdrawn(Event, tag="Withdrawn"):
-    """A success counts no more, so its shard runs again."""
+    """A success no longer counts, so its shard runs again."""
 
     key: str
     call: str
@@ -245,7 +245,7 @@ class Withdrawn(Event, tag="Withdrawn"):
 
 
 class Remade(Event, tag="Remade"):
-    """A shard has made its outputs again. If they came out as before, its earlier result stands again."""
+    """A shard has made its outputs again. If they are the same as before, its earlier result counts again."""
 
     key: str
     result: Result | None = None
@@ -253,7 +253,7 @@ class Remade(Event, tag="Remade"):
 
 
 class Irreparable(Event, tag="Irreparable"):
-    """No shard can make these outputs again, so whatever takes one will say that it is gone."""
+    """No shard can make these outputs again, so a shard that needs one will fail."""
 
     paths: list[str]
 
@@ -333,7 +333,7 @@ class Entry(Struct, omit_defaults=True):
     # Drafts and their places, relative to the run. A draft can be moved only once, so anyone may do it.
     moves: list[tuple[str, str]] = []
     host: str = ""
-    clock: float = 0  # see store.clock
+    clock: float = 0  # see RunClock in store.transaction
     read: dict[int, int] = {}  # the bytes of each job's journals that had been read, where that has changed
 
 
@@ -373,6 +373,7 @@ def write_draft(run: RunFolder, chunks: Iterable[bytes], folder: str = "") -> st
 
 
 def commit(run: RunFolder, number: int, entry: Entry) -> None:
+    """Write the entry under this number, then move its drafts. Raises Superseded if the number is taken."""
     # BeeGFS and AFS make hard links only within one folder.
     draft = f"{run.path}/{write_draft(run, [msgspec.json.encode(entry)], run.ledger)}"
     try:
@@ -390,6 +391,7 @@ def commit(run: RunFolder, number: int, entry: Entry) -> None:
 
 
 def finish_moves(run: RunFolder, moves: Iterable[tuple[str, str]]) -> None:
+    """Move an entry's drafts into place. Any process may repeat this, in case the committer died."""
     for draft, place in moves:
         with suppress(FileNotFoundError):
             os.replace(f"{run.path}/{draft}", f"{run.path}/{place}")

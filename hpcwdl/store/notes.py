@@ -1,4 +1,4 @@
-"""Small facts about a run that any host may learn, each a file in provenance/ that anyone may read."""
+"""Small facts that any host may learn of a run, each in a file in provenance/ that other users can read."""
 
 import os
 from contextlib import suppress

@@ -1,6 +1,7 @@
-"""Getting past the errors that a file server gives for a while: ESTALE and EIO.
+"""Getting past the errors that a file server gives during an outage: ESTALE and EIO.
 
-`os.path` answers False on any error, which would turn an outage into a missing file. The tests here do not.
+`os.path` answers False on any error, which would turn an outage into a missing file. The functions of the
+same names here try again, and then raise the error.
 """
 
 import errno
@@ -28,7 +29,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 def reraise_outage(error: BaseException) -> None:
-    """For a handler that takes other errors to mean that a file is missing or wrong."""
+    """Call this first in a handler that takes an error to mean that a file is missing or wrong."""
     if is_outage(error):
         raise error
 
@@ -43,18 +44,19 @@ def ignoring_absence() -> Iterator[None]:
 
 
 def node_failure(error: OSError) -> ShardError:
-    """For an outage that has lasted. It is no fault of the task, which may succeed on another node."""
+    """A shard's error after an outage that did not end. The task may succeed on another node."""
     where = f" for {error.filename}" if isinstance(error.filename, str) else ""
     reason = f"the filesystem failed on {os.uname().nodename}{where}: {error.strerror}"
     return ShardError(ErrorType.NODE_FAILURE, reason)
 
 
 def with_retries(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
-    """Do something that may safely be repeated, again and again while there is an outage."""
+    """Call an action that is safe to repeat, and repeat it during an outage, for up to PATIENCE seconds."""
     return _repeat(PATIENCE, action, *arguments, **options)
 
 
 def with_brief_retries(action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+    """Like `with_retries`, for two seconds."""
     return _repeat(_BRIEF_PATIENCE, action, *arguments, **options)
 
 
@@ -74,7 +76,7 @@ def _repeat(patience: float, action: Callable[P, T], /, *arguments: P.args, **op
 
 
 def rename(old: str, new: str) -> None:
-    """A request that ends in an error may still have been carried out."""
+    """os.rename that allows for a request having been carried out although it ended in an outage."""
     try:
         os.rename(old, new)
     except OSError as error:
@@ -93,7 +95,7 @@ def _unless_absent(look: Callable[[str], T], path: str) -> T | None:
 
 
 def status(path: str, *, follow: bool = True) -> os.stat_result | None:
-    """None where `os.path.exists` would rightly say no."""
+    """os.stat, or None if nothing can be found at the path."""
     return _unless_absent(os.stat if follow else os.lstat, path)
 
 
@@ -102,7 +104,7 @@ def exists(path: str) -> bool:
 
 
 def is_gone(path: str) -> bool:
-    """False also while that cannot be told."""
+    """Whether the path is known not to exist. False during an outage."""
     with suppress(OSError):
         return not exists(path)
     return False
@@ -129,7 +131,7 @@ def link_text(path: str) -> str | None:
 
 
 def make_folders(path: str) -> None:
-    """`os.makedirs` takes a folder that it cannot look at for a file that is in the way."""
+    """os.makedirs, which by itself reports an existing folder as a file in the way during an outage."""
     try:
         os.makedirs(path, exist_ok=True)
     except FileExistsError:
@@ -138,7 +140,7 @@ def make_folders(path: str) -> None:
 
 
 def matched_twice(match: Callable[[], list[str]], folder: str) -> list[str]:
-    """The answer of a glob below `folder`. Globs pass over what they cannot read, and say nothing."""
+    """The longer of two answers of a glob below `folder`, since a glob silently skips what it cannot read."""
     first = match()
     _unless_absent(os.listdir, folder)
     return max(first, match(), key=len)

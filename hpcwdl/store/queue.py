@@ -1,8 +1,9 @@
-"""The attempts that wait for elements of one placement.
+"""Queues: the attempts that wait for elements of one placement.
 
-A queue is a folder of batches, files named FIRST-END with one spec a line, that never change. A spec
-belongs to whoever makes its shard's folder. So that elements need not search for a free one, each batch has
-a counter that they draw numbers from by appending a byte. NFS may hand out a number twice, which is harmless.
+A queue is a folder of batches: files named FIRST-END, with one AttemptSpec a line, that never change. An
+attempt belongs to the process that makes its folder. So that elements need not search for a free one, each
+batch has a counter, from which they draw the next position by appending a byte. NFS may give two elements the
+same position, which is harmless.
 """
 
 import math
@@ -34,7 +35,7 @@ class QueueKind(Struct, frozen=True, omit_defaults=True):
     avoid: tuple[str, ...] = ()  # nodes on which they have failed
 
     def may_take_from(self, queue: "QueueKind") -> bool:
-        """Whether an element of this queue may take the other's shards, their size and time aside."""
+        """Whether an element of this queue may take shards of the other, if their size and time fit."""
         own, other = self.placement, queue.placement
         if self.alone or queue.alone or other.tmp > own.tmp or other.gpu_type not in (None, own.gpu_type):
             return False
@@ -43,17 +44,18 @@ class QueueKind(Struct, frozen=True, omit_defaults=True):
 
 
 def _terms(placement: Placement) -> Placement:
+    """A placement without its size: partition, account, QOS and the like."""
     return replace(placement, cpu=0, memory=0, time=None, gpus=0, gpu_type=None, tmp=0)
 
 
 class Tries(Struct, frozen=True, omit_defaults=True):
-    """What a shard's earlier attempts have used up."""
+    """Counts of a shard's earlier attempts."""
 
     attempt: int = 0  # as the task and the user count
-    serial: int = 0  # also counts those that were nobody's fault; names the folder
-    own: int = 0
-    cluster: int = 0
-    preempted: int = 0
+    serial: int = 0  # also counts free tries; names the attempt's folder
+    own: int = 0  # retries after its own failures
+    cluster: int = 0  # after the cluster's
+    preempted: int = 0  # after preemptions that the task allows
     avoid: tuple[str, ...] = ()  # nodes where it failed, and got a free try elsewhere
     # What `resubmit` asked for, in place of the task's own request.
     memory: int | None = None
@@ -67,14 +69,14 @@ class Tries(Struct, frozen=True, omit_defaults=True):
 
 
 class AttemptSpec(Struct, omit_defaults=True):
-    """An attempt as it waits in a queue."""
+    """All that an element needs to run one attempt."""
 
     shard: Shard
     digest: str  # of the task and inputs that the plan gave
     folder: str
     tries: Tries = Tries()
     images: tuple[Image, ...] = ()
-    asked: Request | None = None  # by the task and the site, where a retry or `resubmit` has raised that
+    asked: Request | None = None  # the original request, if a retry or `resubmit` has raised it
 
     @property
     def requested(self) -> Request:
@@ -111,19 +113,19 @@ class Queue:
 
 
 class Claimer:
-    """An element's view of one queue. After an OSError, a call may be repeated."""
+    """Claims attempts of one queue for an element. After an OSError, a call may be repeated."""
 
     def __init__(self, run: RunFolder, number: int, start: int) -> None:
         self._run = run
         self._queue = Queue(run, number)
         self._batches: list[range] = []
-        self._position = start  # no spec before it is worth trying
+        self._position = start  # no position before it is worth trying
         self._is_drawn = False  # that position is ours to try
         self._counter: tuple[range, int] | None = None  # stays open, which spares a file server two requests
         self._look()
 
     def expect(self, position: int) -> None:
-        """With times in whole seconds, NFS 3 can miss a folder's change until the next one."""
+        """Make sure that the position's batch shows. NFS 3 can miss a change within the same second."""
         if _find_batch(self._batches, position) is None:
             os.utime(self._queue.path)
             self._look()
@@ -136,7 +138,7 @@ class Claimer:
         return (position, spec) if claim_folder(self._run, spec.folder) else None
 
     def claim_next(self, end: float = math.inf) -> tuple[int, AttemptSpec] | None:
-        """Of the batches before `end`."""
+        """Claim the next free attempt in the batches before `end`."""
         while self._position < end and (batch := self._current_batch()):
             if not self._is_drawn:
                 self._position, self._is_drawn = min(self._draw(batch), batch.stop), True
@@ -147,7 +149,7 @@ class Claimer:
         return None
 
     def upcoming(self) -> AttemptSpec | None:
-        """The spec that is likely to be drawn next. None if all have been."""
+        """The attempt that is likely to be drawn next. None if all have been drawn."""
         while batch := self._current_batch():
             self._position = batch.start + len(self._queue.drawn(batch))
             if self._position < batch.stop:
@@ -179,7 +181,7 @@ class Claimer:
 
 
 def claim_folder(run: RunFolder, name: str) -> bool:
-    """True for the one process that may decide what becomes of an attempt."""
+    """Claim an attempt by making its folder. True for the one process that does."""
     try:
         os.mkdir(run.shard(name).path)
     except FileExistsError:

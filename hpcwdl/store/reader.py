@@ -54,7 +54,7 @@ class RunReader:
         return state.entries > known
 
     def read_journals(self, *, everything: bool = False) -> bool:
-        """True if there were new records. Without `everything`, only from elements that rang."""
+        """True if there were new records. Without `everything`, only journals listed as updated are read."""
         state = self.state
         updated, offset = journal.read_updates(self.run, state.updates_offset)
         state.set_updates_offset(offset)
@@ -69,12 +69,12 @@ class RunReader:
         return news
 
     def read_elements(self, job: TrackedJob, indexes: Iterable[int]) -> None:
-        """Open their journals by name, since a folder's listing may be a minute old."""
+        """Read these elements' journals by name, since on NFS a folder's listing may be a minute old."""
         for index in indexes if job.id else ():
             self._read_journal(job, journal.element_name(str(job.id), index, 0))
 
     def catch_up(self, patience: float) -> None:
-        """Wait for the records that another host has decided on. Past `patience`, they count as lost."""
+        """Wait until the records that another host has acted on show here, for up to `patience` seconds."""
         deadline = time.monotonic() + patience
         while self.state.is_behind and time.monotonic() < deadline:
             time.sleep(timing.CATCH_UP_PAUSE)
@@ -107,13 +107,14 @@ class RunReader:
         return plan[1] if plan and plan[0] == self.state.repairs.plans else None
 
     def save(self, plan: bytes) -> None:
+        """Write a snapshot of the state, with the plan's own."""
         header = msgspec.msgpack.encode(_Header(release_tag(), self.state))
         sizes = len(header).to_bytes(8, "big") + len(plan).to_bytes(8, "big")
         os.makedirs(self.run.cache, exist_ok=True)
         write_atomically(self.run.snapshot, b"".join([sizes, header, plan]))
 
     def _load_snapshot(self) -> None:
-        # The ledger and the journals have it all.
+        # Without it, the ledger and the journals give the same state.
         with log.tolerating("use the snapshot", OSError, msgspec.DecodeError), suppress(FileNotFoundError):
             content = memoryview(read_bytes(self.run.snapshot))
             split, plan_size = 16 + int.from_bytes(content[:8], "big"), int.from_bytes(content[8:16], "big")

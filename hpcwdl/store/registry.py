@@ -39,7 +39,7 @@ def forget(run_id: str) -> None:
 
 
 def registered() -> dict[str, RunFolder]:
-    """Also runs that are gone, since a filesystem may only be away for now."""
+    """Every run by its id, also those whose folder is missing, since a filesystem may be away for now."""
     runs = {}
     with suppress(FileNotFoundError):
         for entry in os.scandir(_registry()):
@@ -75,7 +75,7 @@ def find_run(text: str) -> RunFolder:
         if not os.path.exists(known[text].info):
             raise BadInput(f"the folder of run {text} is gone: {known[text].path}")
         return known[text]
-    # A folder that holds no run is a slip, even if some id starts with its name.
+    # The name of a folder that holds no run is a mistake, even if some id starts with it.
     short = () if not text or os.path.lexists(run.path) else known
     fitting = sorted(name for name in short if name.startswith(text) or name.endswith(f"-{text}"))
     fitting = [name for name in fitting if os.path.exists(known[name].info)]

@@ -1,7 +1,7 @@
-"""What a workflow's own expressions have learnt of files, so that they can do without them later.
+"""Remembers the sizes and texts of the files that a workflow's own expressions have read.
 
-`resubmit` evaluates the workflow again. By then an input that has served may be archived, and an
-intermediate file may be cleaned away.
+`resubmit` evaluates the workflow again. By then an input may have been archived, or an intermediate file
+cleaned away.
 """
 
 import os
@@ -34,7 +34,7 @@ class NotFetched(ShardError):
 
 
 class Seen(Struct, omit_defaults=True):
-    """One look at a file. Of a shard's own file, only the path is kept."""
+    """What an expression learnt of a file. Of a file that the run made, only the path is kept."""
 
     path: str
     size: int | None = None
@@ -82,12 +82,12 @@ def read_text(path: str) -> str:
 
 
 class SeenFiles:
-    """A plan's way to files. `gone` has the sizes of the outputs that are known to be missing."""
+    """How a plan reads files. `gone` has the sizes of the outputs that are known to be missing."""
 
     def __init__(self, run: RunFolder, gone: Mapping[str, int] | None = None) -> None:
         self._run = run
         self.gone = {} if gone is None else gone
-        self.wanted: set[str] = set()  # those of `gone` that an expression could not do without
+        self.wanted: set[str] = set()  # those of `gone` that an expression needs
         self.awaited: set[Source] = set()  # the URLs that expressions wait for
         self.has_news = False  # one of those waits has ended
         self._unfetchable: dict[Source, Failure] = {}
@@ -95,7 +95,7 @@ class SeenFiles:
         self._recent: set[tuple[str, str]] = set()
 
     def exists(self, path: str) -> bool:
-        """Or existed, when it was last looked for."""
+        """Whether the file exists, or did when an expression last looked for it."""
         if outages.exists(path):
             self._note(path, "exists", lambda: Seen(path))
             return True
@@ -171,7 +171,7 @@ class SeenFiles:
 
 
 def _shows(copy: str) -> bool:
-    """Opening its folders makes an NFS client forget that a name was not there."""
+    """Whether the copy exists, after opening its folders to make NFS forget that it was missing."""
     if os.path.exists(copy):
         return True
     for folder in (os.path.dirname(os.path.dirname(copy)), os.path.dirname(copy)):

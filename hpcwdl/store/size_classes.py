@@ -37,7 +37,7 @@ def into_classes(
     queues: Iterable[QueueState],
     fits: Callable[[Placement], bool],
 ) -> dict[QueueKind, list[AttemptSpec]]:
-    """Each spec under the kind of queue that it is to wait in, which may be one of `queues`."""
+    """Group new attempts by the queue that they are to wait in: one of `queues`, or a new one."""
     known: dict[QueueKind, list[QueueState]] = {}
     for queue in queues:
         known.setdefault(_family(queue.kind), []).append(queue)
@@ -62,7 +62,7 @@ def into_classes(
 
 
 def _queue_to_join(kind: QueueKind, calls: set[str], queues: Iterable[QueueState]) -> QueueKind | None:
-    """Another call's queue is worth rounding up for only while it has shards."""
+    """The smallest existing queue that covers the request. Another call's counts only while it has shards."""
     related = (each.kind for each in queues if each.kind == kind or each.waiting or calls & each.calls)
     return min((each for each in related if _covers(_size(each), _size(kind))), key=_size, default=None)
 
@@ -70,7 +70,7 @@ def _queue_to_join(kind: QueueKind, calls: set[str], queues: Iterable[QueueState
 def _kind_of(
     found: _Class, earlier: Sequence[tuple[int, int]], fits: Callable[[Placement], bool]
 ) -> QueueKind:
-    """A call whose shards come one by one, each of another size, leaves room for those that will follow."""
+    """A class's queue. If the call has had similar sizes before, it is rounded up to cover later ones too."""
     size = list(found.most)
     for axis, unit in enumerate((MIB, _MINUTE)):
         least, most = found.least[axis], found.most[axis]

@@ -34,7 +34,7 @@ class Stamp(Struct, array_like=True, frozen=True, gc=False):
         return self.has_content_of(other) and self.time == other.time
 
     def is_proven_equal_to(self, other: "Stamp") -> bool:
-        """In content. Equal pieces do not show that."""
+        """Whether every byte is known to be the same. Equal samples do not show that."""
         return self.has_content_of(other) and self.whole == other.whole != ""
 
 
@@ -54,7 +54,7 @@ def stamp(path: str, follow: str | None = ANYWHERE, without: Collection[str] = (
 
 
 def content_digest(path: str, follow: str | None = ANYWHERE) -> str:
-    """Of every byte of a file, or of every file of a folder."""
+    """A digest of every byte of a file, or of every file in a folder."""
     total = blake2b(digest_size=10)
     files = ((name, entry) for name, entry, status in entries(path, follow) if S_ISREG(status.st_mode))
     for name, file in files if outages.isdir(path) else [("", path)]:
@@ -87,7 +87,7 @@ def entries(folder: str, follow: str | None = ANYWHERE) -> Iterator[tuple[str, s
 
 
 def _status(entry: os.DirEntry[str], follow: str | None, visited: set[str]) -> os.stat_result | None:
-    """Of what a link leads to, or of the link itself where it is not followed."""
+    """The status of what a link leads to, or of the link itself where it is not followed."""
     try:
         if follow is None or not entry.is_symlink() or not outages.exists(entry.path):
             return entry.stat(follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""Where a run stands: the ledger's decisions and the journals' reports, added up.
+"""Where a run stands: the result of applying the ledger's decisions and the journals' records.
 
 Only the methods here change it. Times are on the run's clock, unless they are said to be a node's.
 """
@@ -30,7 +30,7 @@ _ARRAYS_REMEMBERED = 8
 
 
 class RunState(Struct):
-    """All that the engine decides from."""
+    """Everything that the engine bases its decisions on."""
 
     entries: int = 0
     last_moves: list[tuple[str, str]] = []
@@ -98,7 +98,7 @@ class RunState(Struct):
     # The ledger.
 
     def add_entry(self, entry: ledger.Entry) -> None:
-        """Its events have been applied."""
+        """Count an entry whose events have been applied."""
         self.entries += 1
         self.last_moves = entry.moves
         self.clock = max(self.clock, entry.clock)
@@ -242,7 +242,8 @@ class RunState(Struct):
         self.calls[call].reused += result.reused
 
     def _withdraw(self, event: ledger.Withdrawn) -> None:
-        # A reader that replays the ledger has not read the journal yet; to any other it is a success.
+        # A reader that replays the ledger has not read the success in the journal yet, so to it the shard is
+        # open.
         if event.key in self.open:
             self._drop(*self.open[event.key])
         else:
@@ -258,7 +259,7 @@ class RunState(Struct):
             repairs.remaking[event.key] = event
 
     def _supersede(self, key: str, call: str) -> None:
-        """Only the latest word on a shard counts."""
+        """Forget what was known of a shard, since only the latest decision on it counts."""
         counts = self.calls.get(call) or self.calls.setdefault(call, CallCounts())
         self.repairs.redo.pop(key, None)
         self.failed.pop(key, None)
@@ -309,7 +310,7 @@ class RunState(Struct):
     # The journals.
 
     def add_reports(self, job: TrackedJob, name: str, records: list[journal.AnyRecord], offset: int) -> bool:
-        """What an element wrote, up to `offset`. False if it must wait: it tells of a batch not read yet."""
+        """Apply an element's records up to `offset`, or return False if one is of an unread batch."""
         for record in records:
             if isinstance(record, journal.Started):
                 queue = self._queue_in(record, job)
@@ -364,23 +365,23 @@ class RunState(Struct):
     def set_updates_offset(self, offset: int) -> None:
         self.updates_offset = offset
 
-    # What is kept only as long as it is needed. None of it changes where the run stands.
+    # Dropping what is no longer needed. None of this changes where the run stands.
 
     def forget_closed_jobs(self) -> None:
-        """Those whose journals have been read as far as whoever closed them had."""
+        """Drop the closed jobs whose journals have been read as far as the engine that closed them had."""
         kept = (j for j in self.jobs.values() if j.phase is not Phase.CLOSED or j.bytes_read < j.bytes_known)
         self.jobs = {job.number: job for job in kept}
 
     def pop_success(self, key: str) -> Success:
-        """A success that the plan now has."""
+        """Remove a success, to give it to the plan."""
         return self.successes.pop(key)
 
     def forget_successes(self) -> None:
-        """For a reader that has no plan."""
+        """Drop them all, in a reader that has no plan to give them to."""
         self.successes.clear()
 
     def recover_successes(self, replayed: "RunState") -> None:
-        """For a new plan, from a state that was read from the start."""
+        """Take back the successes that earlier plans were given, from a state read from the start."""
         for key, success in replayed.successes.items():
             if key not in self.open and key not in self.successes:
                 success.fingerprint = ""  # it went to the index when it was first handed over

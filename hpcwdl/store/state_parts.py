@@ -1,4 +1,7 @@
-"""What a run's state knows of each of its jobs and their elements. Times are on the run's clock."""
+"""The parts of a `RunState`: jobs, elements, nodes, queues, attempts and counts.
+
+Times are on the run's clock, unless they are said to be a node's.
+"""
 
 from bisect import bisect_right
 from enum import Enum
@@ -12,7 +15,7 @@ from hpcwdl.store.queue import QueueKind, Tries
 
 
 class Notice(Struct):
-    """That the scheduler no longer has an element or a job, and since when that is known."""
+    """How an element ended according to the scheduler, and when that was first seen."""
 
     time: float
     ending: Ending | None
@@ -60,8 +63,8 @@ class TrackedJob(Struct):
     elements: dict[str, ElementState] = {}
     notices: dict[str, Notice] = {}  # of its elements
     end: ledger.EndSeen | None = None
-    cancelled_at_work: int = 0  # elements
-    cancels_outlived: int = 0  # of those, the ones after which a shard of this array still succeeded
+    cancelled_at_work: int = 0  # elements that were cancelled after starting a shard
+    cancels_outlived: int = 0  # of those, how many were followed by a success in this array
     bytes_read: int = 0  # of its journals
     bytes_known: int = 0  # as many had been read when the last decision was taken
 
@@ -89,12 +92,13 @@ class TrackedJob(Struct):
         return {n: e for n, e in self.elements.items() if e.left is None and n not in self.notices}
 
     def enter(self, phase: Phase, now: float, *only_from: Phase) -> None:
+        """Change the phase; with `only_from`, only if it is one of those now."""
         if self.phase in only_from or not only_from:
             self.phase, self.since = phase, now
 
 
 class NodeRecords(Struct):
-    """The evidence against nodes. Times are on the run's clock, unless they are said to be a node's."""
+    """The failures and successes on each node, from which engine.bad_nodes finds bad nodes."""
 
     lost_elements: dict[str, dict[int, float]] = {}  # when each array last lost an element there
     suspects: dict[str, dict[str, float]] = {}  # by call: since when each node is suspected
@@ -124,7 +128,7 @@ class NodeRecords(Struct):
 
 
 class OpenAttempt(Struct, array_like=True, gc=False):
-    """An attempt that has neither succeeded nor been judged. The rest of it is in its spec."""
+    """An attempt that has neither succeeded nor been judged. The rest of it is in its AttemptSpec."""
 
     key: str
     call: str
@@ -135,7 +139,7 @@ class OpenAttempt(Struct, array_like=True, gc=False):
     element: str = ""
     started: float = 0  # on its node's clock
     finished: journal.Finished | None = None
-    seen: float = 0  # on the run's clock, it had not started before this
+    seen: float = 0  # the earliest that it can have started, on the run's clock
     share: Allocation | None = None  # None is its element's whole allocation
     label: str = ""
 
@@ -211,7 +215,7 @@ class Repairs(Struct):
     outdated_checksums: set[str] = set()
     gone: dict[str, int] = {}  # outputs that no command can be given until they are made again; their sizes
     remaking: dict[str, ledger.Withdrawn] = {}
-    redo: dict[str, Tries] = {}  # taken back, and not yet queued again
+    redo: dict[str, Tries] = {}  # the shards that are to run again and are not queued yet
     unchecked: set[str] = set()
     keep_finished: bool = False
-    left_failed: int = 0  # failures that the last resubmission did not take back
+    left_failed: int = 0  # failures that the last resubmission left as they were

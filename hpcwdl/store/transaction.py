@@ -1,8 +1,4 @@
-"""A run's own clock: seconds that have surely passed since it was submitted.
-
-Hosts' clocks differ, so a process only adds what its own host's clock shows to what the ledger says. The time
-since the last entry goes uncounted if another host wrote that, so a wait on this clock is never too short.
-"""
+"""Collects decisions and commits them to the ledger, with their times on the run's clock."""
 
 import os
 import time
@@ -24,7 +20,12 @@ _LOGGED_OF_A_KIND = 20  # in one commit
 
 
 class RunClock:
-    """The run's clock in one process."""
+    """The run's own clock: the seconds that have surely passed since it was submitted.
+
+    Hosts' clocks differ, so a process adds only what its own host has measured to what the ledger says. If
+    another host wrote the last entry, the time since is not counted. So a wait on this clock is never too
+    short.
+    """
 
     def __init__(self, state: RunState) -> None:
         self.host = os.uname().nodename
@@ -44,7 +45,10 @@ class Decision(NamedTuple):
 
 
 class Transaction:
-    """The next entry of a run's ledger. After any exception the state is ahead of it, and of no more use."""
+    """The ledger's next entry. A decision changes this process's state at once, and others' once committed.
+
+    After any exception the state is ahead of the ledger, and must not be used.
+    """
 
     def __init__(self, reader: RunReader, fits: Callable[[Placement], bool] = lambda _: False) -> None:
         """`fits` says whether a partition can hold a placement that has been rounded up."""
@@ -68,10 +72,11 @@ class Transaction:
             self.decide(*decision)
 
     def write_file(self, place: str, chunks: Iterable[bytes]) -> None:
-        """A file that appears only if the commit succeeds."""
+        """Write a file that appears only if the commit succeeds."""
         self.move(os.path.join(self.run.path, ledger.write_draft(self.run, chunks)), place)
 
     def move(self, source: str, place: str) -> None:
+        """Rename a file or folder if the commit succeeds."""
         own = f"{self.run.path}/"
         self._entry.moves.append((source.removeprefix(own), place.removeprefix(own)))
 

@@ -28,7 +28,7 @@ def digest(content: bytes) -> str:
 
 
 def store_if_large(run: RunFolder, value: Json) -> Json:
-    """The value itself if it is small, else a reference to it. Remember it for a value that repeats."""
+    """The value itself if it is small; otherwise a reference to a file that now holds it."""
     content = msgspec.json.encode(value)
     if len(content) <= INLINE_BYTES and _REFERENCE.encode() not in content:
         return value
@@ -44,10 +44,11 @@ def _store(run: RunFolder, content: bytes, name: str) -> Json:
 
 
 class ByIdentity(Generic[T]):
-    """Remembers results for the latest large values. It knows each by its id, as comparing takes long."""
+    """Caches results for the latest large values. It knows each by its id(), since comparing them is slow."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, Hashable], tuple[Json, T]] = {}  # keeping a value keeps its id its own
+        # Holding a value stops its id being reused.
+        self._known: dict[tuple[int, Hashable], tuple[Json, T]] = {}
 
     def recall(self, value: Json, variant: Hashable) -> T | None:
         if known := self._known.pop(key := (id(value), variant), None):
@@ -73,9 +74,9 @@ class _Packed(NamedTuple):
 
 
 class ValueStore:
-    """Stows values whose large parts may be shared, at a cost that leaves out the parts seen lately.
+    """Stores each large part of a value by itself, so that shards share it, and skips parts seen lately.
 
-    What it gives depends on the value alone, since a later plan must come to the same.
+    What it returns depends on the value alone, since a later plan must get the same.
     """
 
     def __init__(self, run: RunFolder) -> None:
@@ -140,7 +141,7 @@ def stored_path(run: RunFolder, name: str) -> str:
 
 
 def stored_value(run: RunFolder, name: str) -> Json:
-    """As it is in its file, with references in place of any parts."""
+    """The content of a stored value's file, with references in place of any parts."""
     return msgspec.json.decode(read_bytes(stored_path(run, name)))
 
 
@@ -156,6 +157,7 @@ def map_references(run: RunFolder, value: Json, replace: Callable[[str], Json]) 
 
 
 def load_value(run: RunFolder, value: Json) -> Json:
+    """The value with every reference replaced by what it stands for."""
     return map_references(run, value, Recent(partial(stored_value, run)))
 
 

@@ -19,7 +19,7 @@ def refresh_folder(folder: str) -> None:
 
 
 def read_fresh(path: str, offset: int = 0) -> bytes:
-    """For a file that this host may have looked for before it was there."""
+    """Read a file that this host may have looked for before it was there."""
     with suppress(FileNotFoundError):
         return read_bytes(path, offset)
     refresh_folder(os.path.dirname(path))
@@ -39,7 +39,7 @@ def refresh_way_to(paths: Iterable[str]) -> None:
 
 
 def really_missing(paths: Iterable[str]) -> list[str]:
-    """Those that the file server does not have either."""
+    """Those of the paths that are still missing after the folders above them have been refreshed."""
     missing = [path for path in paths if not outages.exists(path)]
     refresh_way_to(missing)
     return [path for path in missing if not outages.exists(path)]

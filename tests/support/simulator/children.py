@@ -59,7 +59,7 @@ def with_answers(world, processes, timeout):
 
 
 class EngineProcess:
-    """As node.turn.EngineProcess, with the real engine."""
+    """As node.reporter.EngineProcess, with the real engine."""
 
     def __init__(self, simulation, run, job, stay):
         self._world, self._status = simulation.world, []
