@@ -1,6 +1,6 @@
 """What decides a shard's result, in terms that do not depend on its kind of document.
 
-The packages wdl and tes each have a module `description` with a class `Describer`, made from a run's folder.
+Each kind of shard has a `Describer`, which cache.fingerprints makes from the run's folder.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -65,3 +66,14 @@ def test_every_class_has_a_docstring():
         if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
     ]
     assert bare == []
+
+
+def test_no_class_name_is_defined_twice():
+    files = sorted(ROOT.glob("hpcwdl/**/*.py"))
+    files = [file for file in files if not file.is_relative_to(ROOT / "hpcwdl/wdl")]
+    places = defaultdict(list)
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(str(file.relative_to(ROOT)))
+    assert {name: found for name, found in places.items() if len(found) > 1} == {}

@@ -37,6 +37,13 @@ from hpcwdl.transfer.urls import is_url, redact, unsigned
 
 IMAGE = "image"
 REMOTE = "inputs by URL"
+# By kind of shard: the class in that package's module `description`.
+_DESCRIBERS = {
+    "wdl": "Describer",
+    "tes": "TesDescriber",
+    "fetcher": "FetchDescriber",
+    "results": "PublishDescriber",
+}
 _MOST_REMEMBERED = 256
 # A string in a written file may happen to be a folder such as /scratch. A larger one counts by name only.
 _ENTRIES_OF_A_NAMED_FOLDER = 10_000
@@ -60,7 +67,8 @@ class Fingerprinter:
 
     def describer(self, kind: str) -> Describer:
         if kind not in self._describers:
-            self._describers[kind] = import_module(f"hpcwdl.{kind}.description").Describer(self.run)
+            module = import_module(f"hpcwdl.{kind}.description")
+            self._describers[kind] = getattr(module, _DESCRIBERS[kind])(self.run)
         return self._describers[kind]
 
     def describe(self, shard: Shard) -> Description:

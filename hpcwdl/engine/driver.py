@@ -352,7 +352,7 @@ class Engine:
 
     @property
     def unclear_until(self) -> float:
-        """Until when no array is submitted, since a person may be in the middle of cancelling the run's jobs."""
+        """Until when no array is submitted, since a person may be cancelling the run's jobs."""
         state = self.state
         moments = [
             moment + timing.SCANCEL_SPREAD for what, moment in state.cancels.items() if what != "helper"

@@ -5,7 +5,7 @@ from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 
 
-class Describer:
+class FetchDescriber:
     """Describes the shards that fetch for a run."""
 
     def __init__(self, run: RunFolder) -> None:

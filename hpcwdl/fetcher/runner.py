@@ -11,7 +11,7 @@ _STOPPED = (ErrorType.CANCELLED, ErrorType.NODE_FAILURE)
 _FIRST_SIGNAL_CODE = 129
 
 
-class Runner:
+class FetchRunner:
     """Starts the fetcher as a command, so that the site's modules and set-up script give it Apptainer."""
 
     def __init__(self, run: RunFolder) -> None:

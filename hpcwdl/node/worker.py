@@ -26,9 +26,12 @@ from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec
 
+# By kind of shard: the class in that package's module `runner`, which is imported only when it is needed.
+_RUNNERS = {"wdl": "Runner", "tes": "TesRunner", "fetcher": "FetchRunner", "results": "PublishRunner"}
+
 
 def load_runner(run: RunFolder, kind: str) -> Runner:
-    runner: Runner = import_module(f"hpcwdl.{kind}.runner").Runner(run)
+    runner: Runner = getattr(import_module(f"hpcwdl.{kind}.runner"), _RUNNERS[kind])(run)
     return runner
 
 

@@ -13,7 +13,7 @@ from hpcwdl.privacy import submitted_secrets
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.info import RunInfo, read_environment
-from hpcwdl.tes.description import Describer
+from hpcwdl.tes.description import TesDescriber
 from hpcwdl.tes.secrets import ShardSecrets, is_safe_to_show
 
 _COMMAND_BYTES = 64 << 10
@@ -25,7 +25,7 @@ class RunSecrets:
 
     def __init__(self, run: RunFolder) -> None:
         self._tes, self._is_shared = ShardSecrets(run), run.is_shared
-        self._describer = Describer(run)
+        self._describer = TesDescriber(run)
         self.common: list[str] = []
         with suppress(*_UNREADABLE):
             self.common = secrets_in(read_environment(run)) + submitted_secrets(run)

@@ -8,7 +8,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 
 
-class Describer:
+class PublishDescriber:
     """Describes the shards of `submit --publish`.
 
     Their files count as no inputs: they run no command, which might change one or follow the paths in it.

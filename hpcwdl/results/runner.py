@@ -16,7 +16,7 @@ from hpcwdl.store.info import read_info
 from hpcwdl.store.values import load_value
 
 
-class Runner:
+class PublishRunner:
     """Delivers a label's outputs as `outputs --by-label` does."""
 
     def __init__(self, run: RunFolder) -> None:

@@ -24,7 +24,7 @@ _WORDS_THAT_READ_RESOURCE = {
 }
 
 
-class Describer:
+class TesDescriber:
     """Describes the TES shards of one run."""
 
     def __init__(self, run: RunFolder) -> None:

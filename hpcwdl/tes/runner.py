@@ -19,7 +19,7 @@ from hpcwdl.store import outages
 from hpcwdl.store.files import absence_hint, read_bytes
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.visibility import really_missing
-from hpcwdl.tes.description import Describer
+from hpcwdl.tes.description import TesDescriber
 from hpcwdl.tes.effects import ExecutorEffects
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.secrets import secrets_in_contents, secrets_of
@@ -35,12 +35,12 @@ _COPIED_TAIL_BYTES = 64 * 1024
 NESTED_IMAGES = "HPCWDL_IMAGES"  # for an executor that starts containers: a JSON map of names to local copies
 
 
-class Runner:
+class TesRunner:
     """Carries out TES tasks, which dsub's rows and Tibanna's jobs also become."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._describer = Describer(run)
+        self._describer = TesDescriber(run)
 
     def run(self, attempt: Attempt) -> None:
         with _failing_as(ErrorType.INPUT):
