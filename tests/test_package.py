@@ -77,3 +77,8 @@ def test_no_class_name_is_defined_twice():
             if isinstance(node, ast.ClassDef):
                 places[node.name].append(str(file.relative_to(ROOT)))
     assert {name: found for name, found in places.items() if len(found) > 1} == {}
+
+
+def test_the_architecture_names_only_source_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert named and [name for name in named if not (ROOT / "hpcwdl" / name).exists()] == []
