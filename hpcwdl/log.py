@@ -88,16 +88,6 @@ def tolerating(doing: str, *errors: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def timed(doing: str) -> Iterator[None]:
-    """Log the start and the duration of work that may hold the run up for long."""
-    note(doing)
-    flush()
-    began = time.monotonic()
-    yield
-    note(f"done {doing}: {time.monotonic() - began:.1f} s")
-
-
-@contextmanager
 def command(argv: list[str] | tuple[str, ...]) -> Iterator[None]:
     """Notes a Slurm command with its duration, and its error if the block raises one."""
     flush()  # the command may hang

@@ -34,8 +34,8 @@ from hpcwdl.store import registry
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import is_own, read_info
+from hpcwdl.store.notes import late_remarks
 from hpcwdl.store.reader import RunReader
-from hpcwdl.store.remarks import late_remarks
 from hpcwdl.store.visibility import read_fresh
 from hpcwdl.transfer.lists import TransferFolder
 

@@ -24,8 +24,8 @@ from hpcwdl.site.lookup import override
 from hpcwdl.store import ledger
 from hpcwdl.store.files import mark, write_record
 from hpcwdl.store.folder import shard_name
+from hpcwdl.store.notes import remark_once
 from hpcwdl.store.queue import AttemptSpec, QueueKind, Tries, claim_folder
-from hpcwdl.store.remarks import remark_once
 from hpcwdl.store.state_parts import OpenAttempt, QueueState
 from hpcwdl.store.transaction import Transaction
 from hpcwdl.units import show_size

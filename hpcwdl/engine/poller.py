@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from hpcwdl import log, timing
 from hpcwdl.engine.context import JOB_MARK, Context
-from hpcwdl.scheduler.protocol import Ending, JobRef, JobState, Unreachable
+from hpcwdl.scheduler.protocol import JobRef, JobState, Unreachable
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_tail
 from hpcwdl.store.journal import split_element_name
@@ -182,9 +182,6 @@ class Evidence:
         """The end of an element's log; None if it has none, and so never started."""
         path = self._context.run.job(job.number).log(index)
         return read_tail(path, _LOG_BYTES) if outages.exists(path) else None
-
-    def ending_in(self, text: str | None) -> Ending | None:
-        return self._context.scheduler.read_ending(text or "")
 
     def accounting(self, job: TrackedJob) -> list[JobState]:
         if job.ref and job.number not in self._accounting:

@@ -13,6 +13,7 @@ from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
 from hpcwdl.report.failure_reasons import explain
 from hpcwdl.scheduler.protocol import Ending, JobState
+from hpcwdl.scheduler.states import read_ending
 from hpcwdl.site.lookup import cluster_retries
 from hpcwdl.site.settings import Site
 from hpcwdl.store import ledger
@@ -72,7 +73,7 @@ def _was_cancelled_by_a_fault(
     if not (row.node and row.index is not None and _cause(row.ending) is ErrorType.CANCELLED):
         return False
     if (text := evidence.log_of(job, row.index)) is not None:
-        return _cause(evidence.ending_in(text)) is ErrorType.NODE_FAILURE
+        return _cause(read_ending(text)) is ErrorType.NODE_FAILURE
     # A cancel of the array ends all its elements at once.
     others_go_on = any(each.phase != "ended" and not each.is_ending for each in rows)
     return others_go_on or evidence.is_node_out(row.node) or evidence.was_cancelled_by_slurm(job, row.index)
@@ -92,7 +93,7 @@ def ended_elements(state: RunState, answer: Answer, evidence: Evidence) -> Itera
             if job.number not in answer.unlisted and (row is None or row.phase != "running"):
                 ending = _find_ending(job, index, row, evidence)
             else:  # Slurm may call an element completing for long after it was stopped
-                ending = evidence.ending_in(evidence.log_of(job, index)) if element.left or not row else None
+                ending = read_ending(evidence.log_of(job, index) or "") if element.left or not row else None
             if ending is None:
                 continue
             # That the controller forgot a job says nothing about its node.
@@ -184,7 +185,7 @@ def _find_ending(job: TrackedJob, index: int, row: JobState | None, evidence: Ev
     text = ((logged := evidence.log_of(job, index)) or "").strip()
     ending = row.ending if row else None
     if _cause(ending) in (None, ErrorType.LOST):
-        ending = evidence.ending_in(text) or ending
+        ending = read_ending(text) or ending
     if ending is None:
         ending = next((each.ending for each in evidence.accounting(job) if each.index == index), None)
     if ending and ending.cause is ErrorType.LOST and text:

@@ -38,7 +38,7 @@ from hpcwdl.scheduler.protocol import (
     Refused,
     Start,
 )
-from hpcwdl.scheduler.states import read_ending, state_ending
+from hpcwdl.scheduler.states import state_ending
 from hpcwdl.units import MIB
 
 MAX_ARRAY_SIZE = 100_000
@@ -122,9 +122,6 @@ class LocalScheduler:
     def recall(self, jobs: Sequence[JobRef], since: float) -> list[JobState]:
         records = filter(None, map(self._find, jobs))
         return [state for record in records for state in record.states() if state.ending]
-
-    def read_ending(self, log_text: str) -> Ending | None:
-        return read_ending(log_text)
 
     def cancel(self, job: JobRef, *, pending_only: bool = False) -> None:
         with self._lock:

@@ -204,9 +204,6 @@ class Scheduler(Protocol):
     def recall(self, jobs: Sequence[JobRef], since: float) -> list[JobState]:
         """What accounting knows of jobs submitted after `since`; nothing where there is none."""
 
-    def read_ending(self, log_text: str) -> Ending | None:
-        """How an element died, if the scheduler said so in its log."""
-
     def cancel(self, job: JobRef, *, pending_only: bool = False) -> None: ...
 
     def reschedule(self, job: JobRef, start: Start) -> bool:

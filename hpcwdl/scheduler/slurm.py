@@ -11,11 +11,11 @@ from hpcwdl import log, timing
 from hpcwdl.scheduler.cluster import current_user, survey
 from hpcwdl.scheduler.commands import Commands
 from hpcwdl.scheduler.environment import scrub
-from hpcwdl.scheduler.protocol import Cluster, Ending, Job, JobRef, JobState, Refused, Unreachable
+from hpcwdl.scheduler.protocol import Cluster, Job, JobRef, JobState, Refused, Unreachable
 from hpcwdl.scheduler.records import Record, names, parse_config, parse_records, parse_table
 from hpcwdl.scheduler.rights import ACCOUNT_COLUMNS, GRANT_COLUMNS, QOS_COLUMNS, Rights, read_rights
 from hpcwdl.scheduler.sbatch import NoJobId, Submitter
-from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows, read_ending
+from hpcwdl.scheduler.states import SACCT_FORMAT, SQUEUE_FORMAT, latest, parse_rows
 
 _IDS_A_QUERY = 1000
 
@@ -69,9 +69,6 @@ class Slurm(Commands):
             # Accounting only adds detail, so a run does not wait for a database that is down.
             self._has_accounting = not any(words in str(error) for words in ("is disabled", "cannot run"))
         return latest(states, set(jobs))
-
-    def read_ending(self, log_text: str) -> Ending | None:
-        return read_ending(log_text)
 
     def jobs_within(self, folder: str) -> list[JobRef]:
         # The name comes last, as it may hold anything.

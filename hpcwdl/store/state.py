@@ -77,7 +77,7 @@ class RunState(Struct):
 
     @property
     def has_new_failure(self) -> bool:
-        """A final one, since the run was last submitted or resubmitted."""
+        """Whether something has failed for good since the run was last submitted or resubmitted."""
         return len(self.failed) > self.repairs.left_failed or bool(self.faults)
 
     @property

@@ -18,7 +18,7 @@ from hpcwdl.readers.labels import RowLabels
 from hpcwdl.site.settings import Site
 from hpcwdl.store.files import writing_atomically
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.remarks import remark_once
+from hpcwdl.store.notes import remark_once
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.wdl.attributes import Defaults

@@ -31,9 +31,6 @@ class NoEvidence:
     def log_of(self, job, index):
         return None
 
-    def ending_in(self, text):
-        return None
-
     def accounting(self, job):
         return []
 

@@ -13,7 +13,6 @@ from support.cluster import until
 from support.reruns import files_of
 from support.stored_runs import unpacked
 
-from hpcwdl import timing
 from hpcwdl.scheduler import local_job
 from hpcwdl.store import journal, ledger
 
@@ -96,12 +95,11 @@ def test_a_run_that_failed_resubmits(stored, kind):
 
 
 def test_a_run_under_way_is_carried_on_by_the_helper_job_that_it_had_queued(stored, slurm):
-    """Format 1 does not tell a job's age, so the lost array counts as new, and gets time to be listed."""
     runs = [stored(kind, "running") for kind in KINDS]
     for old in runs:
         command = shlex.split((old.place / "run/jobs/0/submitted-with").read_text())
         subprocess.run([command[0], "--begin=now", *command[1:]], env=old.hpcwdl.env, check=True)
-    until(lambda: all(old.ran() for old in runs), "the lost shards to run again", timing.LISTING_LAG + 150)
+    until(lambda: all(old.ran() for old in runs), "the lost shards to run again", 120)
     for old in runs:
         old("wait", "run")  # helper jobs come a minute apart in a run this old
         assert (old.results(), old.ran()) == (RIGHT, "C")

@@ -5,6 +5,7 @@ import os
 from support.cluster import until
 
 from hpcwdl.scheduler.protocol import Job, JobRef, Placement
+from hpcwdl.scheduler.states import read_ending
 from hpcwdl.units import MIB
 
 
@@ -55,5 +56,5 @@ class Jobs:
         until(lambda: text in self.log(job, index), f"{text!r} in the log")
 
     def logged_cause(self, job, index=0):
-        ending = self.scheduler.read_ending(self.log(job, index))
+        ending = read_ending(self.log(job, index))
         return ending and ending.cause

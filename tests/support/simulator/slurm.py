@@ -17,7 +17,7 @@ from hpcwdl.scheduler.protocol import (
     Refused,
     Unreachable,
 )
-from hpcwdl.scheduler.states import read_ending, state_ending
+from hpcwdl.scheduler.states import state_ending
 from hpcwdl.units import GIB
 
 MIN_JOB_AGE = 300
@@ -136,9 +136,6 @@ class SimulatedSlurm:
         self._world.check_alive()
         known = [self._history[ref] for ref in jobs if ref in self._history and self._accounting]
         return [row for job in known for row in self._rows(job, -math.inf) if row.phase == "ended"]
-
-    def read_ending(self, log_text):
-        return read_ending(log_text)
 
     def cancel(self, job, *, pending_only=False):
         self._request("scancel", changes=True)
