@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
-from glob import escape, glob
+from typing import NamedTuple
 
 from hpcwdl.cache.origins import sha256_of
 from hpcwdl.errors import BadInput, HpcwdlError, Problems
@@ -29,15 +29,24 @@ class FilesDiffer(HpcwdlError):
     """Other files lie where a label's would go. None of that label's files was delivered."""
 
 
+class Delivered(NamedTuple):
+    """What was delivered for one label."""
+
+    targets: dict[str, str]  # by source
+    files: int
+    size: int
+    present: int  # of those files, how many were there already
+
+
 def deliver_by_label(
     run: RunFolder, so_far: PartialOutputs, to: str | os.PathLike[str], *, link: bool, overwrite: bool
 ) -> Collected:
     """Deliver each label's outputs. Raises HpcwdlError for those that failed, after trying them all."""
-    problems = Problems()
+    problems, delivered = Problems(), list[Delivered]()
     delivery = LabelDelivery(OutputFinder(run), os.path.abspath(to), link=link, overwrite=overwrite)
     for label in sorted(so_far.by_label, key=lambda label: not label):
         try:
-            delivery.deliver(label, so_far.by_label[label])
+            delivered.append(delivery.deliver(label, so_far.by_label[label]))
         except BadInput:
             raise
         except HpcwdlError as error:
@@ -50,32 +59,40 @@ def deliver_by_label(
     except BadInput as error:
         raise HpcwdlError(f"{error}\nAll else was delivered to {to}") from None
     delivery.begin()
-    outputs = map_paths(so_far.outputs, (), lambda path, _: delivery.targets.get(path))
-    return Collected(outputs, delivery.files, delivery.size, delivery.present, so_far.unfinished)
+    # A file that several labels share is named by its first copy.
+    targets = {source: target for each in reversed(delivered) for source, target in each.targets.items()}
+    return Collected(
+        map_paths(so_far.outputs, (), lambda path, _: targets.get(path)),
+        files=sum(each.files for each in delivered),
+        size=sum(each.size for each in delivered),
+        present=sum(each.present for each in delivered),
+        unfinished=so_far.unfinished,
+    )
 
 
 class LabelDelivery:
     """Puts labels' files into one folder: copied under hidden names, then put in place under a lock."""
 
-    def __init__(
-        self, finder: OutputFinder, root: str, *, link: bool, overwrite: bool, author: str = ""
-    ) -> None:
-        """What an earlier delivery of the same `author` left unfinished is removed."""
+    def __init__(self, finder: OutputFinder, root: str, *, link: bool, overwrite: bool) -> None:
         self._finder, self._root, self._link, self._overwrite = finder, root, link, overwrite
         self._manifest = ManifestFile(root)
-        self._drafts = f"{root}/.draft-{author}-{unique_name()}"
-        self.targets: dict[str, str] = {}  # by source
-        self.files = self.size = self.present = 0
-        for earlier in glob(f"{escape(root)}/.draft-{author}-*") if author else ():
-            shutil.rmtree(earlier, ignore_errors=True)
+        self._drafts = ""  # the folder for the copies of the label that is being delivered
 
     def begin(self) -> None:
         """Make the folder and its manifest, even with nothing to put there."""
         self.deliver("", {})
 
-    def deliver(self, label: str, outputs: dict[str, Json], folder_of: FolderOf = None) -> None:
-        """Deliver all of a label's files, or none. The label "" is the whole run. Raises FilesDiffer."""
+    def deliver(
+        self, label: str, outputs: dict[str, Json], folder_of: FolderOf = None, author: str = ""
+    ) -> Delivered:
+        """Deliver all of a label's files, or none. The label "" is the whole run. Raises FilesDiffer.
+
+        The copies that an earlier, killed delivery with the same `author` left behind are removed.
+        """
         found = self._finder.find(outputs)
+        authors_drafts = f"{self._root}/.draft-{author or unique_name()}"
+        self._drafts = f"{authors_drafts}/{unique_name()}"
+        shutil.rmtree(authors_drafts, ignore_errors=True)
         folder = f"{label_folder(label)}/" if label else ""
         while True:
             known = self._manifest.lines_of(label)
@@ -86,10 +103,12 @@ class LabelDelivery:
             entries = {folder + entry.place: entry for entry in lay_out(found, listed, reserved, folder_of)}
             os.makedirs(self._drafts)
             try:
-                if self._deliver_unless_changed(label, outputs.keys(), entries, known):
-                    return
+                if delivered := self._deliver_unless_changed(label, outputs.keys(), entries, known):
+                    return delivered
             finally:
                 shutil.rmtree(self._drafts)
+                with suppress(OSError):  # a later attempt of the same author may be using it
+                    os.rmdir(authors_drafts)
 
     def _deliver_unless_changed(
         self,
@@ -97,17 +116,17 @@ class LabelDelivery:
         outputs: Collection[str],
         entries: dict[str, LayoutEntry],
         known: dict[str, ManifestLine],
-    ) -> bool:
-        """Copy the files and put them in place. False if another process delivered some meanwhile."""
+    ) -> Delivered | None:
+        """Copy the files and put them in place. None if another process delivered some meanwhile."""
         files = {path: entry for path, entry in entries.items() if not entry.is_folder}
         folders = {above for path, entry in entries.items() for above in lineage(path) if above not in files}
         before = {path: self._identity(path) for path in files}
         checksums = self._already_delivered(files, folders, before)
-        differing = [path for path in files if before[path] and path not in checksums]
+        differing = {path for path in files if before[path] and path not in checksums}
         outdated = self._outdated(label, outputs, files, known, bool(differing))
         left_over = [line.file for line in outdated if self._identity(line.file)]
         if (differing or left_over) and not self._overwrite:
-            raise self._conflict(differing, left_over)
+            raise self._conflict(sorted(differing), left_over)
         drafts = {
             path: f"{self._drafts}/{number}" for number, path in enumerate(files) if path not in checksums
         }
@@ -141,18 +160,15 @@ class LabelDelivery:
                     )
                     for path, entry in files.items()
                 ],
-                outdated,
+                [*outdated, *(line for line in known.values() if line.file in differing)],
             )
             placed = True
 
         make_once(f"{self._drafts}/done", put_in_place, lock=f"{self._root}/.lock")
         if not placed:
-            return False
-        for path, entry in entries.items():
-            self.targets.setdefault(entry.source, f"{self._root}/{path}")
-        self.files, self.size = self.files + len(files), self.size + sum(sizes.values())
-        self.present += len(files) - len(drafts)
-        return True
+            return None
+        targets = {entry.source: f"{self._root}/{path}" for path, entry in reversed(entries.items())}
+        return Delivered(targets, len(files), sum(sizes.values()), len(files) - len(drafts))
 
     def _identity(self, path: str) -> tuple[int, ...] | None:
         with suppress(FileNotFoundError, NotADirectoryError):

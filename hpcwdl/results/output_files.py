@@ -40,6 +40,12 @@ class OutputFinder:
     def __init__(self, run: RunFolder, *, just_made: bool = False) -> None:
         """With `just_made`, files outside the run are not compared with their stamps."""
         self._run, self._just_made = RunFolder(run.path, read_only=True), just_made
+        self._declared: set[str] = set()  # the paths that shards gave as outputs
+        self._is_current = False
+
+    def expect_new_results(self) -> None:
+        """Read the run's records again at the next path that they did not have."""
+        self._is_current = False
 
     def find(self, outputs: dict[str, Json]) -> list[OutputFile]:
         """The files and folders in these outputs, with the index files that lie beside them.
@@ -49,9 +55,9 @@ class OutputFinder:
         found: dict[str, OutputFile] = {}
 
         def note(path: str, value_path: ValuePath) -> None:
-            if os.path.isfile(path) or (path in self._declared and os.path.isdir(path)):
+            if os.path.isfile(path) or (self._is_declared(path) and os.path.isdir(path)):
                 found.setdefault(path, OutputFile(path, value_path[0], value_path[1:]))
-            elif path in self._declared or (os.path.islink(path) and not os.path.exists(path)):
+            elif self._is_declared(path) or (os.path.islink(path) and not os.path.exists(path)):
                 raise HpcwdlError(f"a file of the output {short_name(value_path[0])} {_why_unreadable(path)}")
 
         for name, value in outputs.items():
@@ -60,11 +66,12 @@ class OutputFinder:
             self._refuse_replaced(item)
         return [*found.values(), *_undeclared_indexes(found, self._run)]
 
-    @cached_property
-    def _declared(self) -> set[str]:
-        attempts = ended_attempts(self._run, brief=True)
-        paths = [os.path.normpath(path) for attempt in attempts for path in output_paths(*attempt)]
-        return set(relocated(paths, self._run, read_info(self._run)))
+    def _is_declared(self, path: str) -> bool:
+        if not (path in self._declared or self._is_current):
+            attempts = ended_attempts(self._run, brief=True)
+            paths = [os.path.normpath(each) for attempt in attempts for each in output_paths(*attempt)]
+            self._declared, self._is_current = set(relocated(paths, self._run, read_info(self._run))), True
+        return path in self._declared
 
     @cached_property
     def _stamps_outside(self) -> dict[str, list[Stamp]]:

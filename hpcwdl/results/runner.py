@@ -17,10 +17,15 @@ from hpcwdl.store.values import load_value
 
 
 class PublishRunner:
-    """Delivers a label's outputs as `outputs --by-label` does."""
+    """Delivers a label's outputs as `outputs --by-label` does.
+
+    It keeps what it has read of the manifest and of the run's records for the element's next shard. Both grow
+    with the number of samples, so reading them for each would take quadratic time.
+    """
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._info = run, read_info(run)
+        self.forget()
 
     def run(self, attempt: Attempt) -> None:
         try:
@@ -39,7 +44,10 @@ class PublishRunner:
             raise _failure(f"{error.filename or self._info.publish}: {error.strerror or error}") from None
 
     def forget(self) -> None:
-        """It keeps nothing."""
+        self._finder = OutputFinder(self._run, just_made=True)
+        self._delivery = LabelDelivery(
+            self._finder, str(self._info.publish), link=False, overwrite=self._info.overwrite
+        )
 
     def _publish(self, attempt: Attempt) -> None:
         root, shard = str(self._info.publish), attempt.shard
@@ -50,14 +58,22 @@ class PublishRunner:
                 "resubmit makes it again, and `outputs --partial --by-label` can deliver from the login node"
             )
         author = plain_name(f"{self._info.token}.{shard.key}")
-        finder = OutputFinder(self._run, just_made=True)
-        delivery = LabelDelivery(finder, root, link=False, overwrite=self._info.overwrite, author=author)
         folder_of = None
         if self._info.publish_layout == "calls":
             folder_of = partial(call_folder, set(map(plain_name, shard.details["unscattered"])))
-        for label, outputs in load_value(self._run, shard.inputs["outputs"]).items():
-            delivery.deliver(label, outputs, folder_of)
-        attempt.outputs = {"files": delivery.files, "size": delivery.size}
+        self._finder.expect_new_results()
+        try:
+            delivered = [
+                self._delivery.deliver(label, outputs, folder_of, author)
+                for label, outputs in load_value(self._run, shard.inputs["outputs"]).items()
+            ]
+        except Exception:
+            self.forget()  # it may hold lines that did not reach the manifest
+            raise
+        attempt.outputs = {
+            "files": sum(each.files for each in delivered),
+            "size": sum(each.size for each in delivered),
+        }
 
 
 def _failure(reason: str) -> ShardError:

@@ -1,20 +1,29 @@
 """Delivery by label, given files that lie where shards would have left them."""
 
 import csv
+import errno
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from support.recorded_run import RecordedRun
 
-from hpcwdl.errors import BadInput, HpcwdlError
+from hpcwdl.errors import BadInput, HpcwdlError, ShardError
+from hpcwdl.model import Shard
+from hpcwdl.results import manifest, output_files
 from hpcwdl.results.by_label import deliver_by_label
 from hpcwdl.results.layout import label_folder, lay_out
+from hpcwdl.results.manifest import ManifestLine
 from hpcwdl.results.output_files import OutputFile
 from hpcwdl.results.partial import PartialOutputs
+from hpcwdl.results.runner import PublishRunner
+from hpcwdl.store.files import write_record
+from hpcwdl.store.info import read_info
 
 
 class Made:
@@ -190,3 +199,62 @@ def test_a_sample_made_again_keeps_no_file_of_its_earlier_result(run, out):
     aside = (out / ".superseded").rename(out.with_name("aside"))
     assert delivered(out) == {"S1/1": "new", "S1/o": "x"}
     assert sorted(os.listdir(aside / "S1")) == ["2", "flag"]
+
+
+@pytest.fixture
+def publish(run, out):
+    """Runs shards of --publish as one element would."""
+    run.deliver(out, {})
+    write_record(run.folder.info, replace(read_info(run.folder), publish=str(out)))
+    runner = PublishRunner(run.folder)
+
+    def shard(label, path):
+        inputs = {"outputs": {label: {"w.v": path}}}
+        attempt = SimpleNamespace(shard=Shard(label, "p", "p", "results", "publish", inputs=inputs))
+        runner.run(attempt)
+        return attempt.outputs
+
+    return shard
+
+
+def test_an_element_reads_each_line_of_the_manifest_once(run, out, publish, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(
+        manifest, "ManifestLine", lambda *cells: parsed.append(cells[0]) or ManifestLine(*cells)
+    )
+    for number in range(6):
+        assert publish(f"S{number}", run.file("a")) == {"files": 1, "size": 1}
+    assert parsed == ["S0", "S1", "S2", "S3", "S4"]
+    assert len(delivered(out)) == 6
+
+
+def test_an_element_reads_the_runs_records_only_for_a_folder_that_is_new_to_it(
+    run, out, publish, monkeypatch
+):
+    trees, reads = [os.path.dirname(run.file("tree/a")) for _ in range(3)], []
+
+    def ended_attempts(*_, **__):
+        reads.append(1)
+        return [(run.folder.shard("w.t/1"), SimpleNamespace(output_paths=trees[: 1 + len(reads)]))]
+
+    monkeypatch.setattr(output_files, "ended_attempts", ended_attempts)
+    for number, expected_reads in enumerate([1, 1, 2]):
+        publish(f"S{number}", trees[number])
+        assert len(reads) == expected_reads
+    assert list(delivered(out).values()) == ["x"] * 3
+
+
+def test_a_shard_that_is_tried_again_lists_its_files_and_removes_a_killed_attempts_copies(
+    run, out, publish, monkeypatch
+):
+    def disk_full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source = run.file("a")
+    (out / "manifest.tsv").write_text((out / "manifest.tsv").read_text().rstrip())  # so it is rewritten
+    with monkeypatch.context() as patch, pytest.raises(ShardError, match="No space"):
+        patch.setattr(manifest, "write_atomically", disk_full)
+        publish("S1", source)
+    (out / f".draft-{read_info(run.folder).token}.S1/killed").mkdir(parents=True)
+    publish("S1", source)
+    assert delivered(out) == {"S1/a": "x"}
