@@ -15,7 +15,7 @@ from hpcwdl.model import Json
 from hpcwdl.store.folder import ShardFolder
 from hpcwdl.tes.task import JobLog
 from hpcwdl.transfer.deliver import deliver
-from hpcwdl.transfer.urls import is_url
+from hpcwdl.transfer.urls import TransferError, is_url
 
 
 def now() -> str:
@@ -35,7 +35,8 @@ def record_end(job_log: JobLog, logs: list[str], facts: dict[str, Json], failure
     failure = mask(failure, job_log.secrets)
     with _sending(f"{job_log.stem}.log") as log:
         for key, first in job_log.calls.items():
-            for folder in map(ShardFolder, [first, *sorted(glob.glob(f"{glob.escape(first)}.try*"))]):
+            retries = sorted(glob.glob(f"{glob.escape(first)}.try*"), key=lambda path: (len(path), path))
+            for folder in map(ShardFolder, [first, *retries]):
                 log.write(f"## {key}\n".encode())
                 _append(log, [folder.stdout, folder.stderr], job_log.secrets)
         _append(log, logs, job_log.secrets)
@@ -74,11 +75,10 @@ def _sending(place: str) -> Iterator[BinaryIO]:
 
 def _remove_marker(place: str) -> None:
     """Remove the marker of an earlier attempt."""
-    with suppress(OSError):
+    with suppress(OSError, TransferError):  # there may be none, or no right to delete
         if is_url(place):
-            import fsspec
+            from hpcwdl.transfer.remote import S3Object
 
-            filesystem, path = fsspec.core.url_to_fs(place)
-            filesystem.rm_file(path)
+            S3Object(place, None).remove()
         else:
             os.unlink(place)

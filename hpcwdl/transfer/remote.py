@@ -350,6 +350,9 @@ class S3Object(BucketObject):
         extra = {"Tagging": tagging} if tagging else {}
         self._call("deliver to", lambda fs: fs.put_file(path, self.url, **extra))
 
+    def remove(self) -> None:
+        self._call("remove", lambda fs: fs.rm_file(self.url))
+
     def _filesystem(self) -> Any:
         try:
             from s3fs import S3FileSystem

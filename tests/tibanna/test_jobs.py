@@ -112,6 +112,7 @@ def test_an_archive_member_cannot_leave_its_folder(lab):
 def test_s3_with_a_profile_tags_and_logs(lab, s3):
     lab.command.env |= s3.env
     s3.put("in/a.gz", gzip.compress(b"from s3\n"))
+    s3.put("logs/j1.error", b"of an earlier attempt")
     description = job(
         "cat /data1/input/in/a | tee /data1/out/a",
         {"log_bucket": f"{s3.bucket}/logs", "ebs_size": "2x"},
@@ -125,7 +126,7 @@ def test_s3_with_a_profile_tags_and_logs(lab, s3):
     assert lab.succeed(description) == {"job.jobid": "j1", "job.outputs": [f"{s3.url}/out/a"]}
     assert s3.get("out/a") == s3.get("logs/j1.log") == b"from s3\n"
     assert s3.tags("out/a") == {"K1": "V 1", "K2": "V2"}
-    assert "logs/j1.success" in s3.keys()  # noqa: SIM118
+    assert {"logs/j1.success", "logs/j1.error"}.intersection(s3.keys()) == {"logs/j1.success"}
 
 
 def test_a_failure_gets_its_custom_name_and_a_log_and_secrets_stay_out(lab):
