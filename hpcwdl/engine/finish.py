@@ -11,6 +11,7 @@ from hpcwdl import timing
 from hpcwdl.engine.context import Context
 from hpcwdl.engine.ready import ReadyShards
 from hpcwdl.errors import ErrorType
+from hpcwdl.model import FETCH_CALL
 from hpcwdl.report.error_json import error_document
 from hpcwdl.report.notify import run_notify_command
 from hpcwdl.store import ledger
@@ -30,12 +31,22 @@ def decide_end(context: Context, transaction: Transaction, ready: ReadyShards) -
         fault = f"the output {missing[0]}{more} gone; resubmit makes it again"
         transaction.decide(ledger.Faulted(fault), fault)
     elif outputs is not None:
-        transaction.decide(ledger.Ended("succeeded"), "the run has succeeded")
+        transaction.decide(ledger.Ended("succeeded", _unused_successes(state)), "the run has succeeded")
         return transaction.write_file(run.outputs, [msgspec.json.format(msgspec.json.encode(outputs)), b"\n"])
     outcome = outcome_without_outputs(state)
     transaction.decide(ledger.Ended(outcome), f"the run has ended, {outcome}: nothing more can run")
     ready.plan.stopped(lambda: msgspec.json.decode(b"".join(error_document(run, info, state))))
     return transaction.write_file(run.error, error_document(run, info, state))
+
+
+def _unused_successes(state: RunState) -> dict[str, tuple[int, int]]:
+    """Count those that the finished plan never asked for. No plan asks for the shards that fetch."""
+    unused: dict[str, tuple[int, int]] = {}
+    for success in state.successes.values():
+        if success.call != FETCH_CALL:
+            count, reused = unused.get(success.call, (0, 0))
+            unused[success.call] = count + 1, reused + success.reused
+    return unused
 
 
 def _missing_outputs(context: Context, ready: ReadyShards, state: RunState) -> list[str]:

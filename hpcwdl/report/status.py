@@ -89,18 +89,20 @@ def summarise(
     rows = []
     for name in dict.fromkeys([*state.calls, *info.totals]):
         call, running = state.calls.get(name) or CallCounts(), len(running_seconds.get(name, ()))
-        known = call.succeeded + failed[name] + running + waiting[name]
-        total = max(known, info.totals.get(name, 0))
+        unused, unused_reused = state.unused.get(name, (0, 0))
+        known = call.succeeded - unused + failed[name] + running + waiting[name]
+        # The total that was foreseen at submission may be too high after a resubmission.
+        total = known if state.outcome == "succeeded" else max(known, info.totals.get(name, 0))
         rows.append(
             CallStatus(
                 name=name,
                 total=total,
                 waiting=waiting[name] + (0 if state.outcome else total - known),
                 running=running,
-                succeeded=call.succeeded,
+                succeeded=call.succeeded - unused,
                 failed=failed[name],
                 cancelled=cancelled[name],
-                reused=call.reused,
+                reused=call.reused - unused_reused,
                 retries=call.retries,
                 mean_seconds=call.seconds / call.succeeded if call.succeeded > 0 else None,
                 waiting_for=sorted(waiting_for.get(name, ())),

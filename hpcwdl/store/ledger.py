@@ -281,6 +281,9 @@ class Ended(Event, tag="Ended"):
     """The run has its result."""
 
     outcome: Outcome = field(name="state")
+    # By call: the successes that the outputs do not rest on, as after a scatter has become shorter, and
+    # how many of those were reused.
+    unused: dict[str, tuple[int, int]] = {}
 
 
 class Reopened(Event, tag="Reopened"):

@@ -57,6 +57,7 @@ class RunState(Struct):
     stopped: ledger.Stopped | None = None
     outcome: ledger.Outcome | None = None
     ended: float | None = None  # on the clock of the host that ended it
+    unused: dict[str, tuple[int, int]] = {}  # as in `ledger.Ended`
 
     def arrays(self) -> list[TrackedJob]:
         return [j for j in self.jobs.values() if j.intent.queue is not None and j.phase is not Phase.CLOSED]
@@ -160,6 +161,7 @@ class RunState(Struct):
                 self._halt_all(Failure(ErrorType.CANCELLED, event.reason))
             case ledger.Ended():
                 self.outcome, self.ended, self.holdups = event.outcome, entry.time, []
+                self.unused = event.unused
             case ledger.Reopened():
                 self._reopen(event, entry.clock)
             case ledger.Submitting():
@@ -289,6 +291,7 @@ class RunState(Struct):
                 job.enter(Phase.CLOSED, now)
         self.epoch, self.opened = self.epoch + 1, now
         self.outcome = self.ended = self.stopped = None
+        self.unused = {}
         self.faults, self.nodes, self.cancels, self.helpers = [], NodeRecords(), {}, HelperCounts()
         for call in self.calls.values():
             call.quick_failures, call.paused = 0, False

@@ -37,6 +37,19 @@ def failed(runs):
     return runs
 
 
+def test_shards_that_a_shortened_scatter_has_lost_are_not_counted(failed, hpcwdl):
+    def counts():
+        calls = json.loads(hpcwdl("status", "run", "--json").stdout)["calls"]
+        return {call["name"]: (call["succeeded"], call["total"]) for call in calls}
+
+    failed.put("in/names", "a\n")
+    assert failed.resubmit("run") == {"shown": [1], "all": ["1"]}
+    assert counts() == {"w.count": (1, 1), "w.show": (1, 1), "w.last": (1, 1)}
+    failed.put("in/names", "a\nb\n")
+    assert failed.resubmit("run") == {"shown": [1, 1], "all": ["1", "1"]}
+    assert counts() == {"w.count": (2, 2), "w.show": (2, 2), "w.last": (1, 1)}
+
+
 def test_shards_that_read_a_repaired_input_run_again_with_their_followers(slurm, failed):
     failed.put("in/ref", "a\nb\nb\n")
     assert failed.resubmit("run") == {"shown": [1, 2], "all": ["1", "2"]}
