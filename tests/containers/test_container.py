@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.images import build_sif, make_root
+from support.needs import require_for_other_users
 
 from hpcwdl.attempt import Mount
 from hpcwdl.containers.images import ImageStore
@@ -353,6 +354,7 @@ def test_a_shell_on_the_terminal(sif, tmp_path):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user; the rest ran as one")
 def test_an_ordinary_user_needs_no_settings(sif):
+    require_for_other_users("apptainer")
     with tempfile.TemporaryDirectory(dir="/tmp", suffix="a,b:c") as root:
         os.chown(root, 65534, 65534)
         script = 'id -u; mkdir -p "$TMPDIR/a/b" /tmp/a/b; chmod 0 "$TMPDIR/a" /tmp/a'

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 from support.cluster import NODES, USER, SlurmCluster, until
-from support.needs import require
+from support.needs import require, require_for_other_users
 
 WORKFLOW = """version 1.1
 workflow w {
@@ -240,6 +240,7 @@ def test_no_way_in_for_a_helper_job(hpcwdl):
 def test_private_data(hpcwdl, make_cluster, private):
     if os.getuid():
         pytest.skip("Slurm hides nothing from its own user, and only root can ask as another")
+    require_for_other_users("scontrol")
     runs = Runs(hpcwdl, make_cluster(f"PrivateData={private}"))
     as_nobody = f"{require('setpriv', 'to ask as another user')} --reuid=65534 --regid=65534 --clear-groups"
     runs.wrap("scontrol", f'[[ "$1" = --all ]] && exec {as_nobody} $real "$@"; exec $real "$@"')

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import sysconfig
 from pathlib import Path
 
@@ -28,3 +29,10 @@ def lacking(reason):
 def require(program, why, path=None):
     """The program's path."""
     return shutil.which(program, path=path) or lacking(f"{program} is not installed: {why}")
+
+
+def require_for_other_users(program):
+    """A checkout in /root, and so its tools, is closed to the user that a test changes to."""
+    for folder in Path(require(program, "another user runs it")).resolve().parents:
+        if not folder.stat().st_mode & stat.S_IXOTH:
+            lacking(f"another user cannot run {program}, since {folder} is closed to them")
