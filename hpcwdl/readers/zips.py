@@ -33,10 +33,9 @@ class Zip:
         named = ((_path_of(entry), entry) for entry in self._file.infolist())
         self.members = {name: entry for name, entry in named if name}
 
-    @property
-    def tops(self) -> list[str]:
-        """The zip's own top, and each folder that holds all of its files, from the outermost."""
-        folders = [os.path.dirname(name) for name in self.members if os.path.basename(name)[0] != "."]
+    def tops(self, suffix: str) -> list[str]:
+        """The zip's own top, and each folder that holds all of its files of one kind, from the outermost."""
+        folders = [os.path.dirname(name) for name in self.members if name.lower().endswith(suffix)]
         return ["", *sorted(lineage(os.path.commonpath(folders or [""])), key=len)]
 
     def read(self, member: str, limit: int) -> bytes:

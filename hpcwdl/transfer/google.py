@@ -33,12 +33,16 @@ class GoogleObject(BucketObject):
         os.environ.setdefault("GCSFS_NO_TELEMETRY", "true")
         from gcsfs.core import GCSFileSystem  # the package's default class needs gRPC, and more rights
 
-        return GCSFileSystem(
-            token=credentials_file() or "anon",
-            access="read_only",
-            use_listings_cache=False,
-            session_kwargs={"trust_env": True},  # proxies
-        )
+        file = credentials_file()
+        try:
+            return GCSFileSystem(
+                token=file or "anon",
+                access="read_only",
+                use_listings_cache=False,
+                session_kwargs={"trust_env": True},  # proxies
+            )
+        except (KeyError, ValueError):
+            raise TransferError(f"{file} holds neither a service account's key nor a gcloud login") from None
 
     def _root_of(self, error: Exception) -> Exception:
         is_denied = str(error).startswith("Forbidden") or _status(error) in (401, 403)

@@ -65,7 +65,7 @@ def unit_remarks(found: Iterable[tuple[Task, dict[str, Json]]]) -> dict[str, str
             subject = "memory" if name == "memory" else "time"
             places.setdefault(subject, []).append((task.where_set(name), name, value))
     return {
-        subject: f"{_listed(where for where, _, _ in each)}: {_unit_remark(*each[0][1:])}"
+        subject: f"{_listed((where for where, _, _ in each), 1)}: {_unit_remark(*each[0][1:])}"
         for subject, each in places.items()
     }
 
@@ -87,6 +87,6 @@ def _plain(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-def _listed(places: Iterable[str]) -> str:
+def _listed(places: Iterable[str], named: int = _NAMED) -> str:
     distinct = list(dict.fromkeys(places))
-    return ", ".join(distinct[:_NAMED]) + f" and {len(distinct) - _NAMED} more" * (len(distinct) > _NAMED)
+    return ", ".join(distinct[:named]) + f" and {len(distinct) - named} more" * (len(distinct) > named)

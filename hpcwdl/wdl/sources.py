@@ -147,7 +147,7 @@ def _roots_of(place: Path) -> list[_Location]:
         archive = Zip(place)
     except BadInput as error:
         raise BadInput(f"--imports takes a folder or a zip: {error}") from None
-    return [_Location(folder, archive) for folder in archive.tops]
+    return [_Location(folder, archive) for folder in archive.tops(".wdl")]
 
 
 def _name(location: _Location) -> str:

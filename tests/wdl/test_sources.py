@@ -41,7 +41,7 @@ def follow(places, *uris):
     [
         ("", "/", {}),
         ("./", "/", {"tasks/": ""}),
-        ("v1.0/", "/", {"__MACOSX/v1.0/._b.wdl": "\0", ".DS_Store": "\0"}),
+        ("v1.0/", "/", {"__MACOSX/v1.0/._b.wdl": "\0", ".DS_Store": "\0", "README": ""}),
         ("home/me/v1.0/", "\\", {}),
     ],
 )
