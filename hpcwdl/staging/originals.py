@@ -10,7 +10,7 @@ import select
 import signal
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from heapq import nlargest
@@ -18,6 +18,7 @@ from itertools import chain, islice
 
 from hpcwdl import log
 from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.paths import is_within
 from hpcwdl.store import outages
 from hpcwdl.store.files import read_bytes
 from hpcwdl.store.outages import ignoring_absence
@@ -42,10 +43,18 @@ class Originals:
     wait, so the command can be stopped in time. Only the owner and root get one, and not on every filesystem.
     """
 
-    def __init__(self, paths: Iterable[str], others: Iterable[str], run_path: str, strict: bool) -> None:
+    def __init__(
+        self,
+        paths: Iterable[str],
+        others: Iterable[str],
+        run_path: str,
+        strict: bool,
+        hard_linked: Container[str] = (),
+    ) -> None:
         """If `strict`, leases are taken, and a file that is added to a folder counts as a change.
 
-        The `others` get only leases: somebody else may change them.
+        The `others` get only leases: somebody else may change them. The `hard_linked` paths are always
+        checked one by one, since inotify does not tell a folder of a write through a link elsewhere.
         """
         self.wanted: list[str] = []  # the originals that the command tried to open for writing
         self._strict = strict
@@ -55,15 +64,16 @@ class Originals:
         self._changed_by_others: set[str] = set()
         self._leases: dict[int, str] = {}
         self._paths = dict.fromkeys(paths)
-        self._file_scan, room = _scan_files(list(self._paths)), MOST_MEMBERS
+        self._file_scan = _scan_files([path for path in self._paths if path not in hard_linked])
+        room = MOST_MEMBERS
         self._members |= {
             path: self._file_scan.states[path] for path in self._file_scan.largest if path in self._paths
         }
-        for path in [path for path in self._paths if path not in self._file_scan.states]:
+        for path in [
+            path for path in self._paths if path not in self._file_scan.states or path in hard_linked
+        ]:
             # A folder that holds the run changes all the time.
-            if self._record(path) and not f"{os.path.realpath(run_path)}/".startswith(
-                os.path.realpath(path).rstrip("/") + "/"
-            ):
+            if self._record(path) and not is_within(os.path.realpath(run_path), os.path.realpath(path)):
                 self._folder_scans.append(found := _scan_folder(path, max(room, 0)))
                 self._members |= {member: found.states[member] for member in found.largest}
                 room -= len(found.states)

@@ -36,6 +36,7 @@ class StagedFiles:
         self._folder = folder
         self.originals: dict[str, str] = {}  # by the staged path; folders too
         self.exposed: dict[str, str] = {}  # the same, for those through which a write reaches the original
+        self.hard_linked: set[str] = set()  # the originals that have a hard link here
         self._on_host = on_host
         self._mode = mode
         self._effects = effects
@@ -145,6 +146,7 @@ class StagedFiles:
                 os.symlink(original, path)
             else:
                 os.link(real_path(original), path)
+                self.hard_linked.add(original)
             self.exposed[path] = original
         self.originals[path], self._states[path] = original, _state(os.lstat(path))
 

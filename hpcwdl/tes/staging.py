@@ -289,7 +289,11 @@ class StagedPaths:
         ]
         named = [source for source in self._staged_files.files().values() if source in self._text]
         return Originals(
-            [*watched, *self._staged_files.exposed.values(), *named], (), run_path, strict=not self._mode
+            [*watched, *self._staged_files.exposed.values(), *named],
+            (),
+            run_path,
+            strict=not self._mode,
+            hard_linked=self._staged_files.hard_linked,
         )
 
     def covers(self, path: str) -> bool:

@@ -144,7 +144,9 @@ class OwnInputs:
                 others += [original] * (is_exposed and not self._names_original(original))
             elif is_exposed or self._names_original(original):  # a copy does not lead to it
                 inputs.append(original)
-        return Originals(inputs, others, self._run.path, strict=not self._mode)
+        return Originals(
+            inputs, others, self._run.path, strict=not self._mode, hard_linked=self._staged_files.hard_linked
+        )
 
     def refusals(self, code: int, wanted: Sequence[str]) -> dict[str, Effect]:
         """What a command that has ended was refused, by key. It was kept from writing to `wanted`."""

@@ -58,3 +58,17 @@ def test_a_long_list_of_files_is_gone_through_once_but_for_a_shard_s_own(shard, 
         with pytest.raises(ShardError, match="was changed"):
             shard(lambda name=name: (tmp_path / name).write_text("x"), shared)
         shard(paths=shared)
+
+
+def test_a_later_shard_s_write_through_a_hard_link_is_found(on_host):
+    """inotify reports such a write to the link's folder, not to the original's."""
+    for number in range(150):
+        on_host.put(f"many/{number}", "x")
+    large = on_host.put("many/large")
+    append = """awk -v last=~{i} 'BEGIN { if (last == 3) print "x" >> ARGV[1] }' ~{f}/large"""
+    workflow = "workflow w { input { Directory f } scatter (i in range(4)) { call t { f, i } } }\n"
+    text = workflow + on_host.task("t", append, "Directory f  Int i")
+    with large.open("a"):  # so that no lease is granted, as on NFS
+        failed = on_host.submit(text, f"f={large.parent}", check=1)
+    assert list(failed) == ["w.t[3]"]
+    assert f"{large} was changed" in failed["w.t[3]"]["reason"]
