@@ -190,6 +190,10 @@ def renew(remote: Remote, downloads_folder: str, known: Download, meter: Meter, 
             same = present and (now.version == known.version or content_digest(draft) == content_digest(path))
             if same:
                 (shutil.rmtree if os.path.isdir(draft) else os.unlink)(draft)
+            else:
+                # If we are stopped while the copy is replaced, no record may claim either version for it.
+                members = dict.fromkeys(now.members, UNKNOWN_VERSION)
+                replace(now, version=UNKNOWN_VERSION, members=members).save(downloads_folder)
         if not same or known.version == UNKNOWN_VERSION:
             now.save(downloads_folder)
     return not same and now.version != known.version

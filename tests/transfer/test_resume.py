@@ -12,7 +12,7 @@ import pytest
 from hpcwdl.fetcher.pool import TransferPool
 from hpcwdl.transfer import fetch, remote
 from hpcwdl.transfer.deliver import deliver
-from hpcwdl.transfer.downloads import version_of_copy
+from hpcwdl.transfer.downloads import all_downloads, version_of_copy
 from hpcwdl.transfer.lists import files_at
 from hpcwdl.transfer.opening import open_remote
 from hpcwdl.transfer.resume import Meter
@@ -248,3 +248,28 @@ def test_a_silent_server_costs_a_few_timeouts_and_spares_other_servers(web, tmp_
         failures = failures_of([*urls, good := web.put("f", "x")], tmp_path)
     assert all(f"{url}: timed out" in failures[url] for url in urls)
     assert (len(asked), failures[good]) == (3, "")
+
+
+@pytest.mark.parametrize("moment", ["before the new file is in place", "after"])
+def test_an_interrupted_renewal_never_leaves_new_content_with_the_old_version(
+    web, get, tmp_path, monkeypatch, moment
+):
+    def renew():
+        [known] = all_downloads(run := f"{tmp_path}/run")
+        fetch.renew(open_remote(url, None), run, known, Meter(), missing_too=False)
+        return version_of_copy(str(path), run)
+
+    def interrupted(source, target, replace=os.replace):
+        if target != str(path) or moment == "after":
+            replace(source, target)
+        if target == str(path):
+            raise KeyboardInterrupt
+
+    web.headers["ETag"] = '"1"'
+    path = get(url := web.put("f", "one"))
+    web.put("f", "two")
+    web.headers["ETag"] = '"2"'
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", interrupted)
+        renew()
+    assert (renew(), path.read_text()) == ('3 "2"', "two")
