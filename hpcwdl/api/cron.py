@@ -1,4 +1,4 @@
-"""Cron's pass over all of the user's unfinished runs."""
+"""`resubmit --all`: moving each of the user's unfinished runs on, as cron does."""
 
 import os
 import subprocess
@@ -15,18 +15,21 @@ _RUNS_AT_ONCE = 2
 
 def resubmit_all() -> list[str]:
     """Move each unfinished run on once. Returns a message for each that could not be."""
-    runs = [item for item in registry.registered().items() if _needs_a_pass(item[1])]
+    runs = [item for item in registry.registered().items() if _is_unfinished(item[1])]
     with ThreadPoolExecutor(_RUNS_AT_ONCE) as pool:
-        return [message for message in pool.map(lambda item: _pass_over(*item), runs) if message]
+        return [message for message in pool.map(lambda item: _move_on(*item), runs) if message]
 
 
-def _needs_a_pass(run: RunFolder) -> bool:
+def _is_unfinished(run: RunFolder) -> bool:
     # A run that has succeeded keeps no environment, unless its last engine died while tidying up.
     return os.path.exists(run.environment) and not os.path.exists(run.error)
 
 
-def _pass_over(run_id: str, run: RunFolder) -> str | None:
-    """In a process of its own, with the environment of its submission, where it can harm no other run."""
+def _move_on(run_id: str, run: RunFolder) -> str | None:
+    """Move one run on, and return what went wrong, if anything.
+
+    That takes a process of its own, with the environment of the run's submission, so no other run is harmed.
+    """
     try:
         if read_info(run).id != run_id:
             registry.forget(run_id)
@@ -42,8 +45,8 @@ def _pass_over(run_id: str, run: RunFolder) -> str | None:
             timeout=timing.PASS_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return f"{run_id}: the pass did not end within an hour"
+        return f"{run_id}: moving it on took more than an hour, and was stopped"
     except (HpcwdlError, OSError) as error:
         return f"{run_id}: {error}"
     last_line = done.stderr.strip().rpartition("\n")[2]
-    return f"{run_id}: {last_line or 'the pass was killed'}" if done.returncode else None
+    return f"{run_id}: {last_line or 'the process that moved it on was killed'}" if done.returncode else None

@@ -52,7 +52,7 @@ def workflow_options(given: OptionsFile, kind: Kind) -> "WorkflowOptions":
 
 
 def identify(submission: Submission) -> tuple[Kind, Submission]:
-    """The kind of its documents, by their content, and the submission with what had to be parsed to tell."""
+    """The kind of a submission's documents, by their content, and the submission with them parsed."""
     parsed: dict[Path, Json] = {}
     kinds = [_kind_of(file, parsed) for file in submission.files]
     if not kinds:

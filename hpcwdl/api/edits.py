@@ -1,4 +1,4 @@
-"""Saying that `resubmit` runs the copies that `submit` took, and how to run what was edited since."""
+"""Noticing that a document was edited after `submit` copied it, since `resubmit` runs the copy."""
 
 import os
 import shlex
@@ -34,7 +34,7 @@ class SubmittedCommand(Struct):
 def record_submission(
     run: RunFolder, files: list[str], inputs: Json, options: Mapping[str, Json], imported: Iterable[str]
 ) -> list[str]:
-    """Gives the paths of the files that the run has a copy of."""
+    """Record the command line and the digests of the files that were copied. Returns their paths."""
     arguments = [
         *files,
         *(f"{name}={_shown(value)}" for name, value in (options.get("assignments") or {}).items()),
@@ -65,6 +65,7 @@ def record_submission(
 
 
 def notice_of_edits(run: RunFolder, info: RunInfo) -> str | None:
+    """A message that names the edited files and the command that would run them, if there are any."""
     try:
         submitted = read_record(run.submission, SubmittedCommand)
         edited = [

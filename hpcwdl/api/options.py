@@ -20,10 +20,10 @@ def _read(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
 
 
 def read_time(text: str | None) -> int | None:
-    """A bare number is minutes, as for sbatch."""
+    """--time in seconds. A bare number is minutes, as for sbatch."""
     return _read("--time", text, parse_duration)
 
 
 def read_memory(text: str | None) -> int | None:
-    """A bare number is MiB, as for sbatch."""
+    """--memory in bytes. A bare number is MiB, as for sbatch."""
     return _read("--memory", text, lambda size: parse_size(size, bare_unit=MIB))

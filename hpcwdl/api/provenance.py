@@ -32,7 +32,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.host_clocks import note_clock
 from hpcwdl.store.info import RunInfo
 
-# Each is sought in every input and log. Further ones, as in a column, are still told by their names.
+# Each is searched for in every input and log. Further ones, as in a column, are still masked by their names.
 _SECRETS_LISTED = 200
 _ROWS_AT_ONCE = 1000
 
@@ -76,7 +76,7 @@ def _invocation(hidden: list[str]) -> Invocation:
 
 
 def _shown_word(word: str, before: str, hidden: list[str]) -> str:
-    """A Python program may have options of its own, such as --password."""
+    """A word of the command line without secrets. A Python program may have a --password of its own."""
     if before.startswith("-") and "=" not in before and is_secret_name(before):
         return MASK
     name, _, value = word.partition("=")
@@ -84,7 +84,7 @@ def _shown_word(word: str, before: str, hidden: list[str]) -> str:
 
 
 def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
-    """Gives the inputs, and the documents that came from URLs."""
+    """Copy the WDL documents and inputs to shared/, masked. Returns the inputs and the URLs' documents."""
     from hpcwdl.wdl.stored import Copy
 
     copy, shared = Copy(run, "wdl"), Copy(run.as_shared(), "wdl")
@@ -117,12 +117,12 @@ def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
 
 
 def _spellings(secret: str) -> list[str]:
-    """As it is, and as `write_json` or a command may escape it."""
+    """A secret as it is, and as `write_json` or a command may escape it."""
     return [secret, *(json.dumps(secret, ensure_ascii=only)[1:-1] for only in (False, True))]
 
 
 def _share_rows(path: str, target: str, known: list[str]) -> list[str]:
-    """Gives the first of their secrets."""
+    """Copy the rows to `target` with their secrets masked. Returns the first of those secrets."""
     decode, encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode_lines
     secrets: list[str] = []
     with open(path, "rb") as stream, writing_atomically(target) as copy:

@@ -47,7 +47,7 @@ def _checked(given: str, option: str, run: RunFolder) -> str:
 
 
 def begin_publishing(run: RunFolder, info: RunInfo) -> None:
-    """Makes the folder and its manifest, so that a fault shows now and not when the first sample ends."""
+    """Make the folder and its manifest, so that an error shows now and not when the first sample ends."""
     if (folder := info.publish) is not None:
         from hpcwdl.results.by_label import LabelDelivery
         from hpcwdl.results.output_files import OutputFinder

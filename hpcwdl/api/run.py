@@ -12,13 +12,14 @@ import msgspec
 
 from hpcwdl import log
 from hpcwdl.api import view
-from hpcwdl.api.admission import admit_again
+from hpcwdl.api.admission import check_resubmission
 from hpcwdl.api.documents import PathLike, ignore
 from hpcwdl.api.edits import notice_of_edits
 from hpcwdl.api.options import read_memory, read_time
 from hpcwdl.api.publishing import begin_publishing
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
+from hpcwdl.engine.control import cancel_jobs
 from hpcwdl.engine.driver import drive
 from hpcwdl.engine.fetching_here import fetching_here
 from hpcwdl.engine.helper_schedule import wake_helper
@@ -28,6 +29,8 @@ from hpcwdl.frontend import Notify
 from hpcwdl.model import Json
 from hpcwdl.report.error_json import error_document
 from hpcwdl.report.status import State, Status, summarise
+from hpcwdl.scheduler.connect import has_slurm
+from hpcwdl.site.admission import connect_slurm
 from hpcwdl.site.loading import CHOICES, load_site
 from hpcwdl.site.settings import Site
 from hpcwdl.store import registry
@@ -224,7 +227,7 @@ class Run:
         given = {name: value for name, value in choices.items() if value}
         given |= {} if reservation is None else {"reservation": reservation}  # "" leaves one that has ended
         context.site = self._current_site(site, given)
-        admit_again(context, self.site())
+        check_resubmission(context, self.site())
         begin_publishing(self.folder, self.info)
         if notice := notice_of_edits(self.folder, self.info):
             notify(notice)
@@ -239,7 +242,7 @@ class Run:
             )
 
     def _current_site(self, file: PathLike | None, choices: dict[str, str]) -> Site:
-        """The site files as they are now, since mending one is a common repair."""
+        """The site files as they are now, since editing one is a common fix before `resubmit`."""
         before, file = self.site(), file or self.info.site_file
         if file == self.info.site_file and file and not os.path.exists(file) and not choices:
             return before
@@ -251,7 +254,7 @@ class Run:
 
     @contextmanager
     def interruptible(self, notify: Notify) -> Iterator[None]:
-        """Ctrl-C leaves a Slurm run going and cancels a local one."""
+        """Handle Ctrl-C in the block: it leaves a Slurm run going, and cancels a local one."""
         try:
             yield
         except KeyboardInterrupt:
@@ -264,12 +267,12 @@ class Run:
                 notify(f"the run goes on; follow it with `hpcwdl wait {self.id}`")
             else:
                 self.cancel(notify)
-                notify(f"the local run was cancelled; carry it on with `hpcwdl resubmit {self.id}`")
+                notify(f"the local run was cancelled; continue it with `hpcwdl resubmit {self.id}`")
             raise
 
 
 def open_run(folder_or_id: PathLike | None = None) -> Run:
-    """By default, the user's newest."""
+    """The run with this folder or id; by default, the user's newest."""
     return Run(registry.newest() if folder_or_id is None else registry.find_run(os.fspath(folder_or_id)))
 
 
@@ -295,3 +298,17 @@ def list_runs(
             if not states or status.state in states:
                 found.append(status)
     return found
+
+
+def cancel_deleted(folder_or_id: str) -> str | None:
+    """Cancel the jobs of a run whose folder was deleted.
+
+    Returns what was done, or None if the folder exists or Slurm knows no job of the run.
+    """
+    run = registry.registered().get(folder_or_id) or RunFolder(
+        os.path.realpath(os.path.expanduser(folder_or_id))
+    )
+    if os.path.exists(run.info) or not has_slurm(os.environ):
+        return None
+    count = cancel_jobs(connect_slurm(load_site()), run)
+    return f"the folder {run.path} is gone, and its jobs are now cancelled" if count else None

@@ -13,7 +13,7 @@ from typing import Literal, TypedDict
 from typing_extensions import Unpack
 
 from hpcwdl import log
-from hpcwdl.api.admission import admit
+from hpcwdl.api.admission import check_new_run, unmatched_tables
 from hpcwdl.api.documents import (
     Imports,
     OptionsFile,
@@ -29,7 +29,6 @@ from hpcwdl.api.options import read_time
 from hpcwdl.api.provenance import record_provenance
 from hpcwdl.api.publishing import begin_publishing, publishing_place
 from hpcwdl.api.run import Run, open_run
-from hpcwdl.api.task_tables import unmatched_tables
 from hpcwdl.cache import index
 from hpcwdl.engine import control
 from hpcwdl.engine.context import Context
@@ -97,7 +96,7 @@ def submit(
 ) -> Run:
     """Start a run. Wrong documents, inputs or settings raise BadInput and leave nothing behind."""
     with _new_folder(file, options) as (folder, discard):
-        context, prepared = _prepare(folder, file, inputs, options, is_dry_run=False, attended=wait)
+        context, prepared = _prepare(folder, file, inputs, options, is_dry_run=False, is_waited_for=wait)
         if prepared.input_urls and not context.site.transfers.on_nodes:
             from hpcwdl.fetcher.url_check import require_urls
 
@@ -122,7 +121,7 @@ def submit(
 def dry_run(file: Files, inputs: Inputs = None, **options: Unpack[Options]) -> list[JobScript]:
     """The arrays that `submit` would start with. Nothing is pulled, submitted or left behind."""
     with _new_folder(file, options) as (folder, _):
-        context, prepared = _prepare(folder, file, inputs, options, is_dry_run=True, attended=True)
+        context, prepared = _prepare(folder, file, inputs, options, is_dry_run=True, is_waited_for=True)
         return control.dry_run(context, prepared.foreseen)
 
 
@@ -137,7 +136,7 @@ def _new_id(file: Files) -> str:
 
 @contextmanager
 def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list[RunFolder]]]:
-    """An empty run folder, which is removed again at the end unless it is taken off the list."""
+    """Make an empty run folder, and remove it again at the end unless it is taken off the list."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     path = Path(os.path.realpath(os.path.expanduser(options.get("dir") or f"hpcwdl-runs/{_new_id(file)}")))
@@ -197,8 +196,9 @@ def _load_site(options: Options) -> Site:
 
 
 def _prepare(
-    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, is_dry_run: bool, attended: bool
+    run: RunFolder, file: Files, inputs: Inputs, options: Options, *, is_dry_run: bool, is_waited_for: bool
 ) -> tuple[Context, Prepared]:
+    """Check the submission, and write all of the run's folder but its ledger's entries."""
     notify, site_file = options.get("notify") or ignore, optional_path(options.get("site"))
     site, max_parallel = _load_site(options), options.get("max_parallel")
     if max_parallel is not None and max_parallel < 1:
@@ -268,7 +268,12 @@ def _prepare(
     save_environment(run, os.environ)
     write_record(run.settings, site)
     write_record(run.info, info)
-    admit(context := Context(run, notify, is_dry_run=is_dry_run), prepared, paths.values(), attended=attended)
+    check_new_run(
+        context := Context(run, notify, is_dry_run=is_dry_run),
+        prepared,
+        paths.values(),
+        is_waited_for=is_waited_for,
+    )
     return context, prepared
 
 

@@ -1,4 +1,4 @@
-"""Looking at a run, which changes nothing: what an engine would conclude is applied only in memory."""
+"""Looking at a run without changing it. What an engine would decide is applied only in memory."""
 
 import math
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from hpcwdl.store.transaction import Transaction
 
 
 class RunView(NamedTuple):
-    """A run as it stands now."""
+    """A run as it stands now: its state, Slurm's rows for its jobs, and what holds it up."""
 
     state: RunState
     jobs: list[JobState]
@@ -43,16 +43,16 @@ def look(folder: RunFolder) -> RunView:
         return RunView(state, [], [str(error)])
     rows, notes = answer.all_rows(), list(state.holdups)
     stuck = [row for row in rows if row.stuck]
-    deserted = not answer.unlisted and all(row.phase == "ended" or row.stuck for row in rows)
+    has_no_live_job = not answer.unlisted and all(row.phase == "ended" or row.stuck for row in rows)
     if not (LeaseWatch(run).is_held() or reader.read_ledger() or state.is_behind):
-        _presume(context, unsaved, answer, deserted)
-        if deserted and not state.outcome:
-            notes.insert(0, f"{_why_deserted(state, stuck)}; `hpcwdl wait {context.info.id}` moves it on")
+        _apply_decisions(context, unsaved, answer, has_no_live_job)
+        if has_no_live_job and not state.outcome:
+            notes.insert(0, f"{_why_no_live_job(state, stuck)}; `hpcwdl wait {context.info.id}` moves it on")
     return RunView(state, rows, [] if state.outcome else notes)
 
 
-def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: bool) -> None:
-    """Shards that have failed for good, and the end of a run whose jobs a person has all cancelled."""
+def _apply_decisions(context: Context, unsaved: Transaction, answer: Answer, has_no_live_job: bool) -> None:
+    """Apply the failures that are final, and the end of a run whose jobs have all been cancelled."""
     state, evidence = unsaved.state, Evidence(context)
     for decisions_from in reconcile.STEPS:
         unsaved.decide_all(decisions_from(state, answer, evidence))
@@ -64,7 +64,7 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
         spec = unsaved.reader.spec(judgement.queue.number, judgement.position)
         if not retry.next_attempt(spec, judgement, context.site, against_nodes):
             unsaved.decide(retry.failure_record(spec, judgement))
-    if not deserted:
+    if not has_no_live_job:
         return
     unsaved.decide_all(reconcile.after_grace(state, math.inf, 0, context.site))
     if not state.stopped and reconcile.was_all_cancelled(state, answer, unsaved.clock.opened):
@@ -81,7 +81,7 @@ def _presume(context: Context, unsaved: Transaction, answer: Answer, deserted: b
         unsaved.decide(ledger.Ended(outcome_without_outputs(state)))
 
 
-def _why_deserted(state: RunState, stuck: list[JobState]) -> str:
+def _why_no_live_job(state: RunState, stuck: list[JobState]) -> str:
     if stuck:
         return f"its job {stuck[0].job.name} would never start: {stuck[0].waiting_for}"
     if state.helpers.deaths >= MOST_DEATHS:

@@ -4,14 +4,17 @@ import os
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpcwdl.cli import options
-from hpcwdl.cli.naming import ShardName, open_named, open_with_key
+from hpcwdl.cli.choosing_run import ShardName, open_named, open_with_key
 from hpcwdl.cli.terminal import say, show, show_json, write_json_file
 from hpcwdl.errors import PROBLEMS_SHOWN, BadInput
+
+if TYPE_CHECKING:
+    from hpcwdl.api.run import Run
 
 
 def outputs(
@@ -71,6 +74,7 @@ def clean(
     """Delete the intermediate files of a run that has ended.
 
     Inputs, final outputs, logs and records stay. So does all that `resubmit` needs of a failed run.
+    Without RUN, it asks before it cleans your newest run.
 
     \b
     Example:
@@ -78,10 +82,23 @@ def clean(
     """
     from hpcwdl.units import show_size
 
-    cleaned = open_named(run).clean(dry_run=dry_run)
+    opened = open_named(run)
+    if run is None and not dry_run:
+        _confirm_cleaning(opened)
+    cleaned = opened.clean(dry_run=dry_run)
     show(f"{'Would free' if dry_run else 'Freed'} {show_size(cleaned.size)} in {_files(cleaned.files)}")
     if cleaned.problems:
         say("\n".join(["error: some files could not be removed:", *cleaned.problems[:PROBLEMS_SHOWN]]))
+        raise typer.Exit(1)
+
+
+def _confirm_cleaning(run: "Run") -> None:
+    """The newest run may not be the one that the user means, and deleting cannot be undone."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise BadInput(f"clean deletes files, so name the run: hpcwdl clean {run.id}")
+    say(f"Delete the intermediate files in {run.path}? [y/N]")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        say("Nothing was deleted")
         raise typer.Exit(1)
 
 

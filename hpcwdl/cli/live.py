@@ -83,11 +83,11 @@ def _remarks(status: Status) -> list[Text]:
 
 
 def _calls(status: Status, console: Console, *, fit: bool) -> list[RenderableType]:
-    """With `fit`, a long list keeps to the screen, and to the calls that have something going on."""
+    """A row for each call. With `fit`, only as many as the screen has room for, the active ones first."""
     calls = status.calls
     room = max(3, console.height - 8) if fit else len(calls)
-    pressing = sorted(calls, key=lambda call: (not call.running, not call.failed, not call.waiting))
-    kept = {call.name for call in pressing[:room]}
+    busiest_first = sorted(calls, key=lambda call: (not call.running, not call.failed, not call.waiting))
+    kept = {call.name for call in busiest_first[:room]}
     least, most = _BAR_WIDTHS
     bar_width = min(most, max(least, console.width - 56 - max((len(name) for name in kept), default=0)))
     table = Table.grid(

@@ -84,7 +84,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _save_details() -> str:
-    """The end of a message that says where the traceback is."""
+    """Write the traceback to a file. Returns the end of a message that names the file."""
     import platform
     import tempfile
     import traceback

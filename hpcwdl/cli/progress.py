@@ -29,7 +29,8 @@ class ProgressDisplay(Protocol):
     def close(self) -> None: ...
 
 
-def following() -> AbstractContextManager[ProgressDisplay]:
+def progress_display() -> AbstractContextManager[ProgressDisplay]:
+    """A display that suits standard error: bars on a terminal, else lines."""
     import_module("hpcwdl.report.explanations")  # needed at the end, when hpcwdl may have been upgraded
     if is_fancy(sys.stderr):
         from hpcwdl.cli.live import LiveProgress
@@ -53,8 +54,8 @@ class PlainProgress:
         if now < self._due and status.state == "running":
             return
         lines = [call_line(call) for call in status.calls] + status.notes + fetching_lines(status.fetching)
-        if news := [f"  {line}" for line in lines if line not in self._said | self._notified]:
-            say("\n".join([headline(status), *news] if status.state == "running" else news))
+        if changed := [f"  {line}" for line in lines if line not in self._said | self._notified]:
+            say("\n".join([headline(status), *changed] if status.state == "running" else changed))
             self._said = set(lines)
             self._pause(now)
 

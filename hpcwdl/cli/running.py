@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hpcwdl.cli import options
-from hpcwdl.cli.naming import open_named
+from hpcwdl.cli.choosing_run import open_named
 from hpcwdl.cli.terminal import say, show, show_json, show_path, write_json_file
 from hpcwdl.errors import BadInput
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hpcwdl.api.run import Run
     from hpcwdl.report.status import Status
 
-_GROUPS_AT_THE_END = 3
+_CAUSES_SHOWN = 3
 
 
 class ExecutorChoice(str, Enum):
@@ -117,7 +117,7 @@ def submit(
       hpcwdl submit task.json --repeat 100 --max-parallel 10
     """
     from hpcwdl.api import submit as api
-    from hpcwdl.cli.progress import following
+    from hpcwdl.cli.progress import progress_display
 
     files, assignments = options.split_words(words)
     choices: dict[str, Any] = {
@@ -150,16 +150,16 @@ def submit(
         for script in api.dry_run(files, inputs, **choices, notify=say):
             show(f"{shlex.join(script.command)}\n{script.text}")
     elif wait:
-        with following() as progress:
+        with progress_display() as progress:
             run = api.submit(
                 files, inputs, **choices, wait=True, watch=progress.watch, notify=progress.notify
             )
             progress.watch(status := run.status())
-        _conclude(run, status)
+        _print_result(run, status)
     else:
-        with following() as progress:
+        with progress_display() as progress:
             run = api.submit(files, inputs, **choices, watch=progress.watch, notify=progress.notify)
-        _hand_over(run)
+        _print_folder(run)
 
 
 def wait(run: options.RunName = None, verbose: options.Verbose = False) -> None:
@@ -171,41 +171,41 @@ def wait(run: options.RunName = None, verbose: options.Verbose = False) -> None:
     Example:
       hpcwdl wait RUN > outputs.json
     """
-    from hpcwdl.cli.progress import following
+    from hpcwdl.cli.progress import progress_display
 
     opened = open_named(run)
-    with following() as progress:
+    with progress_display() as progress:
         progress.watch(status := opened.wait(watch=progress.watch, notify=progress.notify))
-    _conclude(opened, status)
+    _print_result(opened, status)
 
 
-def _hand_over(run: "Run") -> None:
+def _print_folder(run: "Run") -> None:
     """Print the folder of a run that goes on by itself, unless it has failed already."""
     show_path(str(run.path))
     if os.path.exists(run.folder.error):
-        _sum_up(run, run.status())
+        _say_outcome(run, run.status())
         raise typer.Exit(1)
 
 
-def _conclude(run: "Run", status: "Status") -> None:
-    """The error JSON is for programs. A terminal gets only the explanation."""
+def _print_result(run: "Run", status: "Status") -> None:
+    """Print the outputs JSON or the error JSON, and exit. A terminal gets the errors only in words."""
     succeeded = status.state == "succeeded"
     try:
         if succeeded or not sys.stdout.isatty():
             write_json_file(run.folder.outputs if succeeded else run.folder.error)
     finally:
-        _sum_up(run, status)
+        _say_outcome(run, status)
     raise typer.Exit(0 if succeeded else 1)
 
 
-def _sum_up(run: "Run", status: "Status") -> None:
+def _say_outcome(run: "Run", status: "Status") -> None:
     from hpcwdl.report.explanations import explain_failures
     from hpcwdl.report.status_text import headline
 
     if status.state == "succeeded":
         say(headline(status))
     else:
-        why = explain_failures(run.folder, run.info, run.look().state, _GROUPS_AT_THE_END)
+        why = explain_failures(run.folder, run.info, run.look().state, _CAUSES_SHOWN)
         say(f"{headline(status)}: {why}")
 
 
@@ -252,22 +252,22 @@ def resubmit(
     if every and (run or wait or keep_finished or any(choice is not None for choice in choices.values())):
         raise BadInput("--all takes no run and no other option")
     if every:
-        return _sweep()
+        return _resubmit_all()
 
-    from hpcwdl.cli.progress import following
+    from hpcwdl.cli.progress import progress_display
 
     opened, choices["keep_finished"] = open_named(run), keep_finished
     if wait:
-        with following() as progress:
+        with progress_display() as progress:
             opened.resubmit(**choices, wait=True, watch=progress.watch, notify=progress.notify)
             progress.watch(status := opened.status())
-        return _conclude(opened, status)
-    with following() as progress:
+        return _print_result(opened, status)
+    with progress_display() as progress:
         opened.resubmit(**choices, watch=progress.watch, notify=progress.notify)
-    return _hand_over(opened)
+    return _print_folder(opened)
 
 
-def _sweep() -> None:
+def _resubmit_all() -> None:
     from hpcwdl.api.cron import resubmit_all
 
     if problems := resubmit_all():
@@ -289,7 +289,7 @@ def cancel(run: options.RunName = None, verbose: options.Verbose = False) -> Non
     try:
         found = open_named(run)
     except BadInput:
-        from hpcwdl.api.deleted import cancel_deleted
+        from hpcwdl.api.run import cancel_deleted
 
         if not (run and (done := cancel_deleted(run))):
             raise
@@ -324,14 +324,14 @@ def check(
         raise BadInput("--optional goes with --template")
     if task:
         raise BadInput("--task goes with --template; without it, every task is checked")
-    sound = True
+    all_valid = True
     for file in files:
         try:
             show(f"{file}: {documents.check(file, imports=imports, site=site, notify=say)}")
         except BadInput as error:
             say(f"error: {error}")
-            sound = False
-    raise typer.Exit(0 if sound else 2)
+            all_valid = False
+    raise typer.Exit(0 if all_valid else 2)
 
 
 def pull(
@@ -363,13 +363,13 @@ def pull(
       hpcwdl pull pipeline.wdl --refresh
     """
     from hpcwdl.api import documents
-    from hpcwdl.cli.progress import following
+    from hpcwdl.cli.progress import progress_display
 
     files, assignments = options.split_words(words)
     if len(files) != 1:
         raise BadInput("pull takes one document; give inputs with -i FILE or NAME=VALUE")
     choices: dict[str, Any] = {"assignments": assignments, "task": task, "rows": rows, "site": site}
-    with following() as progress:
+    with progress_display() as progress:
         pulled = documents.pull(
             files[0],
             inputs,

@@ -14,11 +14,12 @@ _C1_CONTROL = re.compile(rb"\xc2([\x80-\x9f])")
 
 
 def is_fancy(stream: TextIO) -> bool:
-    """Whether colour and redrawing are welcome there."""
+    """Whether the stream is a terminal that takes colour and redrawing."""
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM", "dumb") != "dumb"
 
 
 def say(message: str) -> None:
+    """Print a message on standard error."""
     # A closed stderr is no reason to stop moving a run on.
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
@@ -33,11 +34,12 @@ def show_log(asked: bool) -> None:
 
 
 def show(text: str) -> None:
+    """Print a result on standard output."""
     print(printable(text), flush=True)
 
 
 def show_path(path: str) -> None:
-    """Byte for byte where a script reads it."""
+    """Print a path: escaped for a terminal, and byte for byte for a script."""
     if sys.stdout.isatty():
         show(path)
     else:

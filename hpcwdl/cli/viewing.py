@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from hpcwdl.cli import options
-from hpcwdl.cli.naming import ShardName, open_named, open_with_key
+from hpcwdl.cli.choosing_run import ShardName, open_named, open_with_key
 from hpcwdl.cli.terminal import is_fancy, say, show, show_json, show_path, write, write_json
 from hpcwdl.errors import BadInput
 

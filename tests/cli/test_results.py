@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.terminal import Terminal
 
 from hpcwdl.results.collect import _lay_out
 from hpcwdl.results.output_files import OutputFile
@@ -129,6 +130,22 @@ def test_clean_keeps_what_resubmit_needs_and_then_only_final_outputs(hpcwdl, fai
     assert (tmp_path / "reads.fq").read_text() == "ACGT\n"
     assert "sample 3" in hpcwdl("logs", "run", "3", "--attempt", 0).stdout
     assert hpcwdl("clean", "run").stdout == "Freed 0 B in 0 files\n"
+
+
+def test_clean_takes_the_newest_run_only_after_asking(hpcwdl, failed, tmp_path, snapshot):
+    def answer(text):
+        terminal = Terminal(hpcwdl, "clean")
+        terminal.expect(f"Delete the intermediate files in {tmp_path}/run? [y/N]")
+        terminal.type(text)
+        return terminal.finish()[0]
+
+    held = snapshot(tmp_path / "run")
+    assert "name the run: hpcwdl clean " in hpcwdl("clean", check=2).stderr
+    assert "Taking your newest run" in hpcwdl("clean", "--dry-run").stderr
+    assert answer("\n") == 1
+    assert snapshot(tmp_path / "run") == held
+    assert answer("y\n") == 0
+    assert not list(tmp_path.glob("run/calls/*/*/work/scratch.bin"))
 
 
 TANGLE = """

@@ -231,7 +231,7 @@ def test_no_way_in_for_a_helper_job(hpcwdl):
     picky = 'if job.cpus_per_task < 2 then slurm.log_user("Two CPUs at least"); return slurm.ERROR end'
     with with_plugin(picky) as cluster:
         runs = Runs(hpcwdl, cluster)
-        assert re.search("nothing could carry this run on.*Two CPUs at least", runs.refusal("cpus=2"))
+        assert re.search("could not go on by itself.*Two CPUs at least", runs.refusal("cpus=2"))
         assert "only `hpcwdl wait` or cron" in runs.submit("cpus=2", "--wait").stderr
 
 

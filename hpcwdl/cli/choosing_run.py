@@ -19,6 +19,7 @@ ShardName = Annotated[
 
 
 def open_named(name: str | None) -> "Run":
+    """Open the run of this name. With none, open the newest and say which that is."""
     from hpcwdl.api.run import open_run
 
     run = open_run(name)
@@ -28,7 +29,7 @@ def open_named(name: str | None) -> "Run":
 
 
 def open_with_key(name: str | None, key: str | None) -> tuple["Run", str | None]:
-    """One word that names no run is a key in the newest."""
+    """The run and the key of `logs` or `debug`. A single word that names no run is a key in the newest."""
     from hpcwdl.errors import BadInput
     from hpcwdl.report.keys import select
     from hpcwdl.store.reader import RunReader
