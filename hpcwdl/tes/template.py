@@ -10,7 +10,7 @@ from msgspec import Struct
 from hpcwdl.json_values import texts_in
 from hpcwdl.masking import secrets_among
 from hpcwdl.model import Json, Shard
-from hpcwdl.store.files import read_bytes
+from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import load_value
 from hpcwdl.tes import dsub
@@ -62,7 +62,7 @@ def labels_file(run: RunFolder) -> str:
 
 
 def read_batch(run: RunFolder) -> Batch:
-    return msgspec.json.decode(read_bytes(batch_file(run)), type=Batch)
+    return read_record(batch_file(run), Batch)
 
 
 def merge(base: Json, partial: Json, field: str = "") -> Json:

@@ -1,10 +1,9 @@
 """Tibanna jobs as the run's folder stores them."""
 
-import msgspec
 from msgspec import Struct, field
 
 from hpcwdl.model import CustomError, Request
-from hpcwdl.store.files import read_bytes
+from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.tes.task import JobLog, TesInput, TesTask
 from hpcwdl.tibanna.targets import Targets
@@ -68,4 +67,4 @@ def group_folder(group: int) -> str:
 
 
 def read_jobs(run: RunFolder) -> TibannaJobs:
-    return msgspec.json.decode(read_bytes(jobs_file(run)), type=TibannaJobs)
+    return read_record(jobs_file(run), TibannaJobs)

@@ -6,6 +6,7 @@ import tracemalloc
 from itertools import combinations
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -222,6 +223,15 @@ def test_rows_have_labels_and_their_outputs_are_told_as_they_finish(prepare):
     assert plan.labels() == {"S1": False, "S2": True, "S3": False}
     assert plan.newly_finished() == [("S2", (1,), {"task.outputs": ["/x"]})]
     assert plan.newly_finished() == []
+
+
+def test_the_user_is_told_why_rows_have_no_labels(prepare, capsys):
+    prepare(TRUE, "sample,N\nS1,1\nS1,2\n")
+    assert "'S1' is also the label of rows.csv, line 2, so the rows have no labels" in capsys.readouterr().out
+
+
+def test_a_stored_task_keeps_its_log_under_the_name_that_earlier_releases_gave_it():
+    assert msgspec.json.decode(b'{"logbook": {"stem": "/logs/j1"}}', type=TesTask).job_log.stem == "/logs/j1"
 
 
 def test_a_chosen_label_must_be_unique(prepare):
