@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hpcwdl.transfer.buckets import why_unsupported
-from hpcwdl.transfer.remote import Body, BucketObject, WebFile, is_broken_connection
+from hpcwdl.transfer.remote import Body, BucketObject, T, WebFile, is_broken_connection
 from hpcwdl.transfer.urls import TransferError
 
 # gcsfs logs a traceback for each request that it gives up.
@@ -25,6 +25,10 @@ class GoogleObject(BucketObject):
         filesystem.credentials.apply(download.headers)
         with download.open(start) as body:
             yield body._replace(facts=body.facts._replace(etag=etag, modified=""))
+
+    def _call(self, verb: str, action: Callable[[Any], T]) -> T:
+        """gcsfs itself tries for half a minute."""
+        return self.attempt(verb, lambda: action(self._filesystem()), retries=False)
 
     def _filesystem(self) -> Any:
         if why := why_unsupported(self.url):

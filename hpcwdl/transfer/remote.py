@@ -131,7 +131,9 @@ class Remote:
     def _call(self, verb: str, action: Callable[[Any], T]) -> T:
         return self.attempt(verb, lambda: action(self._filesystem()))
 
-    def attempt(self, verb: str, action: Callable[[], T], *, progress: Callable[[], int] = int) -> T:
+    def attempt(
+        self, verb: str, action: Callable[[], T], *, progress: Callable[[], int] = int, retries: bool = True
+    ) -> T:
         """Try until it works. A try after which `progress` is higher than ever does not count."""
         failures, furthest, since = 0, progress(), time.monotonic()
         server, cannot = self._server, f"cannot {verb} {redact(self.url)}"
@@ -153,7 +155,7 @@ class Remote:
                 if got_further := progress() > furthest:
                     failures, furthest, since = 0, progress(), time.monotonic()
                 spent = failures == len(RETRY_PAUSES) or time.monotonic() - since > RETRY_SECONDS
-                if spent or not self.retries or (self._outages.of(server) and not got_further):
+                if spent or not (retries and self.retries) or (self._outages.of(server) and not got_further):
                     outage = Outage(f"{cannot}: {cause}", cause, answered=bool(furthest or status))
                     self._outages.add(server, self.url, outage)
                     raise outage from None
