@@ -71,6 +71,12 @@ class Image(Struct, frozen=True):
     path: str  # the local copy
 
 
+def digest_in_name(reference: str) -> str | None:
+    """The sha256:... of an image that is named by its digest in a registry. A path may have an @ too."""
+    in_registry = reference.startswith(("docker://", "oras://"))
+    return reference.rpartition("@")[2] if in_registry and "@" in reference else None
+
+
 class Allocation(Struct, frozen=True, omit_defaults=True):
     """What an element was really granted."""
 

@@ -22,7 +22,7 @@ from hpcwdl.cache.run_paths import RunPaths
 from hpcwdl.cache.side_files import find_side_files
 from hpcwdl.description import Describer, Description, Given
 from hpcwdl.links import real_path
-from hpcwdl.model import Image, Json, Request, Shard
+from hpcwdl.model import Image, Json, Request, Shard, digest_in_name
 from hpcwdl.paths import is_within
 from hpcwdl.store import values
 from hpcwdl.store.companions import Companions, is_index_of
@@ -154,8 +154,8 @@ class Fingerprinter:
         for image in images:
             if not image.path:  # in a dry run, one that would have to be pulled
                 yield _mark("not pulled", ""), image.reference
-            elif "@sha" in image.reference:
-                yield _mark(image.reference.rpartition("@")[2], ""), image.reference
+            elif named := digest_in_name(image.reference):
+                yield _mark(named, ""), image.reference
             # The links in a sandbox folder lead to the container's files, not to the host's.
             elif state := self._once_per_run(f"image {image.path}", partial(_state_of, image.path, None)):
                 yield _mark("", state), image.reference

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from hpcwdl import log
-from hpcwdl.model import Image
+from hpcwdl.model import Image, digest_in_name
 from hpcwdl.scheduler.allocation import node_name
 from hpcwdl.store.files import mark, read_bytes, write_atomically
 from hpcwdl.store.folder import RunFolder
@@ -59,8 +59,8 @@ def _note_image(run: RunFolder, image: Image, image_mark: str, serial: int) -> N
 
 def _digest(image: Image, image_mark: str) -> str:
     """The registry's digest if the image is named by one, else its file's. A sandbox folder has none."""
-    if "@sha" in image.reference:
-        return image.reference.rpartition("@")[2]
+    if named := digest_in_name(image.reference):
+        return named
     if os.path.isdir(image.path):
         return ""
     remembered = f"{state_folder()}/image-digests/{image_mark}"

@@ -14,6 +14,7 @@ from support.wdl_driver import Bench, open_plan
 from hpcwdl.cache import index
 from hpcwdl.cache.fingerprints import Fingerprinter
 from hpcwdl.cache.run_paths import RunPaths
+from hpcwdl.model import Image
 from hpcwdl.store import stamps
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.folder import RunFolder, shard_name
@@ -284,3 +285,20 @@ def test_a_folder_that_every_shard_takes_is_looked_at_once(tmp_path, monkeypatch
         element = Fingerprinter(run, replace(INFO, folder=run.path))
         assert element.take(shard, element.describe(shard), (), shard.request).files
     assert looks == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("file:///home/li@shanghai.example/tools.sif", True),
+        ("https://example.org/tools@shared.sif", True),
+        ("docker://tools@sha256:" + "ab" * 32, False),
+    ],
+)
+def test_an_image_counts_by_its_file_unless_it_is_named_by_a_digest(tmp_path, name, changes):
+    def marks(content):
+        (tmp_path / "tools.sif").write_text(content)
+        fingerprinter = Fingerprinter(RunFolder(str(tmp_path), read_only=True), INFO)
+        return list(fingerprinter.image_marks([Image(name, str(tmp_path / "tools.sif"))]))
+
+    assert (marks("old") != marks("rebuilt")) == changes
