@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from hpcwdl.containers.references import Reference, parse_reference
 from hpcwdl.containers.runtime import error_summary, find_runtime, missing_runtime, runtime_environment
 from hpcwdl.errors import ErrorType, ShardError
-from hpcwdl.model import Image
+from hpcwdl.model import Image, digest_in_name
 from hpcwdl.site.lookup import cache_folder
 from hpcwdl.site.settings import ContainersTable
 from hpcwdl.transfer.once import digest, make_once
@@ -46,6 +46,7 @@ class ImageStore:
         """With `refresh`, an image that is named by a tag is pulled although the cache has it."""
         self._refresh = refresh
         self._pulls: set[subprocess.Popen[bytes]] = set()
+        self._is_stopped = False
         self._layer_cache_lock = threading.Lock()
         self._settings = settings
         self._env = env
@@ -69,7 +70,8 @@ class ImageStore:
         return None
 
     def stop(self) -> None:
-        """Stop the pulls that other threads are running."""
+        """Stop the pulls that other threads are running, and begin no more."""
+        self._is_stopped = True
         for pull in list(self._pulls):
             pull.terminate()
 
@@ -101,7 +103,7 @@ class ImageStore:
             if not os.access(reference.source, os.R_OK):
                 raise _Unavailable(f"{reference.source} does not exist or cannot be read")
             return reference.source
-        name, refresh = cache_name(reference), self._refresh and "@sha" not in reference.key
+        name, refresh = cache_name(reference), self._refresh and not digest_in_name(reference.key)
         for cache in self._settings.read_only_caches + ([] if refresh else [self._cache]):
             if os.access(f"{cache}/{name}", os.R_OK):
                 if refresh:
@@ -152,25 +154,32 @@ class ImageStore:
         env = runtime_environment(runtime, self._env, unpack_in or self._env.get("TMPDIR") or "/tmp")
         env |= {"APPTAINER_CACHEDIR": layers, "SINGULARITY_CACHEDIR": layers}
         argv = [runtime, "--silent", "pull", *self._settings.pull_options, draft, reference.source]
-        with (
-            self._layer_cache_lock if users_cache else nullcontext(),
-            subprocess.Popen(
-                argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            ) as pull,
-        ):
-            self._pulls.add(pull)
-            output = pull.communicate()[0].decode(errors="replace")
-        self._pulls.discard(pull)
-        if not (users_cache or (pull.returncode and any(Path(layers).glob("cache/blob/blobs/*/*")))):
+        with self._layer_cache_lock if users_cache else nullcontext():
+            code, output = self._run_unless_stopped(argv, env)
+        if not (users_cache or (code and any(Path(layers).glob("cache/blob/blobs/*/*")))):
             shutil.rmtree(layers, ignore_errors=True)
-        if pull.returncode:
+        if code:
             words = error_summary(output).replace(reference.source, reference.shown)
             raise _Unavailable(
-                f"the pull failed on {os.uname().nodename} ({words or f'exit code {pull.returncode}'}); "
+                f"the pull failed on {os.uname().nodename} ({words or f'exit code {code}'}); "
                 "check the name, or if this host has no network, run `hpcwdl pull` on one that has"
             )
         # Whoever may read the cache may read the image, whatever the puller's umask.
         os.chmod(draft, 0o600 | stat.S_IMODE(os.stat(self._cache).st_mode) & 0o044)
+
+    def _run_unless_stopped(self, argv: list[str], env: Mapping[str, str]) -> tuple[int, str]:
+        """The exit code and the output of a pull."""
+        if self._is_stopped:
+            raise _Unavailable("the pull was stopped")
+        with subprocess.Popen(
+            argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as pull:
+            self._pulls.add(pull)
+            if self._is_stopped:  # `stop` came while it was starting
+                pull.terminate()
+            output = pull.communicate()[0].decode(errors="replace")
+        self._pulls.discard(pull)
+        return pull.returncode, output
 
 
 def cache_name(reference: Reference) -> str:

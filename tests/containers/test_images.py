@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -170,3 +171,16 @@ def test_a_pull_that_fails_late_keeps_its_layers_for_the_next(registry, apptaine
     image = ImageStore(ContainersTable(**settings), os.environ, print).obtain((name,))
     assert registry.layer_downloads("resumed") == 1
     assert os.listdir(tmp_path / "images") == [Path(image.path).name]
+
+
+def test_no_pull_begins_once_the_store_is_stopped(store, tmp_path):
+    (slow := tmp_path / "apptainer").write_text(f"#!/bin/sh\necho >>{tmp_path}/pulls; exec sleep 5")
+    slow.chmod(0o755)
+    images = store(offline=False, runtime=str(slow))
+    with ThreadPoolExecutor() as pool:
+        obtained = pool.submit(images.obtain, ("localhost/first", "localhost/second"))
+        while not (tmp_path / "pulls").exists():
+            time.sleep(0.01)
+        images.stop()
+        assert isinstance(obtained.exception(), ShardError)
+    assert (tmp_path / "pulls").read_text() == "\n"
