@@ -278,7 +278,7 @@ class Fingerprinter:
             return compute()
         with suppress(FileNotFoundError):
             return msgspec.json.decode(read_bytes(path))
-        from hpcwdl.transfer.once import make_once
+        from hpcwdl.store.once import make_once
 
         with suppress(FileNotFoundError):  # `resubmit` may remove the folder at any moment
             os.makedirs(self.run.stamps, exist_ok=True)

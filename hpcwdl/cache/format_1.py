@@ -29,7 +29,7 @@ from hpcwdl.store.ledger import Result
 from hpcwdl.store.stamps import ANYWHERE, Stamp, entries
 from hpcwdl.store.values import digest, load_value, reference
 from hpcwdl.transfer.downloads import version_of_copy
-from hpcwdl.transfer.fetch import adopt, copy_of
+from hpcwdl.transfer.fetch import copy_of, record_sources
 from hpcwdl.transfer.urls import redact
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ def adopt_downloads(fingerprinter: Fingerprinter, shards: Iterable[Shard]) -> li
     run = fingerprinter.run
     texts = (read_bytes(path) for _, path, status in entries(run.documents, None) if S_ISREG(status.st_mode))
     urls = {(os.fsdecode(url), None) for text in texts for url in _URL.findall(text)}
-    adopt({*urls, *(url for shard in shards for url in fingerprinter.describe(shard).urls)}, run.downloads)
+    record_sources(
+        {*urls, *(url for shard in shards for url in fingerprinter.describe(shard).urls)}, run.downloads
+    )
     copies = glob(f"{escape(run.downloads)}/[0-9a-f]*/*")
     return [path for path in sorted(copies) if not version_of_copy(path, run.downloads)]
 

@@ -12,9 +12,9 @@ from hpcwdl.description import Description, Given
 from hpcwdl.links import real_path
 from hpcwdl.store.companions import Companions
 from hpcwdl.store.files import unique_name
+from hpcwdl.store.once import make_once
 from hpcwdl.store.stamps import entries
 from hpcwdl.store.values import digest, reference
-from hpcwdl.transfer.once import make_once
 
 LARGEST_COPIED = 1 << 30
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH

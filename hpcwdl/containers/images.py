@@ -18,7 +18,7 @@ from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Image, digest_in_name
 from hpcwdl.site.lookup import cache_folder
 from hpcwdl.site.settings import ContainersTable
-from hpcwdl.transfer.once import digest, make_once
+from hpcwdl.store.once import make_once, name_digest
 from hpcwdl.transfer.urls import redact
 
 FAILURE_REMEMBERED_SECONDS = 60  # so that not every shard of a scatter tries the pull again
@@ -149,7 +149,7 @@ class ImageStore:
         # Unless the user has named a place for layers, they stay only until a pull has succeeded: the
         # runtime's default would fill the user's home. One cache of layers is not safe for two pulls at once.
         users_cache = self._env.get("APPTAINER_CACHEDIR") or self._env.get("SINGULARITY_CACHEDIR")
-        layers = users_cache or f"{self._cache}/.layers-{os.getuid()}-{digest(reference.key)}"
+        layers = users_cache or f"{self._cache}/.layers-{os.getuid()}-{name_digest(reference.key)}"
         unpack_in = self._env.get("APPTAINER_TMPDIR") or self._env.get("SINGULARITY_TMPDIR")
         env = runtime_environment(runtime, self._env, unpack_in or self._env.get("TMPDIR") or "/tmp")
         env |= {"APPTAINER_CACHEDIR": layers, "SINGULARITY_CACHEDIR": layers}
@@ -185,4 +185,4 @@ class ImageStore:
 def cache_name(reference: Reference) -> str:
     """A readable label, then a digest of the whole reference, since labels can collide."""
     label = re.sub(r"[^A-Za-z0-9._-]+", "_", redact(reference.key).rpartition("/")[2])[:80].lstrip(".-")
-    return f"{label}-{digest(reference.key)}.sif"
+    return f"{label}-{name_digest(reference.key)}.sif"

@@ -13,9 +13,10 @@ from hpcwdl.containers.images import ImageStore
 from hpcwdl.fetcher.pool import TransferPool, download_cache
 from hpcwdl.site.lookup import node_settings
 from hpcwdl.site.settings import Site
+from hpcwdl.store import once
 from hpcwdl.store.files import read_record
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.transfer import fetch, once
+from hpcwdl.transfer import fetch
 from hpcwdl.transfer.lists import FetcherHeartbeat, Outcome, Transfer, TransferFolder
 from hpcwdl.transfer.remote import Remote
 from hpcwdl.transfer.resume import Meter

@@ -21,7 +21,7 @@ def require_urls(inputs: Sequence[tuple[str, str]], site: Site) -> None:
     def check(transfer: Transfer, remote: Remote, meter: Meter) -> None:
         remote.retries = False
         try:
-            remote.look()
+            remote.check_access()
         except Refusal as refusal:
             refusals[transfer.names[0]] = str(refusal)
 

@@ -19,7 +19,7 @@ from hpcwdl.results.output_files import OutputFinder, map_paths, short_name
 from hpcwdl.results.partial import PartialOutputs
 from hpcwdl.store.files import mark, unique_name
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.transfer.once import make_once
+from hpcwdl.store.once import make_once
 
 _CONFLICTS_NAMED = 3
 _SUPERSEDED = ".superseded"

@@ -77,7 +77,7 @@ def _remove_marker(place: str) -> None:
     """Remove the marker of an earlier attempt."""
     with suppress(OSError, TransferError):  # there may be none, or no right to delete
         if is_url(place):
-            from hpcwdl.transfer.remote import S3Object
+            from hpcwdl.transfer.s3 import S3Object
 
             S3Object(place, None).remove()
         else:

@@ -1,4 +1,4 @@
-"""Sending results out. Each file appears whole or not at all."""
+"""Delivering outputs to a path or to S3. Each file appears whole or not at all."""
 
 import os
 import shutil
@@ -40,7 +40,7 @@ def deliver(
 def _upload(source: str, url: str, tags: Mapping[str, str]) -> None:
     from urllib.parse import quote, urlencode
 
-    from hpcwdl.transfer.remote import S3Object
+    from hpcwdl.transfer.s3 import S3Object
 
     tagging = urlencode(tags, quote_via=quote)
     if outages.isdir(source):
@@ -61,7 +61,7 @@ def _deliver_locally(source: str, target: str, spent: bool) -> None:
     if not outages.isdir(source):
         _require_regular(source)
         outages.make_folders(os.path.dirname(target))
-        _place(source, target, spent)
+        _deliver_file(source, target, spent)
         return
     entries = list(walk(source))
     for _, entry in entries:
@@ -72,7 +72,7 @@ def _deliver_locally(source: str, target: str, spent: bool) -> None:
         if entry.is_dir():
             outages.make_folders(f"{target}/{name}")
         else:
-            _place(entry.path, f"{target}/{name}", spent)
+            _deliver_file(entry.path, f"{target}/{name}", spent)
 
 
 def _require_regular(path: str) -> None:
@@ -80,7 +80,7 @@ def _require_regular(path: str) -> None:
         raise TransferError(f"cannot deliver {path}: it is not a regular file")
 
 
-def _place(source: str, target: str, spent: bool) -> None:
+def _deliver_file(source: str, target: str, spent: bool) -> None:
     draft = f"{os.path.dirname(target)}/.draft-{unique_name()}"
     try:
         if not (spent and _link(source, draft)):

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from hpcwdl.transfer.buckets import why_unsupported
-from hpcwdl.transfer.remote import Body, BucketObject, T, WebFile, is_broken_connection
+from hpcwdl.transfer.remote import Body, BucketObject, T, is_broken_connection
 from hpcwdl.transfer.urls import TransferError
+from hpcwdl.transfer.web import WebFile
 
 # gcsfs logs a traceback for each request that it gives up.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
@@ -20,15 +21,15 @@ class GoogleObject(BucketObject):
     @contextmanager
     def open(self, start: int) -> Iterator[Body]:
         """gcsfs reads in blocks, of which each may be of another version. This is one stream."""
-        filesystem, etag = self._filesystem(), self.facts().etag
+        filesystem, etag = self._filesystem(), self.file_info().etag
         download = WebFile(filesystem.url(self.url), None)
         filesystem.credentials.apply(download.headers)
         with download.open(start) as body:
-            yield body._replace(facts=body.facts._replace(etag=etag, modified=""))
+            yield body._replace(file_info=body.file_info._replace(etag=etag, modified=""))
 
     def _call(self, verb: str, action: Callable[[Any], T]) -> T:
         """gcsfs itself tries for half a minute."""
-        return self.attempt(verb, lambda: action(self._filesystem()), retries=False)
+        return self.with_retries(verb, lambda: action(self._filesystem()), retries=False)
 
     def _filesystem(self) -> Any:
         if why := why_unsupported(self.url):
@@ -48,7 +49,7 @@ class GoogleObject(BucketObject):
         except (KeyError, ValueError):
             raise TransferError(f"{file} holds neither a service account's key nor a gcloud login") from None
 
-    def _root_of(self, error: Exception) -> Exception:
+    def _underlying(self, error: Exception) -> Exception:
         is_denied = str(error).startswith("Forbidden") or _status(error) in (401, 403)
         return PermissionError() if is_denied else error
 

@@ -16,7 +16,7 @@ from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import redact
 
 FAULT = "fault"  # among the outputs of a shard that fetches: why it did not get through its list
-_BEAT_BYTES = 4096
+_HEARTBEAT_BYTES = 4096
 
 
 class Transfer(Struct, frozen=True, array_like=True):
@@ -49,7 +49,7 @@ class Outcome(Struct, omit_defaults=True):
     id: str
     failure: str = ""
     image: Image | None = None
-    final: bool = True  # else it failed on the submitting host, and is worth a try by a job later
+    final: bool = True  # False if it failed on the submitting host, and a job should try it later
 
 
 class ActiveTransfer(Struct):
@@ -69,7 +69,7 @@ class Fetching(Struct):
 
 
 class FetcherHeartbeat(Struct):
-    """What a fetcher last said of itself."""
+    """A fetcher's latest sign that it is running, with its progress."""
 
     process: str  # as in hpcwdl.liveness
     time: float  # on its host's clock
@@ -84,12 +84,12 @@ class TransferFolder:
 
     def __init__(self, run: RunFolder) -> None:
         self.path = f"{run.state}/transfers"
-        self._beats = f"{self.path}/beats"
+        self._heartbeats = f"{self.path}/beats"
         self.log = f"{self.path}/fetcher.log"
 
     def write_list(self, name: str, transfers: Sequence[Transfer], epoch: int) -> None:
         os.makedirs(self.path, 0o700, exist_ok=True)
-        os.makedirs(self._beats, exist_ok=True)
+        os.makedirs(self._heartbeats, exist_ok=True)
         mark(self._outcomes(epoch))  # or NFS might remember that it was not there
         write_atomically(f"{self.path}/{name}.json", msgspec.json.encode(transfers))
 
@@ -116,32 +116,32 @@ class TransferFolder:
         return outcomes, offset + len(whole)
 
     def write_beat(self, name: str, beat: FetcherHeartbeat, *, first: bool = False) -> None:
-        """In place, since other hosts see a renamed file late."""
-        file = os.open(f"{self._beats}/{name}", os.O_WRONLY | os.O_CREAT * first, 0o666)
+        """Written in place, since other hosts see a renamed file late."""
+        file = os.open(f"{self._heartbeats}/{name}", os.O_WRONLY | os.O_CREAT * first, 0o666)
         try:
             content = msgspec.json.encode(beat)
-            os.write(file, content.ljust(max(_BEAT_BYTES, os.fstat(file).st_size)))
+            os.write(file, content.ljust(max(_HEARTBEAT_BYTES, os.fstat(file).st_size)))
         finally:
             os.close(file)
 
     def read_beat(self, name: str) -> FetcherHeartbeat | None:
-        """None if it is just being written. Raises FileNotFoundError once the fetcher has left."""
+        """None if it is being written. Raises FileNotFoundError once the fetcher has exited."""
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(read_bytes(f"{self._beats}/{name}"), type=FetcherHeartbeat)
+            return msgspec.json.decode(read_bytes(f"{self._heartbeats}/{name}"), type=FetcherHeartbeat)
         return None
 
     def remove_beat(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(f"{self._beats}/{name}")
+            os.unlink(f"{self._heartbeats}/{name}")
 
     def beating(self) -> list[str]:
-        """The names of the lists whose fetchers have started and not left."""
+        """The names of the lists whose fetchers have started and not exited."""
         with suppress(FileNotFoundError, PermissionError):
-            return sorted(os.listdir(self._beats))
+            return sorted(os.listdir(self._heartbeats))
         return []
 
     def fetching(self) -> Fetching | None:
-        """All that is under way."""
+        """The progress of all fetchers together. None if none is running."""
         whole = Fetching()
         for name in self.beating():
             with suppress(FileNotFoundError):
@@ -152,7 +152,7 @@ class TransferFolder:
         return whole if whole.total else None
 
     def unneeded(self, epoch: int) -> str:
-        """A marker that tells fetchers to stop: no shard is left that could need anything."""
+        """The path of a marker that tells fetchers to stop, because no shard needs anything more."""
         return f"{self.path}/unneeded-{epoch}"
 
     def _outcomes(self, epoch: int) -> str:

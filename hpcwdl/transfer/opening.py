@@ -3,8 +3,10 @@
 from urllib.parse import urlsplit
 
 from hpcwdl.transfer.google import GoogleObject
-from hpcwdl.transfer.remote import Outages, Remote, S3Object, WebFile
+from hpcwdl.transfer.remote import Outages, Remote
+from hpcwdl.transfer.s3 import S3Object
 from hpcwdl.transfer.urls import REMOTE_SCHEMES, TransferError, redact, scheme_of
+from hpcwdl.transfer.web import WebFile
 
 
 def open_remote(url: str, profile: str | None, outages: Outages | None = None) -> Remote:

@@ -1,4 +1,4 @@
-"""Downloading one file so that a later try, in any process, goes on where this one stopped."""
+"""Downloading one file so that a later try, in any process, can resume where this one stopped."""
 
 import gzip
 import io
@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from hpcwdl.store.files import unique_name
-from hpcwdl.transfer.once import digest
-from hpcwdl.transfer.remote import Body, Facts, Remote
+from hpcwdl.store.once import name_digest
+from hpcwdl.transfer.remote import Body, FileInfo, Remote
 from hpcwdl.transfer.urls import TransferError, redact
 
-# The end of what is there is fetched again and compared. That shows a change which the server's facts do
-# not, and a write that a crash has cut short.
+# The end of a partial file is fetched again and compared. That shows a change which the server's headers
+# do not, and a write that a crash has cut short.
 _OVERLAP_BYTES = 64 << 10
 _GZIP_START = b"\x1f\x8b"
 # Formats that are gzip themselves, which many servers label as compressed in transit.
@@ -37,48 +37,48 @@ class Meter:
 class PartialFile:
     """What has arrived of a file. It lies alone in a folder, named for its version and for its writer.
 
-    A new writer renames it first, so one that was taken for dead can never hand on a file with a gap.
+    A new writer renames it first, so an earlier writer that was only paused cannot finish it with a gap.
     """
 
     def __init__(self, remote: Remote, folder: str, meter: Meter) -> None:
         self._remote, self._folder, self._meter = remote, folder, meter
         self._path = ""
         self._size = 0
-        self._facts, self._encoding = Facts(None, "", ""), ""
+        self._file_info, self._encoding = FileInfo(None, "", ""), ""
 
     def complete(self) -> None:
-        """Raises TransferError."""
+        """Download the rest. Raises TransferError."""
         with suppress(FileNotFoundError):
             for name in os.listdir(self._folder)[:1]:
                 own = f"{self._folder}/{name.partition('.')[0]}.{unique_name()}"
                 os.rename(f"{self._folder}/{name}", own)
                 self._path, self._size = own, os.path.getsize(own)
-        self._remote.attempt("fetch", self._go_on, progress=lambda: self._size)
+        self._remote.with_retries("fetch", self._resume, progress=lambda: self._size)
 
-    def move_to(self, target: str) -> Facts:
-        """Once it is complete. Gives what the server would say of it."""
+    def move_to(self, target: str) -> FileInfo:
+        """Move the complete file to `target`, unpacked if need be. Gives what the server reported of it."""
         with open(self._path, "rb") as sent:
             if not _is_packed_for_transit(self._remote, self._encoding, sent):
                 os.rename(self._path, target)
             else:
                 with open(target, "wb") as plain:
                     _unpack(self._remote, sent, plain)
-        return self._facts._replace(size=None) if _is_encoded(self._encoding) else self._facts
+        return self._file_info._replace(size=None) if _is_encoded(self._encoding) else self._file_info
 
-    def _go_on(self) -> None:
+    def _resume(self) -> None:
         if start := self._size - min(_OVERLAP_BYTES, -(-self._size // 8)):
             with self._remote.open(start) as body:
                 if not body.start:
-                    return self._start_anew(body)
-                if self._is_of(body) and body.start <= self._size and self._append(body):
+                    return self._start_over(body)
+                if self._is_same_version(body) and body.start <= self._size and self._append(body):
                     return None
         with self._remote.open(0) as body:
-            return self._start_anew(body)
+            return self._start_over(body)
 
-    def _is_of(self, body: Body) -> bool:
-        return any(body.facts) and os.path.basename(self._path).startswith(_version_name(body))
+    def _is_same_version(self, body: Body) -> bool:
+        return any(body.file_info) and os.path.basename(self._path).startswith(_version_name(body))
 
-    def _start_anew(self, body: Body) -> None:
+    def _start_over(self, body: Body) -> None:
         if body.start:
             raise ValueError("the server sent only a part of the file")
         os.makedirs(self._folder, exist_ok=True)
@@ -90,7 +90,7 @@ class PartialFile:
 
     def _append(self, body: Body) -> bool:
         """False if the bytes that are there already differ from the server's."""
-        self._facts, self._encoding = body.facts, body.encoding
+        self._file_info, self._encoding = body.file_info, body.encoding
         position = body.start
         with open(self._path, "r+b") as file:
             file.seek(position)
@@ -104,9 +104,9 @@ class PartialFile:
                 file.flush()
                 position += len(chunk)
                 self._size = max(self._size, position)
-                self._meter.files[self._folder] = self._size, body.facts.size
-        if body.facts.size not in (None, position):
-            raise ConnectionError(f"the server sent {position:,} of {body.facts.size:,} bytes")
+                self._meter.files[self._folder] = self._size, body.file_info.size
+        if body.file_info.size not in (None, position):
+            raise ConnectionError(f"the server sent {position:,} of {body.file_info.size:,} bytes")
         return position == self._size
 
 
@@ -117,7 +117,7 @@ def read_whole(remote: Remote) -> bytes:
         with remote.open(0) as body:
             return body.encoding, io.BytesIO(b"".join(body.chunks))
 
-    encoding, sent = remote.attempt("read", receive)
+    encoding, sent = remote.with_retries("read", receive)
     if not _is_packed_for_transit(remote, encoding, sent):
         return sent.read()
     _unpack(remote, sent, plain := io.BytesIO())
@@ -125,7 +125,7 @@ def read_whole(remote: Remote) -> bytes:
 
 
 def _version_name(body: Body) -> str:
-    return digest(repr((*body.facts, body.encoding)))
+    return name_digest(repr((*body.file_info, body.encoding)))
 
 
 def _is_encoded(encoding: str) -> bool:

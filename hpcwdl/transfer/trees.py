@@ -1,4 +1,4 @@
-"""Listing a local folder, and keeping names from elsewhere inside one."""
+"""Listing a local folder, and safely joining a name from a server to a folder."""
 
 import os
 from collections.abc import Iterator

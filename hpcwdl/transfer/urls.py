@@ -62,8 +62,8 @@ def local_path(url_or_path: str) -> str | None:
     return unquote(path.removeprefix("localhost") if path.startswith("localhost/") else path)
 
 
-def choosing_fields(query: str) -> list[tuple[str, str]]:
-    """The fields of a query, without those of a signature."""
+def fields_without_signature(query: str) -> list[tuple[str, str]]:
+    """The fields of a URL's query that choose its content."""
     from urllib.parse import parse_qsl
 
     fields = parse_qsl(query, keep_blank_values=True)
@@ -75,7 +75,11 @@ def choosing_fields(query: str) -> list[tuple[str, str]]:
 def unsigned(url: str) -> str:
     """A text that is the same however often the URL is signed anew."""
     address, _, query = url.partition("?")
-    return f"{address} {choosing_fields(query)}" if query and scheme_of(url) not in BUCKET_SCHEMES else url
+    return (
+        f"{address} {fields_without_signature(query)}"
+        if query and scheme_of(url) not in BUCKET_SCHEMES
+        else url
+    )
 
 
 def redact(url: str) -> str:

@@ -16,7 +16,9 @@ from hpcwdl.transfer.downloads import all_downloads, version_of_copy
 from hpcwdl.transfer.lists import files_at
 from hpcwdl.transfer.opening import open_remote
 from hpcwdl.transfer.resume import Meter
+from hpcwdl.transfer.s3 import S3Object
 from hpcwdl.transfer.urls import Outage, TransferError
+from hpcwdl.transfer.web import WebFile
 
 CONTENT = random.Random(1).randbytes(80_000)
 ERRORS = {
@@ -137,7 +139,7 @@ def test_a_pulled_copy_serves_unless_it_is_known_to_be_wrong(web, get, tmp_path,
     def unreachable(*_, **__):
         raise Outage("no network", "no network", answered=False)
 
-    monkeypatch.setattr(remote.WebFile, "facts", unreachable)
+    monkeypatch.setattr(WebFile, "file_info", unreachable)
     assert get(url, "c").read_text() == "one"
     pulled.write_text("spoilt through a hard link")
     assert get(url, "d").read_text() == "two"
@@ -162,7 +164,7 @@ def test_pulled_copies_serve_out_of_reach_after_other_urls_have_failed(web, tmp_
         asked.append(self.url)
         raise ERRORS[way]
 
-    monkeypatch.setattr(remote.WebFile, "_filesystem", unreachable)
+    monkeypatch.setattr(WebFile, "_filesystem", unreachable)
     *failures, last = failures_of([*(f"{url}{n}" for n in range(3)), url], tmp_path).values()
     assert all(failures) and not last and url not in asked
 
@@ -174,13 +176,13 @@ def test_asking_about_many_outputs_on_a_dead_server_costs_a_few_timeouts(monkeyp
         asked.add(self.url)
         raise ConnectionError("timed out")
 
-    monkeypatch.setattr(remote.S3Object, "_filesystem", time_out)
+    monkeypatch.setattr(S3Object, "_filesystem", time_out)
     assert not any(fetch.remote_version(f"s3://dead/{n}") for n in range(50))
     assert len(asked) == 3
 
 
 def test_a_question_to_a_silent_bucket_ends(s3, monkeypatch):
-    monkeypatch.setattr(remote, "QUESTION_SECONDS", 0.1)
+    monkeypatch.setattr(remote, "INFO_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(Outage, match="no answer in time"):
@@ -236,13 +238,13 @@ def test_a_silent_server_costs_a_few_timeouts_and_spares_other_servers(web, tmp_
     monkeypatch.setattr(remote, "RETRY_SECONDS", 0)
     asked = []
 
-    def time_out(self, start, served=remote.WebFile.open):
+    def time_out(self, start, served=WebFile.open):
         if self.url.startswith(web.url):
             return served(self, start)
         asked.append(self.url)
         raise ConnectionError("timed out")
 
-    monkeypatch.setattr(remote.WebFile, "open", time_out)
+    monkeypatch.setattr(WebFile, "open", time_out)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         urls = [f"http://127.0.0.1:{silent.getsockname()[1]}/{n}" for n in range(50)]
         failures = failures_of([*urls, good := web.put("f", "x")], tmp_path)

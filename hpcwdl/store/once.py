@@ -1,6 +1,7 @@
 """Making a file or folder once, when processes on several hosts want it at the same moment.
 
-A lock folder spares the others the work. Nothing else rests on it: the result is published by rename.
+A lock folder only saves the others the work. The result appears by rename, so it is whole even if the lock
+is taken from a process that was merely paused.
 """
 
 import hashlib
@@ -18,7 +19,8 @@ from hpcwdl.store.lease import ChangeWatch, Heartbeat
 _held: set[str] = set()  # this process's own folder in each lock that it holds
 
 
-def digest(text: str) -> str:
+def name_digest(text: str) -> str:
+    """A short digest for a file's name. Caches on disk are named by it, so it must not change."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
 
 
@@ -30,7 +32,7 @@ def make_once(
     Calls that name the same `lock` take turns, whatever they make.
     """
     folder, name = os.path.split(path)
-    lock = lock or f"{folder}/.lock-{digest(name)}"
+    lock = lock or f"{folder}/.lock-{name_digest(name)}"
     while not os.path.exists(path):
         try:
             os.mkdir(lock)
@@ -43,7 +45,7 @@ def make_once(
 
 def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None:
     own = f"{lock}/{liveness.own_name()}"
-    token = f"{own}/held"  # gone if someone took us for dead and removed the draft
+    token = f"{own}/held"  # gone if another process decided that we had died, and cleared the lock
 
     def is_still_ours() -> bool:
         return os.path.exists(token) and not os.path.exists(path)
@@ -71,7 +73,7 @@ def _produce_under(lock: str, path: str, produce: Callable[[str], None]) -> None
 
 
 def release_all() -> None:
-    """For a process that ends while its threads are at work, so that other hosts need not wait it out."""
+    """Release the locks of a process that exits while its threads work, so that others need not wait."""
     for own in list(_held):
         _release(own)
 

@@ -5,11 +5,11 @@ import threading
 from pathlib import Path
 
 from hpcwdl import timing
-from hpcwdl.transfer.once import make_once
+from hpcwdl.store.once import make_once
 
 DIE_HALFWAY = """
 import os, sys
-from hpcwdl.transfer.once import make_once
+from hpcwdl.store.once import make_once
 make_once(sys.argv[1], lambda draft: (open(draft, "w").close(), os.kill(os.getpid(), 9)))
 """
 
