@@ -278,7 +278,6 @@ class JobsBuilder:
 
     def _prepare_group(self, workflow: WorkflowFiles, numbers: list[int]) -> Prepared:
         from hpcwdl.wdl.frontend import prepare_instances
-        from hpcwdl.wdl.language.types import holds_paths
         from hpcwdl.wdl.stored import Copy
 
         group = len(self._jobs.groups)
@@ -301,7 +300,7 @@ class JobsBuilder:
         except BadInput as error:
             raise BadInput("\n".join(_by_file(line, prefixes) for line in str(error).split("\n"))) from None
         declared = Copy(self._run, group_folder(group)).program().target(None).outputs
-        outputs = [output.label for output in declared if holds_paths(output.type)]
+        outputs = [output.label for output in declared if output.type.holds_paths]
         for number in numbers:
             checked = self._descriptions[number]
             self._check_output_names(checked, outputs, f"{prepared.name}.")

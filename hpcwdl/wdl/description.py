@@ -8,10 +8,8 @@ from hpcwdl.description import Description, Given
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest, has_parts, members, reference, stored_value, with_members
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import holds_paths, members_of, paths_in, type_at
-from hpcwdl.wdl.language.versions import BEFORE_1_2
-from hpcwdl.wdl.program import Task
+from hpcwdl.wdl.language.program import Task
+from hpcwdl.wdl.language.types import Type, paths_in, type_at
 from hpcwdl.wdl.stored import load_task
 
 # The details that can change a result, and what the user knows them as.
@@ -53,19 +51,19 @@ class Describer:
                 self._add(inputs, f"input {name}", shard.inputs[name], declaration.type)
             elif meaning.inputs.get(name):
                 settings[f"input {name}"] = meaning.inputs[name]
-            if name in declared and holds_paths(declaration.type):
+            if name in declared and declaration.type.holds_paths:
                 self._add(inputs, f"file {name}", declared[name], declaration.type)
         return Description(
             settings,
             inputs,
             resources=tuple(name for name in _RESOURCES if name in meaning.sees),
             never_reused="its task is volatile" if task.meta.get("volatile") is True else "",
-            names_folders=task.command.version not in BEFORE_1_2,
+            names_folders=task.command.dialect.paths_beside_document,
         )
 
-    def _add(self, inputs: dict[str, Given], name: str, value: Json, wdl_type: Type.Base) -> None:
+    def _add(self, inputs: dict[str, Given], name: str, value: Json, wdl_type: Type) -> None:
         """Each large part counts as an input of its own, so that shards which share it sum it up once."""
-        if (stored := reference(value)) and has_parts(stored) and members_of(wdl_type):
+        if (stored := reference(value)) and has_parts(stored) and wdl_type.members:
             value = self._stored_value(stored)
         elif stored:
             inputs[name] = Given(value, partial(paths_in, wdl_type=wdl_type))
@@ -73,11 +71,11 @@ class Describer:
         rest = self._without_parts(inputs, name, value, wdl_type)
         inputs[name] = Given(rest, partial(paths_in, wdl_type=wdl_type))
 
-    def _without_parts(self, inputs: dict[str, Given], name: str, value: Json, wdl_type: Type.Base) -> Json:
+    def _without_parts(self, inputs: dict[str, Given], name: str, value: Json, wdl_type: Type) -> Json:
         changed: dict[Json, Json] = {}
         for place, member in members(value) if isinstance(value, (list, dict)) else ():
             if isinstance(member, (list, dict)):
-                inner = f"{name}.{place}" if members_of(wdl_type) else f"{name}[{place!r}]"
+                inner = f"{name}.{place}" if wdl_type.members else f"{name}[{place!r}]"
                 if reference(member):
                     self._add(inputs, inner, member, type_at(wdl_type, place))
                     changed[place] = None

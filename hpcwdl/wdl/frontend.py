@@ -24,12 +24,12 @@ from hpcwdl.transfer.lists import Transfer, files_at, images_named
 from hpcwdl.wdl.attributes import Defaults
 from hpcwdl.wdl.graph import Graph, Invoke
 from hpcwdl.wdl.inputs import InputReader
+from hpcwdl.wdl.language.program import Program, Task
 from hpcwdl.wdl.needed_urls import without_unsupported
 from hpcwdl.wdl.once import Variation, choose_calls, suggestion
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.plan import WorkflowPlan
 from hpcwdl.wdl.preview import Preview
-from hpcwdl.wdl.program import Program, Task
 from hpcwdl.wdl.remarks import misspellings, unit_remarks
 from hpcwdl.wdl.stored import Copy, Manifest
 from hpcwdl.wdl.url_inputs import UrlInputs, urls_in

@@ -7,7 +7,7 @@ from hpcwdl.model import Json
 from hpcwdl.readers.labels import item_labels
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.graph import Compute, Graph, Scatter, Slot
-from hpcwdl.wdl.language import Expr
+from hpcwdl.wdl.language.expressions import Apply, ArrayLiteral, Expr, Name, unconverted
 
 
 class Origin(NamedTuple):
@@ -31,14 +31,14 @@ def origin_of(graph: Graph, slot: Slot) -> Origin | None:
     return None
 
 
-def _origin(graph: Graph, expr: Expr.Base, slots: dict[str, Slot]) -> Origin | None:
-    if name := _name(expr):
-        return origin_of(graph, slots[name]) if name in slots else None
-    if not (isinstance(expr, Expr.Apply) and len(expr.arguments) == 1):
+def _origin(graph: Graph, expr: Expr, slots: dict[str, Slot]) -> Origin | None:
+    if isinstance(expr := unconverted(expr), Name):
+        return origin_of(graph, slots[expr.name])
+    if not (isinstance(expr, Apply) and len(expr.arguments) == 1):
         return None
-    function, argument = expr.function_name, expr.arguments[0]
-    parts = argument.items if isinstance(argument, Expr.Array) else []
-    if function == "select_first" and parts and all(getattr(p, "items", None) == [] for p in parts[1:]):
+    function, argument = expr.function, unconverted(expr.arguments[0])
+    parts = argument.items if isinstance(argument, ArrayLiteral) else []
+    if function == "select_first" and parts and all(map(_is_empty_array, parts[1:])):
         return _origin(graph, parts[0], slots)
     if function == "flatten" and parts:
         scatters = {origin and origin.scatter for origin in (_origin(graph, part, slots) for part in parts)}
@@ -77,16 +77,13 @@ def parallel_arrays(scatter: Scatter) -> list[Slot]:
         return []
     slots, pending, found = scatter.bound.slots, [scatter.bound.formula.expr], []
     while pending:
-        expr = pending.pop(0)
-        if (name := _name(expr)) in slots:
-            found.append(slots[name])
-        elif isinstance(expr, Expr.Apply) and expr.function_name in ("zip", "_scattered"):
+        if isinstance(expr := unconverted(pending.pop(0)), Name):
+            found.append(slots[expr.name])
+        elif isinstance(expr, Apply) and expr.function == "zip":
             pending += expr.arguments
-        elif isinstance(expr, Expr.Apply) and expr.function_name == "range":
-            inner = expr.arguments[0]
-            pending += (
-                inner.arguments if isinstance(inner, Expr.Apply) and inner.function_name == "length" else []
-            )
+        elif isinstance(expr, Apply) and expr.function == "range":
+            inner = unconverted(expr.arguments[0])
+            pending += inner.arguments if isinstance(inner, Apply) and inner.function == "length" else []
     return found
 
 
@@ -95,7 +92,5 @@ def scatter_labels(items: list[Json], scatter: Scatter, chosen: str | None) -> l
     return item_labels(items, chosen) or (item_labels(items) if chosen == scatter.name else [])
 
 
-def _name(expr: Expr.Base) -> str:
-    """The name that an expression is, or "" if it is more than that."""
-    bare = expr.expr if isinstance(expr, Expr.Get) and not expr.member else expr
-    return bare.name if isinstance(bare, Expr.Ident) else ""
+def _is_empty_array(expr: Expr) -> bool:
+    return isinstance(expr := unconverted(expr), ArrayLiteral) and not expr.items

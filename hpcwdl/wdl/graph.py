@@ -8,11 +8,20 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.program import Call, Declaration, Formula, Section, Task, Workflow, calls_in
+from hpcwdl.wdl.language.expressions import as_written
+from hpcwdl.wdl.language.program import (
+    Call,
+    Declaration,
+    Formula,
+    Section,
+    Statement,
+    Task,
+    Workflow,
+    calls_in,
+)
+from hpcwdl.wdl.language.types import Type
 
 Slot = int
-Node = Declaration | Call | Section
 _ENDED = ".(ended)"  # after a call's name: the slot that is filled when the call has ended
 
 
@@ -54,7 +63,7 @@ class Compute(Step):
     bound: Bound | None = None
     source: Slot | None = None
     optional: bool = False  # None in `source` counts as a value
-    result: Type.Base | None = None  # its type, if it is an output of the run, whose files must be local
+    result: Type | None = None  # its type, if it is an output of the run, whose files must be local
     joins: bool = False  # its value stands for the executions in the slots that it needs
 
 
@@ -193,7 +202,9 @@ class Graph:
             scope.names.setdefault(output.name, outputs[output.label])
         return outputs
 
-    def _body(self, body: list[Node], scope: _Scope, supplied: dict[str, Slot], awaited: set[str]) -> None:
+    def _body(
+        self, body: list[Statement], scope: _Scope, supplied: dict[str, Slot], awaited: set[str]
+    ) -> None:
         for node in body:
             if isinstance(node, Section):
                 self._body(node.body, self._section(node, scope), {}, awaited)
@@ -208,7 +219,7 @@ class Graph:
             source = self._given.get(name)
             if name in self.common and name not in self.columns:
                 return self.common[name]
-        step = self._compute(declaration.name, declaration.formula, scope)
+        step = self._compute(declaration.label, declaration.formula, scope)
         if source is not None:
             step.source, step.optional = source, declaration.type.optional
             step.needs.append(source)
@@ -231,7 +242,7 @@ class Graph:
         if section.variable is None:
             return replace(scope, guard=self._compute("condition", section.formula, scope).fills[0])
         step = self._scatter(scope)
-        step.name, step.bound = section.variable, self._bind(section.formula, scope, step)
+        step.name, step.bound = as_written(section.variable), self._bind(section.formula, scope, step)
         variables = scope.variables | {section.variable: step.variable}
         return replace(scope, variables=variables, block=step.body, guard=None, scatters=scope.scatters + 1)
 
@@ -240,8 +251,8 @@ class Graph:
             *scope.after,
             *(lambda name=name: self._resolve(name + _ENDED, scope) for name in call.after),
         )
-        key = f"{scope.key}.{call.name}{'[{}]' * scope.scatters}"
-        path = f"{scope.path}{call.name}."
+        key = f"{scope.key}.{call.label}{'[{}]' * scope.scatters}"
+        path = f"{scope.path}{call.label}."
         first = len(self.steps)
         if isinstance(call.callee, Task):
             step = self._invoke(call.callee, scope, key, path)

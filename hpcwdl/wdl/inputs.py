@@ -20,7 +20,7 @@ from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url, scheme_of
 from hpcwdl.wdl.attributes import interpret
 from hpcwdl.wdl.coercion import Convert, Locate, converter, mismatch, utf8
 from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import PATHS, members_of
+from hpcwdl.wdl.language.types import MAPPINGS, TEXTS, members_of
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.remarks import meant_attribute
 
@@ -220,7 +220,7 @@ class InputReader:
                 self.problems.add(f"{name} would have no effect; did you mean {meant!r}?")
             return lambda value: _override(f"{section}.{attribute}", value)
         # Null for an input that has a default asks for the default.
-        wdl_type = declaration.type.copy(optional=True) if declaration.formula else declaration.type
+        wdl_type = declaration.type.with_optional() if declaration.formula else declaration.type
         convert = converter(wdl_type, self._locator(resolver), _read)
         if not (isinstance(wdl_type, Type.Array) and isinstance(wdl_type.item_type, Type.StructInstance)):
             return convert
@@ -280,16 +280,16 @@ def _override(name: str, value: Json) -> Json:
 def _read(wdl_type: Type.Base) -> Convert:
     """From what a person typed or a program wrote to the JSON of this type."""
     read: Convert
-    if isinstance(wdl_type, (Type.String, *PATHS)):
+    if wdl_type.kind in TEXTS:
         read = _read_text
     elif isinstance(wdl_type, Type.Array):
         read = _read_array
-    elif isinstance(wdl_type, Type.Map):
+    elif wdl_type.kind in MAPPINGS:
         read = as_mapping
     elif members := members_of(wdl_type):
         return lambda value: _read_record(value, wdl_type, list(members))
     else:
-        read = _PRIMITIVES.get(type(wdl_type), cells.guess)
+        read = _PRIMITIVES.get(wdl_type.kind, cells.guess)
     # Many pipelines' inputs files say "" for an optional file that is not given.
     blank = wdl_type.optional and not isinstance(wdl_type, (Type.String, Type.Array))
     return lambda value: None if value is None or (blank and value == "") else read(value)
@@ -329,8 +329,8 @@ def _read_record(value: Json, wdl_type: Type.Base, members: list[str]) -> Json:
     return record
 
 
-_PRIMITIVES: dict[type, Convert] = {
-    Type.Int: cells.as_int,
-    Type.Float: cells.as_float,
-    Type.Boolean: cells.as_bool,
+_PRIMITIVES: dict[Kind, Convert] = {
+    Kind.INT: cells.as_int,
+    Kind.FLOAT: cells.as_float,
+    Kind.BOOLEAN: cells.as_bool,
 }

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcwdl.errors import BadInput
-from hpcwdl.wdl.compiler import Compiled, Compiler
-from hpcwdl.wdl.language.checking import Tree, typecheck, where
+from hpcwdl.errors import BadInput, Problems
+from hpcwdl.wdl.language import syntax
+from hpcwdl.wdl.language.checker import CheckedDocument, check_document
+from hpcwdl.wdl.language.diagnostics import Diagnostics
 from hpcwdl.wdl.language.parser import parse
-from hpcwdl.wdl.program import Program, Task, Workflow
+from hpcwdl.wdl.language.program import Program
+from hpcwdl.wdl.meaning import meaning_of
 from hpcwdl.wdl.sources import Documents, Source
 
 
@@ -18,8 +20,9 @@ class Loader:
         """`imports` are the further folders and zips to import from."""
         self.copy = copy  # the folder of run.documents that the tasks' ids name
         self._read = Documents(imports)
-        self._documents: dict[int, Tree.Document | None] = {}  # None while its imports are loading
-        self._compiled: Compiled = {}
+        self._checked: dict[int, CheckedDocument | None] = {}  # None for one with a syntax error
+        self._begun: set[int] = set()
+        self._problems = Problems()
 
     @property
     def sources(self) -> list[Source]:
@@ -30,6 +33,7 @@ class Loader:
         return self._read.texts
 
     def load(self, file: Path | str) -> Program:
+        """Raises BadInput, with the errors of all its documents."""
         self._read.read_main(file)
         return self._program()
 
@@ -38,48 +42,49 @@ class Loader:
         return self._program()
 
     def _program(self) -> Program:
-        try:
-            main = self._document(0)
-        except RecursionError:
-            raise BadInput(
-                f"{self.sources[0].name}: it has too many names in one scope, or nests too deeply"
-            ) from None
-        tasks = [each for each in self._compiled.values() if isinstance(each, Task)]
-        workflow = self._compiled.get(id(main.workflow))
+        main = self._document(0)
+        self._problems.raise_any()
+        assert main
+        tasks = [task for each in self._checked.values() if each for task in each.tasks.values()]
+        for task in tasks:
+            task.meaning = meaning_of(task)
         return Program(
-            name=self.sources[0].name,
-            version=main.effective_wdl_version,
-            workflow=workflow if isinstance(workflow, Workflow) else None,
-            tasks={task.name: task for task in tasks if task.id == self._task_id(0, task.name)},
-            all_tasks={task.id: task for task in tasks},
+            self.sources[0].name, main.version, main.workflow, main.tasks, {t.id: t for t in tasks}
         )
 
-    def _task_id(self, number: int, name: str) -> str:
-        return f"{self.copy}:{number}:{name}"
+    def _document(self, number: int) -> CheckedDocument | None:
+        if number not in self._begun:
+            self._begun.add(number)
+            source, text = self.sources[number], self.texts[number]
+            errors, checked = Diagnostics(source.name, text), None
+            try:
+                node = parse(text)
+            except syntax.Malformed as error:
+                errors.add(error.at, str(error))
+            else:
+                imports = self._imports(number, node.imports, errors)
+                checked = check_document(node, imports, errors, source.folder, f"{self.copy}:{number}:")
+            self._checked[number] = checked
+            errors.report(self._problems)
+        return self._checked[number]
 
-    def _import(self, importer: int, entry: Tree.DocImport) -> Tree.Document:
-        try:
-            number = self._read.imported(importer, entry.namespace, entry.uri)
-        except BadInput as error:
-            raise BadInput(f"{where(entry.pos)}: {error}") from None
-        if number in self._documents and self._documents[number] is None:
-            raise BadInput(
-                f"{where(entry.pos)}: {self.sources[number].name} imports itself through this import"
-            )
-        return self._document(number)
-
-    def _document(self, number: int) -> Tree.Document:
-        if document := self._documents.get(number):
-            return document
-        source = self.sources[number]
-        self._documents[number] = None
-        document = parse(self.texts[number], source.name)
-        document.imports = [entry._replace(doc=self._import(number, entry)) for entry in document.imports]
-        typecheck(document)
-        compiler = Compiler(document, source.folder, self._compiled)
-        for task in document.tasks:
-            compiler.task(task, self._task_id(number, task.name))
-        if document.workflow:
-            compiler.workflow(document.workflow)
-        self._documents[number] = document
-        return document
+    def _imports(
+        self, importer: int, entries: list[syntax.ImportNode], errors: Diagnostics
+    ) -> dict[str, CheckedDocument | None]:
+        found: dict[str, CheckedDocument | None] = {}
+        uris: dict[str, str] = {}
+        for entry in entries:
+            if uris.setdefault(entry.namespace, entry.uri) != entry.uri:
+                errors.add(entry.at, f"another import is named {entry.namespace}; add `as` and another name")
+                continue
+            found[entry.namespace] = None
+            try:
+                number = self._read.imported(importer, entry.namespace, entry.uri)
+            except BadInput as error:
+                errors.add(entry.at, str(error))
+                continue
+            if number in self._begun and number not in self._checked:
+                errors.add(entry.at, f"{self.sources[number].name} imports itself through this import")
+            else:
+                found[entry.namespace] = self._document(number)
+        return found

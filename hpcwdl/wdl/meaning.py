@@ -1,17 +1,15 @@
 """What of a task can change its result, whatever its comments, layout and requests."""
 
 import re
-from collections.abc import Iterable
 
 import msgspec
 
 from hpcwdl.model import Json
 from hpcwdl.store.values import digest
-from hpcwdl.wdl.language import Expr
-from hpcwdl.wdl.language.expressions import descendants
-from hpcwdl.wdl.language.provided import PROVIDED
-from hpcwdl.wdl.language.types import describe, holds_paths
-from hpcwdl.wdl.program import Declaration, Formula, Meaning, Task, needed_by
+from hpcwdl.wdl.language import expressions as e
+from hpcwdl.wdl.language.program import Declaration, Formula, Meaning, Task, needed_by
+from hpcwdl.wdl.language.provided import PROVIDED, members_used
+from hpcwdl.wdl.language.types import describe
 
 # How a command can learn of each field of its request, or of its place in the run: by a member of `wdl` or
 # `task`, or in the shell.
@@ -33,12 +31,12 @@ def meaning_of(task: Task) -> Meaning:
     by_name = {declaration.name: declaration for declaration in task.declarations}
     results = [task.command, *(output.formula for output in task.outputs if output.formula)]
     roots = [name for formula in results for name in formula.needs]
-    roots += [d.name for d in task.declarations if d.is_env or holds_paths(d.type)]
+    roots += [d.name for d in task.declarations if d.is_env or d.type.holds_paths]
     used, for_runtime = needed_by(roots, by_name), {d.name for d in task.for_runtime}
     kept = sorted((d for d in task.declarations if d.name in used), key=lambda d: d.name)
     sees = _seen([*results, *(d.formula for d in kept if d.formula)])
     essence = [
-        task.command.version,
+        task.command.dialect.version,
         _shape(task.command.expr),
         [_declared(d) for d in kept],
         [_declared(d) for d in sorted(task.outputs, key=lambda d: d.name)],
@@ -66,48 +64,35 @@ def _declared(declaration: Declaration) -> Json:
     ]
 
 
-def _shape(expr: Expr.Base) -> Json:
+def _shape(expr: e.Expr) -> Json:
     """An expression as plain data, without its place in the document."""
-    if isinstance(expr, Expr.String):
-        return ["text", *(part if isinstance(part, str) else _shape(part) for part in expr.parts[1:-1])]
-    own: Json
-    if isinstance(expr, Expr.Placeholder):
-        own = ["placeholder", sorted(expr.options.items())]
-    elif isinstance(expr, Expr.Apply):
-        own = ["apply", expr.function_name]
-    elif isinstance(expr, Expr.Get):
-        own = ["get", expr.member]
-    elif isinstance(expr, Expr.Ident):
-        own = ["name", expr.name]
-    elif isinstance(expr, Expr.Struct):
-        own = ["struct", *expr.members]
-    elif isinstance(expr, (Expr.Boolean, Expr.Int, Expr.Float)):
-        own = ["literal", repr(expr.value)]
-    else:
-        kinds = (Expr.Array, Expr.Map, Expr.Pair, Expr.IfThenElse, Expr.Null)
-        own = next(kind.__name__ for kind in kinds if isinstance(expr, kind))
-    return [own, *(_shape(child) for child in expr.children if isinstance(child, Expr.Base))]
+    own: Json = None
+    if isinstance(expr, e.Interpolation):
+        return ["text", *(part if isinstance(part, str) else _shape(part) for part in expr.parts)]
+    if isinstance(expr, e.Placeholder):
+        own = sorted(expr.options.items())
+    elif isinstance(expr, (e.Name, e.Member)):
+        own = expr.name
+    elif isinstance(expr, (e.Unary, e.Binary)):
+        own = expr.operator
+    elif isinstance(expr, e.Apply):
+        own = expr.function
+    elif isinstance(expr, e.ObjectLiteral):
+        own = [name for name, _ in expr.members]
+    elif isinstance(expr, (e.Constant, e.Conversion)):
+        own = [describe(expr.type), repr(getattr(expr, "value", None))]
+    return [type(expr).__name__, own, *map(_shape, expr.children())]
 
 
-def _seen(formulas: Iterable[Formula]) -> set[str]:
-    nodes = [node for formula in formulas for node in descendants(formula.expr)]
-    texts = (part for node in nodes if isinstance(node, Expr.String) for part in node.parts)
-    text = "\n".join(part for part in texts if isinstance(part, str))
-    chains = {id(node): chain for node in nodes if (chain := _provided_member(node))}
-    inner = {id(node.expr) for node in nodes if isinstance(node, Expr.Get)}
-    outermost = [chain for key, chain in chains.items() if key not in inner]
-    if any(chain[-1] in _WHOLE_OBJECTS for chain in outermost):
+def _seen(formulas: list[Formula]) -> set[str]:
+    nodes = (node for formula in formulas for node in e.descendants(formula.expr))
+    parts = (part for node in nodes if isinstance(node, e.Interpolation) for part in node.parts)
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    users = (formula for formula in formulas if not formula.needs.keys().isdisjoint(PROVIDED))
+    chains = [chain for formula in users for chain in members_used(formula.expr)]
+    if any(chain[-1] in _WHOLE_OBJECTS for chain in chains):
         return set(_SEEN_THROUGH)
-    members = {name for chain in outermost for name in chain}
+    members = {name for chain in chains for name in chain}
     return {
         fact for fact, (names, words) in _SEEN_THROUGH.items() if names & members or re.search(words, text)
     }
-
-
-def _provided_member(expr: Expr.Base) -> list[str]:
-    """As ["wdl", "runtime", "cpu"]; empty for any other expression."""
-    if isinstance(expr, Expr.Ident):
-        return [expr.name] if expr.name in PROVIDED else []
-    if isinstance(expr, Expr.Get) and (chain := _provided_member(expr.expr)):
-        return [*chain, expr.member] if expr.member else chain
-    return []

@@ -16,8 +16,8 @@ from hpcwdl.store.files import read_bytes, unique_name
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest
 from hpcwdl.transfer.urls import is_url
-from hpcwdl.wdl.coercion import utf8
-from hpcwdl.wdl.language import Type
+from hpcwdl.wdl.language.conversion import utf8
+from hpcwdl.wdl.language.types import Kind, Type
 from hpcwdl.wdl.places import WorkPlace
 
 # What bash must take as it is: a character after a backslash, and any that is not part of a pattern.
@@ -76,10 +76,10 @@ class OutputPlace(WorkPlace):
             return original
         raise ShardError(ErrorType.OUTPUT, f"the command did not make {path}")
 
-    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+    def declared(self, path: str, wdl_type: Type) -> str | None:
         if is_url(path):
             return path
-        if isinstance(wdl_type, Type.File) and self._is_own_file(located := self.locate(path)):
+        if wdl_type.kind is Kind.FILE and self._is_own_file(located := self.locate(path)):
             return located
         try:
             if not path:
@@ -89,7 +89,7 @@ class OutputPlace(WorkPlace):
             if wdl_type.optional:
                 return None
             raise
-        if isinstance(wdl_type, Type.Directory) and not outages.isdir(found):
+        if wdl_type.kind is Kind.DIRECTORY and not outages.isdir(found):
             raise ShardError(ErrorType.OUTPUT, f"{found} is not a folder")
         found = self._lasting(found)
         if outages.isdir(found):

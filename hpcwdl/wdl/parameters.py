@@ -4,9 +4,8 @@ import re
 
 from hpcwdl.errors import did_you_mean
 from hpcwdl.model import Json
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import members_of
-from hpcwdl.wdl.program import Declaration, Task, Workflow, calls_in
+from hpcwdl.wdl.language.program import Declaration, Task, Workflow, calls_in
+from hpcwdl.wdl.language.types import Kind, Type
 
 _OVERRIDE = re.compile(r"(|.+\.)(runtime|requirements|hints)(\.\w+|)")
 
@@ -27,19 +26,19 @@ class Parameters:
         }
         for node in callee.declarations if isinstance(callee, Task) else callee.body:
             if isinstance(node, Declaration) and not node.is_input:
-                self._closed[path + node.name] = f"it is not in the input section of {callee.name}"
+                self._closed[path + node.label] = f"it is not in the input section of {callee.name}"
         if isinstance(callee, Task):
             self._calls.add(path)
             return
         for call in calls_in(callee.body):
             for name, declaration in call.callee.inputs.items():
                 if name in call.inputs:
-                    self._closed[f"{path}{call.name}.{name}"] = (
+                    self._closed[f"{path}{call.label}.{name}"] = (
                         f"the workflow sets it at {call.inputs[name].where}"
                     )
                 elif not callee.nested_inputs and not declaration.required:
-                    self._closed[f"{path}{call.name}.{name}"] = f"{callee.name} does not allow nested inputs"
-            self._add(call.callee, f"{path}{call.name}.")
+                    self._closed[f"{path}{call.label}.{name}"] = f"{callee.name} does not allow nested inputs"
+            self._add(call.callee, f"{path}{call.label}.")
 
     def resolve(self, key: str) -> str | None:
         """The name in `inputs`, or [CALL.]runtime[.NAME] or [CALL.]hints[.NAME], that a key stands for."""
@@ -76,16 +75,16 @@ class Parameters:
             if not declaration.required:
                 default = f", default {declaration.formula.expr}" if declaration.formula else ""
                 shape = _skeleton(declaration.type)
-                has_members = any(map(members_of, (declaration.type, *declaration.type.parameters)))
+                has_members = any(each.members for each in (declaration.type, *declaration.type.parameters))
                 skeleton[f"# {prefix}{name}"] = (
                     shape if has_members and not default else f"{declaration.type} (optional{default})"
                 )
         return skeleton
 
 
-def _skeleton(wdl_type: Type.Base) -> Json:
-    if isinstance(wdl_type, Type.Array):
-        return [_skeleton(wdl_type.item_type)]
-    if isinstance(wdl_type, Type.Map):
-        return {str(wdl_type.item_type[0]): _skeleton(wdl_type.item_type[1])}
-    return {name: _skeleton(member) for name, member in members_of(wdl_type).items()} or str(wdl_type)
+def _skeleton(wdl_type: Type) -> Json:
+    if wdl_type.kind is Kind.ARRAY:
+        return [_skeleton(wdl_type.item)]
+    if wdl_type.kind is Kind.MAP:
+        return {str(wdl_type.key): _skeleton(wdl_type.item)}
+    return {name: _skeleton(member) for name, member in wdl_type.members.items()} or str(wdl_type)

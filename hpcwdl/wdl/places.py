@@ -14,9 +14,8 @@ from hpcwdl.store.values import digest
 from hpcwdl.store.visibility import really_missing
 from hpcwdl.transfer.buckets import RunBuckets
 from hpcwdl.transfer.urls import TransferError, is_remote, is_url, local_path
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.versions import BEFORE_1_2
-from hpcwdl.wdl.program import Formula
+from hpcwdl.wdl.language.program import Formula
+from hpcwdl.wdl.language.types import Type
 from hpcwdl.wdl.url_inputs import UrlInputs
 
 _PATIENCE_SECONDS = 10  # in all, for one plan
@@ -57,7 +56,7 @@ class BasePlace:
     def size(self, path: str) -> int:
         return disk_size(self.readable(path))
 
-    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+    def declared(self, path: str, wdl_type: Type) -> str | None:
         return self.locate(path)
 
     def write(self, content: bytes, suffix: str) -> str:
@@ -136,8 +135,8 @@ class PlanPlace(BasePlace):
 class PrivatePlace(PlanPlace):
     """The place of a task's private declarations, where a relative path may name a file not yet made."""
 
-    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
-        return self.locate(path) if self.formula.version not in BEFORE_1_2 else path
+    def declared(self, path: str, wdl_type: Type) -> str | None:
+        return self.locate(path) if self.formula.dialect.paths_beside_document else path
 
 
 class WorkPlace(BasePlace):
@@ -158,7 +157,7 @@ class CommandPlace(WorkPlace):
     def locate(self, path: str) -> str:
         beside = self.beside_document(path)
         if (
-            self.formula.version not in BEFORE_1_2
+            self.formula.dialect.paths_beside_document
             and path
             and os.path.isabs(beside)
             and outages.exists(beside)
@@ -166,5 +165,5 @@ class CommandPlace(WorkPlace):
             return beside
         return super().locate(path)
 
-    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+    def declared(self, path: str, wdl_type: Type) -> str | None:
         return self.readable(path)

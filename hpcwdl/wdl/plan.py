@@ -43,7 +43,7 @@ class WorkflowPlan:
         )
         self._seen, self._urls = seen, UrlInputs(copy.run, seen, copy.urls() if manifest.has_urls else {})
         self._place = PlanPlace(copy.run, manifest.base, seen, self._urls)
-        self._evaluator = Evaluator(self._place, remembers=True)
+        self._evaluator = Evaluator(self._place)
         defaults = Defaults(manifest.default_attributes, time_unit)
         self._maker = ShardMaker(
             copy.run, self._evaluator, manifest.base, seen, self._urls, manifest.whole_values, defaults

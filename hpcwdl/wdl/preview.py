@@ -258,6 +258,6 @@ class Preview:
 
 
 def _may_have(wdl_type: Type.Base, member: str) -> bool:
-    if isinstance(wdl_type, (Type.Map, Type.Any)) or label_columns(members_of(wdl_type), member):
+    if wdl_type.kind in (Kind.MAP, Kind.OBJECT, Kind.ANY) or label_columns(members_of(wdl_type), member):
         return True
     return any(_may_have(part, member) for part in wdl_type.parameters)

@@ -4,7 +4,7 @@ import os
 
 from hpcwdl.attempt import Attempt
 from hpcwdl.model import Json
-from hpcwdl.wdl.program import Task
+from hpcwdl.wdl.language.program import Task
 
 
 def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, Json]:

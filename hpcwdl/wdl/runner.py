@@ -21,15 +21,13 @@ from hpcwdl.store.files import absence_hint
 from hpcwdl.store.folder import RunFolder, ShardFolder
 from hpcwdl.store.values import map_references, reference, stored_value
 from hpcwdl.store.visibility import refresh_way_to
-from hpcwdl.wdl.coercion import converter
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import holds_paths, paths_in
-from hpcwdl.wdl.language.values import as_text
+from hpcwdl.wdl.language.conversion import as_text, converter
+from hpcwdl.wdl.language.program import Declaration, Task
+from hpcwdl.wdl.language.types import Kind, Type, paths_in
 from hpcwdl.wdl.outputs import OutputPlace
 from hpcwdl.wdl.own_inputs import OwnInputs
 from hpcwdl.wdl.places import CommandPlace
-from hpcwdl.wdl.program import Declaration, Task
 from hpcwdl.wdl.reflection import provide
 from hpcwdl.wdl.stored import load_task
 
@@ -53,7 +51,7 @@ class _StagedPlace(CommandPlace):
     def readable(self, path: str) -> str:
         return self._original(super().readable(path))
 
-    def declared(self, path: str, wdl_type: Type.Base) -> str | None:
+    def declared(self, path: str, wdl_type: Type) -> str | None:
         return super().readable(path)
 
 
@@ -99,7 +97,7 @@ class Runner:
         finally:
             if own.has_files:
                 outages.with_retries(own.tidy, attempt.output_paths)
-            self._evaluator.place = self._idle_place  # lets go of the inputs
+            self._evaluator.move_to(self._idle_place)  # lets go of the inputs
 
     def _prepare(
         self, task: Task, attempt: Attempt, learnt: LearntEffects
@@ -108,7 +106,7 @@ class Runner:
         inputs, folder = self._inputs(task, attempt.shard), attempt.folder
         paths = {name: given.paths for name, given in inputs.items()}
         own = OwnInputs(self._run, attempt, paths, learnt, self._companions)
-        self._evaluator.place = _StagedPlace(self._run, folder, own.original)
+        self._evaluator.move_to(_StagedPlace(self._run, folder, own.original))
         values, script, effects = self._evaluate(task, attempt, inputs, own)
         if own.has_files and own.adapt(effects):
             values, script, effects = self._evaluate(task, attempt, inputs, own)
@@ -187,16 +185,14 @@ class Runner:
     def _collect(
         self, task: Task, attempt: Attempt, command: Command, known: dict[str, Json], own: OwnInputs
     ) -> None:
-        self._evaluator.place = OutputPlace(self._run, attempt, command.mounts, own.original)
+        self._evaluator.move_to(OutputPlace(self._run, attempt, command.mounts, own.original))
         values, attempt.output_paths = dict(known), []
         for output in task.outputs:
             assert output.formula
-            value = self._evaluator.evaluate(
-                output.formula, values, f"output {output.label}", check_paths=True
-            )
+            value = self._evaluator.evaluate(output.formula, values, f"output {output.label}", is_output=True)
             values[output.name] = value
             value = attempt.outputs[output.label] = own.as_output(value)
-            if holds_paths(output.type):
+            if output.type.holds_paths:
                 attempt.output_paths += [
                     path for path in paths_in(value, output.type) if path.startswith("/")
                 ]
@@ -204,7 +200,7 @@ class Runner:
 
 def _is_derived_path(declaration: Declaration, value: Json) -> bool:
     """The plan works out some private strings, and they would name an original and not its staged path."""
-    return isinstance(declaration.type, Type.String) and isinstance(value, str) and "/" in value
+    return declaration.type.kind is Kind.STRING and isinstance(value, str) and "/" in value
 
 
 def _environment(task: Task, attempt: Attempt, values: dict[str, Json]) -> dict[str, str]:

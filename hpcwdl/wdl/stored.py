@@ -15,8 +15,7 @@ from hpcwdl.store.files import read_bytes, read_record, write_atomically
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.info import release_tag
 from hpcwdl.store.values import digest
-from hpcwdl.wdl.language import Expr
-from hpcwdl.wdl.program import Program, Task
+from hpcwdl.wdl.language.program import Program, Task
 from hpcwdl.wdl.sources import Source
 
 
@@ -103,7 +102,7 @@ class Copy:
             return None
 
     def _cached(self, key: str) -> str:
-        releases = f"{release_tag()} {os.path.getsize(Expr.__file__)} {sys.implementation.cache_tag}"
+        releases = f"{release_tag()} {sys.implementation.cache_tag}"
         return f"{self.run.cache}/wdl-{digest(f'{key} {releases}'.encode())}"
 
     def source(self, manifest: Manifest, number: int) -> str:

@@ -12,12 +12,11 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.transfer.buckets import RunBuckets
 from hpcwdl.transfer.urls import TransferError, is_remote
-from hpcwdl.wdl.coercion import converter
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import paths_in
+from hpcwdl.wdl.language.conversion import converter
+from hpcwdl.wdl.language.types import Type, paths_in
 
 
-def urls_in(value: Json, wdl_type: Type.Base) -> list[str]:
+def urls_in(value: Json, wdl_type: Type) -> list[str]:
     return list(filter(is_remote, paths_in(value, wdl_type)))
 
 
@@ -52,7 +51,7 @@ class UrlInputs:
         except TransferError as error:
             raise ShardError(ErrorType.INPUT, str(error)) from None
 
-    def localise(self, value: Json, wdl_type: Type.Base) -> tuple[Json, list[str]]:
+    def localise(self, value: Json, wdl_type: Type) -> tuple[Json, list[str]]:
         """The value with the paths of copies in place of its URLs, and all the URLs that it depends on."""
         places = {url: self._buckets.mapped(url) for url in urls_in(value, wdl_type)}
         urls = list(filter(is_remote, places.values()))

@@ -1,174 +1,253 @@
-"""Expression nodes that follow the specification, or Cromwell, where miniwdl's are stricter."""
+"""The records of an expression. The parser makes them, the checker gives them types, and nodes load them."""
 
-import operator
-import re
-import sys
-from collections.abc import Iterator
-from typing import Any
+import json
+from collections.abc import Iterator, Sequence
 
-from WDL import Error, Expr, Type, Value
+from msgspec import Struct
 
-from hpcwdl.wdl.language.types import Object, Untold
-from hpcwdl.wdl.language.values import Wrapped, WrappedMap, as_text, coerce, unwrap, wrap
+from hpcwdl.wdl.language.types import ANY, Type
 
-_ESCAPE = re.compile(r"\\([0-7]{3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
-_ESCAPED = dict(zip("\\\"'~$ntrbfav\n", [*"\\\"'~$\n\t\r\b\f\a\v", ""], strict=True))
-_SURROGATES = range(0xD800, 0xE000)
-
-
-def unescape(text: str) -> str:
-    """Decode a string literal. An unknown escape stays as it is: patterns like "\\.bam$" are everywhere."""
-
-    def decode(match: re.Match[str]) -> str:
-        code = match[1]
-        if len(code) == 1:
-            return _ESCAPED.get(code, match[0])
-        number = int(code, 8) if code[0].isdigit() else int(code[1:], 16)
-        if number > sys.maxunicode or number in _SURROGATES:
-            raise ValueError(f"{match[0]} is not a character")
-        return chr(number)
-
-    return _ESCAPE.sub(decode, text)
+Position = tuple[int, int]  # line and column, each from 1
+PRECEDENCE = {
+    operator: level
+    for level, operators in enumerate(["||", "&&", "== !=", "< <= > >=", "+ -", "* / %", "**"])
+    for operator in operators.split()
+}
 
 
-class Text(Expr.String):
-    """A string or command whose literal parts are final, between a first and a last part that are quotes."""
+class Expr(Struct, eq=False, kw_only=True):
+    """An expression. Once it is checked, each of its values is a JSON value of its type."""
 
-    def _eval(self, env: Any, stdlib: Any) -> Value.String:
-        parts = self.parts[1:-1]
-        return Value.String("".join([p if isinstance(p, str) else p.eval(env, stdlib).value for p in parts]))
+    at: Position
+    type: Type = ANY
 
-
-class ArrayLiteral(Expr.Array):
-    """An array written out, whose numbers among strings become text as the document's version has it."""
-
-    def _eval(self, env: Any, stdlib: Any) -> Value.Array:
-        assert isinstance(self.type, Type.Array)
-        kind = self.type.item_type
-        return Value.Array(
-            kind, [coerce(item.eval(env, stdlib), kind, stdlib.wdl_version) for item in self.items]
-        )
+    def children(self) -> "Sequence[Expr]":
+        return ()
 
 
-class Application(Expr.Apply):
-    """A call of a function or an operator.
+class Constant(Expr):
+    """A number, a Boolean, None or an enum's choice."""
 
-    A function remembers its latest result, so that `keys(table)[i]` in a scatter lists the keys once.
-    """
+    value: bool | int | float | str | None
 
-    names: tuple[str, ...] | None = None  # those in a function's arguments
-    _latest: tuple[list[object], Value.Base] | None = None
-
-    def _eval(self, env: Any, stdlib: Any) -> Value.Base:
-        if self.names is None:
-            return self._apply(env, stdlib)
-        given = [stdlib.files, *(env.values[name] for name in self.names)]
-        if not (self._latest and all(map(operator.is_, given, self._latest[0]))):
-            result = self._apply(env, stdlib)
-            if isinstance(result, (Value.Array, Value.Map)) and not isinstance(result, Wrapped):
-                result = wrap(unwrap(result), self.type)
-            self._latest = given, result
-        return self._latest[1]
-
-    def _apply(self, env: Any, stdlib: Any) -> Value.Base:
-        try:
-            return super()._eval(env, stdlib)
-        except Exception as error:
-            if getattr(error, "node", self) is self:  # and not one of its arguments
-                for argument in self.arguments:
-                    if isinstance(argument.eval(env, stdlib), Value.Null):
-                        raise Error.NullValue(argument) from None
-            raise
+    def __str__(self) -> str:
+        if isinstance(self.value, str):
+            return f"{self.type.name}.{self.value}"
+        return "None" if self.value is None else json.dumps(self.value)
 
 
-class Placeholder(Expr.Placeholder):
-    """A placeholder that allows `true=` alone, `sep=` for a single value, and a type not yet known."""
+class Placeholder(Expr):
+    """~{...} in a string or a command."""
 
-    def _infer_type(self, type_env: Any) -> Type.Base:
-        if "true" in self.options or "false" in self.options:
-            self.options = {"true": "", "false": "", **self.options}
-        if isinstance(self.expr.type, Type.Any) or ("sep" in self.options and not self._check_quant):
-            return Type.String()
-        return super()._infer_type(type_env)
+    operand: Expr
+    options: dict[str, str]
 
-    def _eval(self, env: Any, stdlib: Any) -> Value.String:
-        try:
-            value = unwrap(self.expr.eval(env, stdlib))
-        except Error.NullValue:  # the specification makes an error that None caused an empty string
-            value = None
-        if value is None:
-            return Value.String(self.options.get("default", ""))
-        if isinstance(value, list) and "sep" in self.options:
-            return Value.String(self.options["sep"].join(as_text(item, stdlib.wdl_version) for item in value))
-        text = as_text(value, stdlib.wdl_version)
-        if self._check_quant and (misfit := self._misfit_option(value)):
-            raise ValueError(f"the option {misfit}= cannot take {text[:60]}")
-        return Value.String(self.options.get(text, text) if isinstance(value, bool) else text)
+    def children(self) -> Sequence[Expr]:
+        return (self.operand,)
 
-    def _misfit_option(self, value: object) -> str | None:
-        """For a value whose type could not be checked beforehand."""
-        misfits = {
-            "sep": True,
-            "true": not isinstance(value, bool),
-            "default": isinstance(value, (list, dict)),
-        }
-        return next((name for name in self.options if misfits.get(name)), None)
+    def __str__(self) -> str:
+        options = "".join(f'{name}="{value}" ' for name, value in self.options.items())
+        return f"~{{{options}{self.operand}}}"
 
 
-class Get(Expr.Get):
-    """A member access that also reaches into an Object, and into what read_json gives."""
+class Interpolation(Expr):
+    """A string or a command: text, with its escapes decoded, and placeholders."""
 
-    def _infer_type(self, type_env: Any) -> Type.Base:
-        try:
-            found = super()._infer_type(type_env)
-            return Type.Any() if isinstance(found, Untold) else found
-        except Error.NoSuchMember as error:
-            if error.node is not self:
-                raise
-            owner, name = self.expr.type, str(self.member)
-            if isinstance(owner, Object):
-                return owner.known.get(name) or Type.Any(null=owner.null_safe)
-            if isinstance(owner, Type.Any):
-                return owner
-            # miniwdl types what read_object gives as a Map, and Cromwell takes any Map for an Object.
-            if isinstance(owner, Type.Map) and (isinstance(self.expr, Expr.Apply) or not self._check_quant):
-                return owner.item_type[1]
-            if name in getattr(owner, "members", ()):
-                return owner.members[name]  # type: ignore[attr-defined,no-any-return]
-            raise
+    parts: list[str | Placeholder]
 
-    def _eval(self, env: Any, stdlib: Any) -> Value.Base:
-        owner = self.expr.eval(env, stdlib)
-        if not self.member:
-            return owner
-        if isinstance(owner, Value.Pair):
-            return owner.value[self.member == "right"]
-        if isinstance(owner, Value.Struct) and self.member in owner.value:
-            return owner.value[self.member]
-        members = owner.plain if isinstance(owner, WrappedMap) else unwrap(owner)
-        if isinstance(members, dict) and self.member in members:
-            return wrap(members[self.member], self.type)
-        if self.type.optional:
-            return Value.Null()
-        if members is None:
-            raise Error.NullValue(self.expr)
-        raise Error.EvalError(self, f"{self.expr} has no member {self.member}")
+    def children(self) -> Sequence[Expr]:
+        return [part for part in self.parts if not isinstance(part, str)]
+
+    def __str__(self) -> str:
+        return f'"{"".join(map(str, self.parts))}"'
 
 
-class Provided(Expr.Null):
-    """Stands for a value that hpcwdl provides on the node."""
+class Name(Expr):
+    """A declaration, a scatter's variable, or once it is checked a call's output, as `call.name`."""
 
-    def _infer_type(self, type_env: Any) -> Type.Base:
-        return Type.Any()
+    name: str
 
-
-def names_in(expr: Expr.Base) -> dict[str, Type.Base]:
-    return {node.name: node.type for node in descendants(expr) if isinstance(node, Expr.Ident)}
+    def __str__(self) -> str:
+        return as_written(self.name)
 
 
-def descendants(expr: Expr.Base) -> Iterator[Expr.Base]:
+class Member(Expr):
+    """owner.name"""
+
+    owner: Expr
+    name: str
+
+    def children(self) -> Sequence[Expr]:
+        return (self.owner,)
+
+    def __str__(self) -> str:
+        return f"{_within(self.owner)}.{self.name}"
+
+
+class Subscript(Expr):
+    """owner[index]"""
+
+    owner: Expr
+    index: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return self.owner, self.index
+
+    def __str__(self) -> str:
+        return f"{_within(self.owner)}[{self.index}]"
+
+
+class Apply(Expr):
+    """A call of a function of the standard library."""
+
+    function: str
+    arguments: list[Expr]
+    names: tuple[str, ...] = ()  # those in its arguments
+
+    def children(self) -> Sequence[Expr]:
+        return self.arguments
+
+    def __str__(self) -> str:
+        return f"{self.function}({', '.join(map(str, self.arguments))})"
+
+
+class Unary(Expr):
+    """!, - or + before a value."""
+
+    operator: str
+    operand: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return (self.operand,)
+
+    def __str__(self) -> str:
+        return self.operator + _within(self.operand)
+
+
+class Binary(Expr):
+    """An operator between two values."""
+
+    operator: str
+    left: Expr
+    right: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return self.left, self.right
+
+    def __str__(self) -> str:
+        level = PRECEDENCE[self.operator]
+        return f"{_within(self.left, level)} {self.operator} {_within(self.right, level + 1)}"
+
+
+class IfElse(Expr):
+    """if condition then chosen else otherwise"""
+
+    condition: Expr
+    chosen: Expr
+    otherwise: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return self.condition, self.chosen, self.otherwise
+
+    def __str__(self) -> str:
+        return f"if {self.condition} then {self.chosen} else {self.otherwise}"
+
+
+class ArrayLiteral(Expr):
+    """[a, b]"""
+
+    items: list[Expr]
+
+    def children(self) -> Sequence[Expr]:
+        return self.items
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self.items))}]"
+
+
+class PairLiteral(Expr):
+    """(left, right)"""
+
+    left: Expr
+    right: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return self.left, self.right
+
+    def __str__(self) -> str:
+        return f"({self.left}, {self.right})"
+
+
+class MapLiteral(Expr):
+    """{key: value}"""
+
+    entries: list[tuple[Expr, Expr]]
+
+    def children(self) -> Sequence[Expr]:
+        return [part for entry in self.entries for part in entry]
+
+    def __str__(self) -> str:
+        return f"{{{', '.join(f'{key}: {value}' for key, value in self.entries)}}}"
+
+
+class ObjectLiteral(Expr):
+    """object {name: value}, or with a struct's name in front, a value of that struct."""
+
+    members: list[tuple[str, Expr]]
+    struct: str = ""
+
+    def children(self) -> Sequence[Expr]:
+        return [value for _, value in self.members]
+
+    def __str__(self) -> str:
+        return f"{self.struct or 'object'} {{{', '.join(f'{n}: {value}' for n, value in self.members)}}}"
+
+
+class Conversion(Expr):
+    """What the checker puts around a value that must take another type."""
+
+    operand: Expr
+
+    def children(self) -> Sequence[Expr]:
+        return (self.operand,)
+
+    def __str__(self) -> str:
+        return str(self.operand)
+
+
+def _within(expr: Expr, level: int = len(PRECEDENCE)) -> str:
+    """In parentheses, if it binds less tightly than what it is part of."""
+    expr = unconverted(expr)
+    is_loose = isinstance(expr, IfElse) or (isinstance(expr, Binary) and PRECEDENCE[expr.operator] < level)
+    return f"({expr})" if is_loose else str(expr)
+
+
+def as_written(name: str) -> str:
+    """Without the mark, such as `2:`, that tells a name in one branch of an if from that in another."""
+    return name.rpartition(":")[2]
+
+
+def unconverted(expr: Expr) -> Expr:
+    while isinstance(expr, Conversion):
+        expr = expr.operand
+    return expr
+
+
+def plain_text(expr: Expr) -> str | None:
+    """The text of a string that has no placeholders."""
+    expr = unconverted(expr)
+    if isinstance(expr, Interpolation) and not expr.children():
+        return "".join(map(str, expr.parts))
+    return None
+
+
+def descendants(expr: Expr) -> Iterator[Expr]:
     """An expression and all beneath it."""
-    pending: list[Any] = [expr]
+    pending = [expr]
     while pending:
         yield (node := pending.pop())
-        pending.extend(node.children)
+        pending += node.children()
+
+
+def names_in(expr: Expr) -> dict[str, Type]:
+    return {node.name: node.type for node in descendants(expr) if isinstance(node, Name)}

@@ -6,30 +6,36 @@ from msgspec import Struct, field
 
 from hpcwdl.errors import BadInput, did_you_mean
 from hpcwdl.model import Json
-from hpcwdl.wdl.language import Expr, Type
+from hpcwdl.wdl.language.expressions import Expr
+from hpcwdl.wdl.language.types import Type
+from hpcwdl.wdl.language.versions import Dialect
 
 
 class Formula(Struct, eq=False):
     """An expression, and the type that its value must take."""
 
-    expr: Expr.Base
-    type: Type.Base
-    needs: dict[str, Type.Base]  # the names that it mentions
-    version: str
-    where: str  # file and line
+    expr: Expr
+    type: Type
+    needs: dict[str, Type]  # the names that it mentions
+    dialect: Dialect
+    document: str  # its name
     folder: str  # of its document, for relative paths
     copies: str | None = None  # set where it is just this name, whose value needs no conversion
+
+    @property
+    def where(self) -> str:
+        return f"{self.document}:{self.expr.at[0]}"
 
 
 class Declaration(Struct, eq=False):
     """A named, typed value: an input, an output or a private declaration."""
 
     name: str
-    type: Type.Base
+    type: Type
     formula: Formula | None
     is_input: bool = False
     is_env: bool = False
-    label: str = ""  # an output's name as others see it
+    label: str = ""  # its name as it is written; `name` may have a mark that tells it from a namesake
 
     @property
     def required(self) -> bool:
@@ -49,7 +55,7 @@ class Meaning(Struct):
 
 
 class Task(Struct, eq=False):
-    """A compiled WDL task."""
+    """A checked WDL task."""
 
     id: str  # Shard.task
     name: str
@@ -73,7 +79,8 @@ class Task(Struct, eq=False):
 class Call(Struct, eq=False):
     """A workflow's call of a task or of another workflow."""
 
-    name: str
+    name: str  # with a mark, if the other branch of an if has a call of the same name
+    label: str  # without that mark
     callee: "Task | Workflow"
     inputs: dict[str, Formula]
     after: list[str]
@@ -84,22 +91,25 @@ class Section(Struct, eq=False):
 
     variable: str | None
     formula: Formula
-    body: "list[Declaration | Call | Section]"
+    body: "list[Statement]"
+
+
+Statement = Declaration | Call | Section
 
 
 class Workflow(Struct, eq=False):
-    """A compiled WDL workflow."""
+    """A checked WDL workflow."""
 
     name: str
     inputs: dict[str, Declaration]
-    body: list[Declaration | Call | Section]  # inputs too
+    body: list[Statement]  # inputs too
     outputs: list[Declaration]
     nested_inputs: bool  # whether the inputs file may reach into its calls
     calls: int  # of tasks, with those in its subworkflows
 
 
 class Program(Struct, eq=False):
-    """A compiled WDL document, with the tasks of its imports."""
+    """A checked WDL document, with the tasks of its imports."""
 
     name: str  # of its main document
     version: str
@@ -134,7 +144,7 @@ def needed_by(names: Iterable[str], by_name: dict[str, Declaration]) -> set[str]
     return found
 
 
-def calls_in(body: list[Declaration | Call | Section]) -> list[Call]:
+def calls_in(body: list[Statement]) -> list[Call]:
     found = []
     for node in body:
         if isinstance(node, Section):

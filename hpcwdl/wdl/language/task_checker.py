@@ -1,0 +1,148 @@
+"""Checking a task."""
+
+from hpcwdl.model import Json
+from hpcwdl.wdl.language import expressions as e
+from hpcwdl.wdl.language import syntax
+from hpcwdl.wdl.language.formulas import FormulaMaker
+from hpcwdl.wdl.language.program import Declaration, Formula, Task, needed_by
+from hpcwdl.wdl.language.provided import KNOWN_BEFORE_START, PROVIDED, members_used, task_type, wdl_type
+from hpcwdl.wdl.language.scopes import TaskScope
+from hpcwdl.wdl.language.types import ANY, STRING, Type
+
+_EARLY_TASK = "`task` in requirements and hints"
+
+
+def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task:
+    dialect = maker.dialect
+    # Without an input section, Cromwell takes every declaration for an input.
+    inputs = node.declarations if node.inputs is None and dialect.lenient else node.inputs or []
+    private = [] if inputs is node.declarations else node.declarations
+    declared, made = _types([*inputs, *private], maker), _types(node.outputs, maker)
+    provided = {"wdl": wdl_type(literals_among([*node.runtime, *node.hints]), node.meta, node.parameter_meta)}
+    if dialect.has("the `task` variable"):
+        provided["task"] = task_type(node.meta, node.parameter_meta, dialect, finished=False)
+    provided = {name: each for name, each in provided.items() if name not in declared | made}
+    scope = TaskScope(provided | declared)
+    by_name = {
+        each.name: maker.declaration(each, each.name, declared[each.name], scope, is_input)
+        for group, is_input in ((inputs, True), (private, False))
+        for each in group
+    }
+    ordered = _in_order(by_name, [*inputs, *private], maker)
+    runtime, hints = (_attributes(section, scope, maker) for section in (node.runtime, node.hints))
+    command = maker.formula(node.command, STRING, scope)
+    if "task" in provided:
+        provided["task"] = task_type(node.meta, node.parameter_meta, dialect, finished=True)
+    outputs = _outputs(node.outputs, made, declared, TaskScope(provided | made | declared, True), maker)
+
+    attributes = [*runtime.items(), *hints.items()]
+    _refuse_provided(attributes, by_name, maker)
+    formulas = [command, *(each.formula for each in (*ordered, *outputs) if each.formula)]
+    mentioned = {
+        name for formula in (*formulas, *runtime.values(), *hints.values()) for name in formula.needs
+    }
+    runtime_needs = needed_by((name for _, formula in attributes for name in formula.needs), by_name)
+    path_needs = needed_by((each.name for each in ordered if _names_files(each, by_name)), by_name)
+    return Task(
+        id=task_id,
+        name=node.name,
+        inputs={name: each for name, each in by_name.items() if each.is_input},
+        declarations=ordered,
+        for_runtime=[each for each in ordered if each.name in runtime_needs],
+        for_paths=[each for each in ordered if each.name in path_needs],
+        runtime=runtime,
+        hints=hints,
+        command=command,
+        outputs=outputs,
+        meta=node.meta,
+        parameter_meta=node.parameter_meta,
+        provided=tuple(name for name in provided if name in mentioned),
+    )
+
+
+def literals_among(attributes: list[syntax.NamedValue]) -> dict[str, Json]:
+    """The values of those that are a plain number, Boolean or string."""
+    found: dict[str, Json] = {}
+    for each in attributes:
+        if isinstance(each.value, e.Constant) and each.value.value is not None:
+            found[each.name] = each.value.value
+        elif isinstance(each.value, e.Interpolation):
+            found[each.name] = e.plain_text(each.value) or ""
+    return found
+
+
+def _types(nodes: list[syntax.DeclarationNode], maker: FormulaMaker) -> dict[str, Type]:
+    types: dict[str, Type] = {}
+    for node in nodes:
+        maker.refuse_reserved(node.name, node.at)
+        if node.name in types:
+            maker.errors.add(node.at, f"{node.name} is declared twice")
+        types[node.name] = maker.types.resolve(node.type)
+    return types
+
+
+def _in_order(
+    by_name: dict[str, Declaration], nodes: list[syntax.DeclarationNode], maker: FormulaMaker
+) -> list[Declaration]:
+    needs = {name: each.needs for name, each in by_name.items()}
+    return [by_name[name] for name in maker.in_order(needs, {node.name: node.at for node in nodes})]
+
+
+def _attributes(nodes: list[syntax.NamedValue], scope: TaskScope, maker: FormulaMaker) -> dict[str, Formula]:
+    return {node.name: maker.formula(node.value, ANY, scope) for node in nodes if node.value}
+
+
+def _outputs(
+    nodes: list[syntax.DeclarationNode],
+    types: dict[str, Type],
+    declared: dict[str, Type],
+    scope: TaskScope,
+    maker: FormulaMaker,
+) -> list[Declaration]:
+    outputs = {}
+    for node in nodes:
+        if not node.value:
+            maker.errors.add(node.at, f"the output {node.name} needs a value")
+            node.value = e.Constant(None, at=node.at)
+            node.type.optional, types[node.name] = True, ANY
+        if node.name in declared and not maker.dialect.lenient:
+            maker.errors.add(node.at, f"{node.name} is declared twice")
+        # Cromwell lets an output have another declaration's name, which goes on meaning that other one.
+        name = f"output {node.name}" if node.name in declared else node.name
+        outputs[name] = maker.declaration(node, name, types[node.name], scope)
+    return _in_order(outputs, nodes, maker)
+
+
+def _names_files(declaration: Declaration, by_name: dict[str, Declaration]) -> bool:
+    """Whether it gives paths that can be told before the shard starts, without reading or writing a file."""
+    if not declaration.formula or not declaration.type.holds_paths:
+        return False
+    needed = needed_by([declaration.name], by_name)
+    formulas = [by_name[name].formula for name in needed & by_name.keys()]
+    functions = [
+        node.function for f in formulas if f for node in e.descendants(f.expr) if isinstance(node, e.Apply)
+    ]
+    return needed <= by_name.keys() and not any(name.startswith(("read_", "write_")) for name in functions)
+
+
+def _refuse_provided(
+    attributes: list[tuple[str, Formula]], by_name: dict[str, Declaration], maker: FormulaMaker
+) -> None:
+    for attribute, formula in attributes:
+        needed = needed_by(formula.needs, by_name)
+        if (needed - by_name.keys()).isdisjoint(PROVIDED):
+            continue
+        through = {f" through {name}": by_name[name].formula for name in sorted(needed & by_name.keys())}
+        for way, each in {"": formula, **through}.items():
+            for chain in members_used(each.expr) if each else ():
+                is_early = chain[0] == "task" and chain[1:2] and chain[1] in KNOWN_BEFORE_START
+                if is_early:
+                    maker.require(_EARLY_TASK, formula.expr.at)
+                elif chain[0] not in by_name:
+                    shown = ".".join(chain[: 1 + (chain[0] == "task" and maker.dialect.has(_EARLY_TASK))])
+                    maker.errors.add(
+                        formula.expr.at,
+                        f"the runtime section may not use `{shown}` ({attribute}{way}): it is known only once"
+                        " the job has started; use it in the command, the outputs or declarations that only"
+                        " they need",
+                    )
