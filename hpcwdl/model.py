@@ -36,6 +36,17 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     reason: str
 
 
+class EarlierAttempt(Struct, frozen=True):
+    """What an attempt had, which WDL's `task.previous` tells the next."""
+
+    cpu: int
+    memory: int
+    gpu_ids: tuple[str, ...]
+    image: str | None
+    disks: tuple[tuple[str, int], ...]
+    max_retries: int
+
+
 class Shard(Struct, omit_defaults=True):
     """One execution of one task, with all that a node needs besides the run's documents."""
 
@@ -57,6 +68,9 @@ class Shard(Struct, omit_defaults=True):
     # Lists of the Sources to fetch first; a long one is a reference. Empty once the shard is queued.
     downloads: tuple[Json, ...] = ()
     remarks: dict[str, str] | None = None  # warnings about its attributes, by subject. No ticket has them
+    sees_attempts: bool = False  # its task can compute each attempt's request, and ask for `previous`
+    previous: EarlierAttempt | None = None
+    retry_images: tuple[tuple[str, ...], ...] = ()  # fetched with `images`, in case its retries name them
 
     @property
     def is_task(self) -> bool:

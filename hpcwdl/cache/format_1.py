@@ -147,7 +147,7 @@ class _Converter:
 
     def _wdl_digest(self, shard: Shard, name: str, value: Json) -> str:
         """The digest that format 1 would record for a WDL input now."""
-        from hpcwdl.wdl.coercion import converter
+        from hpcwdl.wdl.language.conversion import converter
 
         task = cast("Describer", self._fingerprinter.describer("wdl")).task(shard)
         wdl_type = next(each.type for each in task.declarations if each.name == name.partition(" ")[2])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -32,6 +32,7 @@ from hpcwdl.units import show_size
 
 if TYPE_CHECKING:
     from hpcwdl.cache.reuse import Reuse
+    from hpcwdl.wdl.requirements import Requirements
 
 _PAUSED = Failure(ErrorType.CANCELLED, "never started, since its call was paused; resubmit to run it")
 _NO_NEW_CALLS = Failure(
@@ -74,10 +75,21 @@ class Enqueuer:
         try:
             if shard.problem:
                 raise ShardError(shard.problem.error_type, shard.problem.reason)
-            placement = self.place(shard, tries)
+            if shard.sees_attempts and tries.attempt:
+                shard = self._for_attempt(shard, tries)
+                given = replace(given, images=shard.images)
+            placement = self.place(
+                shard, tries, clamp=shard.previous is not None and not (tries.memory or tries.time)
+            )
+            later = replace(given, images=given.retry_images) if given.retry_images else None
+            lacks_images = later and self.transfers.images(later, placement.partition) is None
             # To be reused, a TES task needs only the versions of its URLs.
             lacks_files = self.transfers.lacks_files(given, versions_only=reuses and shard.kind == "tes")
-            if (images := self.transfers.images(given, placement.partition)) is None or lacks_files:
+            if (
+                (images := self.transfers.images(given, placement.partition)) is None
+                or lacks_files
+                or lacks_images
+            ):
                 return True
             spec, miss = make_spec(shard, digest, tries, images, asked), None
             if reuses and not (miss := self._take_over(spec)):
@@ -228,12 +240,45 @@ class Enqueuer:
             return None
         shard, tries = following
         try:
+            if shard.sees_attempts and tries.attempt > spec.tries.attempt:
+                shard = self._for_attempt(shard, tries)
+                spec = spec if shard.images == spec.shard.images else self._with_images_of(shard, spec)
             # Clamping changes only a request that fits nowhere.
             placement = self.place(shard, tries, clamp=True) if judgement.failure else placement
         except ShardError as error:
-            log.note(f"{shard.key} cannot run again: {error}")
+            self._context.notify(f"{shard.key} cannot run again: {error}")
             return None
         return _again(spec, shard, tries), placement
+
+    def _for_attempt(self, shard: Shard, tries: Tries) -> Shard:
+        """With its requirements evaluated anew. Raises ShardError.
+
+        Its memory and time stay as they are, doubled or not, unless its author computes them and neither the
+        site nor `resubmit` has set them.
+        """
+        own, computed = self._requirements(shard.task).for_attempt(shard, tries.attempt, tries.previous)
+        revised = override(self._context.site, own)
+        set_by_site = override(self._context.site, replace(own, request=Request())).request
+        kept = {
+            name: getattr(shard.request, name)
+            for name in ("memory", "time")
+            if name not in computed or getattr(set_by_site, name) or getattr(tries, name)
+        }
+        return replace(revised, request=replace(revised.request, **kept))
+
+    @cached_property
+    def _requirements(self) -> Callable[[str], "Requirements"]:
+        from hpcwdl.wdl.requirements import open_requirements
+
+        context = self._context
+        return cache(lambda task: open_requirements(context.run, task, context.site.defaults.time_unit))
+
+    def _with_images_of(self, shard: Shard, spec: AttemptSpec) -> AttemptSpec:
+        images = self.images.at_hand(shard)
+        if shard.images and self._context.info.containers and not images:
+            cause = f"its next attempt names the image {shard.images[0][0]}, which is not here"
+            raise ShardError(ErrorType.CONTAINER, f"{cause}; resubmit fetches it")
+        return replace(spec, images=images)
 
     def _cause_of(self, failed: ledger.Failed) -> str:
         secrets = run_secrets(self._context.run, self._context.info).of(failed.shard)

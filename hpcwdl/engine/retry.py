@@ -128,6 +128,8 @@ def next_attempt(
     if attempt and attempt.finished and evidence.gets_free_try(spec, judgement.queue, attempt.finished, node):
         return shard, elsewhere(spec, node)
     after = replace(tries, attempt=tries.attempt + 1, serial=tries.serial + 1)
+    if shard.sees_attempts:
+        after = replace(after, previous=failure_record(spec, judgement).as_previous())
     if cause is ErrorType.PREEMPTED and placement.preemptible and tries.preempted < shard.request.preemptible:
         return shard, replace(after, preempted=tries.preempted + 1)
     if cause in CLUSTER_FAULTS:

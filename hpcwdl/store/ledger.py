@@ -15,7 +15,7 @@ from msgspec import Struct, field
 
 from hpcwdl import log
 from hpcwdl.errors import HpcwdlError
-from hpcwdl.model import Allocation, Failure, Image, Shard
+from hpcwdl.model import Allocation, EarlierAttempt, Failure, Image, Shard
 from hpcwdl.scheduler.protocol import Ending, Placement
 from hpcwdl.store.files import Damaged, unique_name
 from hpcwdl.store.folder import RunFolder
@@ -190,6 +190,17 @@ class Failed(Event, tag="Failed"):
     element: str | None = None
     finished: Finished | None = None
     duration: float = -1
+
+    def as_previous(self) -> EarlierAttempt | None:
+        """For the attempt after this one, if its task can ask."""
+        shard, granted = self.shard, self.allocation or self.placement
+        if not (shard.sees_attempts and granted and self.element):
+            return self.tries.previous
+        gpu_ids = self.allocation.gpu_ids if self.allocation else ()
+        image = self.images[0].reference if self.images else None
+        return EarlierAttempt(
+            granted.cpu, granted.memory, gpu_ids, image, shard.request.disks, shard.max_retries
+        )
 
 
 class Result(Struct, omit_defaults=True):

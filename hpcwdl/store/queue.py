@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcwdl.model import Image, Request, Shard
+from hpcwdl.model import EarlierAttempt, Image, Request, Shard
 from hpcwdl.scheduler.protocol import Placement
 from hpcwdl.store.appending import APPEND, append
 from hpcwdl.store.files import read_bytes
@@ -60,6 +60,7 @@ class Tries(Struct, frozen=True, omit_defaults=True):
     # What `resubmit` asked for, in place of the task's own request.
     memory: int | None = None
     time: int | None = None
+    previous: EarlierAttempt | None = None  # only for a shard that `sees_attempts`
 
     def applied_to(self, shard: Shard) -> Shard:
         asked = shard.request

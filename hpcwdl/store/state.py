@@ -308,6 +308,7 @@ class RunState(Struct):
                 serial=failed.tries.serial + 1,
                 memory=event.memory or failed.tries.memory,
                 time=event.time or failed.tries.time,
+                previous=failed.as_previous(),
             )
 
     # The journals.

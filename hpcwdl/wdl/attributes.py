@@ -89,11 +89,7 @@ def interpret(
         constraint=layers.pick(_CONSTRAINT),
         preemptible=layers.pick(_PREEMPTIBLE) or 0,
     )
-    details = {
-        "return_codes": layers.pick(_RETURN_CODES),
-        "fail_on_stderr": layers.pick(_FAIL_ON_STDERR),
-        "modules": layers.pick(_MODULES),
-    }
+    details = {name: layers.pick(spellings) for name, spellings in DETAILS.items()}
     others = {name: value for name, value in (runtime | asked).items() if name not in REQUIREMENTS}
     return Needs(
         request,
@@ -255,6 +251,11 @@ _RETRIES = {"max_retries": _count, "maxRetries": _count}
 _RETURN_CODES = dict.fromkeys(("return_codes", "returnCodes", "continueOnReturnCode"), _codes)
 _FAIL_ON_STDERR = {"failOnStderr": _count}
 _MODULES = {"modules": _modules}
+DETAILS: dict[str, Mapping[str, Callable[[Json], Json]]] = {  # what the runner needs to know
+    "return_codes": _RETURN_CODES,
+    "fail_on_stderr": _FAIL_ON_STDERR,
+    "modules": _MODULES,
+}
 _SETTINGS: tuple[Collection[str], ...] = (
     *(_CPU, _MEMORY, _TIME, _GPU_COUNTS, _GPU_TYPE, _DISKS, _PARTITION, _ACCOUNT, _QOS, _CONSTRAINT),
     *(_PREEMPTIBLE, _RETRIES, _RETURN_CODES, _FAIL_ON_STDERR, _MODULES, IMAGES),

@@ -18,9 +18,8 @@ from hpcwdl.readers.tables import ColumnMatch, Row, Rows, Table, match_columns, 
 from hpcwdl.transfer.buckets import mapped
 from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url, scheme_of
 from hpcwdl.wdl.attributes import interpret
-from hpcwdl.wdl.coercion import Convert, Locate, converter, mismatch, utf8
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import MAPPINGS, TEXTS, members_of
+from hpcwdl.wdl.language.conversion import Convert, Locate, converter, mismatch, utf8
+from hpcwdl.wdl.language.types import MAPPINGS, TEXTS, Kind, Type
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.remarks import meant_attribute
 
@@ -155,8 +154,8 @@ class InputReader:
         match = self._match(table, names, f"input of {parameters.target.name}", labelling)
         for column in match.unused:
             owner = parameters.inputs.get(name := column.rpartition(".")[0])
-            if owner and members_of(owner.type):
-                form = "=...;".join(members_of(owner.type))
+            if owner and owner.type.members:
+                form = "=...;".join(owner.type.members)
                 self.problems.add(f"{file}: column {column!r}: give {name} in one column, as {form}=...")
         matched: dict[str, str] = {}
         for column, known in match.matched.items():
@@ -167,9 +166,9 @@ class InputReader:
                 matched[column] = name
         return matched
 
-    def _structs(self, file: Path, array: Type.Array) -> list[Json]:
+    def _structs(self, file: Path, array: Type) -> list[Json]:
         """An item for each row of a table. A member of a member has a column like reads.first."""
-        struct, resolver = array.item_type, PathResolver(file)
+        struct, resolver = array.item, PathResolver(file)
         types = _column_types(struct)
         table = read_table(file, list(types))
         self.tables[os.path.abspath(file)] = None
@@ -196,7 +195,7 @@ class InputReader:
         return items
 
     def _locator(self, resolver: PathResolver) -> Locate:
-        def locate(text: str, wdl_type: Type.Base) -> str | None:
+        def locate(text: str, wdl_type: Type) -> str | None:
             if not is_url(place := mapped(text, self._buckets)):
                 text = place
             scheme = scheme_of(text)
@@ -207,7 +206,7 @@ class InputReader:
                     f"{scheme}:// URLs cannot be fetched; give a path, http(s)://, s3:// or gs://"
                 )
             path = resolver.resolve(text)
-            if isinstance(wdl_type, Type.Directory) and not os.path.isdir(path):
+            if wdl_type.kind is Kind.DIRECTORY and not os.path.isdir(path):
                 raise ValueError(f"{path} is not a folder")
             return path
 
@@ -222,7 +221,7 @@ class InputReader:
         # Null for an input that has a default asks for the default.
         wdl_type = declaration.type.with_optional() if declaration.formula else declaration.type
         convert = converter(wdl_type, self._locator(resolver), _read)
-        if not (isinstance(wdl_type, Type.Array) and isinstance(wdl_type.item_type, Type.StructInstance)):
+        if not (wdl_type.kind is Kind.ARRAY and wdl_type.item.kind is Kind.STRUCT):
             return convert
         read = lru_cache(16)(lambda path: self._structs(Path(path), wdl_type))
         return lambda value: read(resolver.resolve(str(value))) if _names_table(value) else convert(value)
@@ -237,18 +236,18 @@ def _names_table(value: Json) -> bool:
     return not re.match(r"\s*\w+\s*=", value) or os.path.isfile(value)
 
 
-def _column_types(struct: Type.Base, prefix: str = "") -> dict[str, Type.Base]:
-    types: dict[str, Type.Base] = {}
-    for name, member in members_of(struct).items():
+def _column_types(struct: Type, prefix: str = "") -> dict[str, Type]:
+    types: dict[str, Type] = {}
+    for name, member in struct.members.items():
         types |= {prefix + name: member} | _column_types(member, f"{prefix}{name}.")
     return types
 
 
-def _required_columns(struct: Type.Base, columns: set[str], prefix: str = "") -> tuple[list[str], list[str]]:
+def _required_columns(struct: Type, columns: set[str], prefix: str = "") -> tuple[list[str], list[str]]:
     """Those that every row must fill, and the required members that have none."""
     required: list[str] = []
     absent: list[str] = []
-    for name, member in members_of(struct).items():
+    for name, member in struct.members.items():
         if member.optional:
             continue
         if (name := prefix + name) in columns:
@@ -277,21 +276,21 @@ def _override(name: str, value: Json) -> Json:
     return value
 
 
-def _read(wdl_type: Type.Base) -> Convert:
+def _read(wdl_type: Type) -> Convert:
     """From what a person typed or a program wrote to the JSON of this type."""
     read: Convert
     if wdl_type.kind in TEXTS:
         read = _read_text
-    elif isinstance(wdl_type, Type.Array):
+    elif wdl_type.kind is Kind.ARRAY:
         read = _read_array
     elif wdl_type.kind in MAPPINGS:
         read = as_mapping
-    elif members := members_of(wdl_type):
+    elif members := wdl_type.members:
         return lambda value: _read_record(value, wdl_type, list(members))
     else:
         read = _PRIMITIVES.get(wdl_type.kind, cells.guess)
     # Many pipelines' inputs files say "" for an optional file that is not given.
-    blank = wdl_type.optional and not isinstance(wdl_type, (Type.String, Type.Array))
+    blank = wdl_type.optional and wdl_type.kind not in (Kind.STRING, Kind.ARRAY)
     return lambda value: None if value is None or (blank and value == "") else read(value)
 
 
@@ -313,10 +312,10 @@ def _read_array(value: Json) -> Json:
     return as_list(value)
 
 
-def _read_record(value: Json, wdl_type: Type.Base, members: list[str]) -> Json:
+def _read_record(value: Json, wdl_type: Type, members: list[str]) -> Json:
     if value is None:
         return None
-    is_pair = isinstance(wdl_type, Type.Pair)
+    is_pair = wdl_type.kind is Kind.PAIR
     if is_pair and (isinstance(value, (list, tuple)) or (isinstance(value, str) and value.startswith("["))):
         if len(items := _read_array(value)) != 2:
             raise mismatch(value, wdl_type)

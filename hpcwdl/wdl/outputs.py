@@ -91,6 +91,8 @@ class OutputPlace(WorkPlace):
             raise
         if wdl_type.kind is Kind.DIRECTORY and not outages.isdir(found):
             raise ShardError(ErrorType.OUTPUT, f"{found} is not a folder")
+        if wdl_type.kind is Kind.FILE and self.formula.dialect.paths_must_exist and outages.isdir(found):
+            raise ShardError(ErrorType.OUTPUT, f"{found} is a folder; declare it as a Directory")
         found = self._lasting(found)
         if outages.isdir(found):
             self._settle_links(found)

@@ -15,7 +15,7 @@ from hpcwdl.store.visibility import really_missing
 from hpcwdl.transfer.buckets import RunBuckets
 from hpcwdl.transfer.urls import TransferError, is_remote, is_url, local_path
 from hpcwdl.wdl.language.program import Formula
-from hpcwdl.wdl.language.types import Type
+from hpcwdl.wdl.language.types import Kind, Type
 from hpcwdl.wdl.url_inputs import UrlInputs
 
 _PATIENCE_SECONDS = 10  # in all, for one plan
@@ -57,7 +57,25 @@ class BasePlace:
         return disk_size(self.readable(path))
 
     def declared(self, path: str, wdl_type: Type) -> str | None:
-        return self.locate(path)
+        return self._if_there(self.locate(path), wdl_type)
+
+    def _if_there(self, path: str, wdl_type: Type) -> str | None:
+        """From WDL 1.3 on, a missing file is None where that is allowed, and an error elsewhere."""
+        if not self.formula.dialect.paths_must_exist or is_url(path):
+            return path
+        if not (path and self._exists(path)):
+            if wdl_type.optional:
+                return None
+            raise ShardError(ErrorType.INPUT, f"{path or 'an empty path'} does not exist")
+        is_file = wdl_type.kind is Kind.FILE
+        if outages.isdir(path) if is_file else outages.isfile(path):
+            raise ShardError(
+                ErrorType.INPUT, f"{path} is a {'folder' if is_file else 'file'}, not a {wdl_type}"
+            )
+        return path
+
+    def _exists(self, path: str) -> bool:
+        return outages.exists(path)
 
     def write(self, content: bytes, suffix: str) -> str:
         """Named by content, so that evaluating again gives the same value."""
@@ -81,6 +99,7 @@ class PlanPlace(BasePlace):
     """The place of a workflow's expressions.
 
     A relative path is sought where the run was submitted, then beside its document, then left as it is.
+    From WDL 1.3 on it is always beside its document.
     """
 
     def __init__(self, run: RunFolder, base: str, seen: SeenFiles, urls: UrlInputs | None = None) -> None:
@@ -116,6 +135,11 @@ class PlanPlace(BasePlace):
             time.sleep(1)
         return path
 
+    def _exists(self, path: str) -> bool:
+        if self._urls.is_copy(path) or any(gone_around(path, self._seen.gone)):
+            return True  # or will be by the time that a shard takes it
+        return self._seen.exists(self.readable(path))
+
     def text(self, path: str) -> str:
         return self._seen.text(self.readable(path))
 
@@ -126,7 +150,9 @@ class PlanPlace(BasePlace):
         path = local_path(path) or path
         if not path or is_url(path):
             return path
-        if not path.startswith("/"):
+        if self.formula.dialect.paths_must_exist:
+            path = os.path.join(self.formula.folder or self.base, path)
+        elif not path.startswith("/"):
             candidates = (os.path.join(folder, path) for folder in (self.base, self.formula.folder) if folder)
             path = next(filter(self._seen.exists, candidates), path)
         return os.path.normpath(path)
@@ -136,7 +162,7 @@ class PrivatePlace(PlanPlace):
     """The place of a task's private declarations, where a relative path may name a file not yet made."""
 
     def declared(self, path: str, wdl_type: Type) -> str | None:
-        return self.locate(path) if self.formula.dialect.paths_beside_document else path
+        return super().declared(path, wdl_type) if self.formula.dialect.paths_beside_document else path
 
 
 class WorkPlace(BasePlace):
@@ -155,15 +181,12 @@ class CommandPlace(WorkPlace):
     """The place of what is evaluated on the node before the command runs."""
 
     def locate(self, path: str) -> str:
-        beside = self.beside_document(path)
-        if (
-            self.formula.dialect.paths_beside_document
-            and path
-            and os.path.isabs(beside)
-            and outages.exists(beside)
-        ):
+        beside, dialect = self.beside_document(path), self.formula.dialect
+        may_be_beside = dialect.paths_beside_document and path and os.path.isabs(beside) and not is_url(path)
+        if may_be_beside and (dialect.paths_must_exist or outages.exists(beside)):
             return beside
         return super().locate(path)
 
     def declared(self, path: str, wdl_type: Type) -> str | None:
-        return self.readable(path)
+        found = BasePlace.readable(self, path)
+        return found if self._if_there(path and self.readable(found), wdl_type) is not None else None

@@ -12,13 +12,13 @@ from hpcwdl.masking import reveals
 from hpcwdl.model import CustomError, Failure, Json, Shard
 from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest
-from hpcwdl.wdl.attributes import Defaults
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.frames import Expansion, Frame, Index, State
 from hpcwdl.wdl.gathered import origin_of, parallel_arrays, scatter_labels
 from hpcwdl.wdl.graph import Block, Bound, Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language.types import paths_in
 from hpcwdl.wdl.places import PlanPlace
+from hpcwdl.wdl.requirements import Requirements
 from hpcwdl.wdl.shards import ShardMaker
 from hpcwdl.wdl.so_far import OutputsSoFar
 from hpcwdl.wdl.stored import Copy
@@ -44,10 +44,8 @@ class WorkflowPlan:
         self._seen, self._urls = seen, UrlInputs(copy.run, seen, copy.urls() if manifest.has_urls else {})
         self._place = PlanPlace(copy.run, manifest.base, seen, self._urls)
         self._evaluator = Evaluator(self._place)
-        defaults = Defaults(manifest.default_attributes, time_unit)
-        self._maker = ShardMaker(
-            copy.run, self._evaluator, manifest.base, seen, self._urls, manifest.whole_values, defaults
-        )
+        requirements = Requirements(copy, seen, self._urls, time_unit)
+        self._maker = ShardMaker(copy.run, requirements, self._urls, manifest.whole_values)
         self._invariants: dict[Bound, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
         self._row_labels = cache(lambda: copy.labels() if manifest.labelled else [])

@@ -23,10 +23,9 @@ from hpcwdl.wdl.attributes import (
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.gathered import parallel_arrays, scatter_labels
 from hpcwdl.wdl.graph import Compute, Graph, Invoke, Scatter, Slot, Step
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import holds_paths, members_of, paths_in
+from hpcwdl.wdl.language.program import Declaration, Formula, Task
+from hpcwdl.wdl.language.types import Kind, Type, paths_in
 from hpcwdl.wdl.places import PlanPlace
-from hpcwdl.wdl.program import Declaration, Formula, Task
 from hpcwdl.wdl.url_inputs import urls_in
 
 # Leaving one of these out cannot make a request look impossible that is not.
@@ -88,7 +87,7 @@ class Preview:
         typed = [
             (value, bound.formula.type)
             for bound in bounds
-            if bound and holds_paths(bound.formula.type)
+            if bound and bound.formula.type.holds_paths
             for value in self._evaluate(bound.formula, self._values(bound.slots))
         ]
         return [
@@ -124,7 +123,7 @@ class Preview:
         if (
             not formula
             or step.overrides
-            or not all(isinstance(each, (Type.Int, Type.Float)) for each in formula.needs.values())
+            or not all(each.kind in (Kind.INT, Kind.FLOAT) for each in formula.needs.values())
         ):
             return False
         with suppress(BadAttribute):
@@ -132,11 +131,11 @@ class Preview:
             return any(interpret({name: value}, {}, {}, self._defaults).unitless.get(name) for value in tried)
         return False
 
-    def _files(self, calls: Iterable[Invoke]) -> Iterator[tuple[Json, Type.Base]]:
+    def _files(self, calls: Iterable[Invoke]) -> Iterator[tuple[Json, Type]]:
         for step in calls:
             task = step.task
             files = [
-                d for d in task.declarations if d in task.for_paths or (d.is_input and holds_paths(d.type))
+                d for d in task.declarations if d in task.for_paths or (d.is_input and d.type.holds_paths)
             ]
             known = self._declared(step, files)
             yield from ((known[each.name], each.type) for each in files if each.name in known)
@@ -257,7 +256,7 @@ class Preview:
             return None, unknown | (runtime.keys() & IMAGES)
 
 
-def _may_have(wdl_type: Type.Base, member: str) -> bool:
-    if wdl_type.kind in (Kind.MAP, Kind.OBJECT, Kind.ANY) or label_columns(members_of(wdl_type), member):
+def _may_have(wdl_type: Type, member: str) -> bool:
+    if wdl_type.kind in (Kind.MAP, Kind.OBJECT, Kind.ANY) or label_columns(wdl_type.members, member):
         return True
     return any(_may_have(part, member) for part in wdl_type.parameters)

@@ -1,10 +1,11 @@
-"""What a task can know of itself: the `wdl` object, and `task` of WDL 1.2."""
+"""What a task can know of itself: the `wdl` object, and from WDL 1.2 on `task`."""
 
 import os
 
 from hpcwdl.attempt import Attempt
-from hpcwdl.model import Json
+from hpcwdl.model import EarlierAttempt, Json, Shard
 from hpcwdl.wdl.language.program import Task
+from hpcwdl.wdl.language.provided import PREVIOUS
 
 
 def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, Json]:
@@ -38,23 +39,44 @@ def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, 
             "parameter_meta": task.parameter_meta,
         },
         "task": {
-            "name": task.name,
-            "id": shard.key,
+            **task_before_start(task, shard, attempt.number, shard.previous),
             "container": container,
             "cpu": float(allocation.cpu),
             "memory": allocation.memory,
             "gpu": list(allocation.gpu_ids),
             "fpga": [],
             "disks": disks,
-            "attempt": attempt.number,
+            "max_retries": shard.max_retries,
             "end_time": allocation.end_time,
             "return_code": return_code,
-            "meta": task.meta,
-            "parameter_meta": task.parameter_meta,
             "ext": {"slurm": slurm},
         },
     }
     return {name: values[name] for name in task.provided}
+
+
+def task_before_start(task: Task, shard: Shard, number: int, previous: EarlierAttempt | None) -> Json:
+    """The members of `task` that requirements and hints can use."""
+    earlier: dict[str, Json] = dict.fromkeys(PREVIOUS)
+    if previous:
+        earlier = {
+            "container": previous.image,
+            "cpu": float(previous.cpu),
+            "memory": previous.memory,
+            "gpu": list(previous.gpu_ids),
+            "fpga": [],
+            "disks": {mount or ".": size for mount, size in previous.disks},
+            "max_retries": previous.max_retries,
+        }
+    return {
+        "name": task.name,
+        "id": shard.key,
+        "attempt": number,
+        "previous": earlier,
+        "meta": task.meta,
+        "parameter_meta": task.parameter_meta,
+        "ext": {},
+    }
 
 
 def _disks(attempt: Attempt) -> dict[str, int]:

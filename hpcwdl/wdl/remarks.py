@@ -9,7 +9,7 @@ from hpcwdl.model import Json
 from hpcwdl.wdl.attributes import ATTRIBUTES, spellings_of
 
 if TYPE_CHECKING:
-    from hpcwdl.wdl.program import Task
+    from hpcwdl.wdl.language.program import Task
 
 _NAMED = 3
 _LEAST_LIKENESS = 0.8

@@ -24,7 +24,7 @@ from hpcwdl.store.visibility import refresh_way_to
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language.conversion import as_text, converter
 from hpcwdl.wdl.language.program import Declaration, Task
-from hpcwdl.wdl.language.types import Kind, Type, paths_in
+from hpcwdl.wdl.language.types import Kind, paths_in
 from hpcwdl.wdl.outputs import OutputPlace
 from hpcwdl.wdl.own_inputs import OwnInputs
 from hpcwdl.wdl.places import CommandPlace
@@ -50,9 +50,6 @@ class _StagedPlace(CommandPlace):
 
     def readable(self, path: str) -> str:
         return self._original(super().readable(path))
-
-    def declared(self, path: str, wdl_type: Type) -> str | None:
-        return super().readable(path)
 
 
 class Runner:

@@ -2,11 +2,8 @@
 
 from functools import cache, partial
 
-from hpcwdl.containers.references import anchored
-from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import Json, Shard
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import (
     FEW_ITEMS,
     INLINE_BYTES,
@@ -16,13 +13,13 @@ from hpcwdl.store.values import (
     store_if_large,
     with_members,
 )
-from hpcwdl.wdl.attributes import BadAttribute, Defaults, Needs, interpret
-from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import holds_paths, members_of, type_at
-from hpcwdl.wdl.places import PrivatePlace
-from hpcwdl.wdl.program import Declaration, Task
+from hpcwdl.wdl.attributes import Needs
+from hpcwdl.wdl.language.program import Declaration, Task
+from hpcwdl.wdl.language.types import Kind, Type, type_at
+from hpcwdl.wdl.language.versions import EARLY_TASK
+from hpcwdl.wdl.reflection import task_before_start
 from hpcwdl.wdl.remarks import unit_remarks
+from hpcwdl.wdl.requirements import Requirements
 from hpcwdl.wdl.url_inputs import UrlInputs
 
 _REMEMBERED = 256
@@ -33,22 +30,12 @@ class ShardMaker:
     """Fills in a shard's inputs, request and images from the values of one call."""
 
     def __init__(
-        self,
-        run: RunFolder,
-        evaluator: Evaluator,
-        base: str,
-        seen: SeenFiles,
-        urls: UrlInputs,
-        whole_values: bool,
-        defaults: Defaults,
+        self, run: RunFolder, requirements: Requirements, urls: UrlInputs, whole_values: bool
     ) -> None:
         """With `whole_values`, the parts of a large value are not stored apart."""
         self.run = run
-        self.base = base
-        self.evaluator = evaluator
-        self._private = Evaluator(PrivatePlace(run, "", seen, urls))
+        self._requirements = requirements
         self._urls = urls
-        self._defaults = defaults
         # Each entry holds on to the values whose id() is in its key.
         self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
         self._packed: ByIdentity[tuple[Json, list[Json]]] = ByIdentity()
@@ -67,9 +54,12 @@ class ShardMaker:
 
     def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
         """Add its request, its images and its other files. Raises ShardError."""
-        needs, declared = self._settle(task, inputs, overrides)
+        needs, declared = self._settle(shard, task, inputs, overrides)
         shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
         shard.hints, shard.details = needs.hints, dict(needs.details)
+        if "task" in task.provided and task.command.dialect.has(EARLY_TASK):
+            shard.sees_attempts, shard.details["overrides"] = True, overrides
+            shard.retry_images = self._requirements.retry_images(shard, task, inputs, overrides)
         if needs.unitless:
             shard.remarks = unit_remarks([(task, needs.unitless)])
         packed = {
@@ -77,51 +67,35 @@ class ShardMaker:
         }
         if task.for_paths:
             values = inputs | declared
-            self._declare(task.for_paths, values)
+            self._requirements.declare(task.for_paths, values)
             packed |= {
                 d.name: self.pack(shard, values[d.name], d) for d in task.for_paths if d.name not in inputs
             }
         if packed or task.for_paths:
             shard.details["declared"] = packed
 
-    def _declare(self, declarations: list[Declaration], values: dict[str, Json]) -> None:
-        for declaration in declarations:
-            (self.evaluator if declaration.is_input else self._private).declare([declaration], values)
-
     def _settle(
-        self, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]
+        self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]
     ) -> tuple[Needs, dict[str, Json]]:
         """The runtime section, evaluated once for each set of the values that decide it."""
         deciding = [inputs.get(name, _UNSET) for name in self._deciding(task)] + list(overrides.values())
         key = (
             task,
+            task.per_attempt and shard.key,  # which is `task.id`
             *overrides,
             *(id(v) if isinstance(v, (list, dict)) else (v, type(v)) for v in deciding),
         )
         if key not in self._needs:
             values = dict(inputs)
-            self._declare(task.for_runtime, values)
-            needs = self._interpret(task, values, overrides)
-            needs.images = anchored(needs.images, self.base)
-            declared = {d.name: values[d.name] for d in task.for_runtime if d.name not in inputs}
+            if task.per_attempt:
+                values["task"] = task_before_start(task, shard, 0, None)
+            needs = self._requirements.needs(task, values, overrides)
+            lasting = (d.name for d in task.for_runtime if d.name not in task.per_attempt)
+            declared = {name: values[name] for name in lasting if name not in inputs}
             if len(self._needs) >= _REMEMBERED:
                 self._needs.clear()
             self._needs[key] = needs, declared, deciding
         return self._needs[key][:2]
-
-    def _interpret(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> Needs:
-        runtime, hints = (
-            {
-                name: self.evaluator.evaluate(formula, values, f"runtime attribute {name}")
-                for name, formula in formulas.items()
-                if f"{section}.{name}" not in overrides
-            }
-            for section, formulas in (("runtime", task.runtime), ("hints", task.hints))
-        )
-        try:
-            return interpret(runtime, hints, overrides, self._defaults)
-        except BadAttribute as error:
-            raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
 
     def pack(self, shard: Shard, value: Json, declaration: Declaration) -> Json:
         """A value as a shard carries it: with the paths of its downloads, and stored once if it is large."""
@@ -134,23 +108,21 @@ class ShardMaker:
         shard.downloads += tuple(downloads)
         return packed
 
-    def _pack(self, value: Json, wdl_type: Type.Base) -> tuple[Json, list[Json]]:
+    def _pack(self, value: Json, wdl_type: Type) -> tuple[Json, list[Json]]:
         downloads: list[Json] = []
         return self._store_value(self._local(value, wdl_type, downloads)), downloads
 
-    def _local(self, value: Json, wdl_type: Type.Base, downloads: list[Json]) -> Json:
+    def _local(self, value: Json, wdl_type: Type, downloads: list[Json]) -> Json:
         """Adds to `downloads`. A long array that many values hold is gone through once."""
-        if not (
-            isinstance(value, (str, list, dict)) and (holds_paths(wdl_type) or self._urls.may_be_in_text)
-        ):
+        if not (isinstance(value, (str, list, dict)) and (wdl_type.holds_paths or self._urls.may_be_in_text)):
             return value
-        keyed_by_paths = isinstance(wdl_type, Type.Map) and holds_paths(wdl_type.item_type[0])
-        is_short = isinstance(wdl_type, (Type.Array, Type.Map)) and len(value) <= FEW_ITEMS
+        keyed_by_paths = wdl_type.kind is Kind.MAP and wdl_type.key.holds_paths
+        is_short = wdl_type.kind in (Kind.ARRAY, Kind.MAP) and len(value) <= FEW_ITEMS
         if isinstance(value, str):
             local, sources = (
                 self._localise(value, wdl_type) if self._urls.may_name_one(value) else (value, [])
             )
-        elif keyed_by_paths or not (is_short or members_of(wdl_type)):
+        elif keyed_by_paths or not (is_short or wdl_type.members):
             local, sources = self._localised.get(value, id(wdl_type), lambda: self._localise(value, wdl_type))
         else:
             changed = {
@@ -162,7 +134,7 @@ class ShardMaker:
         downloads += [sources] if sources else []
         return local
 
-    def _localise(self, value: Json, wdl_type: Type.Base) -> tuple[Json, Json]:
+    def _localise(self, value: Json, wdl_type: Type) -> tuple[Json, Json]:
         local, urls = self._urls.localise(value, wdl_type)
         return local, urls and store_if_large(self.run, [(url, None) for url in urls])
 

@@ -50,6 +50,10 @@ class Copy:
         self._urls = f"{self.folder}/urls.json"
         self._inputs = f"{self.folder}/inputs.json"
 
+    @classmethod
+    def of_task(cls, run: RunFolder, task_id: str) -> "Copy":
+        return cls(run, task_id.rsplit(":", 2)[0])
+
     def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
         os.makedirs(self.folder, exist_ok=True)
         for number, text in enumerate(texts):
@@ -117,4 +121,4 @@ class Copy:
 
 
 def load_task(run: RunFolder, task_id: str) -> Task:
-    return Copy(run, task_id.rsplit(":", 2)[0]).task(task_id)
+    return Copy.of_task(run, task_id).task(task_id)

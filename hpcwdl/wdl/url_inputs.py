@@ -43,6 +43,9 @@ class UrlInputs:
     def may_name_one(self, text: str) -> bool:
         return "://" in text or (self.may_be_in_text and self._run.downloads in text)
 
+    def is_copy(self, path: str) -> bool:
+        return path in self._given
+
     def copy_of(self, url: str) -> str:
         from hpcwdl.transfer.fetch import copy_of
 

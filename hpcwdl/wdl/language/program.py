@@ -70,7 +70,12 @@ class Task(Struct, eq=False):
     meta: Json
     parameter_meta: Json
     provided: tuple[str, ...]  # which of `wdl` and `task` it uses
+    per_attempt: frozenset[str]  # `task`, and the declarations that need it, if requests do
     meaning: Meaning = field(default_factory=lambda: Meaning("", {}, frozenset()))
+
+    def varies(self, formula: Formula) -> bool:
+        """Whether one of its requirements or hints may differ from attempt to attempt."""
+        return not self.per_attempt.isdisjoint(formula.needs)
 
     def where_set(self, attribute: str) -> str:
         return (self.runtime.get(attribute) or self.hints.get(attribute) or self.command).where

@@ -16,7 +16,7 @@ from hpcwdl.wdl.language.types import (
     object_of,
     struct_of,
 )
-from hpcwdl.wdl.language.versions import Dialect
+from hpcwdl.wdl.language.versions import EARLY_TASK, Dialect
 
 PROVIDED = ("wdl", "task")
 KNOWN_BEFORE_START = ("name", "id", "attempt", "previous", "meta", "parameter_meta", "ext")  # of `task`
@@ -63,7 +63,7 @@ def task_type(meta: Json, parameter_meta: Json, dialect: Dialect, *, finished: b
         "parameter_meta": _type_of(parameter_meta),
         "ext": _type_of({"slurm": _SLURM_HINTS}),
     }
-    if dialect.has("`task` in requirements and hints"):
+    if dialect.has(EARLY_TASK):
         members |= {"max_retries": INT, "previous": struct_of("task.previous", PREVIOUS)}
     return struct_of("task", members)
 

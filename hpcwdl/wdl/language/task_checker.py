@@ -8,8 +8,7 @@ from hpcwdl.wdl.language.program import Declaration, Formula, Task, needed_by
 from hpcwdl.wdl.language.provided import KNOWN_BEFORE_START, PROVIDED, members_used, task_type, wdl_type
 from hpcwdl.wdl.language.scopes import TaskScope
 from hpcwdl.wdl.language.types import ANY, STRING, Type
-
-_EARLY_TASK = "`task` in requirements and hints"
+from hpcwdl.wdl.language.versions import EARLY_TASK
 
 
 def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task:
@@ -43,6 +42,10 @@ def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task
     }
     runtime_needs = needed_by((name for _, formula in attributes for name in formula.needs), by_name)
     path_needs = needed_by((each.name for each in ordered if _names_files(each, by_name)), by_name)
+    per_attempt = {"task"} & runtime_needs & provided.keys()
+    for declaration in ordered if per_attempt else ():
+        if not per_attempt.isdisjoint(declaration.needs):
+            per_attempt.add(declaration.name)
     return Task(
         id=task_id,
         name=node.name,
@@ -57,6 +60,7 @@ def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task
         meta=node.meta,
         parameter_meta=node.parameter_meta,
         provided=tuple(name for name in provided if name in mentioned),
+        per_attempt=frozenset(per_attempt),
     )
 
 
@@ -137,9 +141,9 @@ def _refuse_provided(
             for chain in members_used(each.expr) if each else ():
                 is_early = chain[0] == "task" and chain[1:2] and chain[1] in KNOWN_BEFORE_START
                 if is_early:
-                    maker.require(_EARLY_TASK, formula.expr.at)
+                    maker.require(EARLY_TASK, formula.expr.at)
                 elif chain[0] not in by_name:
-                    shown = ".".join(chain[: 1 + (chain[0] == "task" and maker.dialect.has(_EARLY_TASK))])
+                    shown = ".".join(chain[: 1 + (chain[0] == "task" and maker.dialect.has(EARLY_TASK))])
                     maker.errors.add(
                         formula.expr.at,
                         f"the runtime section may not use `{shown}` ({attribute}{way}): it is known only once"

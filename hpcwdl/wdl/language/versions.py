@@ -4,6 +4,7 @@ from msgspec import Struct
 
 VERSIONS = ("draft-2", "1.0", "1.1", "1.2", "1.3")
 _OTHER_NAMES = {"draft-3": "1.0", "development-1.1": "1.1", "development": "1.2"}
+EARLY_TASK = "`task` in requirements and hints"
 
 # What each version adds, in the words of the error for a document that is too old to use it.
 _ADDED = {
@@ -19,7 +20,7 @@ _ADDED = {
         *("a header in read_tsv()", "a header in write_tsv()", "write_tsv() of structs"),
         *("size() of a Map, a Pair or a struct", "a call without `input:`"),
     ],
-    "1.3": ["enum", "split()", "value()", "an else section", "`task` in requirements and hints"],
+    "1.3": ["enum", "split()", "value()", "an else section", EARLY_TASK],
 }
 SINCE = {feature: version for version, features in _ADDED.items() for feature in features}
 

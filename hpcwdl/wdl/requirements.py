@@ -1,0 +1,115 @@
+"""Evaluating a task's requirements and hints. From WDL 1.3 on they may differ from attempt to attempt."""
+
+from functools import cache
+
+from msgspec.structs import replace
+
+from hpcwdl.containers.references import anchored
+from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.model import EarlierAttempt, Json, Shard
+from hpcwdl.store.folder import RunFolder
+from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.values import load_value
+from hpcwdl.wdl.attributes import DETAILS, IMAGES, BadAttribute, Defaults, Needs, interpret
+from hpcwdl.wdl.evaluation import Evaluator
+from hpcwdl.wdl.language.program import Declaration, Formula, Task
+from hpcwdl.wdl.places import PlanPlace, PrivatePlace
+from hpcwdl.wdl.reflection import task_before_start
+from hpcwdl.wdl.stored import Copy
+from hpcwdl.wdl.url_inputs import UrlInputs
+
+_MOST_ATTEMPTS_FORESEEN = 20
+
+
+class Requirements:
+    """Works out what the tasks of one program ask for."""
+
+    def __init__(self, copy: Copy, seen: SeenFiles, urls: UrlInputs, time_unit: str | None) -> None:
+        self._run, self._task, manifest = copy.run, cache(copy.task), copy.manifest()
+        self._base, self._defaults = manifest.base, Defaults(manifest.default_attributes, time_unit)
+        self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen, urls))
+        self._private = Evaluator(PrivatePlace(copy.run, "", seen, urls))
+
+    def declare(self, declarations: list[Declaration], values: dict[str, Json]) -> None:
+        for declaration in declarations:
+            (self._evaluator if declaration.is_input else self._private).declare([declaration], values)
+
+    def needs(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> Needs:
+        """Adds to `values` the declarations that this takes. Raises ShardError."""
+        self.declare(task.for_runtime, values)
+        runtime, hints = (
+            {name: self._value(name, formula, values) for name, formula in formulas.items()}
+            for formulas in _in_force(task, overrides)
+        )
+        try:
+            needs = interpret(runtime, hints, overrides, self._defaults)
+        except BadAttribute as error:
+            raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
+        needs.images = anchored(needs.images, self._base)
+        return needs
+
+    def _value(self, name: str, formula: Formula, values: dict[str, Json]) -> Json:
+        return self._evaluator.evaluate(formula, values, f"runtime attribute {name}")
+
+    def retry_images(
+        self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]
+    ) -> tuple[tuple[str, ...], ...]:
+        """Those that its retries will name, if each is granted what it asks for."""
+        found: dict[tuple[str, ...], None] = {}
+        varies = any(task.varies(task.runtime[name]) for name in IMAGES if name in task.runtime)
+        for number in range(1, 1 + varies * min(shard.max_retries, _MOST_ATTEMPTS_FORESEEN)):
+            request, image = shard.request, next((names[0] for names in shard.images), None)
+            previous = EarlierAttempt(
+                request.cpu or 1, request.memory or 0, (), image, request.disks, shard.max_retries
+            )
+            values = inputs | {"task": task_before_start(task, shard, number, previous)}
+            shard = _asking(shard, self.needs(task, values, overrides))
+            found |= dict.fromkeys(shard.images)
+        return tuple(found)
+
+    def for_attempt(
+        self, shard: Shard, number: int, previous: EarlierAttempt | None
+    ) -> tuple[Shard, set[str]]:
+        """The shard as it asks for a later attempt, and which of "memory" and "time" its author computes.
+
+        Raises ShardError.
+        """
+        task, overrides = self._task(shard.task), shard.details.get("overrides", {})
+        given = shard.inputs | shard.details.get("declared", {})
+        values = {d.name: load_value(self._run, given[d.name]) for d in task.for_runtime if d.name in given}
+        values["task"] = task_before_start(task, shard, number, previous)
+        revised = _asking(shard, self.needs(task, values, overrides))
+        runtime, hints = (
+            {name: self._value(name, each, values) for name, each in formulas.items() if task.varies(each)}
+            for formulas in _in_force(task, overrides)
+        )
+        varying, overridden = interpret(runtime, hints, {}).request, interpret({}, {}, overrides).request
+        computed = {
+            name for name in ("memory", "time") if getattr(varying, name) and not getattr(overridden, name)
+        }
+        return replace(revised, previous=previous), computed
+
+
+def open_requirements(run: RunFolder, task_id: str, time_unit: str | None) -> Requirements:
+    copy, seen = Copy.of_task(run, task_id), SeenFiles(run)
+    return Requirements(copy, seen, UrlInputs(run, seen), time_unit)
+
+
+def _in_force(task: Task, overrides: dict[str, Json]) -> list[dict[str, Formula]]:
+    """Its runtime attributes and its hints, without those that the user has set."""
+    return [
+        {name: formula for name, formula in formulas.items() if f"{section}.{name}" not in overrides}
+        for section, formulas in (("runtime", task.runtime), ("hints", task.hints))
+    ]
+
+
+def _asking(shard: Shard, needs: Needs) -> Shard:
+    kept = {name: value for name, value in shard.details.items() if name not in DETAILS}
+    return replace(
+        shard,
+        request=needs.request,
+        images=needs.images,
+        max_retries=needs.max_retries,
+        hints=needs.hints,
+        details=kept | needs.details,
+    )
