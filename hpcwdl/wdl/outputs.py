@@ -33,10 +33,9 @@ class OutputPlace(WorkPlace):
         self, run: RunFolder, attempt: Attempt, volumes: Sequence[Mount], original: Callable[[str], str]
     ) -> None:
         """`original` gives what the path of a staged input stands for."""
-        super().__init__(run, attempt.folder)
+        super().__init__(run, attempt.folder, original)
         self._attempt = attempt
         self._volumes = volumes
-        self._original = original
         self._paths = CommandPaths(attempt)
         self._settled: set[str] = set()  # folders whose links have been seen to
         self._relinked: set[str] = set()  # now lead to the host's paths, which a container may not have had
@@ -72,7 +71,7 @@ class OutputPlace(WorkPlace):
         if found := self._on_host(path):
             return found
         # The command may have moved or unpacked an input whose size is asked for.
-        if (original := self._original(path)) != path and outages.exists(original):
+        if (original := self.original(path)) != path and outages.exists(original):
             return original
         raise ShardError(ErrorType.OUTPUT, f"the command did not make {path}")
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import cached_property
 
 from hpcwdl.errors import ErrorType, ShardError
@@ -168,9 +169,19 @@ class PrivatePlace(PlanPlace):
 class WorkPlace(BasePlace):
     """A place in a shard's folder, where a relative path starts from the working folder."""
 
-    def __init__(self, run: RunFolder, folder: ShardFolder) -> None:
+    def __init__(self, run: RunFolder, folder: ShardFolder, original: Callable[[str], str] = str) -> None:
         super().__init__(run, folder.written)
         self.folder = folder
+        self._original = original
+
+    def original(self, path: str) -> str:
+        return self._original(path)
+
+    def meanings(self, path: str) -> set[str]:
+        """An output may name a Map's key as the private declaration did."""
+        found = super().meanings(path)
+        is_beside = self.formula.dialect.paths_beside_document and path and not is_url(path)
+        return found | super().meanings(self.beside_document(path)) if is_beside else found
 
     def locate(self, path: str) -> str:
         path = local_path(path) or path
@@ -187,6 +198,10 @@ class CommandPlace(WorkPlace):
             return beside
         return super().locate(path)
 
+    def readable(self, path: str) -> str:
+        """The inputs are staged only once the command is known."""
+        return self.original(super().readable(path))
+
     def declared(self, path: str, wdl_type: Type) -> str | None:
-        found = BasePlace.readable(self, path)
+        found = super().readable(path)
         return found if self._if_there(path and self.readable(found), wdl_type) is not None else None

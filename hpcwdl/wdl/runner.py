@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from msgspec import Struct
@@ -39,17 +39,6 @@ class Input(Struct):
 
     value: Json
     paths: list[str]
-
-
-class _StagedPlace(CommandPlace):
-    """Reads the originals of the inputs, which are staged only once the command is known."""
-
-    def __init__(self, run: RunFolder, folder: ShardFolder, original: Callable[[str], str]) -> None:
-        super().__init__(run, folder)
-        self._original = original
-
-    def readable(self, path: str) -> str:
-        return self._original(super().readable(path))
 
 
 class Runner:
@@ -103,7 +92,7 @@ class Runner:
         inputs, folder = self._inputs(task, attempt.shard), attempt.folder
         paths = {name: given.paths for name, given in inputs.items()}
         own = OwnInputs(self._run, attempt, paths, learnt, self._companions)
-        self._evaluator.move_to(_StagedPlace(self._run, folder, own.original))
+        self._evaluator.move_to(CommandPlace(self._run, folder, own.original))
         values, script, effects = self._evaluate(task, attempt, inputs, own)
         if own.has_files and own.adapt(effects):
             values, script, effects = self._evaluate(task, attempt, inputs, own)

@@ -1,4 +1,4 @@
-"""Expressions and documents, where hpcwdl goes beyond or against miniwdl."""
+"""Expressions and documents, in each version of WDL."""
 
 import os
 import shutil
@@ -96,7 +96,7 @@ def test_values(wdl, version, declaration, expected):
     [
         ("Int v = [1, 2][2]", "index 2 is out of bounds: [1, 2] has length 2"),
         ("Int v = 1 / 0", "division by zero"),
-        ('Int v = read_int(write_lines(["x"]))', "invalid literal"),
+        ('Int v = read_int(write_lines(["x"]))', 'expected Int, not "x"'),
         ('String v = read_string("absent.txt")', "cannot read absent.txt: No such file or directory"),
         ("Int v = length(range(100000000))", "range takes a length from 0 to 10,000,000"),
         ("Int v = 9223372036854775807 + 1", "64 bits"),
@@ -123,17 +123,17 @@ def test_a_failed_expression_names_its_file_line_and_cause(wdl, declaration, cau
         ("workflow w {", "the document ends too soon"),
         (
             "workflow w {\nInt x = y\nInt z = [1] }",
-            "main.wdl:3: Unknown identifier y\nmain.wdl:4: Expected Int",
+            "main.wdl:3:9: y is not declared\n    Int x = y\n            ^\nmain.wdl:4:9: expected Int, not",
         ),
         ("workflow w { File f = stdout() }", "only for a task's output section"),
-        ("workflow w { Int x = min(1) }", "min() cannot take these arguments"),
-        ('workflow w { String s = "\\U99999999" }', "main.wdl:2: "),
-        ("workflow w { input { Int? x } Int y = x }", "Expected Int instead of Int?"),
-        ('import "absent.wdl"\nworkflow w {}', "main.wdl:2: cannot import"),
+        ("workflow w { Int x = min(1) }", "min() cannot take (Int); it takes (Int, Int) or (Float, Float)"),
+        ('workflow w { String s = "\\U99999999" }', "main.wdl:2:25: \\U99999999 is not a character"),
+        ("workflow w { input { Int? x } Int y = x }", "expected Int, not Int?; use select_first"),
+        ('import "absent.wdl"\nworkflow w {}', "main.wdl:2:1: cannot import"),
         ('import "a\\x00.wdl" as a\nworkflow w {}', "is not a path"),
         ('import "main.wdl"\nworkflow w {}', "main.wdl imports itself"),
         ("workflow w { Int x = 1" + " + 1" * 600 + " }", "at most 500 levels"),
-        ("workflow w { Int x = " + "-" * 20000 + "1 }", "at most 500 levels"),
+        ("workflow w { Int x = " + "-" * 20000 + "y }", "at most 500 levels"),
         ("task t { command {} meta { a: " + "[" * 3000 + "]" * 3000 + "} }", "at most 500 levels"),
         ("workflow w {" + "if (true) {" * 101 + "}" * 102, "at most 100 levels of sections"),
         ("workflow w { Int x = " + "9" * 5000 + " }", "is too large for an Int"),
@@ -261,14 +261,15 @@ def test_an_element_loads_a_task_without_the_parser(wdl):
     script = f"""
 import sys, hpcwdl.wdl.runner, hpcwdl.wdl.stored, hpcwdl.store.folder
 assert hpcwdl.wdl.stored.load_task(hpcwdl.store.folder.RunFolder({run.path!r}), "wdl:0:t").name == "t"
-print(sorted({{"lark", "asyncio", "WDL.Tree", "yaml", "fsspec", "regex"}} & sys.modules.keys()))
-import WDL
-print(WDL.load.__name__, WDL.StdLib.regex.compile("[[:digit:]]+").findall("a12:"))"""
-    assert subprocess.check_output([sys.executable, "-I", "-c", script], text=True) == "[]\nload ['12']\n"
+print(sorted({{"lark", "asyncio", "WDL", "yaml", "fsspec", "regex"}} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-I", "-c", script], text=True) == "[]\n"
 
 
 def test_a_call_without_the_word_input_is_a_syntax_error_in_1_1(wdl):
     wdl.write(
         "old.wdl", "version 1.1\ntask t { input { Int n } command {} }\nworkflow w { call t { n = 1 } }"
     )
-    assert "old.wdl:3: WDL 1.1 calls require input:" in wdl.refusal('import "old.wdl"\nworkflow v {}')
+    assert "old.wdl:3:23: a call without `input:` needs WDL 1.2" in wdl.refusal(
+        'import "old.wdl"\nworkflow v {}'
+    )

@@ -1,7 +1,6 @@
 """Computing the value of a checked expression."""
 
 import operator
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -190,9 +189,7 @@ class ExpressionEvaluator:
     def _equal(self, expr: e.Binary, left: Json, right: Json) -> bool:
         kinds = expr.left.type.kind, expr.right.type.kind
         if isinstance(left, str) and isinstance(right, str) and any(kind in PATHS for kind in kinds):
-            left, right = self._files.locate(left), self._files.locate(right)
-            if self._dialect.paths_must_exist:
-                left, right = os.path.realpath(left), os.path.realpath(right)
+            return bool(self._files.meanings(left) & self._files.meanings(right))
         # Maps are equal only with their keys in the same order.
         return equal(left, right) and (kinds[0] is not Kind.MAP or list(left or ()) == list(right or ()))
 

@@ -182,7 +182,9 @@ class ExpressionChecker:
             return self._fail(expr)
         signature, match = found
         for number, (argument, parameter) in enumerate(zip(arguments, signature.parameters, strict=True)):
-            takes_any = name in ("length", "size") and argument.type.kind is Kind.ANY
+            takes_any = (
+                name in ("length", "size", "contains_key", "join_paths") and argument.type.kind is Kind.ANY
+            )
             if takes_any and not (name == "length" and argument.type.name):
                 continue
             arguments[number] = self.coercer.convert(argument, match.taken(parameter))
@@ -195,15 +197,12 @@ class ExpressionChecker:
     def _signature(self, expr: e.Apply, given: list[Type]) -> tuple[Signature, SignatureMatch] | None:
         signatures = [each for each in SIGNATURES[expr.function] if self._lenient or not each.only_lenient]
         too_new = []
-        # The specification has no array for a String, but some pipelines put one in a name or a message.
-        as_texts = [t.STRING if _is_array_of_primitives(each) else each for each in given]
-        for types in (given, as_texts) if expr.function in ("sub", "basename") else (given,):
-            for signature in (each for each in signatures if len(each.parameters) == len(types)):
-                match = SignatureMatch(self._lenient)
-                if all(map(match.takes, signature.parameters, types)):
-                    if self._dialect.has(signature.feature):
-                        return signature, match
-                    too_new.append(signature.feature)
+        for signature in (each for each in signatures if len(each.parameters) == len(given)):
+            match = SignatureMatch(expr.function, self._lenient)
+            if all(map(match.takes, signature.parameters, given)):
+                if self._dialect.has(signature.feature):
+                    return signature, match
+                too_new.append(signature.feature)
         forms = " or ".join(str(each) for each in signatures if self._dialect.has(each.feature))
         refusal = f"{expr.function}() cannot take ({', '.join(map(str, given))}); it takes {forms}"
         self._fail(expr, self._dialect.lacks(too_new[0]) if too_new else refusal)
@@ -256,9 +255,7 @@ class ExpressionChecker:
         sides = one, other
         may_be_none = one.optional or other.optional
         if operator == "+" and Kind.STRING in (one.kind, other.kind):
-            are_texts = all(
-                side.kind in (*t.PRIMITIVES, Kind.ANY) or _is_array_of_primitives(side) for side in sides
-            )
+            are_texts = all(t.coerces(side, t.STRING.with_optional(), self._lenient) for side in sides)
             allowed = self._lenient or self._in_placeholder or not may_be_none
             return t.STRING.with_optional(may_be_none) if are_texts and allowed else None
         result = _number_type(sides)
@@ -355,7 +352,3 @@ def _object_of(members: list[tuple[str, e.Expr]], at: e.Position) -> e.ObjectLit
 def _number_type(types: Iterable[Type]) -> Type:
     kinds = {each.kind for each in types}
     return ANY if Kind.ANY in kinds else t.FLOAT if Kind.FLOAT in kinds else t.INT
-
-
-def _is_array_of_primitives(wdl_type: Type) -> bool:
-    return wdl_type.kind is Kind.ARRAY and wdl_type.item.kind in (*t.PRIMITIVES, Kind.ANY)

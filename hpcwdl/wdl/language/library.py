@@ -28,7 +28,8 @@ class Files(Protocol):
     def declared(self, path: str, wdl_type: Type) -> str | None:
         """The value of a File or Directory that is declared with this text."""
 
-    def beside_document(self, path: str) -> str: ...
+    def meanings(self, path: str) -> set[str]:
+        """The files that a path may stand for. Two paths that share one are equal."""
 
     def text(self, path: str) -> str: ...
 
@@ -46,8 +47,10 @@ class Files(Protocol):
 def key_in(mapping: dict[str, Json], map_type: Type, key: Json, files: Files) -> str:
     """The text under which a Map would have a key."""
     if map_type.kind is Kind.MAP and map_type.key.kind in PATHS and key not in mapping:
-        beside = files.beside_document(key)
-        return beside if beside in mapping else files.locate(key)
+        if (located := files.locate(key)) in mapping:
+            return located
+        meant = files.meanings(key)
+        return next((path for path in mapping if meant & files.meanings(path)), located)
     return key_text(key)
 
 
@@ -200,8 +203,10 @@ class Library:
         return [items[start : start + length] for start in range(0, len(items), length)]
 
     def contains(self, items: list[Json], wanted: Json) -> bool:
-        are_paths = self._first_type.item.kind in PATHS and wanted is not None
-        return (self._files.locate(wanted) if are_paths else wanted) in items
+        if wanted in items or wanted is None or self._first_type.item.kind not in PATHS:
+            return wanted in items
+        meant = self._files.meanings(wanted)
+        return any(path and meant & self._files.meanings(path) for path in items)
 
     # Maps and enums.
 

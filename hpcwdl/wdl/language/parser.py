@@ -18,7 +18,7 @@ from hpcwdl.wdl.language.lexer import ENDS_TOO_SOON, Lexer
 from hpcwdl.wdl.language.syntax import Malformed
 from hpcwdl.wdl.language.versions import DIALECTS, VERSIONS
 
-_VERSION = re.compile(r"(?:\s|#[^\n]*\n)*version[ \t]+([^\s#]+)")
+_VERSION = re.compile(r"(?:\s|#[^\n]*\n)*version(?:\s|#[^\n]*\n)+([^\s#]+)")
 _CONSTANTS = {"TRUE": True, "FALSE": False, "NONE": None, "NULL": None}
 _LONGEST_NUMBER = 400  # characters
 _EXPECTED = {"NAME": "a name", "PLAIN_STRING": "a string", "_THEN": "then", "_ELSE": "else", "_IN": "in"}
@@ -260,8 +260,8 @@ class _Builder:
         return syntax.DeclarationNode(_at(items[1]), items[1].value, items[0], items[2])
 
     def type(self, items: list[Any]) -> syntax.TypeNode:
-        name, *parameters, nonempty, optional = items
-        return syntax.TypeNode(_at(name), name.value, parameters, bool(nonempty), bool(optional))
+        name, parameters = items[0], [item for item in items if isinstance(item, syntax.TypeNode)]
+        return syntax.TypeNode(_at(name), name.value, parameters, "+" in items, "?" in items)
 
     def operation(self, items: list[Any]) -> e.Expr:
         """Of two operators that bind equally, the left one comes first."""

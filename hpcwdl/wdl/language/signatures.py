@@ -12,6 +12,7 @@ from hpcwdl.wdl.language.types import (
     MAPPINGS,
     OBJECT,
     ONE_OR_MANY,
+    PRIMITIVES,
     STRING,
     TEXTS,
     Kind,
@@ -82,9 +83,9 @@ SIGNATURES: dict[str, list[Signature]] = {
     "as_map": [_S([_PAIRS], map_of(X, Y))],
     "collect_by_key": [_S([_PAIRS], map_of(X, _YS))],
     "contains_key": [
+        *(_S([owner, _TEXTS], BOOLEAN) for owner in (map_of(STRING, Y), _STRUCT)),
         _S([map_of(X, Y), X], BOOLEAN),
         _S([_STRUCT, STRING], BOOLEAN),
-        *(_S([owner, _TEXTS], BOOLEAN) for owner in (map_of(STRING, Y), _STRUCT)),
     ],
     "value": [_S([_ENUM], _ENUM_VALUE)],
     **{name: [_S([], FILE)] for name in ("stdout", "stderr")},
@@ -129,13 +130,18 @@ SIGNATURES: dict[str, list[Signature]] = {
 class SignatureMatch:
     """Tries one signature on the types of a call's arguments, and learns what X and Y stand for."""
 
-    def __init__(self, lenient: bool) -> None:
+    def __init__(self, function: str, lenient: bool) -> None:
+        self._takes_one_for_many = function in ("sep", "write_lines")
         self._lenient = lenient
         self._bound: dict[str, Type] = {}
 
     def takes(self, parameter: Type, given: Type) -> bool:
         if parameter.kind is Kind.ANY:
             return self._binds(parameter, given)
+        if parameter is _TEXTS and given.kind is Kind.ARRAY and given.item.kind is Kind.ARRAY:
+            return False
+        if parameter is _TEXTS and given.kind in PRIMITIVES and not self._takes_one_for_many:
+            return False
         if not _has_variables(parameter):
             return coerces(given, parameter, self._lenient)
         if given.optional and not self._lenient:

@@ -100,7 +100,7 @@ class TypeNames:
         types = [value.type for value in values.values()]
         common = self.resolve(node.type) if node.type else t.common_type(types, lenient=False)
         mixes_text = common and common.kind is Kind.STRING and any(each.kind not in t.TEXTS for each in types)
-        if not (values and common) or mixes_text:
+        if not common or mixes_text:
             self._errors.add(node.at, f"{node.name} needs choices whose values are all of one type")
             return ANY
         values = {name: checker.coercer.coerce(value, common) for name, value in values.items()}

@@ -129,6 +129,9 @@ def coerces(source: Type, target: Type, lenient: bool) -> bool:
         return True
     if source.kind in PRIMITIVES and target.kind in PRIMITIVES:
         return _primitive_coerces(source, target, lenient)
+    if source.kind is Kind.ARRAY and target.kind is Kind.STRING:
+        # Some pipelines put an array in a message. Declaring a String with one fails once there is a value.
+        return coerces(source.item, STRING, lenient)
     if target.kind is Kind.STRUCT:
         return _struct_coerces(source, target, lenient)
     if target.kind in MAPPINGS and source.kind is Kind.STRUCT:

@@ -105,8 +105,6 @@ class WorkflowChecker:
 
     def _call(self, node: syntax.CallNode, scope: WorkflowScope) -> _Check:
         self._maker.refuse_reserved(node.name, node.at)
-        if node.name == self._node.name and not self._lenient:
-            self._errors.add(node.at, f"a call cannot have its workflow's name; write `call {node.name} as`")
         name, callee = self._new_name(node.name, node.at), self._find_callee(node)
         self._bind(scope, node.name, Binding((name,), None, callee is not None))
         for output in callee.outputs if callee else ():
@@ -213,7 +211,9 @@ class WorkflowChecker:
     ) -> list[Statement]:
         maker = self._maker
         maker.refuse_reserved(node.variable, node.at)
-        if node.variable in inner.own or (scope.binding(node.variable) and not self._lenient):
+        shadowed = scope.binding(node.variable)
+        is_earlier = shadowed and self._places.get(shadowed.names[0], (0, 0)) < node.at
+        if node.variable in inner.own or (is_earlier and not self._lenient):
             self._errors.add(node.at, f"{node.variable} is declared twice")
         items = maker.expressions.check(node.items, scope)
         given = items.type
@@ -230,7 +230,7 @@ class WorkflowChecker:
         given = given.with_optional(False)
         if not coerces(items.type, given, self._lenient):
             items = maker.expressions.coercer.convert(items, given)  # None is an error only when it turns up
-        variable = self._new_name(node.variable, node.at) if scope.binding(node.variable) else node.variable
+        variable = self._new_name(node.variable, node.at) if shadowed else node.variable
         inner.variables[node.variable] = Binding((variable,), given.item if given.parameters else ANY)
         return [Section(variable, maker.of_checked(items, given), _run(checks))]
 
