@@ -38,6 +38,15 @@ class BasePlace:
     def beside_document(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.formula.folder, path))
 
+    def meanings(self, path: str) -> set[str]:
+        found = self.original(self.locate(path))
+        follows_links = self.formula.dialect.paths_must_exist and not is_url(found)
+        return {os.path.realpath(found) if follows_links else found}
+
+    def original(self, path: str) -> str:
+        """What the path of a staged input stands for."""
+        return path
+
     def readable(self, path: str) -> str:
         path = self.buckets.mapped(path)
         return self.copy_of(path) if is_remote(path) else self.locate(path)

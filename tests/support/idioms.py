@@ -72,7 +72,7 @@ class Case:
 
 @cache
 def _tasks(document):
-    return parse((FOLDER / f"{document}.wdl").read_text(), document).tasks
+    return parse((FOLDER / f"{document}.wdl").read_text()).tasks
 
 
 def cases(contained):
@@ -179,7 +179,7 @@ class Workflow:
             "output {",
             "File earlier_names = earlier.names",
             *(
-                f"{output.type} {case.name}__{output.name} = {case.name}.{output.name}"
+                f"{_written(output.type)} {case.name}__{output.name} = {case.name}.{output.name}"
                 for case in chosen
                 for output in case.source.outputs
             ),
@@ -215,6 +215,11 @@ class Workflow:
         return _differing(snapshot(self._data / "earlier", exactly=False), made)
 
 
+def _written(wdl_type):
+    parameters = f"[{', '.join(map(_written, wdl_type.parameters))}]" * bool(wdl_type.parameters)
+    return wdl_type.name + parameters + "+" * wdl_type.nonempty + "?" * wdl_type.optional
+
+
 def _literal(folder, files):
     return json.dumps(
         [f"{folder}/{name}" for name in files] if isinstance(files, list) else f"{folder}/{files}"
@@ -228,7 +233,7 @@ def _differing(before, after):
 def observed(case, outputs):
     """A call's outputs in the form of `expected`."""
     return {
-        output.name: _plain(outputs[output.name], "File" in str(output.type))
+        output.name: _plain(outputs[output.name], "File" in _written(output.type))
         for output in case.source.outputs
     }
 

@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 from support.wdl_driver import open_plan
 
 from hpcwdl.errors import ErrorType
-from hpcwdl.wdl.coercion import converter
-from hpcwdl.wdl.language import Type
-from hpcwdl.wdl.language.types import struct_of
-from hpcwdl.wdl.language.values import unwrap, wrap
+from hpcwdl.wdl.language.conversion import converter
+from hpcwdl.wdl.language.types import BOOLEAN, FLOAT, INT, STRING, array_of, map_of, pair_of, struct_of
 
 SAMPLE = "struct Sample { String name  Int? depth }\n"
 CAT = """
@@ -199,10 +197,10 @@ def _compounds(inner):
         (one, ones), (other, others) = parts
         return st.sampled_from(
             [
-                (Type.Array(one), st.lists(ones, max_size=3)),
-                (one.copy(optional=True), st.none() | ones),
-                (Type.Map((Type.Int(), one)), st.dictionaries(st.integers(-9, 9).map(str), ones, max_size=3)),
-                (Type.Pair(one, other), st.fixed_dictionaries({"left": ones, "right": others})),
+                (array_of(one), st.lists(ones, max_size=3)),
+                (one.with_optional(), st.none() | ones),
+                (map_of(INT, one), st.dictionaries(st.integers(-9, 9).map(str), ones, max_size=3)),
+                (pair_of(one, other), st.fixed_dictionaries({"left": ones, "right": others})),
                 (struct_of("S", {"a": one, "b": other}), st.fixed_dictionaries({"a": ones, "b": others})),
             ]
         )
@@ -211,18 +209,18 @@ def _compounds(inner):
 
 
 PRIMITIVES = [
-    (Type.Int(), st.integers(-(2**63), 2**63 - 1)),
-    (Type.Float(), st.floats(allow_nan=False, allow_infinity=False)),
-    (Type.Boolean(), st.booleans()),
-    (Type.String(), st.text(max_size=5)),
+    (INT, st.integers(-(2**63), 2**63 - 1)),
+    (FLOAT, st.floats(allow_nan=False, allow_infinity=False)),
+    (BOOLEAN, st.booleans()),
+    (STRING, st.text(max_size=5)),
 ]
 
 
 @given(st.recursive(st.sampled_from(PRIMITIVES), _compounds, max_leaves=4), st.data())
-def test_a_value_passes_through_miniwdl_and_its_own_type_unchanged(kind, data):
+def test_a_value_passes_through_its_own_type_unchanged(kind, data):
     wdl_type, values = kind
     value = data.draw(values)
-    again = converter(wdl_type, lambda path, _: path)(unwrap(wrap(value, wdl_type)))
+    again = converter(wdl_type, lambda path, _: path)(value)
     assert json.dumps(again, sort_keys=True) == json.dumps(value, sort_keys=True)
 
 

@@ -76,6 +76,25 @@ STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point en
         ("1.1", "Boolean v = [1, 2] == [1.0, 2.0]", True),
         ("1.1", 'Array[String] v = [basename("a/b/"), basename("a/b.txt", ".txt")]', ["b", "b"]),
         ("1.1", 'Pair[Int, String] v = cross([1, 2], ["a", "b"])[1]', {"left": 1, "right": "b"}),
+        ("1.0", 'Array[Pair[Int, String]] v = flatten([{1: "a"}, {}])', [{"left": 1, "right": "a"}]),
+        ("1.0", "Array[String] v = read_lines(write_tsv([object { a: 1, b: 0.5 }]))", ["a\tb", "1\t0.5"]),
+        ("1.0", 'Array[String] v = read_lines(write_map({"a": 0.5}))', ["a\t0.5"]),
+        ("1.0", r'Array[Array[Int]] v = read_tsv(write_lines(["1\t2", ""]))', [[1, 2]]),
+        ("1.0", 'Array[String] v = read_lines(write_lines("abc"))', ["abc"]),
+        (
+            "1.0",
+            'Float v = size(select_first([write_lines(["a"]), []])) + size(select_first([nothing, []]))',
+            2,
+        ),
+        ("1.0", 'Int v = length(select_first(["abc", []])) + length({"a": 1})', 2),
+        ("1.0", 'Map[Map[String, Int], Int] v = {{"a": 1}: 2}', {'{"a": 1}': 2}),
+        ("1.0", 'String v = "~{if true then 1 else 2.5} ~{no_list}."', "1 ."),
+        ("1.1", 'String v = read_string(write_json({"a": 1, "b": "x"}))', '{"a": 1, "b": "x"}'),
+        (
+            "1.1",
+            'Line v = select_first([{"name": 1, "end": {"x": 2}}])',
+            {"name": "1", "end": {"x": 2, "y": None}},
+        ),
         ("1.2", "String v = <<<a ~{1}>>>", "a 1"),
         ("1.2", "Array[Float] v = [3 ** 2, 4.0 ** -1]", [9.0, 0.25]),
     ],
@@ -225,6 +244,22 @@ def test_what_cromwell_lets_pass(wdl):
         }"""
     outputs = wdl.outputs(text, "1.0", inputs={"w.same.same.step": 10})
     assert outputs == {"total": 12, "twice": 24, "joined": ["a1", "b2"]}
+
+
+def test_an_import_may_have_any_name_in_cromwell(wdl):
+    wdl.write("runtime.wdl", "version 1.0\nstruct Env { String docker }")
+    wdl.write("my-tasks.wdl", "version 1.0\nstruct Env { String command }")
+    text = """
+        import "runtime.wdl"
+        import "my-tasks.wdl"
+        workflow w { Env e = object { command: "x" }  output { String command = e.command } }"""
+    assert wdl.outputs(text, "1.0") == {"command": "x"}
+
+
+@pytest.mark.parametrize(("version", "expected"), [("draft-2", {"t.n": 1}), ("1.0", {})])
+def test_an_empty_output_section(wdl, version, expected):
+    text = "task t { command {} output { Int n = 1 } } workflow w { call t  output {} }"
+    assert wdl.outputs(text, version) == expected
 
 
 def test_draft_2(wdl):

@@ -79,10 +79,10 @@ def test_task_and_hints_and_env_of_1_2(wdl):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("wdl.runtime.cpu", "main.wdl:6: the runtime section may not use `wdl` (cpu)"),
-        ("twice", "main.wdl:6: the runtime section may not use `wdl` (cpu through twice)"),
-        ("task.cpu", "main.wdl:6: the runtime section may not use `task` (cpu)"),
-        ("wdl.runtime.cpus", "main.wdl:6: No such member 'cpus'"),
+        ("wdl.runtime.cpu", "the runtime section may not use `wdl` (cpu)"),
+        ("twice", "the runtime section may not use `wdl` (cpu through twice)"),
+        ("task.cpu", "the runtime section may not use `task` (cpu)"),
+        ("wdl.runtime.cpus", "wdl.runtime has no member cpus; did you mean 'cpu'?"),
     ],
 )
 def test_the_runtime_section_cannot_know_the_allocation(wdl, value, message):

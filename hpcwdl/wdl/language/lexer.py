@@ -38,10 +38,10 @@ _CLOSERS = {"{": "}", "<<<": ">>>", '"': '"', "'": "'"}
 
 
 @cache
-def _text_pattern(opener: str, marks: str) -> re.Pattern[str]:
+def _text_pattern(opener: str, marks: str, is_command: bool) -> re.Pattern[str]:
     """Matches text, and then the start of a placeholder or the text's end."""
     closer = _CLOSERS[opener]
-    escapes = {"{": "", "<<<": r"\\\\|\\>>>|"}.get(opener, r"\\.|")
+    escapes = {"{": "", "<<<": r"\\\\|\\>>>|"}[opener] if is_command else r"\\>>>|\\.|"
     ending = rf"[{marks}]\{{|{closer}"
     return re.compile(rf"((?:[^\\{marks}{closer[0]}]+|{escapes}(?!{ending}).)*)({ending}|)", re.DOTALL)
 
@@ -110,7 +110,8 @@ class Lexer:
             word, self._offset = "".join(reference[0].split()), reference.end()
         yield self._token(kind, word, start)
         if kind == "COMMAND":
-            yield from self._text_tokens(self._pattern(following[1]))
+            marks = self._dialect.heredoc_marks if following[1] == "<<<" else self._dialect.placeholder_marks
+            yield from self._text_tokens(_text_pattern(following[1], marks, True))
 
     def _kind_of_word(self, word: str, following: str, start: int) -> str:
         expected, keyword = self._expected(), _KEYWORDS.get(word)
@@ -135,11 +136,8 @@ class Lexer:
         yield self._token("HEREDOC" if opener == "<<<" else "QUOTE", opener, start)
         if opener == "<<<" and not self._dialect.has("a multi-line string"):
             raise Malformed(self.position(start), self._dialect.lacks("a multi-line string"))
-        yield from self._text_tokens(self._pattern(opener))
-
-    def _pattern(self, opener: str) -> re.Pattern[str]:
-        dialect = self._dialect
-        return _text_pattern(opener, dialect.heredoc_marks if opener == "<<<" else dialect.placeholder_marks)
+        marks = self._dialect.multi_line_marks if opener == "<<<" else self._dialect.placeholder_marks
+        yield from self._text_tokens(_text_pattern(opener, marks, False))
 
     def _text_tokens(self, pattern: re.Pattern[str]) -> Iterator[Token]:
         match = pattern.match(self._text, self._offset)

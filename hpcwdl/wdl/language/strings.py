@@ -31,7 +31,7 @@ def command_texts(texts: list[str]) -> list[str]:
 
 def multi_line_texts(texts: list[str]) -> list[str]:
     joined = [re.sub(r"(\\\\)|\\\n[ \t]*", lambda match: match[1] or "", text) for text in texts]
-    return list(map(unescape, _without_margins(joined)))
+    return [unescape(text.replace("\\>>>", ">>>")) for text in _without_margins(joined)]
 
 
 def _without_margins(texts: list[str]) -> list[str]:

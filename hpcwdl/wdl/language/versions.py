@@ -33,7 +33,8 @@ class Dialect(Struct, frozen=True):
     # other, a Float in text has only the digits that it needs, and files lose their last empty lines.
     lenient: bool
     placeholder_marks: str  # what may come before the { of a placeholder in a string or a { } command
-    heredoc_marks: str  # the same between <<< and >>>
+    heredoc_marks: str  # the same in a <<< >>> command
+    multi_line_marks: str  # and in a <<< >>> string
     names_outputs: bool  # a workflow's output may be `call.name` or `call.*`, and `output {}` gives them all
     paths_beside_document: bool  # a task's relative path may name a file beside its document
     paths_must_exist: bool  # a missing File is an error, and a missing File? is None, wherever it is declared
@@ -47,15 +48,16 @@ class Dialect(Struct, frozen=True):
 
 
 def _dialect(version: str) -> Dialect:
-    is_draft = version == "draft-2"
+    is_draft, is_from_1_3 = version == "draft-2", VERSIONS.index(version) >= VERSIONS.index("1.3")
     return Dialect(
         version,
         lenient=is_draft or version == "1.0",
         placeholder_marks="$" if is_draft else "~$",
         heredoc_marks="$" if is_draft else "~",
+        multi_line_marks="~$" if is_from_1_3 else "~",
         names_outputs=is_draft,
         paths_beside_document=VERSIONS.index(version) >= VERSIONS.index("1.2"),
-        paths_must_exist=VERSIONS.index(version) >= VERSIONS.index("1.3"),
+        paths_must_exist=is_from_1_3,
     )
 
 

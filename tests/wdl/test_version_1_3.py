@@ -1,0 +1,181 @@
+"""What WDL 1.3 adds. tests/engine/test_requests_by_attempt.py has the retries."""
+
+import os
+
+import pytest
+
+ENUMS = """
+    enum Lane { First = 1, Second = 2.5 }
+    enum Kind { Fastq, Bam, }
+    enum Contigs[Array[String]] { Main = ["chr1", "chr2"], Other = [] }
+    struct Unit { Kind kind  Lane? lane }
+"""
+ECHO = """
+    task echo {
+      input { String word }
+      command <<< echo ~{word} >>>
+      output { String said = read_string(stdout()) }
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    ("declaration", "expected"),
+    [
+        ("Kind v = Kind.Bam", "Bam"),
+        ("Array[Float] v = [value(Lane.First), value(Lane.Second)]", [1.0, 2.5]),
+        ('String v = "~{Lane.First} ~{value(Kind.Fastq)}"', "First Fastq"),
+        ("Int v = length(value(Contigs.Main))", 2),
+        ("Array[Boolean] v = [Kind.Bam == Kind.Bam, Kind.Bam == Kind.Fastq]", [True, False]),
+        ('Unit v = Unit { kind: "Fastq" }', {"kind": "Fastq", "lane": None}),
+        ("Int v = {Kind.Bam: 1, Kind.Fastq: 2}[Kind.Fastq]", 2),
+        ('Array[String] v = split("a_b__c", "(_)")', ["a", "b", "", "c"]),
+        ('Array[String] v = split("a 1b", "[[:space:][:digit:]]+")', ["a", "b"]),
+        ('Array[String] v = split("", ",")', [""]),
+        (r"String v = <<< ${1} ~{2} \${3} \~{4} >>>", "1 2 ${3} ~{4}"),
+    ],
+)
+def test_values(wdl, declaration, expected):
+    assert wdl.outputs(f"{ENUMS} workflow w {{ output {{ {declaration} }} }}", "1.3") == {"v": expected}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("workflow w { Kind k = Kind.Bma }", "Kind has no choice Bma; did you mean 'Bam'?"),
+        ("workflow w { Kind k = Lane.First }", "expected Kind, not Lane"),
+        ("workflow w { Boolean b = Kind.Bam == Lane.First }", "== cannot take Kind and Lane"),
+        ("workflow w { Boolean b = Kind.Bam < Kind.Fastq }", "< cannot take Kind and Kind"),
+        ("workflow w { Int n = value(1) }", "value() cannot take (Int); it takes (an enum)"),
+        ('enum Mixed { A = 1, B = "b" } workflow w {}', "all of one type"),
+        ("enum Some { A = 1, B } workflow w {}", "all of one type"),
+        ("enum Sum { A = 1 + 1 } workflow w {}", "must be written out"),
+        ("enum Twice { A, A } workflow w {}", "has a choice A already"),
+        ('workflow w { if (true) { Int a = 1 } else { String a = "" } }', "declare a as Int and String"),
+        ("workflow w { if (true) { Int a = 1 } else { Int b = a } }", "a is not declared"),
+        ("workflow w { if (true) { Int a = 1 } else if (false) { Int a = 2 } Int b = a }", "not Int?"),
+        ("workflow w { Int a = 0 if (true) { Int a = 1 } else { Int a = 2 } }", "a is declared twice"),
+        ("task t { command {} requirements { cpu: task.cpu } }", "may not use `task.cpu` (cpu)"),
+        ("task t { Int m = task.memory command {} hints { a: m } }", "`task.memory` (a through m)"),
+    ],
+)
+def test_wrong_documents_are_refused(wdl, text, message):
+    assert message in wdl.refusal(ENUMS + text, "1.3")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "enum A { B }",
+        "workflow w { if (true) {} else {} }",
+        'workflow w { Array[String] a = split("a", "b") }',
+        "task t { command {} requirements { cpu: task.attempt + 1 } }",
+    ],
+)
+def test_an_older_document_is_told_which_version_it_needs(wdl, text):
+    assert "needs WDL 1.3, but this document is 1.2" in wdl.refusal(text, "1.2")
+
+
+def test_an_enum_is_given_by_the_name_of_its_choice(wdl):
+    wdl.write("kinds.wdl", f"version 1.3\n{ENUMS}")
+    text = """
+        import "kinds.wdl" alias Lane as Row
+        task t { input { Row row } command <<< echo ~{row} ~{value(row)} >>>
+          output { String said = read_string(stdout()) } }"""
+    rows = wdl.write("rows.csv", "row\nSecond\nFirst\n")
+    assert wdl.outputs(text, "1.3", rows=rows) == {"said": ["Second 2.500000", "First 1.000000"]}
+    refusal = wdl.refusal(text, "1.3", inputs={"row": "second"})
+    assert "expected one of Row (First, Second), not \"second\"; did you mean 'Second'?" in refusal
+
+
+def test_each_item_takes_one_branch(wdl):
+    text = """
+        task shout { input { String word } command {} output { String said = word + "!"  Int n = 1 } }
+        workflow w {
+          scatter (i in range(4)) {
+            if (i == 0) {
+              Float size = 1
+              String own = "zero"
+              call echo { word = own }
+            } else if (i % 2 == 1) {
+              Int size = 2
+              String own = "odd"
+              call shout as echo { word = own }
+            } else {
+              Int size = 3
+              scatter (j in [i]) { Int inner = j }
+              call echo { word = "even" }
+            }
+            call echo as last after echo { word = echo.said }
+          }
+          output {
+            Array[Float] sizes = size  Array[String?] owns = own  Array[String] said = last.said
+            Array[Int?] ns = echo.n  Array[Array[Int]?] inners = inner
+          }
+        }"""
+    outcome = wdl.run(ECHO + text, "1.3")
+    assert outcome.outputs == {
+        "w.sizes": [1.0, 2.0, 3.0, 2.0],
+        "w.owns": ["zero", "odd", None, "odd"],
+        "w.said": ["zero", "odd!", "even", "odd!"],
+        "w.ns": [None, 1, None, 1],
+        "w.inners": [None, None, [2], None],
+    }
+    assert [outcome.attempts[f"w.echo[{i}]"].shard.name for i in range(4)] == ["echo", "shout"] * 2
+
+
+def test_the_count_of_a_call_that_both_branches_have(wdl):
+    text = """
+        workflow w {
+          input { Boolean first }
+          if (first) { scatter (word in ["a", "b"]) { call echo { word } } }
+          else { scatter (word in ["c"]) { call echo { word } } }
+        }"""
+    for first, said in ((True, ["a", "b"]), (False, ["c"])):
+        assert wdl.outputs(ECHO + text, "1.3", inputs={"first": first}) == {"echo.said": said}
+        assert wdl.prepared.totals == {"w.echo": len(said)}
+
+
+def test_a_relative_path_starts_at_the_document(wdl):
+    wdl.write("note.txt", "where submit ran")
+    wdl.write("library/note.txt", "beside the document")
+    os.symlink("note.txt", "library/link.txt")
+    text = """\
+        version 1.3
+        task t {
+          input { File given = "note.txt"  File? absent = "absent.txt" }
+          File computed = read_string(write_lines(["note.txt"]))
+          File? gone = read_string(write_lines(["absent.txt"]))
+          Map[File, Int] counts = {"note.txt": 7}
+          command <<< cat ~{given} ~{computed} >note.txt >>>
+          output {
+            String both = read_string("note.txt")  Boolean any = defined(absent) || defined(gone)
+            Int count = counts["note.txt"]
+          }
+        }
+        workflow inner {
+          File note = "note.txt"  File link = "link.txt"  File? absent = "absent.txt"
+          call t
+          output { Boolean same = note == link  Boolean any = defined(absent) || t.any
+            String texts = read_string(note) + t.both  Int count = t.count }
+        }"""
+    wdl.write("library/inner.wdl", text)
+    assert wdl.outputs('import "library/inner.wdl" workflow w { call inner.inner }', "1.3") == {
+        "inner.same": True,
+        "inner.any": False,
+        "inner.texts": "beside the document" * 3,
+        "inner.count": 7,
+    }
+
+
+@pytest.mark.parametrize(
+    ("declaration", "cause"),
+    [
+        ('File f = "absent.txt"', "absent.txt does not exist"),
+        ('File f = "."', "is a folder, not a File"),
+        ('Directory f = "main.wdl"', "is a file, not a Directory"),
+    ],
+)
+def test_a_declared_file_must_be_there(wdl, declaration, cause):
+    assert cause in wdl.run(f"workflow w {{ {declaration} }}", "1.3").faults[0]
+    assert cause in wdl.run(f"task t {{ {declaration} command {{}} }}", "1.3").failures["t"].reason
