@@ -81,15 +81,9 @@ class Enqueuer:
             placement = self.place(
                 shard, tries, clamp=shard.previous is not None and not (tries.memory or tries.time)
             )
-            later = replace(given, images=given.retry_images) if given.retry_images else None
-            lacks_images = later and self.transfers.images(later, placement.partition) is None
             # To be reused, a TES task needs only the versions of its URLs.
             lacks_files = self.transfers.lacks_files(given, versions_only=reuses and shard.kind == "tes")
-            if (
-                (images := self.transfers.images(given, placement.partition)) is None
-                or lacks_files
-                or lacks_images
-            ):
+            if (images := self.transfers.images(given, placement.partition)) is None or lacks_files:
                 return True
             spec, miss = make_spec(shard, digest, tries, images, asked), None
             if reuses and not (miss := self._take_over(spec)):

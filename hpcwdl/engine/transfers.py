@@ -81,9 +81,16 @@ class TransferTracker:
     # What a shard needs. Each raises ShardError if that cannot be had.
 
     def images(self, shard: Shard, partition: str) -> tuple[Image, ...] | None:
-        """The shard's images, or None if it has to wait for one."""
+        """The shard's images, or None if it has to wait for one, or for one that its retries will name."""
+        if shard.retry_images and self._images_named(shard, shard.retry_images, partition) is None:
+            return None
+        return self._images_named(shard, shard.images, partition)
+
+    def _images_named(
+        self, shard: Shard, names: tuple[tuple[str, ...], ...], partition: str
+    ) -> tuple[Image, ...] | None:
         images = []
-        for transfer in images_named(shard.images if self._context.info.containers else ()):
+        for transfer in images_named(names if self._context.info.containers else ()):
             if transfer not in self._needs:
                 if (image := self._images.find(transfer.names)) or self._context.is_dry_run:
                     images.append(image or Image(transfer.names[0], ""))  # which is no earlier run's

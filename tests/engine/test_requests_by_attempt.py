@@ -22,19 +22,23 @@ def write(tmp_path, command, requirements, declarations=""):
 
 def test_each_attempt_gets_what_its_author_computes(hpcwdl, slurm, tmp_path):
     command = f"[ ~{{task.attempt}} = 2 ] && echo {SAYS} ~{{threads}} ~{{wdl.runtime.cpu}}"
-    submit = write(tmp_path, command, f"cpu: threads {GROWING} max_retries: 2", "Int threads = task.attempt + 1")
+    submit = write(
+        tmp_path, command, f"cpu: threads {GROWING} max_retries: 2", "Int threads = task.attempt + 1"
+    )
     said = f"2 3.000000 900 {600 << 20} 2.000000 3 3"
     assert json.loads(hpcwdl(*submit).stdout) == {"t.said": said, "t.retries": 2}
 
 
 def test_computed_memory_is_not_doubled_and_fixed_memory_is(hpcwdl, slurm, tmp_path):
-    command = f"{HOG}; echo ~{{task.memory / 1048576}} ~{{task.cpu}}"
+    command = f"{HOG}; echo ~{{task.attempt}} ~{{task.memory / 1048576}} ~{{task.cpu}}"
     computed = 'memory: if task.attempt == 0 then "256 MiB" else "700 MiB"  max_retries: 1'
     first = hpcwdl.popen(*write(tmp_path, command, computed))
     (tmp_path / "fixed").mkdir()
-    fixed = hpcwdl(*write(tmp_path / "fixed", command, 'memory: "256 MiB" cpu: task.attempt + 1 max_retries: 1'))
-    assert json.loads(fixed.stdout)["t.said"] == "512 2.000000"
-    assert json.loads(first.communicate(timeout=120)[0])["t.said"] == "700 1.000000"
+    fixed = hpcwdl(
+        *write(tmp_path / "fixed", command, 'memory: "256 MiB" cpu: task.attempt + 1 max_retries: 1')
+    )
+    assert json.loads(fixed.stdout)["t.said"] == "1 512 2.000000"
+    assert json.loads(first.communicate(timeout=120)[0])["t.said"] == "1 700 1.000000"
 
 
 def test_resubmit_goes_on_from_the_last_attempt_unless_it_is_given_a_size(hpcwdl, slurm, tmp_path):
@@ -46,8 +50,9 @@ def test_resubmit_goes_on_from_the_last_attempt_unless_it_is_given_a_size(hpcwdl
 
 
 def test_a_retry_may_name_another_image(hpcwdl, slurm, registry, tmp_path):
-    first, second = (registry.push(f"by-attempt/{name}:1", env=[f"WHICH={name}"]) for name in ("a", "b"))
+    first, second = (registry.push(f"by-attempt/{name}:1", env=[f"WHICH={name}"])[0] for name in ("a", "b"))
     command = "echo $WHICH ~{task.previous.container}; [ $WHICH = b ]"
     images = f'container: if task.attempt == 0 then "{first}" else "{second}"  max_retries: 1'
-    done = hpcwdl(*write(tmp_path, command, images), env={"APPTAINER_NOHTTPS": "true"})
+    (tmp_path / "site.toml").write_text('[containers]\npull_options = ["--no-https"]')
+    done = hpcwdl(*write(tmp_path, command, images), env={"HPCWDL_SITE": tmp_path / "site.toml"})
     assert json.loads(done.stdout)["t.said"] == f"b docker://{first}"

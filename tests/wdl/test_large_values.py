@@ -21,7 +21,14 @@ from hpcwdl.store.queue import Tries
 from hpcwdl.store.state import RunState
 
 INFO = SimpleNamespace(
-    token="t", executor="local", totals={}, reuse=None, folder="/run", source="", site_file=None
+    no_new_calls=False,
+    token="t",
+    executor="local",
+    totals={},
+    reuse=None,
+    folder="/run",
+    source="",
+    site_file=None,
 )
 
 

@@ -89,7 +89,8 @@ def test_the_runtime_section_cannot_know_the_allocation(wdl, value, message):
     text = (
         f"task t {{\nInt n = wdl.runtime.cpu\nInt twice = n * 2\ncommand {{}}\nruntime {{ cpu: {value} }} }}"
     )
-    assert wdl.refusal(text, "1.2").startswith(message)
+    refusal = wdl.refusal(text, "1.2")
+    assert refusal.startswith("main.wdl:6:") and message in refusal
 
 
 @pytest.mark.parametrize(

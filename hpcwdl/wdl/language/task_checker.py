@@ -132,21 +132,21 @@ def _names_files(declaration: Declaration, by_name: dict[str, Declaration]) -> b
 def _refuse_provided(
     attributes: list[tuple[str, Formula]], by_name: dict[str, Declaration], maker: FormulaMaker
 ) -> None:
+    knows_early = maker.dialect.has(EARLY_TASK)
     for attribute, formula in attributes:
-        needed = needed_by(formula.needs, by_name)
-        if (needed - by_name.keys()).isdisjoint(PROVIDED):
-            continue
-        through = {f" through {name}": by_name[name].formula for name in sorted(needed & by_name.keys())}
-        for way, each in {"": formula, **through}.items():
-            for chain in members_used(each.expr) if each else ():
-                is_early = chain[0] == "task" and chain[1:2] and chain[1] in KNOWN_BEFORE_START
-                if is_early:
+        for need in formula.needs:
+            needed = [by_name[name].formula for name in needed_by([need], by_name) & by_name.keys()]
+            users = [each for each in needed if each] if need in by_name else [formula]
+            for name, *members in (chain for each in users for chain in members_used(each.expr)):
+                if name in by_name:
+                    continue
+                if name == "task" and members and members[0] in KNOWN_BEFORE_START:
                     maker.require(EARLY_TASK, formula.expr.at)
-                elif chain[0] not in by_name:
-                    shown = ".".join(chain[: 1 + (chain[0] == "task" and maker.dialect.has(EARLY_TASK))])
-                    maker.errors.add(
-                        formula.expr.at,
-                        f"the runtime section may not use `{shown}` ({attribute}{way}): it is known only once"
-                        " the job has started; use it in the command, the outputs or declarations that only"
-                        " they need",
-                    )
+                    continue
+                shown = ".".join([name, *members[: name == "task" and knows_early]])
+                way = f" through {need}" * (need in by_name)
+                maker.errors.add(
+                    formula.expr.at,
+                    f"the runtime section may not use `{shown}` ({attribute}{way}): it is known only once the job"
+                    " has started; use it in the command, the outputs or declarations that only they need",
+                )
