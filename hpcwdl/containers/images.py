@@ -159,9 +159,9 @@ class ImageStore:
         if not (users_cache or (code and any(Path(layers).glob("cache/blob/blobs/*/*")))):
             shutil.rmtree(layers, ignore_errors=True)
         if code:
-            words = error_summary(output).replace(reference.source, reference.shown)
+            cause = error_summary(output).replace(reference.source, reference.shown)
             raise _Unavailable(
-                f"the pull failed on {os.uname().nodename} ({words or f'exit code {code}'}); "
+                f"the pull failed on {os.uname().nodename} ({cause or f'exit code {code}'}); "
                 "check the name, or if this host has no network, run `hpcwdl pull` on one that has"
             )
         # Whoever may read the cache may read the image, whatever the puller's umask.

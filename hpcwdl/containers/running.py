@@ -156,7 +156,7 @@ class RunningContainer:
         if b"no-streams" in self._report:
             raise OSError(0, self.read_log().strip().rpartition("\n")[2])
         code = int(self._report.partition(b"code=")[2].split()[0])
-        # After a kill, the helper that serves the image's files may be dead too.
+        # After a kill, the FUSE process that reads the image may be dead too.
         self.is_clean = self.is_clean and code < 126 and b"written" not in self._report
         return CommandResult(code, peak_memory, self._new_cpu_seconds())
 
