@@ -70,7 +70,6 @@ def test_every_class_has_a_docstring():
 
 def test_no_class_name_is_defined_twice():
     files = sorted(ROOT.glob("hpcwdl/**/*.py"))
-    files = [file for file in files if not file.is_relative_to(ROOT / "hpcwdl/wdl")]
     places = defaultdict(list)
     for file in files:
         for node in ast.walk(ast.parse(file.read_bytes())):

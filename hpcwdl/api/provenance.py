@@ -85,9 +85,9 @@ def _shown_word(word: str, before: str, hidden: list[str]) -> str:
 
 def _share_wdl(run: RunFolder) -> tuple[dict[str, Json], list[Document]]:
     """Copy the WDL documents and inputs to shared/, masked. Returns the inputs and the URLs' documents."""
-    from hpcwdl.wdl.stored import Copy
+    from hpcwdl.wdl.stored import ProgramCopy
 
-    copy, shared = Copy(run, "wdl"), Copy(run.as_shared(), "wdl")
+    copy, shared = ProgramCopy(run, "wdl"), ProgramCopy(run.as_shared(), "wdl")
     manifest, inputs = copy.manifest(), copy.inputs()
     sources = [copy.source(manifest, number) for number in range(len(manifest.sources))]
     texts = [read_bytes(path).decode() for path in sources]

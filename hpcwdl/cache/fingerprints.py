@@ -39,7 +39,7 @@ IMAGE = "image"
 REMOTE = "inputs by URL"
 # By kind of shard: the class in that package's module `description`.
 _DESCRIBERS = {
-    "wdl": "Describer",
+    "wdl": "WdlDescriber",
     "tes": "TesDescriber",
     "fetcher": "FetchDescriber",
     "results": "PublishDescriber",

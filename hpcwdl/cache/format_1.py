@@ -33,7 +33,7 @@ from hpcwdl.transfer.fetch import copy_of, record_sources
 from hpcwdl.transfer.urls import redact
 
 if TYPE_CHECKING:
-    from hpcwdl.wdl.description import Describer
+    from hpcwdl.wdl.description import WdlDescriber
 
 _CHANGED = "unknown"  # in place of the marks of files that have changed
 _UNKNOWN_STAMP = Stamp(-1, "", "")
@@ -149,7 +149,7 @@ class _Converter:
         """The digest that format 1 would record for a WDL input now."""
         from hpcwdl.wdl.language.conversion import converter
 
-        task = cast("Describer", self._fingerprinter.describer("wdl")).task(shard)
+        task = cast("WdlDescriber", self._fingerprinter.describer("wdl")).task(shard)
         wdl_type = next(each.type for each in task.declarations if each.name == name.partition(" ")[2])
         return digest(
             msgspec.json.encode(converter(wdl_type, lambda path, _: self._wdl_identity(path))(value))

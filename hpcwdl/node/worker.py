@@ -27,7 +27,7 @@ from hpcwdl.store.journal import Finished
 from hpcwdl.store.queue import AttemptSpec
 
 # By kind of shard: the class in that package's module `runner`, which is imported only when it is needed.
-_RUNNERS = {"wdl": "Runner", "tes": "TesRunner", "fetcher": "FetchRunner", "results": "PublishRunner"}
+_RUNNERS = {"wdl": "WdlRunner", "tes": "TesRunner", "fetcher": "FetchRunner", "results": "PublishRunner"}
 
 
 def load_runner(run: RunFolder, kind: str) -> Runner:

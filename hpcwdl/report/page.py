@@ -140,7 +140,7 @@ def render_page(run: RunFolder, state: RunState) -> str:
 
 def _graph(run: RunFolder, info: RunInfo, status: Status) -> diagram.Diagram | None:
     if info.kind == "wdl":
-        from hpcwdl.wdl.outline import call_graph
+        from hpcwdl.wdl.call_graph import call_graph
 
         with log.tolerating("work out the workflow's graph", OSError, HpcwdlError):
             if len(awaited := call_graph(run, _CALLS_DRAWN)) > 1:

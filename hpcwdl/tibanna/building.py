@@ -278,7 +278,7 @@ class JobsBuilder:
 
     def _prepare_group(self, workflow: WorkflowFiles, numbers: list[int]) -> Prepared:
         from hpcwdl.wdl.frontend import prepare_instances
-        from hpcwdl.wdl.stored import Copy
+        from hpcwdl.wdl.stored import ProgramCopy
 
         group = len(self._jobs.groups)
         self._jobs.groups.append(numbers)
@@ -299,7 +299,7 @@ class JobsBuilder:
             )
         except BadInput as error:
             raise BadInput("\n".join(_by_file(line, prefixes) for line in str(error).split("\n"))) from None
-        declared = Copy(self._run, group_folder(group)).program().target(None).outputs
+        declared = ProgramCopy(self._run, group_folder(group)).program().target(None).outputs
         outputs = [output.label for output in declared if output.type.holds_paths]
         for number in numbers:
             checked = self._descriptions[number]

@@ -43,7 +43,7 @@ class Defaults(Struct, frozen=True):
 NO_DEFAULTS = Defaults()
 
 
-class Needs(Struct):
+class RuntimeRequest(Struct):
     """What a task's runtime attributes ask for: resources, images, retries and hints."""
 
     request: Request
@@ -67,7 +67,7 @@ def interpret(
     hints: dict[str, Json],
     overrides: dict[str, Json],
     defaults: Defaults = NO_DEFAULTS,
-) -> Needs:
+) -> RuntimeRequest:
     """Overrides are named `runtime.NAME` or `hints.NAME`. Raises BadAttribute."""
     asked = {name.removeprefix("runtime."): v for name, v in overrides.items() if name.startswith("runtime.")}
     hinted = {name.removeprefix("hints."): v for name, v in overrides.items() if name.startswith("hints.")}
@@ -91,7 +91,7 @@ def interpret(
     )
     details = {name: layers.pick(spellings) for name, spellings in DETAILS.items()}
     others = {name: value for name, value in (runtime | asked).items() if name not in REQUIREMENTS}
-    return Needs(
+    return RuntimeRequest(
         request,
         layers.images(),
         layers.pick(_RETRIES) or 0,

@@ -23,7 +23,7 @@ _DETAILS = {
 _RESOURCES = ("cpu", "memory", "time", "disks")
 
 
-class Describer:
+class WdlDescriber:
     """Describes the WDL shards of one run."""
 
     def __init__(self, run: RunFolder) -> None:

@@ -31,7 +31,7 @@ from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.plan import WorkflowPlan
 from hpcwdl.wdl.preview import Preview
 from hpcwdl.wdl.remarks import misspellings, unit_remarks
-from hpcwdl.wdl.stored import Copy, Manifest
+from hpcwdl.wdl.stored import ProgramCopy, ProgramManifest
 from hpcwdl.wdl.url_inputs import UrlInputs, urls_in
 
 if TYPE_CHECKING:
@@ -105,10 +105,10 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
         raise BadInput(
             "--repeat and --partials are for TES templates; give a WDL document a table with --rows"
         )
-    copy, loader = Copy(run, _FOLDER), _loader(_FOLDER, submission.imports)
+    copy, loader = ProgramCopy(run, _FOLDER), _loader(_FOLDER, submission.imports)
     program = loader.load(submission.files[0])
     reader = InputReader(Parameters(program.target(submission.task)), notify=notify, buckets=site.buckets)
-    manifest = Manifest(loader.sources, submission.task, os.getcwd(), label=submission.label)
+    manifest = ProgramManifest(loader.sources, submission.task, os.getcwd(), label=submission.label)
     manifest.default_attributes = _defaults(submission, site).attributes
     common = reader.common(submission)
     if submission.rows is not None:
@@ -142,8 +142,8 @@ def _prepare_rows(
     submission: Submission,
     reader: InputReader,
     common: dict[str, Json],
-    copy: Copy,
-    manifest: Manifest,
+    copy: ProgramCopy,
+    manifest: ProgramManifest,
     notify: Notify,
 ) -> None:
     assert submission.rows is not None
@@ -183,7 +183,7 @@ def prepare_instances(
     All goes into `folder` within `run.documents`. An instance's keys are its prefix, then `.call`. Without
     `check_files`, paths must be absolute, and need to exist only once a shard that takes them starts.
     """
-    copy, loader = Copy(run, folder), _loader(folder)
+    copy, loader = ProgramCopy(run, folder), _loader(folder)
     program = loader.load(file)
     target = program.target(task)
     names = list(prefixes or (f"{target.name}[{number}]" for number in range(len(instances))))
@@ -196,7 +196,9 @@ def prepare_instances(
         reader.require(reader.mentioned, f"{name}: ")
     reader.problems.raise_any()
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    manifest = Manifest(loader.sources, task, os.getcwd(), columns, _store_rows(copy, rows), names, True)
+    manifest = ProgramManifest(
+        loader.sources, task, os.getcwd(), columns, _store_rows(copy, rows), names, True
+    )
     return _store(copy, manifest, program, loader.texts, {}, (), site, None)[0]
 
 
@@ -204,7 +206,7 @@ def open_instances(
     run: RunFolder, folder: str, site: Site, saved: bytes | None, seen: SeenFiles | None = None
 ) -> WorkflowPlan:
     """The plan of what `prepare_instances` prepared. Its `finished` gives each instance's outputs."""
-    return WorkflowPlan(Copy(run, folder), saved, seen or SeenFiles(run), site.defaults.time_unit)
+    return WorkflowPlan(ProgramCopy(run, folder), saved, seen or SeenFiles(run), site.defaults.time_unit)
 
 
 def _loader(folder: str = "", imports: Sequence[Path] = ()) -> "Loader":
@@ -213,7 +215,7 @@ def _loader(folder: str = "", imports: Sequence[Path] = ()) -> "Loader":
     return Loader(folder, imports)
 
 
-def _store_rows(copy: Copy, rows: Iterable[dict[str, Json]]) -> int:
+def _store_rows(copy: ProgramCopy, rows: Iterable[dict[str, Json]]) -> int:
     os.makedirs(copy.folder, exist_ok=True)
     encode, count = msgspec.json.Encoder().encode, 0
     with writing_atomically(copy.rows) as stream:
@@ -243,7 +245,7 @@ def _urls_among(values: dict[str, Json], parameters: Parameters) -> list[str]:
     ]
 
 
-def _urls_of_rows(copy: Copy, parameters: Parameters) -> Iterable[str]:
+def _urls_of_rows(copy: ProgramCopy, parameters: Parameters) -> Iterable[str]:
     with open(copy.rows, "rb") as rows:
         for line in (line for line in rows if b"://" in line):
             yield from _urls_among(msgspec.json.decode(line), parameters)
@@ -255,8 +257,8 @@ def _transfers(preview: Preview, given: Iterable[str], base: str) -> list[Transf
 
 
 def _store(
-    copy: Copy,
-    manifest: Manifest,
+    copy: ProgramCopy,
+    manifest: ProgramManifest,
     program: Program,
     texts: list[str],
     common: dict[str, Json],

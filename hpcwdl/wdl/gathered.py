@@ -10,7 +10,7 @@ from hpcwdl.wdl.graph import Compute, Graph, Scatter, Slot
 from hpcwdl.wdl.language.expressions import Apply, ArrayLiteral, Expr, Name, unconverted
 
 
-class Origin(NamedTuple):
+class GatherOrigin(NamedTuple):
     """The scatter that an array's items come from, and what has become of them since."""
 
     scatter: Scatter
@@ -22,16 +22,16 @@ class Origin(NamedTuple):
         return not (self.filtered or self.flattened)
 
 
-def origin_of(graph: Graph, slot: Slot) -> Origin | None:
+def origin_of(graph: Graph, slot: Slot) -> GatherOrigin | None:
     step = graph.fillers.get(slot)
     if isinstance(step, Scatter):
-        return Origin(step)
+        return GatherOrigin(step)
     if isinstance(step, Compute) and step.bound and step.source is None:
         return _origin(graph, step.bound.formula.expr, step.bound.slots)
     return None
 
 
-def _origin(graph: Graph, expr: Expr, slots: dict[str, Slot]) -> Origin | None:
+def _origin(graph: Graph, expr: Expr, slots: dict[str, Slot]) -> GatherOrigin | None:
     if isinstance(expr := unconverted(expr), Name):
         return origin_of(graph, slots[expr.name])
     if not (isinstance(expr, Apply) and len(expr.arguments) == 1):
@@ -42,7 +42,7 @@ def _origin(graph: Graph, expr: Expr, slots: dict[str, Slot]) -> Origin | None:
         return _origin(graph, parts[0], slots)
     if function == "flatten" and parts:
         scatters = {origin and origin.scatter for origin in (_origin(graph, part, slots) for part in parts)}
-        return Origin(only, flattened=True) if len(scatters) == 1 and (only := scatters.pop()) else None
+        return GatherOrigin(only, flattened=True) if len(scatters) == 1 and (only := scatters.pop()) else None
     if function in ("flatten", "select_all") and (origin := _origin(graph, argument, slots)):
         return origin._replace(flattened=True) if function == "flatten" else origin._replace(filtered=True)
     return None

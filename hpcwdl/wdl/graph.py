@@ -1,7 +1,7 @@
 """A workflow as numbered slots, and steps that fill them once the slots that they need are filled.
 
-Subworkflows and conditionals are laid flat, so that they hold nothing up. Only a scatter starts a block
-of its own, which a plan instantiates once an item.
+The steps of subworkflows and conditionals stand among the others, so that each waits only for its own inputs.
+Only a scatter starts a block of its own, which a plan instantiates once for each item.
 """
 
 from collections import defaultdict
@@ -35,7 +35,7 @@ class Block:
 
 
 @dataclass(eq=False)
-class Bound:
+class BoundFormula:
     """A formula, with the slots that its names refer to."""
 
     formula: Formula
@@ -60,7 +60,7 @@ class Compute(Step):
     """A step that takes the value in `source` if there is one, else that of its formula."""
 
     name: str
-    bound: Bound | None = None
+    bound: BoundFormula | None = None
     source: Slot | None = None
     optional: bool = False  # None in `source` counts as a value
     result: Type | None = None  # its type, if it is an output of the run, whose files must be local
@@ -77,7 +77,7 @@ class Invoke(Step):
     outputs: list[str]  # one for each slot that it fills; a further slot gets the name of its execution
     given: dict[str, Slot]  # inputs from the user
     overrides: dict[str, Slot]
-    inputs: dict[str, Bound] = field(default_factory=dict)
+    inputs: dict[str, BoundFormula] = field(default_factory=dict)
     after: list[Slot] = field(default_factory=list)  # of the calls that it must run after
     once: bool = False  # one shard serves every row
 
@@ -90,7 +90,7 @@ class Scatter(Step):
     """A step that runs a block once for each item. Each slot that it fills gathers one of that block's."""
 
     body: Block = field(default_factory=Block)
-    bound: Bound | None = None  # None goes over the run's rows
+    bound: BoundFormula | None = None  # None goes over the run's rows
     variable: Slot = -1
     name: str = ""  # of that variable
     gathers: dict[Slot, Slot] = field(default_factory=dict)  # the body's -> its own
@@ -177,8 +177,8 @@ class Graph:
         found = scope.variables[name] if name in scope.variables else scope.names[name]
         return self._lift(found() if callable(found) else found, scope.block)
 
-    def _bind(self, formula: Formula, scope: _Scope, step: Step) -> Bound:
-        bound = Bound(formula, {}, 0)
+    def _bind(self, formula: Formula, scope: _Scope, step: Step) -> BoundFormula:
+        bound = BoundFormula(formula, {}, 0)
 
         def bind() -> None:
             bound.slots = {name: self._resolve(name, scope) for name in formula.needs}
@@ -273,16 +273,16 @@ class Graph:
 
     def _supply(self, call: Call, scope: _Scope, inner: _Scope) -> dict[str, Slot]:
         """Pass a subworkflow its inputs; those returned may be None, and then take their defaults."""
-        doubtful = {}
+        may_be_none = {}
         for name, formula in call.inputs.items():
             declaration = call.callee.inputs[name]
             if declaration.formula and not declaration.type.optional and formula.expr.type.optional:
-                doubtful[name] = self._compute(name, formula, scope).fills[0]
+                may_be_none[name] = self._compute(name, formula, scope).fills[0]
             elif formula.copies:
                 inner.names[name] = lambda copied=formula.copies: self._resolve(copied, scope)  # type: ignore[misc]
             else:
                 inner.names[name] = self._compute(name, formula, scope).fills[0]
-        return doubtful
+        return may_be_none
 
     def _invoke(self, task: Task, scope: _Scope, key: str, path: str) -> Invoke:
         own = {name.removeprefix(path): slot for name, slot in self._given.items() if name.startswith(path)}

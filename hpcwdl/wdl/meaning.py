@@ -1,4 +1,4 @@
-"""What of a task can change its result, whatever its comments, layout and requests."""
+"""A digest of the parts of a task that can change its result: not its comments, layout or requests."""
 
 import re
 

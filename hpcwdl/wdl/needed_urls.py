@@ -13,14 +13,14 @@ from hpcwdl.store.values import load_value
 from hpcwdl.transfer.buckets import unsupported_schemes, why_unsupported
 from hpcwdl.transfer.urls import redact
 from hpcwdl.wdl.plan import WorkflowPlan
-from hpcwdl.wdl.stored import Copy
+from hpcwdl.wdl.stored import ProgramCopy
 
 _SHARDS_TRIED = 1000
 _URLS_NAMED = 10
 
 
 def without_unsupported(
-    prepared: Prepared, copy: Copy, texts: list[str], needed_later: Iterable[str], notify: Notify
+    prepared: Prepared, copy: ProgramCopy, texts: list[str], needed_later: Iterable[str], notify: Notify
 ) -> Prepared:
     """`needed_later` has the URLs of later calls that are sure to run. Raises BadInput."""
     files = [each for each in prepared.transfers if each.kind != "image"]
@@ -37,7 +37,7 @@ def without_unsupported(
     )
 
 
-def _needed_first(copy: Copy) -> Iterator[str]:
+def _needed_first(copy: ProgramCopy) -> Iterator[str]:
     """By the shards that are ready at once, and by the workflow's own expressions."""
     seen = SeenFiles(copy.run)
     for shard in WorkflowPlan(copy, None, seen).take(_SHARDS_TRIED):

@@ -45,7 +45,7 @@ def choose_calls(graph: Graph, names: Sequence[str], varying: dict[str, str]) ->
             problems.add(f"--once: {graph.name} has no call {name}{near}")
         chosen |= dict.fromkeys(found)
     problems.raise_any()
-    search = _Search(graph, varying)
+    search = _InputTracer(graph, varying)
     for step in chosen:
         if cause := search.difference(step, chosen):
             problems.add(f"--once: the inputs of {step.call[1:]} differ among the rows: {cause}")
@@ -57,7 +57,7 @@ def suggestion(graph: Graph, once: Collection[str], varying: dict[str, str], row
     if rows < 2 or len(graph.steps) > _MOST_STEPS_SEARCHED:
         return None
     calls = [step for step in graph.steps if isinstance(step, Invoke) and step.call]
-    search, same = _Search(graph, varying), {step for step in calls if step.call in once}
+    search, same = _InputTracer(graph, varying), {step for step in calls if step.call in once}
     candidates = [step for step in calls if step.task.meta.get("volatile") is not True]
     names: list[str] = []  # each after those that it needs
     while len(names) < _MOST_SUGGESTED and (
@@ -74,7 +74,7 @@ def suggestion(graph: Graph, once: Collection[str], varying: dict[str, str], row
     )
 
 
-class _Search:
+class _InputTracer:
     """Follows a call's inputs back to what they are made from."""
 
     def __init__(self, graph: Graph, varying: dict[str, str]) -> None:

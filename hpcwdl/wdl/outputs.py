@@ -37,7 +37,7 @@ class OutputPlace(WorkPlace):
         self._attempt = attempt
         self._volumes = volumes
         self._paths = CommandPaths(attempt)
-        self._settled: set[str] = set()  # folders whose links have been seen to
+        self._checked_folders: set[str] = set()  # folders whose links all lead to something that lasts
         self._relinked: set[str] = set()  # now lead to the host's paths, which a container may not have had
 
     def stream(self, name: str) -> str:
@@ -94,11 +94,11 @@ class OutputPlace(WorkPlace):
             raise ShardError(ErrorType.OUTPUT, f"{found} is a folder; declare it as a Directory")
         found = self._lasting(found)
         if outages.isdir(found):
-            self._settle_links(found)
+            self._make_links_last(found)
         return found
 
     def _is_own_file(self, path: str) -> bool:
-        """The usual case, which one look settles: a log, or a plain file in the working folder."""
+        """The usual case, which takes one look: a log, or a plain file in the working folder."""
         if path.rpartition("/")[0] != self.folder.work and path not in (
             self.folder.stdout,
             self.folder.stderr,
@@ -169,21 +169,21 @@ class OutputPlace(WorkPlace):
         outages.with_retries(_replace, draft, place)
         return True
 
-    def _settle_links(self, top: str) -> None:
+    def _make_links_last(self, top: str) -> None:
         """Make every link in a folder of the shard's own lead to something that lasts."""
         pending = [real_path(top)]
         while pending:
             folder = pending.pop()
-            if folder in self._settled or not folder.startswith(f"{self.folder.path}/"):
+            if folder in self._checked_folders or not folder.startswith(f"{self.folder.path}/"):
                 continue
-            self._settled.add(folder)
+            self._checked_folders.add(folder)
             for entry in list(os.scandir(folder)):
                 if entry.is_symlink():
-                    self._settle_link(entry.path)
+                    self._make_link_last(entry.path)
                 if entry.is_dir():
                     pending.append(real_path(entry.path))
 
-    def _settle_link(self, link: str) -> None:
+    def _make_link_last(self, link: str) -> None:
         if link in self._relinked:
             return
         path = self._paths.as_seen(link)

@@ -19,7 +19,7 @@ from hpcwdl.wdl.language.program import Formula
 from hpcwdl.wdl.language.types import Kind, Type
 from hpcwdl.wdl.url_inputs import UrlInputs
 
-_PATIENCE_SECONDS = 10  # in all, for one plan
+_LATE_FILES_SECONDS = 10  # in all, for one plan
 
 
 class BasePlace:
@@ -117,7 +117,7 @@ class PlanPlace(BasePlace):
         self.base = base
         self._seen = seen
         self._urls = urls or UrlInputs(run, seen)
-        self._patience = _PATIENCE_SECONDS
+        self._seconds_left_to_wait = _LATE_FILES_SECONDS
 
     def copy_of(self, url: str) -> str:
         self._urls.require([url])
@@ -140,8 +140,8 @@ class PlanPlace(BasePlace):
         if any(gone_around(path, self._seen.gone)):
             return path
         # On NFS a shard's files may show here a moment after its result does.
-        while self._patience and path.startswith(self.run.calls) and really_missing([path]):
-            self._patience -= 1
+        while self._seconds_left_to_wait and path.startswith(self.run.calls) and really_missing([path]):
+            self._seconds_left_to_wait -= 1
             time.sleep(1)
         return path
 

@@ -1,4 +1,4 @@
-"""Unfolding a workflow into shards as results arrive."""
+"""Making the shards of a workflow as the results that they need arrive."""
 
 import pickle
 from collections import deque
@@ -13,15 +13,15 @@ from hpcwdl.model import CustomError, Failure, Json, Shard
 from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import digest
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.frames import Expansion, Frame, Index, State
 from hpcwdl.wdl.gathered import origin_of, parallel_arrays, scatter_labels
-from hpcwdl.wdl.graph import Block, Bound, Compute, Graph, Invoke, Scatter, Slot, Step
+from hpcwdl.wdl.graph import Block, BoundFormula, Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language.types import paths_in
+from hpcwdl.wdl.partial_outputs import OutputsSoFar
 from hpcwdl.wdl.places import PlanPlace
+from hpcwdl.wdl.plan_state import Expansion, Frame, Index, PlanState
 from hpcwdl.wdl.requirements import Requirements
 from hpcwdl.wdl.shards import ShardMaker
-from hpcwdl.wdl.so_far import OutputsSoFar
-from hpcwdl.wdl.stored import Copy
+from hpcwdl.wdl.stored import ProgramCopy
 from hpcwdl.wdl.url_inputs import UrlInputs
 
 ABSENT = ...  # in the slot of a column that a row leaves empty
@@ -32,7 +32,7 @@ class WorkflowPlan:
     """A `Plan` for one WDL task or workflow, run once or once a row."""
 
     def __init__(
-        self, copy: Copy, saved: bytes | None, seen: SeenFiles, time_unit: str | None = None
+        self, copy: ProgramCopy, saved: bytes | None, seen: SeenFiles, time_unit: str | None = None
     ) -> None:
         self._copy = copy
         self._manifest = manifest = copy.manifest()
@@ -46,29 +46,29 @@ class WorkflowPlan:
         self._evaluator = Evaluator(self._place)
         requirements = Requirements(copy, seen, self._urls, time_unit)
         self._maker = ShardMaker(copy.run, requirements, self._urls, manifest.whole_values)
-        self._invariants: dict[Bound, tuple[Index, Json]] = {}
+        self._invariants: dict[BoundFormula, tuple[Index, Json]] = {}
         self._rows: deque[bytes] = deque()
         self._row_labels = cache(lambda: copy.labels() if manifest.labelled else [])
-        self._state: State
+        self._state: PlanState
         if saved:
             self._state = pickle.loads(saved)
         else:
             values = {slot: self._common[name] for name, slot in self._graph.common.items()}
-            self._state = State(_frame(self._graph.root, None, (), values))
+            self._state = PlanState(_frame(self._graph.root, None, (), values))
             self._begin(self._state.root, self._graph.root)
-        self._so_far = OutputsSoFar(self._graph, self._state, self._evaluator, self._row_labels)
+        self._partial = OutputsSoFar(self._graph, self._state, self._evaluator, self._row_labels)
 
     def take(self, limit: int) -> list[Shard]:
         state, steps = self._state, self._graph.steps
-        for source in [source for source in state.parked if source not in self._seen.awaited]:
-            state.ready += state.parked.pop(source)
+        for source in [source for source in state.awaiting_download if source not in self._seen.awaited]:
+            state.ready += state.awaiting_download.pop(source)
         shards: list[Shard] = []
         while len(shards) < limit:
             if state.ready:
                 frame, number = state.ready.popleft()
                 if shard := self._perform(frame, steps[number]):
                     shards.append(shard)
-            elif state.opened and len(state.parked) < _MOST_AWAITED:
+            elif state.opened and len(state.awaiting_download) < _MOST_AWAITED:
                 self._make_item(state.opened[-1])
             else:
                 break
@@ -76,7 +76,7 @@ class WorkflowPlan:
 
     @property
     def awaits_files(self) -> bool:
-        return bool(self._state.parked)
+        return bool(self._state.awaiting_download)
 
     def succeeded(self, key: str, outputs: dict[str, Json], execution: str = "") -> None:
         frame, number = self._state.running.pop(key)
@@ -102,16 +102,16 @@ class WorkflowPlan:
         return {f"{self._graph.name}.{name}": state.root.values[slot] for name, slot in outputs}
 
     def finished_outputs(self) -> Iterator[tuple[str, str, Json]]:
-        return self._so_far.by_label()
+        return self._partial.by_label()
 
     def partial_outputs(self) -> dict[str, Json]:
-        return self._so_far.with_nulls()
+        return self._partial.with_nulls()
 
     def labels(self) -> dict[str, bool]:
-        return self._so_far.finished_labels()
+        return self._partial.finished_labels()
 
     def newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
-        return self._so_far.take_news()
+        return self._partial.take_newly_finished()
 
     def output_paths(self) -> Iterable[str]:
         types = {output.label: output.type for output in self._target.outputs}
@@ -200,7 +200,7 @@ class WorkflowPlan:
             outputs = {name: frame.values[slot] for name, slot in self._graph.instance_outputs.items()}
             self._state.finished.append((frame.index[0], outputs))
         if frame.label and len(frame.index) == 1:
-            self._state.news.setdefault(scatter.number, []).append(frame.index[0])
+            self._state.newly_finished.setdefault(scatter.number, []).append(frame.index[0])
         key = scatter.number, frame.index[:-1]
         expansion = self._state.expansions[key]
         del expansion.live[frame.index[-1]]
@@ -208,7 +208,7 @@ class WorkflowPlan:
             del self._state.expansions[key]
             self._end(expansion.frame, scatter, ())
 
-    # Doing it.
+    # Performing a step.
 
     def _perform(self, frame: Frame, step: Step) -> Shard | None:
         try:
@@ -221,14 +221,14 @@ class WorkflowPlan:
             elif isinstance(step, Scatter):
                 self._expand(frame, step)
         except NotFetched as missing:
-            self._state.parked.setdefault(missing.source, []).append((frame, step.number))
+            self._state.awaiting_download.setdefault(missing.source, []).append((frame, step.number))
         except ShardError as error:
             if len(self._state.faults) < PROBLEMS_SHOWN:
                 item = "".join(f"[{number}]" for number in frame.index)
                 self._state.faults.append(f"{error} (in item {item})" if item else str(error))
         return None
 
-    def _evaluate(self, frame: Frame, bound: Bound, what: str) -> Json:
+    def _evaluate(self, frame: Frame, bound: BoundFormula, what: str) -> Json:
         if bound.formula.copies:
             slot = bound.slots[bound.formula.copies]
             return self._holder(frame, slot)[slot]

@@ -17,7 +17,7 @@ from hpcwdl.wdl.attributes import (
     TIMES_OF_NO_FIXED_UNIT,
     BadAttribute,
     Defaults,
-    Needs,
+    RuntimeRequest,
     interpret,
 )
 from hpcwdl.wdl.evaluation import Evaluator
@@ -42,7 +42,7 @@ _SAFE_TO_OMIT = {
 }
 
 
-class _QuietPlace(PlanPlace):
+class _PreviewPlace(PlanPlace):
     """A place that fetches and writes nothing."""
 
     def readable(self, path: str) -> str:
@@ -70,7 +70,7 @@ class Preview:
         self.rows = rows
         self._base = base
         self._defaults = defaults
-        self._place = _QuietPlace(RunFolder(""), base, SeenFiles(RunFolder("", read_only=True)))
+        self._place = _PreviewPlace(RunFolder(""), base, SeenFiles(RunFolder("", read_only=True)))
         self._place.buckets.places = buckets or {}
         self._evaluator = Evaluator(self._place)
         self._known = {slot: common[name] for name, slot in graph.common.items()}
@@ -106,7 +106,7 @@ class Preview:
                 yield from filter(is_url, [self._place.buckets.mapped(url)])
 
     def unitless(self) -> Iterator[tuple[Task, dict[str, Json]]]:
-        """The task of each call that may run, with those of its `Needs.unitless` that can be told."""
+        """The task of each call that may run, with its attributes that lack a unit, if they can be told."""
         for step in self._calls:
             needs, unknown = self._needs(step)
             if needs and needs.unitless:
@@ -235,7 +235,7 @@ class Preview:
                 values[name] = value
         return values
 
-    def _needs(self, step: Invoke) -> tuple[Needs | None, set[str]]:
+    def _needs(self, step: Invoke) -> tuple[RuntimeRequest | None, set[str]]:
         """What a call asks for, and the attributes that had to be left out of that."""
         task = step.task
         values = self._declared(step, task.for_runtime)

@@ -58,7 +58,7 @@ def misspellings(tasks: Iterable[Task]) -> list[str]:
 
 
 def unit_remarks(found: Iterable[tuple[Task, dict[str, Json]]]) -> dict[str, str]:
-    """At most one line on "time" and one on "memory", from tasks with their `Needs.unitless`."""
+    """At most one line on "time" and one on "memory", from tasks with their `RuntimeRequest.unitless`."""
     places: dict[str, list[tuple[str, str, Json]]] = {}
     for task, unitless in found:
         for name, value in unitless.items():

@@ -10,12 +10,12 @@ from hpcwdl.model import EarlierAttempt, Json, Shard
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.seen import SeenFiles
 from hpcwdl.store.values import load_value
-from hpcwdl.wdl.attributes import DETAILS, IMAGES, BadAttribute, Defaults, Needs, interpret
+from hpcwdl.wdl.attributes import DETAILS, IMAGES, BadAttribute, Defaults, RuntimeRequest, interpret
 from hpcwdl.wdl.evaluation import Evaluator
 from hpcwdl.wdl.language.program import Declaration, Formula, Task
 from hpcwdl.wdl.places import PlanPlace, PrivatePlace
-from hpcwdl.wdl.reflection import task_before_start
-from hpcwdl.wdl.stored import Copy
+from hpcwdl.wdl.provided_values import task_before_start
+from hpcwdl.wdl.stored import ProgramCopy
 from hpcwdl.wdl.url_inputs import UrlInputs
 
 _MOST_ATTEMPTS_FORESEEN = 20
@@ -24,7 +24,7 @@ _MOST_ATTEMPTS_FORESEEN = 20
 class Requirements:
     """Works out what the tasks of one program ask for."""
 
-    def __init__(self, copy: Copy, seen: SeenFiles, urls: UrlInputs, time_unit: str | None) -> None:
+    def __init__(self, copy: ProgramCopy, seen: SeenFiles, urls: UrlInputs, time_unit: str | None) -> None:
         self._run, self._task, manifest = copy.run, cache(copy.task), copy.manifest()
         self._base, self._defaults = manifest.base, Defaults(manifest.default_attributes, time_unit)
         self._evaluator = Evaluator(PlanPlace(copy.run, manifest.base, seen, urls))
@@ -34,7 +34,7 @@ class Requirements:
         for declaration in declarations:
             (self._evaluator if declaration.is_input else self._private).declare([declaration], values)
 
-    def needs(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> Needs:
+    def request(self, task: Task, values: dict[str, Json], overrides: dict[str, Json]) -> RuntimeRequest:
         """Adds to `values` the declarations that this takes. Raises ShardError."""
         self.declare(task.for_runtime, values)
         runtime, hints = (
@@ -42,11 +42,11 @@ class Requirements:
             for formulas in _in_force(task, overrides)
         )
         try:
-            needs = interpret(runtime, hints, overrides, self._defaults)
+            asked = interpret(runtime, hints, overrides, self._defaults)
         except BadAttribute as error:
             raise ShardError(ErrorType.EVALUATION, f"{task.where_set(error.name)}: {error}") from None
-        needs.images = anchored(needs.images, self._base)
-        return needs
+        asked.images = anchored(asked.images, self._base)
+        return asked
 
     def _value(self, name: str, formula: Formula, values: dict[str, Json]) -> Json:
         return self._evaluator.evaluate(formula, values, f"runtime attribute {name}")
@@ -63,7 +63,7 @@ class Requirements:
                 request.cpu or 1, request.memory or 0, (), image, request.disks, shard.max_retries
             )
             values = inputs | {"task": task_before_start(task, shard, number, previous)}
-            shard = _asking(shard, self.needs(task, values, overrides))
+            shard = _asking(shard, self.request(task, values, overrides))
             found |= dict.fromkeys(shard.images)
         return tuple(found)
 
@@ -78,7 +78,7 @@ class Requirements:
         given = shard.inputs | shard.details.get("declared", {})
         values = {d.name: load_value(self._run, given[d.name]) for d in task.for_runtime if d.name in given}
         values["task"] = task_before_start(task, shard, number, previous)
-        revised = _asking(shard, self.needs(task, values, overrides))
+        revised = _asking(shard, self.request(task, values, overrides))
         runtime, hints = (
             {name: self._value(name, each, values) for name, each in formulas.items() if task.varies(each)}
             for formulas in _in_force(task, overrides)
@@ -91,7 +91,7 @@ class Requirements:
 
 
 def open_requirements(run: RunFolder, task_id: str, time_unit: str | None) -> Requirements:
-    copy, seen = Copy.of_task(run, task_id), SeenFiles(run)
+    copy, seen = ProgramCopy.of_task(run, task_id), SeenFiles(run)
     return Requirements(copy, seen, UrlInputs(run, seen), time_unit)
 
 
@@ -103,13 +103,13 @@ def _in_force(task: Task, overrides: dict[str, Json]) -> list[dict[str, Formula]
     ]
 
 
-def _asking(shard: Shard, needs: Needs) -> Shard:
+def _asking(shard: Shard, asked: RuntimeRequest) -> Shard:
     kept = {name: value for name, value in shard.details.items() if name not in DETAILS}
     return replace(
         shard,
-        request=needs.request,
-        images=needs.images,
-        max_retries=needs.max_retries,
-        hints=needs.hints,
-        details=kept | needs.details,
+        request=asked.request,
+        images=asked.images,
+        max_retries=asked.max_retries,
+        hints=asked.hints,
+        details=kept | asked.details,
     )

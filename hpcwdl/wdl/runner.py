@@ -26,28 +26,28 @@ from hpcwdl.wdl.language.conversion import as_text, converter
 from hpcwdl.wdl.language.program import Declaration, Task
 from hpcwdl.wdl.language.types import Kind, paths_in
 from hpcwdl.wdl.outputs import OutputPlace
-from hpcwdl.wdl.own_inputs import OwnInputs
 from hpcwdl.wdl.places import CommandPlace
-from hpcwdl.wdl.reflection import provide
+from hpcwdl.wdl.provided_values import provide
+from hpcwdl.wdl.staged_inputs import StagedInputs
 from hpcwdl.wdl.stored import load_task
 
 _TERRA_FOLDERS = re.compile(r"(?:/mnt/disks)?/cromwell_root\b")  # the working folder there
 
 
-class Input(Struct):
+class LoadedInput(Struct):
     """The value of an input, and the files in it."""
 
     value: Json
     paths: list[str]
 
 
-class Runner:
+class WdlRunner:
     """Evaluates a task's command, runs it on inputs of its own, and evaluates its outputs."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._tasks: dict[str, Task] = {}
-        self._large: dict[tuple[str | None, Declaration], Input] = {}
+        self._large: dict[tuple[str | None, Declaration], LoadedInput] = {}
         self._stored: Recent[str, Json] = Recent(lambda name: stored_value(run, name))
         self._companions = Companions()
         self._idle_place = CommandPlace(run, ShardFolder(run.path))
@@ -74,7 +74,7 @@ class Runner:
                 return False
             if wanted:
                 raise Originals.refusal(wanted)
-            _judge(code, attempt)
+            _require_success(code, attempt)
             learnt.keep()
             outages.with_retries(
                 self._collect, task, attempt, command, values | provide(task, attempt, code), own
@@ -87,11 +87,11 @@ class Runner:
 
     def _prepare(
         self, task: Task, attempt: Attempt, learnt: LearntEffects
-    ) -> tuple[str, Command, OwnInputs, dict[str, Json]]:
+    ) -> tuple[str, Command, StagedInputs, dict[str, Json]]:
         """The script, the command that runs it, its inputs, and the values that the outputs will need."""
         inputs, folder = self._inputs(task, attempt.shard), attempt.folder
         paths = {name: given.paths for name, given in inputs.items()}
-        own = OwnInputs(self._run, attempt, paths, learnt, self._companions)
+        own = StagedInputs(self._run, attempt, paths, learnt, self._companions)
         self._evaluator.move_to(CommandPlace(self._run, folder, own.original))
         values, script, effects = self._evaluate(task, attempt, inputs, own)
         if own.has_files and own.adapt(effects):
@@ -126,7 +126,7 @@ class Runner:
         return script, command, own, {name: values[name] for name in needed & values.keys()}
 
     def _evaluate(
-        self, task: Task, attempt: Attempt, inputs: dict[str, Input], own: OwnInputs
+        self, task: Task, attempt: Attempt, inputs: dict[str, LoadedInput], own: StagedInputs
     ) -> tuple[dict[str, Json], str, Effects]:
         """The declarations' values, the command's text, and what that will do to files."""
         values = provide(task, attempt, None)
@@ -150,7 +150,7 @@ class Runner:
             self._tasks[shard.task] = load_task(self._run, shard.task)
         return self._tasks[shard.task]
 
-    def _inputs(self, task: Task, shard: Shard) -> dict[str, Input]:
+    def _inputs(self, task: Task, shard: Shard) -> dict[str, LoadedInput]:
         given = shard.inputs | shard.details.get("declared", {})
         # Only the last shard's large values are kept, since the next may well take the same.
         earlier, self._large, inputs = self._large, {}, {}
@@ -169,7 +169,7 @@ class Runner:
         return inputs
 
     def _collect(
-        self, task: Task, attempt: Attempt, command: Command, known: dict[str, Json], own: OwnInputs
+        self, task: Task, attempt: Attempt, command: Command, known: dict[str, Json], own: StagedInputs
     ) -> None:
         self._evaluator.move_to(OutputPlace(self._run, attempt, command.mounts, own.original))
         values, attempt.output_paths = dict(known), []
@@ -209,7 +209,7 @@ def _written(path: str, script: str) -> Iterator[None]:
             os.close(file)
 
 
-def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, list[str]]:
+def _execute(command: Command, own: StagedInputs, attempt: Attempt) -> tuple[int, list[str]]:
     """The exit code, and the originals that the command was stopped from writing to."""
     if command.image or not own.has_files:
         return attempt.execute(command), []
@@ -218,7 +218,7 @@ def _execute(command: Command, own: OwnInputs, attempt: Attempt) -> tuple[int, l
         return attempt.execute(command), originals.wanted
 
 
-def _checked(declaration: Declaration, value: Json, found: set[str]) -> Input:
+def _checked(declaration: Declaration, value: Json, found: set[str]) -> LoadedInput:
     """Raises ShardError where an input file is missing. Those in `found` were there for the last shard."""
     paths = []
     for path in paths_in(value, declaration.type):
@@ -236,7 +236,7 @@ def _checked(declaration: Declaration, value: Json, found: set[str]) -> Input:
                 raise ShardError(
                     ErrorType.INPUT, f"input {declaration.name}: {path}: {error.strerror}{absence_hint(path)}"
                 ) from None
-    return Input(value, paths)
+    return LoadedInput(value, paths)
 
 
 def _volumes(attempt: Attempt, reads: list[str]) -> list[Mount]:
@@ -250,7 +250,7 @@ def _volumes(attempt: Attempt, reads: list[str]) -> list[Mount]:
     return mounts
 
 
-def _judge(code: int, attempt: Attempt) -> None:
+def _require_success(code: int, attempt: Attempt) -> None:
     details = attempt.shard.details
     accepted = details.get("return_codes", [0])
     if accepted != "*" and code not in accepted:

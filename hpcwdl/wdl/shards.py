@@ -13,11 +13,11 @@ from hpcwdl.store.values import (
     store_if_large,
     with_members,
 )
-from hpcwdl.wdl.attributes import Needs
+from hpcwdl.wdl.attributes import RuntimeRequest
 from hpcwdl.wdl.language.program import Declaration, Task
 from hpcwdl.wdl.language.types import Kind, Type, type_at
 from hpcwdl.wdl.language.versions import EARLY_TASK
-from hpcwdl.wdl.reflection import task_before_start
+from hpcwdl.wdl.provided_values import task_before_start
 from hpcwdl.wdl.remarks import unit_remarks
 from hpcwdl.wdl.requirements import Requirements
 from hpcwdl.wdl.url_inputs import UrlInputs
@@ -37,7 +37,7 @@ class ShardMaker:
         self._requirements = requirements
         self._urls = urls
         # Each entry holds on to the values whose id() is in its key.
-        self._needs: dict[tuple[object, ...], tuple[Needs, dict[str, Json], list[Json]]] = {}
+        self._requests: dict[tuple[object, ...], tuple[RuntimeRequest, dict[str, Json], list[Json]]] = {}
         self._packed: ByIdentity[tuple[Json, list[Json]]] = ByIdentity()
         self._localised: ByIdentity[tuple[Json, Json]] = ByIdentity()
         self._store_value = partial(store_if_large, run) if whole_values else ValueStore(run).store
@@ -54,14 +54,14 @@ class ShardMaker:
 
     def complete(self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]) -> None:
         """Add its request, its images and its other files. Raises ShardError."""
-        needs, declared = self._settle(shard, task, inputs, overrides)
-        shard.request, shard.images, shard.max_retries = needs.request, needs.images, needs.max_retries
-        shard.hints, shard.details = needs.hints, dict(needs.details)
+        asked, declared = self._request_of(shard, task, inputs, overrides)
+        shard.request, shard.images, shard.max_retries = asked.request, asked.images, asked.max_retries
+        shard.hints, shard.details = asked.hints, dict(asked.details)
         if "task" in task.provided and task.command.dialect.has(EARLY_TASK):
             shard.sees_attempts, shard.details["overrides"] = True, overrides
             shard.retry_images = self._requirements.retry_images(shard, task, inputs, overrides)
-        if needs.unitless:
-            shard.remarks = unit_remarks([(task, needs.unitless)])
+        if asked.unitless:
+            shard.remarks = unit_remarks([(task, asked.unitless)])
         packed = {
             d.name: self.pack(shard, declared[d.name], d) for d in task.for_runtime if d.name in declared
         }
@@ -74,9 +74,9 @@ class ShardMaker:
         if packed or task.for_paths:
             shard.details["declared"] = packed
 
-    def _settle(
+    def _request_of(
         self, shard: Shard, task: Task, inputs: dict[str, Json], overrides: dict[str, Json]
-    ) -> tuple[Needs, dict[str, Json]]:
+    ) -> tuple[RuntimeRequest, dict[str, Json]]:
         """The runtime section, evaluated once for each set of the values that decide it."""
         deciding = [inputs.get(name, _UNSET) for name in self._deciding(task)] + list(overrides.values())
         key = (
@@ -85,17 +85,17 @@ class ShardMaker:
             *overrides,
             *(id(v) if isinstance(v, (list, dict)) else (v, type(v)) for v in deciding),
         )
-        if key not in self._needs:
+        if key not in self._requests:
             values = dict(inputs)
             if task.per_attempt:
                 values["task"] = task_before_start(task, shard, 0, None)
-            needs = self._requirements.needs(task, values, overrides)
+            asked = self._requirements.request(task, values, overrides)
             lasting = (d.name for d in task.for_runtime if d.name not in task.per_attempt)
             declared = {name: values[name] for name in lasting if name not in inputs}
-            if len(self._needs) >= _REMEMBERED:
-                self._needs.clear()
-            self._needs[key] = needs, declared, deciding
-        return self._needs[key][:2]
+            if len(self._requests) >= _REMEMBERED:
+                self._requests.clear()
+            self._requests[key] = asked, declared, deciding
+        return self._requests[key][:2]
 
     def pack(self, shard: Shard, value: Json, declaration: Declaration) -> Json:
         """A value as a shard carries it: with the paths of its downloads, and stored once if it is large."""

@@ -19,7 +19,7 @@ from hpcwdl.wdl.language.program import Program, Task
 from hpcwdl.wdl.sources import Source
 
 
-class Manifest(Struct):
+class ProgramManifest(Struct):
     """What a run's copy of a program holds, and how it is to be run."""
 
     sources: list[Source]
@@ -37,7 +37,7 @@ class Manifest(Struct):
     default_attributes: dict[str, Json] = {}  # from --options
 
 
-class Copy:
+class ProgramCopy:
     """One program's folder in `run.documents`."""
 
     def __init__(self, run: RunFolder, name: str) -> None:
@@ -51,18 +51,18 @@ class Copy:
         self._inputs = f"{self.folder}/inputs.json"
 
     @classmethod
-    def of_task(cls, run: RunFolder, task_id: str) -> "Copy":
+    def of_task(cls, run: RunFolder, task_id: str) -> "ProgramCopy":
         return cls(run, task_id.rsplit(":", 2)[0])
 
-    def write(self, manifest: Manifest, texts: list[str], inputs: dict[str, Json]) -> None:
+    def write(self, manifest: ProgramManifest, texts: list[str], inputs: dict[str, Json]) -> None:
         os.makedirs(self.folder, exist_ok=True)
         for number, text in enumerate(texts):
             write_atomically(self.source(manifest, number), text.encode())
         write_atomically(self._inputs, msgspec.json.encode(inputs))
         write_atomically(self._manifest, msgspec.json.encode(manifest))
 
-    def manifest(self) -> Manifest:
-        return msgspec.json.decode(read_bytes(self._manifest), type=Manifest)
+    def manifest(self) -> ProgramManifest:
+        return msgspec.json.decode(read_bytes(self._manifest), type=ProgramManifest)
 
     def inputs(self) -> dict[str, Json]:
         return msgspec.json.decode(read_bytes(self._inputs), type=dict)
@@ -109,7 +109,7 @@ class Copy:
         releases = f"{release_tag()} {sys.implementation.cache_tag}"
         return f"{self.run.cache}/wdl-{digest(f'{key} {releases}'.encode())}"
 
-    def source(self, manifest: Manifest, number: int) -> str:
+    def source(self, manifest: ProgramManifest, number: int) -> str:
         return f"{self.folder}/{number}-{os.path.basename(manifest.sources[number].name)[-100:]}"
 
     def _parse(self) -> Program:
@@ -121,4 +121,4 @@ class Copy:
 
 
 def load_task(run: RunFolder, task_id: str) -> Task:
-    return Copy.of_task(run, task_id).task(task_id)
+    return ProgramCopy.of_task(run, task_id).task(task_id)

@@ -9,7 +9,7 @@ from hpcwdl.report.status import CallStatus, Status
 from hpcwdl.site.settings import Site
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.wdl import frontend
-from hpcwdl.wdl.outline import call_graph
+from hpcwdl.wdl.call_graph import call_graph
 
 WORKFLOW = """version 1.1
 import "inner.wdl"

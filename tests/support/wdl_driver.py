@@ -21,7 +21,7 @@ from hpcwdl.store.values import load_value
 from hpcwdl.transfer.fetch import fetch
 from hpcwdl.transfer.urls import TransferError
 from hpcwdl.wdl import frontend
-from hpcwdl.wdl.runner import Runner
+from hpcwdl.wdl.runner import WdlRunner
 
 ALLOCATION = Allocation(cpu=2, memory=2 << 30, source="local")
 
@@ -78,7 +78,7 @@ def new_attempt(run, shard, tmpdir, allocation=ALLOCATION, images=(), number=0):
 
 
 def drive(run, **conditions):
-    plan, runner, outcome = open_plan(run, None, seen := SeenFiles(run)), Runner(run), Outcome()
+    plan, runner, outcome = open_plan(run, None, seen := SeenFiles(run)), WdlRunner(run), Outcome()
     while shards := _take(plan, run, seen):
         for shard in shards:
             if shard.problem:

@@ -79,7 +79,7 @@ def _grammar() -> tuple[Lark, dict[str, str]]:
         start="document",
         parser="lalr",
         lexer="basic",
-        transformer=_Builder(),
+        transformer=_TreeBuilder(),
         cache=os.access(folder, os.W_OK) and f"{folder}/grammar",
     )
     return grammar, {terminal.pattern.value: terminal.name for terminal in grammar.terminals}
@@ -146,7 +146,7 @@ def _nested(attributes: list[syntax.NamedValue], at: e.Position) -> e.ObjectLite
     return e.ObjectLiteral(members, at=at)
 
 
-class _Builder:
+class _TreeBuilder:
     """Makes the record of each rule of the grammar from what that rule matched."""
 
     document = body = meta_array = list

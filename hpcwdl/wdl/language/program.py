@@ -47,7 +47,7 @@ class Declaration(Struct, eq=False):
 
 
 class Meaning(Struct):
-    """What of a task can change its result."""
+    """The parts of a task that can change its result."""
 
     digest: str  # of its command, its outputs and the declarations that they may depend on
     inputs: dict[str, str]  # the inputs among those, with their defaults' digests; unused ones, with none

@@ -5,7 +5,7 @@ from hpcwdl.wdl.language import expressions as e
 from hpcwdl.wdl.language import syntax
 from hpcwdl.wdl.language.formulas import FormulaMaker
 from hpcwdl.wdl.language.program import Declaration, Formula, Task, needed_by
-from hpcwdl.wdl.language.provided import KNOWN_BEFORE_START, PROVIDED, members_used, task_type, wdl_type
+from hpcwdl.wdl.language.provided import KNOWN_BEFORE_START, members_used, task_type, wdl_type
 from hpcwdl.wdl.language.scopes import TaskScope
 from hpcwdl.wdl.language.types import ANY, STRING, Type
 from hpcwdl.wdl.language.versions import EARLY_TASK
@@ -147,6 +147,7 @@ def _refuse_provided(
                 way = f" through {need}" * (need in by_name)
                 maker.errors.add(
                     formula.expr.at,
-                    f"the runtime section may not use `{shown}` ({attribute}{way}): it is known only once the job"
-                    " has started; use it in the command, the outputs or declarations that only they need",
+                    f"the runtime section may not use `{shown}` ({attribute}{way}): it is known only once"
+                    " the job has started; use it in the command, the outputs or declarations that only"
+                    " they need",
                 )

@@ -39,7 +39,7 @@ class Expansion(Struct, eq=False):
         return item < self.made and item not in self.live
 
 
-class State(Struct):
+class PlanState(Struct):
     """What a `WorkflowPlan` saves, to go on from later."""
 
     root: Frame
@@ -47,7 +47,7 @@ class State(Struct):
     running: dict[str, tuple[Frame, int]] = {}
     expansions: dict[tuple[int, Index], Expansion] = {}
     opened: list[Expansion] = []  # those with items left to make, the newest last
-    parked: dict[Source, list[tuple[Frame, int]]] = {}  # the steps that wait for each download
+    awaiting_download: dict[Source, list[tuple[Frame, int]]] = {}  # the steps that wait for each download
     rows_offset: int = 0
     finished: list[tuple[int, dict[str, Json]]] = []
     faults: list[str] = []
@@ -55,4 +55,6 @@ class State(Struct):
     sharing: dict[str, list[Frame]] = {}
     shared: dict[str, list[Json]] = {}
     labels: dict[int, list[str]] = {}  # by the number of each outermost scatter that has begun
-    news: dict[int, list[int]] = {}  # by the same: the labelled items that have finished and not been told
+    newly_finished: dict[
+        int, list[int]
+    ] = {}  # by the same: the labelled items that have finished and not been told

@@ -2,12 +2,12 @@
 
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.wdl.graph import Graph, Invoke, Scatter, Slot, Step
-from hpcwdl.wdl.stored import Copy
+from hpcwdl.wdl.stored import ProgramCopy
 
 
 def call_graph(run: RunFolder, most_calls: int) -> dict[str, list[str]]:
     """Each call of a task, with those that it waits for. Empty if there are more than `most_calls`."""
-    copy = Copy(RunFolder(run.path, read_only=True), "wdl")
+    copy = ProgramCopy(RunFolder(run.path, read_only=True), "wdl")
     graph = Graph(copy.program().target(copy.manifest().task), (), None)
     calls = [step for step in graph.steps if isinstance(step, Invoke)]
     if len(calls) > most_calls:

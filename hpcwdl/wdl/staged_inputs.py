@@ -39,8 +39,8 @@ _LARGEST_COPIED_TO_ARCHIVE = 256 << 20
 _NAME = re.compile(r"""[^\s/'"`;|&<>()]*""")
 
 
-class OwnInputs:
-    """Chooses where the command finds each input, makes that so, and learns from how the command fares.
+class StagedInputs:
+    """Chooses where the command finds each input, stages it, and learns from what the command is refused.
 
     What is learnt is kept under the input's name, plus the relative path for a file in or beside that input.
     """
@@ -272,7 +272,7 @@ class OwnInputs:
             )
         if effect & Effect.ARCHIVE and sum(map(_size, own)) > _LARGEST_COPIED_TO_ARCHIVE:
             return True
-        return any(self._is_awkward(path, effect) for path in own)
+        return any(self._is_costly_to_link(path, effect) for path in own)
 
     def _is_small(self, folder: str) -> bool:
         inside = members(folder, FEW_NEIGHBOURS)
@@ -280,7 +280,7 @@ class OwnInputs:
             return False
         return self._staged_files.has_room_for([entry.stat().st_size for entry in inside if entry.is_file()])
 
-    def _is_awkward(self, path: str, effect: Effect) -> bool:
+    def _is_costly_to_link(self, path: str, effect: Effect) -> bool:
         if outages.isdir(path) and members(path) is None:
             return True
         if effect & Effect.INSPECT and not can_hard_link(path, self._attempt.folder.path):

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from hpcwdl.errors import ShardError
 from hpcwdl.model import Json
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.frames import State
-from hpcwdl.wdl.gathered import Origin, item_share, origin_of
+from hpcwdl.wdl.gathered import GatherOrigin, item_share, origin_of
 from hpcwdl.wdl.graph import Graph, Scatter, Slot
+from hpcwdl.wdl.plan_state import PlanState
 
 
 class OutputsSoFar:
     """Reads a plan's state for the outputs that are known, whole or item by item."""
 
     def __init__(
-        self, graph: Graph, state: State, evaluator: Evaluator, row_labels: Callable[[], list[str]]
+        self, graph: Graph, state: PlanState, evaluator: Evaluator, row_labels: Callable[[], list[str]]
     ) -> None:
         self._graph, self._state, self._evaluator, self._row_labels = graph, state, evaluator, row_labels
         self._outputs = [
@@ -49,12 +49,12 @@ class OutputsSoFar:
                 finished[label] = finished.get(label, True) and ended
         return finished
 
-    def take_news(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
-        news, self._state.news = self._state.news, {}
+    def take_newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
+        newly_finished, self._state.newly_finished = self._state.newly_finished, {}
         found: list[tuple[str, tuple[int, ...], dict[str, Json]]] = []
         for number, scatter in enumerate(self._scatters):
             own = [(name, slot, at) for name, slot, at in self._outputs if at and at.scatter is scatter]
-            for item in news.get(scatter.number, ()):
+            for item in newly_finished.get(scatter.number, ()):
                 outputs = {name: v for name, slot, at in own for v in self._item_value(slot, at, item)}
                 index = (item, number) if len(self._scatters) > 1 else (item,)
                 found.append((self._labels(scatter)[item], index, outputs))
@@ -65,19 +65,19 @@ class OutputsSoFar:
             self._row_labels() if scatter is self._graph.rows else self._state.labels.get(scatter.number, [])
         )
 
-    def _item_value(self, slot: Slot, origin: Origin, item: int) -> list[Json]:
+    def _item_value(self, slot: Slot, origin: GatherOrigin, item: int) -> list[Json]:
         """One item's value of an output, or nothing."""
         share = self._share(slot, origin, item)
         return [] if not share else [share] if origin.flattened else share
 
-    def _partial(self, slot: Slot, origin: Origin | None) -> list[Json] | None:
+    def _partial(self, slot: Slot, origin: GatherOrigin | None) -> list[Json] | None:
         expansion = origin and self._state.expansions.get((origin.scatter.number, ()))
         if not (origin and expansion):
             return None
         gap = [None] * origin.keeps_positions
         return [value for item in range(expansion.count) for value in self._share(slot, origin, item) or gap]
 
-    def _share(self, slot: Slot, origin: Origin, item: int) -> list[Json] | None:
+    def _share(self, slot: Slot, origin: GatherOrigin, item: int) -> list[Json] | None:
         root = self._state.root.values
         expansion = self._state.expansions.get((origin.scatter.number, ()))
 
