@@ -137,10 +137,7 @@ class HelperJobs:
         if not (job and job.ref and job.phase is Phase.QUEUED):
             return
         log.note(f"setting when helper job {job.id} starts: {why}")
-        # The id of a job that this process has just submitted is not checked, since a cached squeue would not
-        # list it yet.
-        clock = self._transaction.clock
-        is_new = job.submitted > max(clock.opened, clock.now() - timing.LISTING_LAG)
+        is_new = self._jobs.has_just_submitted(job)
         ref = JobRef(job.ref.id, "") if is_new else job.ref
         with log.tolerating(f"change job {job.id}", Unreachable):
             if self._may_update and self._context.scheduler.reschedule(ref, start):

@@ -16,7 +16,7 @@ from hpcwdl.engine.context import Context
 from hpcwdl.engine.poller import Poller
 from hpcwdl.errors import ErrorType
 from hpcwdl.model import Failure
-from hpcwdl.scheduler.protocol import Full, Job, Placement, Refused, Start, Unreachable
+from hpcwdl.scheduler.protocol import Full, Job, JobRef, Placement, Refused, Start, Unreachable
 from hpcwdl.site import packing
 from hpcwdl.site.lookup import node_settings
 from hpcwdl.store import ledger
@@ -297,13 +297,23 @@ class JobControl:
             with log.tolerating(f"cancel job {ref.id}", Unreachable):
                 self._context.scheduler.cancel(ref)
 
+    def has_just_submitted(self, job: TrackedJob) -> bool:
+        """Whether this process submitted the job so lately that its id can be used without its name.
+
+        A cached squeue may not list such a job yet, and so cannot tell whether the site has renamed it.
+        """
+        since = max(self._transaction.clock.opened, self._now() - timing.LISTING_LAG)
+        return self._context.on_slurm and job.submitted > since
+
     def _cancel(self, job: TrackedJob, *, pending_only: bool) -> None:
         """At most once between two polls; the next poll shows whether it worked."""
         if job.ref and self._is_first_time("cancelled", job.number, pending_only, self._poller.answer.time):
             if pending_only:
                 mark(self._context.run.job(job.number).trimmed)
+            is_name_known = job.number in self._poller.answer.rows or not self.has_just_submitted(job)
+            ref = job.ref if is_name_known else JobRef(job.ref.id, "")
             with log.tolerating(f"cancel job {job.id}", Unreachable):
-                self._context.scheduler.cancel(job.ref, pending_only=pending_only)
+                self._context.scheduler.cancel(ref, pending_only=pending_only)
 
     def _is_first_time(self, *action: object) -> bool:
         new = action not in self._done

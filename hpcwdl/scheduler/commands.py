@@ -56,8 +56,8 @@ class Commands:
         return done.stdout
 
     def cancel(self, job: JobRef, *, pending_only: bool = False) -> None:
-        state = ["--state=PENDING"] * pending_only
-        self._ask_about_job("scancel", f"--name={job.name}", *state, job.id)
+        filters = [f"--name={job.name}"] * bool(job.name) + ["--state=PENDING"] * pending_only
+        self._ask_about_job("scancel", *filters, job.id)
 
     def reschedule(self, job: JobRef, start: Start) -> bool:
         changes = (f"Dependency={dependency(start)}", f"StartTime=now+{start.delay}")

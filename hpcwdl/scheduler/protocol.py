@@ -204,7 +204,8 @@ class Scheduler(Protocol):
     def recall(self, jobs: Sequence[JobRef], since: float) -> list[JobState]:
         """What accounting knows of jobs submitted after `since`; nothing where there is none."""
 
-    def cancel(self, job: JobRef, *, pending_only: bool = False) -> None: ...
+    def cancel(self, job: JobRef, *, pending_only: bool = False) -> None:
+        """Cancel a job or its pending elements. With no name, the id is taken on trust."""
 
     def reschedule(self, job: JobRef, start: Start) -> bool:
         """Replace a pending job's start condition. False if it is no longer pending.

@@ -183,3 +183,12 @@ def test_a_controller_that_is_full_stalled_down_or_wiped(make_cluster, jobs_on):
     assert jobs.scheduler.poll() == []
     assert jobs.submit("true").id == "1"
     assert booted < jobs.scheduler.describe().booted <= time.time()
+
+
+def test_a_job_can_be_requeued_and_cancelled_by_its_id_alone(slurm_jobs):
+    job = slurm_jobs.submit(HOLD, requeue=True)
+    slurm_jobs.await_counts(job, running=1)
+    assert slurm_jobs.scheduler.requeue(JobRef(job.id, ""))
+    slurm_jobs.await_counts(job, pending=1)
+    slurm_jobs.scheduler.cancel(JobRef(job.id, ""))
+    assert [row.phase for row in slurm_jobs.scheduler.poll() if row.job == job] == ["ended"]

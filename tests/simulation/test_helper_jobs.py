@@ -1,5 +1,6 @@
 """Helper jobs where squeue answers from a cache, and so lacks the newest jobs."""
 
+import pytest
 from support.simulator.simulation import Simulation
 from support.simulator.workflow import Command, Workflow
 from support.simulator.world import World
@@ -25,8 +26,9 @@ def recorded_helpers(simulation):
     return {job.id for job in RunReader(simulation.run).state.helper_jobs()}
 
 
-def test_a_helper_job_that_is_replaced_before_squeue_shows_it_is_cancelled():
-    simulation = cached_cluster(forbids_updates=True, quota=3)
+@pytest.mark.parametrize("rename", [str, "lab_{}".format, lambda _: "job"])
+def test_a_helper_job_that_is_replaced_before_squeue_shows_it_is_cancelled(rename):
+    simulation = cached_cluster(forbids_updates=True, quota=3, rename=rename)
     simulation.slurm.least_wait = HOUR
     with simulation.installed():
         simulation.submit("login1", wait=False)

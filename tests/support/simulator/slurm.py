@@ -139,7 +139,7 @@ class SimulatedSlurm:
 
     def cancel(self, job, *, pending_only=False):
         self._request("scancel", changes=True)
-        if found := self._named(job):
+        if found := self._named(job) if job.name else self.jobs.get(job.id):
             if found.pending:
                 found.pending, found.rest_cancelled = range(0), self._world.now
                 self._retire(found)
