@@ -14,7 +14,11 @@ def call_graph(run: RunFolder, most_calls: int) -> dict[str, list[str]]:
         return {}
     scatters = (step for step in graph.steps if isinstance(step, Scatter))
     gathered = {outer: inner for step in scatters for inner, outer in step.gathers.items()}
-    return {graph.name + step.call: _awaited(graph, step, gathered) for step in calls}
+    found: dict[str, list[str]] = {}
+    for step in calls:  # the branches of an if may each have a call of one name
+        name = graph.name + step.call
+        found[name] = list(dict.fromkeys([*found.get(name, ()), *_awaited(graph, step, gathered)]))
+    return found
 
 
 def _awaited(graph: Graph, call: Invoke, gathered: dict[Slot, Slot]) -> list[str]:

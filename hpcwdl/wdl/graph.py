@@ -256,6 +256,7 @@ class Graph:
         first = len(self.steps)
         if isinstance(call.callee, Task):
             step = self._invoke(call.callee, scope, key, path)
+            step.given = {name: slot for name, slot in step.given.items() if name not in call.inputs}
             step.inputs = {name: self._bind(formula, scope, step) for name, formula in call.inputs.items()}
             self._unbound.append(lambda: step.after.extend(slot() for slot in after))
             self._unbound.append(lambda: step.needs.extend(step.after))
@@ -295,7 +296,7 @@ class Graph:
             call=f".{path}".removesuffix("."),
             outputs=[output.label for output in task.outputs],
             given={name: slot for name, slot in own.items() if name in task.inputs},
-            overrides={name: slot for name, slot in own.items() if name not in task.inputs},
+            overrides={name: slot for name, slot in own.items() if name.startswith(("runtime.", "hints."))},
         )
         step.once = step.call in self._once
         self._add(step)

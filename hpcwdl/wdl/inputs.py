@@ -218,6 +218,11 @@ class InputReader:
             if section == "runtime" and (meant := meant_attribute(attribute)):
                 self.problems.add(f"{name} would have no effect; did you mean {meant!r}?")
             return lambda value: _override(f"{section}.{attribute}", value)
+        if name in self.parameters.ambiguous:
+            self.problems.add(
+                f"{name} cannot be given: its type differs among the branches that have a call of that name; "
+                "set it in the calls"
+            )
         # Null for an input that has a default asks for the default.
         wdl_type = declaration.type.with_optional() if declaration.formula else declaration.type
         convert = converter(wdl_type, self._locator(resolver), _read)

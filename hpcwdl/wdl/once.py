@@ -1,5 +1,6 @@
 """Calls that are the same in every row, which `--once` runs a single time."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from hpcwdl.errors import Problems, did_you_mean
@@ -46,11 +47,11 @@ def choose_calls(graph: Graph, names: Sequence[str], varying: dict[str, str]) ->
         chosen |= dict.fromkeys(found)
     problems.raise_any()
     search = _InputTracer(graph, varying)
-    for step in chosen:
-        if cause := search.difference(step, chosen):
-            problems.add(f"--once: the inputs of {step.call[1:]} differ among the rows: {cause}")
+    causes = {step.call[1:]: cause for step in chosen if (cause := search.difference(step, chosen))}
+    for name, cause in causes.items():
+        problems.add(f"--once: the inputs of {name} differ among the rows: {cause}")
     problems.raise_any()
-    return [step.call for step in chosen]
+    return list(dict.fromkeys(step.call for step in chosen))
 
 
 def suggestion(graph: Graph, once: Collection[str], varying: dict[str, str], rows: int) -> str | None:
@@ -58,13 +59,18 @@ def suggestion(graph: Graph, once: Collection[str], varying: dict[str, str], row
         return None
     calls = [step for step in graph.steps if isinstance(step, Invoke) and step.call]
     search, same = _InputTracer(graph, varying), {step for step in calls if step.call in once}
-    candidates = [step for step in calls if step.task.meta.get("volatile") is not True]
     names: list[str] = []  # each after those that it needs
-    while len(names) < _MOST_SUGGESTED and (
-        more := [step for step in candidates if step not in same and not search.difference(step, same)]
-    ):
+    while len(names) < _MOST_SUGGESTED:
+        rest = [step for step in calls if step not in same]
+        unfit = {
+            step.call
+            for step in rest
+            if step.task.meta.get("volatile") is True or search.difference(step, same)
+        }
+        if not (more := [step for step in rest if step.call not in unfit]):
+            break
         same.update(more)
-        names += [step.call[1:] for step in more][: _MOST_SUGGESTED - len(names)]
+        names += list(dict.fromkeys(step.call[1:] for step in more))[: _MOST_SUGGESTED - len(names)]
     if not names:
         return None
     verb, each = ("gets", "it") if len(names) == 1 else ("get", "each")
@@ -82,6 +88,7 @@ class _InputTracer:
         self._varying = {
             slot: (name, varying[name]) for name, slot in graph.columns.items() if name in varying
         }
+        self._namesakes = Counter(step.call for step in graph.steps if isinstance(step, Invoke))
         scatters = [step for step in graph.steps if isinstance(step, Scatter)]
         self._variables = {step.variable: step for step in scatters}
         self._gathers = {outer: inner for step in scatters for inner, outer in step.gathers.items()}
@@ -90,6 +97,8 @@ class _InputTracer:
         """Why its inputs may differ from row to row, if they may."""
         pending = [*call.needs, *call.given.values(), *call.overrides.values()]
         seen = self._conditions(call)  # which all hold wherever it runs
+        if self._namesakes[call.call] > 1:  # one shard cannot stand for the calls of several branches
+            pending, seen = [*pending, *seen], set()
         while pending:
             if (slot := pending.pop()) in seen:
                 continue

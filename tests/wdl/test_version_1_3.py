@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+from hpcwdl.frontend import Submission
+from hpcwdl.wdl.call_graph import call_graph
+from hpcwdl.wdl.frontend import template
+
 ENUMS = """
     enum Lane { First = 1, Second = 2.5 }
     enum Kind { Fastq, Bam, }
@@ -179,3 +183,48 @@ def test_a_relative_path_starts_at_the_document(wdl):
 def test_a_declared_file_must_be_there(wdl, declaration, cause):
     assert cause in wdl.run(f"workflow w {{ {declaration} }}", "1.3").faults[0]
     assert cause in wdl.run(f"task t {{ {declaration} command {{}} }}", "1.3").failures["t"].reason
+
+
+BRANCHES = """
+    task a { input { Int n = 1  String s = "a" } command {} output { String said = "~{n}~{s}" } }
+    task b { input { String n = "x"  String s = "b" } command {} output { String said = n + s } }
+    workflow w {
+      input { Boolean first  String? sample }
+      call a as before
+      if (first) { call a as go after before { s = "set" } } else { call b as go }
+      output { String said = go.said }
+    }"""
+
+
+def test_one_shard_never_stands_for_the_calls_of_two_branches(wdl):
+    mixed = wdl.write("mixed.csv", "first\ntrue\nfalse\n")
+    refusal = wdl.refusal(BRANCHES, "1.3", rows=mixed, once=["before", "go"])
+    assert refusal.count("the inputs of go differ among the rows: they depend on the column first") == 1
+    assert wdl.outputs(BRANCHES, "1.3", rows=mixed) == {"said": ["1set", "xb"]}
+    assert wdl.notices[-1].startswith("before gets the same inputs")
+    alike = wdl.write("alike.csv", "first\nfalse\nfalse\n")
+    wdl.prepare(BRANCHES, "1.3", rows=alike)
+    assert "--once before --once go runs" in wdl.notices[-1]
+    outcome = wdl.run(BRANCHES, "1.3", rows=alike, once=["before", "go"])
+    assert (outcome.outputs, list(outcome.attempts)) == ({"w.said": ["xb", "xb"]}, ["w.before", "w.go"])
+
+
+def test_a_nested_input_serves_each_branch_that_leaves_it_unset(wdl):
+    for first, said in ((True, "1set"), (False, "xgiven")):
+        assert wdl.outputs(BRANCHES, "1.3", inputs={"first": first, "go.s": "given"}) == {"said": said}
+    refusal = wdl.refusal(BRANCHES, "1.3", inputs={"first": True, "go.n": "text"})
+    assert "go.n cannot be given: its type differs among the branches" in refusal
+
+
+def test_a_call_follows_what_any_of_its_branches_waits_for(wdl):
+    run = wdl.prepare(BRANCHES, "1.3", inputs={"first": True})
+    assert call_graph(run, 10) == {"w.before": [], "w.go": ["w.before"]}
+
+
+def test_a_template_lists_the_choices_of_an_enum(wdl):
+    text = "workflow w { input { Kind kind  Array[Lane] lanes = [] } }"
+    file = wdl.write("main.wdl", f"version 1.3\n{ENUMS}{text}")
+    assert template(Submission([file]), optional=True) == {
+        "w.kind": "Kind: Fastq | Bam",
+        "# w.lanes": "Array[Lane] (optional, default []): First | Second",
+    }
