@@ -82,8 +82,10 @@ class TransferTracker:
 
     def images(self, shard: Shard, partition: str) -> tuple[Image, ...] | None:
         """The shard's images, or None if it has to wait for one, or for one that its retries will name."""
-        if shard.retry_images and self._images_named(shard, shard.retry_images, partition) is None:
-            return None
+        for names in shard.retry_images:
+            with suppress(ShardError):  # it matters only if that retry is made
+                if self._images_named(shard, (names,), partition) is None:
+                    return None
         return self._images_named(shard, shard.images, partition)
 
     def _images_named(

@@ -39,7 +39,7 @@ def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, 
             "parameter_meta": task.parameter_meta,
         },
         "task": {
-            **task_before_start(task, shard, attempt.number, shard.previous),
+            **task_before_start(task, shard, shard.details.get("attempt", attempt.number), shard.previous),
             "container": container,
             "cpu": float(allocation.cpu),
             "memory": allocation.memory,

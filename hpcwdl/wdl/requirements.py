@@ -8,7 +8,7 @@ from hpcwdl.containers.references import anchored
 from hpcwdl.errors import ErrorType, ShardError
 from hpcwdl.model import EarlierAttempt, Json, Shard
 from hpcwdl.store.folder import RunFolder
-from hpcwdl.store.seen import SeenFiles
+from hpcwdl.store.seen import NotFetched, SeenFiles
 from hpcwdl.store.values import load_value
 from hpcwdl.wdl.attributes import DETAILS, IMAGES, BadAttribute, Defaults, RuntimeRequest, interpret
 from hpcwdl.wdl.evaluation import Evaluator
@@ -57,13 +57,20 @@ class Requirements:
         """Those that its retries will name, if each is granted what it asks for."""
         found: dict[tuple[str, ...], None] = {}
         varies = any(task.varies(task.runtime[name]) for name in IMAGES if name in task.runtime)
-        for number in range(1, 1 + varies * min(shard.max_retries, _MOST_ATTEMPTS_FORESEEN)):
+        # A cluster fault or the site's max_retries may cause a retry that the task does not ask for.
+        retries = min(max(shard.max_retries + shard.request.preemptible, 1), _MOST_ATTEMPTS_FORESEEN)
+        for number in range(1, 1 + varies * retries):
             request, image = shard.request, next((names[0] for names in shard.images), None)
             previous = EarlierAttempt(
                 request.cpu or 1, request.memory or 0, (), image, request.disks, shard.max_retries
             )
             values = inputs | {"task": task_before_start(task, shard, number, previous)}
-            shard = _asking(shard, self.request(task, values, overrides))
+            try:
+                shard = _asking(shard, self.request(task, values, overrides))
+            except NotFetched:
+                raise
+            except ShardError:
+                break  # it matters only if that attempt is made
             found |= dict.fromkeys(shard.images)
         return tuple(found)
 
@@ -72,8 +79,20 @@ class Requirements:
     ) -> tuple[Shard, set[str]]:
         """The shard as it asks for a later attempt, and which of "memory" and "time" its author computes.
 
-        Raises ShardError.
+        Cluster faults and `resubmit` take a task beyond its `max_retries`, where its author's list of sizes
+        may have ended. It then repeats its last foreseen attempt. Raises ShardError.
         """
+        try:
+            return self._as_attempt(shard, number, previous)
+        except ShardError:
+            last = self._as_attempt(shard, 0, None)[0].max_retries
+            if number <= last:
+                raise
+            return self._as_attempt(shard, last, previous if last else None)
+
+    def _as_attempt(
+        self, shard: Shard, number: int, previous: EarlierAttempt | None
+    ) -> tuple[Shard, set[str]]:
         task, overrides = self._task(shard.task), shard.details.get("overrides", {})
         given = shard.inputs | shard.details.get("declared", {})
         values = {d.name: load_value(self._run, given[d.name]) for d in task.for_runtime if d.name in given}
@@ -87,7 +106,7 @@ class Requirements:
         computed = {
             name for name in ("memory", "time") if getattr(varying, name) and not getattr(overridden, name)
         }
-        return replace(revised, previous=previous), computed
+        return replace(revised, previous=previous, details=revised.details | {"attempt": number}), computed
 
 
 def open_requirements(run: RunFolder, task_id: str, time_unit: str | None) -> Requirements:

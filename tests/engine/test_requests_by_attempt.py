@@ -56,3 +56,19 @@ def test_a_retry_may_name_another_image(hpcwdl, slurm, registry, tmp_path):
     (tmp_path / "site.toml").write_text('[containers]\npull_options = ["--no-https"]')
     done = hpcwdl(*write(tmp_path, command, images), env={"HPCWDL_SITE": tmp_path / "site.toml"})
     assert json.loads(done.stdout)["t.said"] == f"b docker://{first}"
+
+
+def test_a_retry_that_could_not_be_made_does_not_stop_the_first_attempt(hpcwdl, slurm, registry, tmp_path):
+    image = registry.push("by-attempt/first:1")[0]
+    images = f'container: ["{image}", "{image}-absent"][task.attempt]  max_retries: 2'
+    (tmp_path / "site.toml").write_text('[containers]\npull_options = ["--no-https"]')
+    done = hpcwdl(*write(tmp_path, "echo done", images), env={"HPCWDL_SITE": tmp_path / "site.toml"})
+    assert json.loads(done.stdout)["t.said"] == "done"
+
+
+def test_beyond_its_list_of_sizes_a_task_repeats_its_last_attempt(hpcwdl, slurm, tmp_path):
+    command = f"echo ~{{task.attempt}} ~{{size}} ~{{task.memory / 1048576}}; [ -e {tmp_path}/mended ]"
+    sizes = "Int size = [300, 400][task.attempt]"
+    hpcwdl(*write(tmp_path, command, 'memory: "~{size} MiB"  max_retries: 1', sizes), check=1)
+    (tmp_path / "mended").touch()
+    assert json.loads(hpcwdl("resubmit", "--wait").stdout)["t.said"] == "1 400 400"
