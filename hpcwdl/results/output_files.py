@@ -9,6 +9,7 @@ from msgspec import Struct
 from hpcwdl.cache.run_results import RunResults
 from hpcwdl.errors import HpcwdlError
 from hpcwdl.model import Json
+from hpcwdl.paths import lineage
 from hpcwdl.results.locations import as_path, ended_attempts, output_paths, relocated
 from hpcwdl.store.companions import data_names
 from hpcwdl.store.folder import RunFolder
@@ -50,12 +51,13 @@ class OutputFinder:
     def find(self, outputs: dict[str, Json]) -> list[OutputFile]:
         """The files and folders in these outputs, with the index files that lie beside them.
 
-        A folder counts only if a shard gave it as an output. Raises HpcwdlError if one is gone or replaced.
+        A folder counts only if it is a shard's output, or lies in one. Raises HpcwdlError if one is gone or
+        replaced.
         """
         found: dict[str, OutputFile] = {}
 
         def note(path: str, value_path: ValuePath) -> None:
-            if os.path.isfile(path) or (self._is_declared(path) and os.path.isdir(path)):
+            if os.path.isfile(path) or (os.path.isdir(path) and any(map(self._is_declared, lineage(path)))):
                 found.setdefault(path, OutputFile(path, value_path[0], value_path[1:]))
             elif self._is_declared(path) or (os.path.islink(path) and not os.path.exists(path)):
                 raise HpcwdlError(f"a file of the output {short_name(value_path[0])} {_why_unreadable(path)}")

@@ -258,3 +258,13 @@ def test_a_shard_that_is_tried_again_lists_its_files_and_removes_a_killed_attemp
     (out / f".draft-{read_info(run.folder).token}.S1/killed").mkdir(parents=True)
     publish("S1", source)
     assert delivered(out) == {"S1/a": "x"}
+
+
+def test_a_folder_within_a_shards_folder_is_gathered(hpcwdl, tmp_path):
+    (tmp_path / "part.wdl").write_text("""version 1.3
+task t { command <<< mkdir -p all/part; echo kept > all/part/f >>> output { Directory all = "all" } }
+workflow w { call t  output { Directory part = join_paths(t.all, "part") } }""")
+    hpcwdl("submit", "part.wdl", "--executor", "local", "--wait", "--dir", "parts")
+    hpcwdl("clean", "parts")
+    hpcwdl("outputs", "parts", "--to", "gathered")
+    assert (tmp_path / "gathered/part/part/f").read_text() == "kept\n"
