@@ -1,6 +1,6 @@
 """What decides the result of a WDL shard."""
 
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import msgspec
 
@@ -10,6 +10,7 @@ from hpcwdl.store.folder import RunFolder
 from hpcwdl.store.values import digest, has_parts, members, reference, stored_value, with_members
 from hpcwdl.wdl.language.program import Task
 from hpcwdl.wdl.language.types import Type, paths_in, type_at
+from hpcwdl.wdl.meaning import files_read
 from hpcwdl.wdl.stored import load_task
 
 # The details that can change a result, and what the user knows them as.
@@ -29,6 +30,7 @@ class WdlDescriber:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._tasks: dict[str, Task] = {}
+        self._files_read = cache(files_read)
         self._stored_value = lru_cache(16)(partial(stored_value, run))
 
     def task(self, shard: Shard) -> Task:
@@ -39,7 +41,9 @@ class WdlDescriber:
     def describe(self, shard: Shard) -> Description:
         task = self.task(shard)
         meaning, declared = task.meaning, shard.details.get("declared", {})
-        facts = {"index": shard.index[-1:], "key": shard.key, "hints": shard.hints}
+        facts: dict[str, Json] = {"index": shard.index[-1:], "key": shard.key, "hints": shard.hints}
+        if shard.sees_attempts:
+            facts["max_retries"] = shard.max_retries
         facts = {name: fact for name, fact in facts.items() if name in meaning.sees}
         facts |= {shown: shard.details[name] for name, shown in _DETAILS.items() if name in shard.details}
         settings = {name: digest(msgspec.json.encode(fact)) for name, fact in facts.items()}
@@ -53,6 +57,8 @@ class WdlDescriber:
                 settings[f"input {name}"] = meaning.inputs[name]
             if name in declared and declaration.type.holds_paths:
                 self._add(inputs, f"file {name}", declared[name], declaration.type)
+        if read := self._files_read(task):
+            inputs["files that it reads"] = Given(read, list)
         return Description(
             settings,
             inputs,

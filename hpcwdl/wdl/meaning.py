@@ -1,11 +1,13 @@
 """A digest of the parts of a task that can change its result: not its comments, layout or requests."""
 
+import os
 import re
 
 import msgspec
 
 from hpcwdl.model import Json
 from hpcwdl.store.values import digest
+from hpcwdl.transfer.urls import is_url
 from hpcwdl.wdl.language import expressions as e
 from hpcwdl.wdl.language.program import Declaration, Formula, Meaning, Task, needed_by
 from hpcwdl.wdl.language.provided import PROVIDED, members_used
@@ -20,6 +22,7 @@ _SEEN_THROUGH = {
     "disks": ({"disks"}, r"(?!)"),
     "index": (set(), r"TASK_INDEX"),
     "key": ({"id"}, r"(?!)"),
+    "max_retries": ({"max_retries"}, r"(?!)"),
     "hints": ({"hints"}, r"(?!)"),
     "meta": ({"meta", "parameter_meta"}, r"(?!)"),
     "name": ({"name"}, r"(?!)"),
@@ -47,6 +50,21 @@ def meaning_of(task: Task) -> Meaning:
     # A value for an input that nothing uses is how a caller says that the task must run again.
     defaults |= {d.name: "" for d in task.declarations if d.is_input and d.name not in used | for_runtime}
     return Meaning(_digest(essence), defaults, frozenset(sees))
+
+
+def files_read(task: Task) -> list[str]:
+    """The files that a WDL 1.3 task's declarations and command read by a path that is written out."""
+    if not task.command.dialect.paths_must_exist:
+        return []
+    formulas = [task.command, *(d.formula for d in task.declarations if d.formula)]
+    written = (
+        e.plain_text(node.arguments[0])
+        for formula in formulas
+        for node in e.descendants(formula.expr)
+        if isinstance(node, e.Apply) and node.function.startswith(("read_", "size"))
+    )
+    paths = {os.path.join(task.command.folder, path) for path in written if path and not is_url(path)}
+    return sorted(map(os.path.normpath, filter(os.path.isabs, paths)))
 
 
 def _digest(value: Json) -> str:

@@ -361,3 +361,19 @@ def test_the_log_has_one_true_reason_for_a_new_row_and_for_an_edited_output(runs
     runs.resubmit("b")
     said = [line for line in runs.log("b").splitlines() if line.startswith("w.align[0]")]
     assert said == ["w.align[0] runs again: the output a.bam was changed"]
+
+
+def test_what_a_wdl_1_3_task_reads_of_its_surroundings_counts(hpcwdl, tmp_path):
+    text = """version 1.3
+task note { String s = if true then read_string("note") else read_string("absent")
+  command {} output { String o = s } }
+task tries { command {} requirements { max_retries: 1 } output { String o = "~{task.max_retries}" } }
+workflow w { call note  call tries  output { String said = note.o + tries.o } }"""
+    (tmp_path / "w.wdl").write_text(text)
+    (tmp_path / "note").write_text("old")
+    submit = "submit", "w.wdl", "--executor", "local", "--wait"
+    hpcwdl(*submit, "--dir", "old")
+    assert "w.note: 1/1 done, 1 reused" in hpcwdl(*submit, "--reuse", "old").stderr
+    (tmp_path / "w.wdl").write_text(text.replace("max_retries: 1", "max_retries: 2"))
+    (tmp_path / "note").write_text("newer")
+    assert json.loads(hpcwdl(*submit, "--reuse", "old").stdout) == {"w.said": "newer2"}
