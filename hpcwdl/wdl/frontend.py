@@ -25,12 +25,13 @@ from hpcwdl.wdl.attributes import Defaults
 from hpcwdl.wdl.graph import Graph, Invoke
 from hpcwdl.wdl.inputs import InputReader
 from hpcwdl.wdl.language.program import Program, Task
+from hpcwdl.wdl.language.versions import DIALECTS
 from hpcwdl.wdl.needed_urls import without_unsupported
 from hpcwdl.wdl.once import Variation, choose_calls, suggestion
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.plan import WorkflowPlan
 from hpcwdl.wdl.preview import Preview
-from hpcwdl.wdl.remarks import misspellings, unit_remarks
+from hpcwdl.wdl.remarks import misspellings, unit_remarks, unmet
 from hpcwdl.wdl.stored import ProgramCopy, ProgramManifest
 from hpcwdl.wdl.url_inputs import UrlInputs, urls_in
 
@@ -44,7 +45,7 @@ def check(submission: Submission, site: Site, notify: Notify) -> str:
     program = _loader(imports=submission.imports).load(submission.files[0])
     tasks, defaults = program.all_tasks.values(), _defaults(submission, site)
     unitless = _unitless_by_default(tasks, defaults)
-    for line in (*misspellings(tasks), *unit_remarks(unitless).values()):
+    for line in (*misspellings(tasks), *unmet(tasks), *unit_remarks(unitless).values()):
         notify(line)
     count = len(program.all_tasks)
     parts = [f"WDL {program.version}", f"{count} task{'s' * (count != 1)}"]
@@ -107,7 +108,13 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
         )
     copy, loader = ProgramCopy(run, _FOLDER), _loader(_FOLDER, submission.imports)
     program = loader.load(submission.files[0])
-    reader = InputReader(Parameters(program.target(submission.task)), notify=notify, buckets=site.buckets)
+    reader = InputReader(
+        Parameters(program.target(submission.task)),
+        notify=notify,
+        buckets=site.buckets,
+        links=f"{copy.folder}/listed",
+        folders_as_files=not DIALECTS[program.version].paths_must_exist,
+    )
     manifest = ProgramManifest(loader.sources, submission.task, os.getcwd(), label=submission.label)
     manifest.default_attributes = _defaults(submission, site).attributes
     common = reader.common(submission)
@@ -188,7 +195,7 @@ def prepare_instances(
     target = program.target(task)
     names = list(prefixes or (f"{target.name}[{number}]" for number in range(len(instances))))
     parameters = Parameters(target)
-    reader = InputReader(parameters, check_files)
+    reader = InputReader(parameters, check_files, links=f"{copy.folder}/listed")
     rows = []
     for name, given in zip(names, instances, strict=True):
         reader.mentioned = set()
@@ -284,7 +291,8 @@ def _store(
     defaults = Defaults(manifest.default_attributes, site.defaults.time_unit)
     preview = Preview(graph, common, manifest.base, manifest.rows, defaults, site.buckets)
     if notify:
-        for line in misspellings(dict.fromkeys(step.task for step in calls)):
+        tasks = dict.fromkeys(step.task for step in calls)
+        for line in (*misspellings(tasks), *unmet(tasks)):
             notify(line)
         remark_once(copy.run, unit_remarks(preview.unitless()), notify, is_late=False)
     if manifest.label and manifest.rows is None:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from pathlib import Path
 
 from hpcwdl.errors import BadInput, Problems, did_you_mean
@@ -18,8 +18,9 @@ from hpcwdl.readers.tables import ColumnMatch, Row, Rows, Table, match_columns, 
 from hpcwdl.transfer.buckets import mapped
 from hpcwdl.transfer.urls import REMOTE_SCHEMES, is_url, scheme_of
 from hpcwdl.wdl.attributes import interpret
+from hpcwdl.wdl.extended_paths import ExtendedPaths
 from hpcwdl.wdl.language.conversion import Convert, Locate, converter, mismatch, utf8
-from hpcwdl.wdl.language.types import MAPPINGS, TEXTS, Kind, Type
+from hpcwdl.wdl.language.types import MAPPINGS, PATHS, TEXTS, Kind, Type
 from hpcwdl.wdl.parameters import Parameters
 from hpcwdl.wdl.remarks import meant_attribute
 
@@ -35,7 +36,11 @@ class InputReader:
         check_files: bool = True,
         notify: Notify = lambda _: None,
         buckets: Mapping[str, str] | None = None,
+        links: str | None = None,
+        folders_as_files: bool = True,
     ) -> None:
+        """`links` is the folder in which renamed files and listed folders are laid out."""
+        self._extended, self._folders_as_files = ExtendedPaths(links), folders_as_files
         self._buckets = buckets or {}
         self._notify = notify
         self.parameters = parameters
@@ -179,10 +184,7 @@ class InputReader:
         required, absent = _required_columns(struct, set(columns.values()))
         if absent:
             raise ValueError(f"{file} has no column for {', '.join(absent)}, which {struct} needs")
-        converters = {
-            column: (name, converter(types[name], self._locator(resolver), _read))
-            for column, name in columns.items()
-        }
+        converters = {column: (name, self._typed(types[name], resolver)) for column, name in columns.items()}
         complete, items = converter(struct, lambda path, _: path), []
         for number, row in self._convert_rows(table, table.rows(columns, self._notify), converters, required):
             try:
@@ -193,6 +195,17 @@ class InputReader:
         if not (items or self.problems.count):
             raise ValueError(f"{file} has no rows; for an empty array, write []")
         return items
+
+    def _typed(self, wdl_type: Type, resolver: PathResolver) -> Convert:
+        return converter(wdl_type, self._locator(resolver), partial(self._reader, resolver))
+
+    def _reader(self, resolver: PathResolver, wdl_type: Type) -> Convert:
+        read, kind = _read(wdl_type), str(wdl_type.with_optional(False))
+        if wdl_type.kind not in PATHS:
+            return read
+        return lambda value: read(
+            self._extended.path(value, kind, resolver) if isinstance(value, dict) else value
+        )
 
     def _locator(self, resolver: PathResolver) -> Locate:
         def locate(text: str, wdl_type: Type) -> str | None:
@@ -208,6 +221,8 @@ class InputReader:
             path = resolver.resolve(text)
             if wdl_type.kind is Kind.DIRECTORY and not os.path.isdir(path):
                 raise ValueError(f"{path} is not a folder")
+            if wdl_type.kind is Kind.FILE and not self._folders_as_files and os.path.isdir(path):
+                raise ValueError(f"{path} is a folder, not a File")
             return path
 
         return locate
@@ -225,7 +240,7 @@ class InputReader:
             )
         # Null for an input that has a default asks for the default.
         wdl_type = declaration.type.with_optional() if declaration.formula else declaration.type
-        convert = converter(wdl_type, self._locator(resolver), _read)
+        convert = self._typed(wdl_type, resolver)
         if not (wdl_type.kind is Kind.ARRAY and wdl_type.item.kind is Kind.STRUCT):
             return convert
         read = lru_cache(16)(lambda path: self._structs(Path(path), wdl_type))

@@ -67,22 +67,29 @@ class BasePlace:
         return disk_size(self.readable(path))
 
     def declared(self, path: str, wdl_type: Type) -> str | None:
-        return self._if_there(self.locate(path), wdl_type)
+        found = self.locate(path)
+        return found if self._is_there(path, found, wdl_type) else None
 
-    def _if_there(self, path: str, wdl_type: Type) -> str | None:
+    def _is_there(self, written: str, found: str, wdl_type: Type) -> bool:
         """From WDL 1.3 on, a missing file is None where that is allowed, and an error elsewhere."""
-        if not self.formula.dialect.paths_must_exist or is_url(path):
-            return path
+        if not self.formula.dialect.paths_must_exist or is_url(path := self.buckets.mapped(found)):
+            return True
         if not (path and self._exists(path)):
+            if written and not (self.formula.folder or os.path.isabs(written) or is_url(written)):
+                raise ShardError(
+                    ErrorType.INPUT,
+                    f"{written} cannot be looked for beside a document from a zip or a URL; "
+                    "put the document and its files in a folder, and import it from there",
+                )
             if wdl_type.optional:
-                return None
+                return False
             raise ShardError(ErrorType.INPUT, f"{path or 'an empty path'} does not exist")
         is_file = wdl_type.kind is Kind.FILE
         if outages.isdir(path) if is_file else outages.isfile(path):
             raise ShardError(
                 ErrorType.INPUT, f"{path} is a {'folder' if is_file else 'file'}, not a {wdl_type}"
             )
-        return path
+        return True
 
     def _exists(self, path: str) -> bool:
         return outages.exists(path)
@@ -213,4 +220,4 @@ class CommandPlace(WorkPlace):
 
     def declared(self, path: str, wdl_type: Type) -> str | None:
         found = super().readable(path)
-        return found if self._if_there(path and self.readable(found), wdl_type) is not None else None
+        return found if self._is_there(path, path and self.readable(found), wdl_type) else None

@@ -57,6 +57,19 @@ def misspellings(tasks: Iterable[Task]) -> list[str]:
     return lines
 
 
+def unmet(tasks: Iterable[Task]) -> list[str]:
+    """A line if some task may require an FPGA, for which Slurm has no standard name."""
+    where = _listed(
+        formula.where
+        for task in tasks
+        if (formula := task.runtime.get("fpga"))
+        and formula.dialect.has("requirements")
+        and str(formula.expr) != "false"
+    )
+    advice = "give the task a partition or constraint that has one, under [tasks.NAME] in a site file"
+    return [f"{where}: hpcwdl does not ask Slurm for an FPGA; {advice}"] if where else []
+
+
 def unit_remarks(found: Iterable[tuple[Task, dict[str, Json]]]) -> dict[str, str]:
     """At most one line on "time" and one on "memory", from tasks with their `RuntimeRequest.unitless`."""
     places: dict[str, list[tuple[str, str, Json]]] = {}

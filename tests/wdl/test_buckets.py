@@ -102,3 +102,13 @@ def test_resubmit_takes_a_bucket_that_was_mapped_since(hpcwdl, wdl, tmp_path, gc
     assert "gs://late/x" in hpcwdl("submit", "w.wdl", "--dir", "run", "--wait", check=1).stdout
     wdl.write("site.toml", '[buckets]\nlate = "mirror"\n')
     assert json.loads(hpcwdl("resubmit", "run", "--site", "site.toml", "--wait").stdout) == {"w.o": "found"}
+
+
+def test_in_wdl_1_3_what_a_mapped_bucket_lacks_is_none(submit, wdl):
+    text = """version 1.3
+    task t { File? own = "gs://refs/v0/absent" command {} output { Boolean has = defined(own) } }
+    workflow w { File? a = "gs://refs/v0/a"  File? absent = "gs://refs/v0/absent"  call t
+      output { Array[Boolean] there = [defined(a), defined(absent), t.has] } }"""
+    run = api.submit(wdl.write("new.wdl", text), site="site.toml", executor="local")
+    run.wait()
+    assert run.outputs() == {"w.there": [True, False, False]}

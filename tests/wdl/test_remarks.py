@@ -85,3 +85,9 @@ def test_a_value_that_is_known_only_later_is_remarked_once(hpcwdl, wdl):
     assert (
         "w.wdl:4: memory: 8 has no unit" in json.loads(hpcwdl("status", "run", "--json").stdout)["notes"][0]
     )
+
+
+@pytest.mark.parametrize(("value", "lines"), [("true", 1), ("false", 0)])
+def test_a_required_fpga_is_not_passed_over_in_silence(wdl, value, lines):
+    wdl.prepare(f"task t {{ command {{}} requirements {{ fpga: {value} }} }}", "1.3")
+    assert sum("main.wdl:2: hpcwdl does not ask Slurm for an FPGA" in line for line in wdl.notices) == lines

@@ -1,6 +1,8 @@
 """What WDL 1.3 adds. tests/engine/test_requests_by_attempt.py has the retries."""
 
 import os
+import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -228,3 +230,27 @@ def test_a_template_lists_the_choices_of_an_enum(wdl):
         "w.kind": "Kind: Fastq | Bam",
         "# w.lanes": "Array[Lane] (optional, default []): First | Second",
     }
+
+
+def test_a_folder_is_not_given_for_a_file(wdl):
+    text = "task t { input { File f } command {} }"
+    assert "is a folder, not a File" in wdl.refusal(text, "1.3", inputs={"f": "."})
+    assert wdl.outputs(text, "1.2", inputs={"f": "."}) == {}
+
+
+def test_a_file_beside_a_zipped_document_is_not_taken_for_absent(wdl):
+    text = 'version 1.3\ntask t { File? f = read_string(write_lines(["a.txt"])) command {} }'
+    with zipfile.ZipFile("library.zip", "w") as archive:
+        archive.writestr("inner.wdl", text + 'workflow inner { File? f = "a.txt" call t }')
+        archive.writestr("a.txt", "")
+    main = 'import "inner.wdl" workflow w { call inner.inner }'
+    outcome = wdl.run(main, "1.3", imports=[Path("library.zip")])
+    for reason in (outcome.faults[0], outcome.failures["w.inner.t"].reason):
+        assert "a.txt cannot be looked for beside a document from a zip" in reason
+
+
+def test_arrays_are_equal_if_they_name_the_same_files(wdl):
+    os.symlink(wdl.write("a", ""), "link")
+    text = """workflow w { File a = "a"  File link = "link"  File other = "main.wdl"  File? none = None
+      output { Array[Boolean] same = [[a, none] == [link, none], [a] == [other], none == a] } }"""
+    assert wdl.outputs(text, "1.3") == {"same": [True, False, False]}

@@ -190,6 +190,11 @@ class ExpressionEvaluator:
         kinds = expr.left.type.kind, expr.right.type.kind
         if isinstance(left, str) and isinstance(right, str) and any(kind in PATHS for kind in kinds):
             return bool(self._files.meanings(left) & self._files.meanings(right))
+        if self._dialect.paths_must_exist and expr.left.type.holds_paths and expr.right.type.holds_paths:
+            left, right = (
+                converter(wdl_type, lambda path, _: min(self._files.meanings(path)))(value)
+                for value, wdl_type in ((left, expr.left.type), (right, expr.right.type))
+            )
         # Maps are equal only with their keys in the same order.
         return equal(left, right) and (kinds[0] is not Kind.MAP or list(left or ()) == list(right or ()))
 
