@@ -1,13 +1,13 @@
 """Following a value back to the scatter that it was gathered from, so that it can be told item by item."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hpcwdl.model import Json
 from hpcwdl.readers.labels import item_labels
 from hpcwdl.wdl.evaluation import Evaluator
-from hpcwdl.wdl.graph import Compute, Graph, Scatter, Slot
-from hpcwdl.wdl.language.expressions import Apply, ArrayLiteral, Expr, Name, unconverted
+from hpcwdl.wdl.graph import BoundFormula, Compute, Graph, Scatter, Slot
+from hpcwdl.wdl.language.expressions import Apply, ArrayLiteral, Expr, IfElse, Name, unconverted
 
 
 class GatherOrigin(NamedTuple):
@@ -22,28 +22,48 @@ class GatherOrigin(NamedTuple):
         return not (self.filtered or self.flattened)
 
 
-def origin_of(graph: Graph, slot: Slot) -> GatherOrigin | None:
+def origin_of(graph: Graph, slot: Slot, known: Mapping[Slot, Json]) -> GatherOrigin | None:
+    """`known` has the values outside all scatters, which tell what branch of an if was taken."""
     step = graph.fillers.get(slot)
     if isinstance(step, Scatter):
         return GatherOrigin(step)
     if isinstance(step, Compute) and step.bound and step.source is None:
-        return _origin(graph, step.bound.formula.expr, step.bound.slots)
+        if taken := _branch_taken(graph, step.bound, known):
+            return origin_of(graph, step.bound.slots[taken], known)
+        return _origin(graph, step.bound.formula.expr, step.bound.slots, known)
     return None
 
 
-def _origin(graph: Graph, expr: Expr, slots: dict[str, Slot]) -> GatherOrigin | None:
+def _branch_taken(graph: Graph, bound: BoundFormula, known: Mapping[Slot, Json]) -> str | None:
+    """The name that `if defined(a) then a else b` stands for. The checker joins two branches in this way."""
+    if not isinstance(expr := unconverted(bound.formula.expr), IfElse):
+        return None
+    first, second = unconverted(expr.chosen), unconverted(expr.otherwise)
+    if not (isinstance(first, Name) and isinstance(second, Name)):
+        return None
+    step, condition = graph.fillers.get(bound.slots[first.name]), expr.condition
+    if str(condition) != f"defined({first})" or not step or step.guard is None or step.guard not in known:
+        return None
+    return first.name if known[step.guard] is True else second.name
+
+
+def _origin(
+    graph: Graph, expr: Expr, slots: dict[str, Slot], known: Mapping[Slot, Json]
+) -> GatherOrigin | None:
     if isinstance(expr := unconverted(expr), Name):
-        return origin_of(graph, slots[expr.name])
+        return origin_of(graph, slots[expr.name], known)
     if not (isinstance(expr, Apply) and len(expr.arguments) == 1):
         return None
     function, argument = expr.function, unconverted(expr.arguments[0])
     parts = argument.items if isinstance(argument, ArrayLiteral) else []
     if function == "select_first" and parts and all(map(_is_empty_array, parts[1:])):
-        return _origin(graph, parts[0], slots)
+        return _origin(graph, parts[0], slots, known)
     if function == "flatten" and parts:
-        scatters = {origin and origin.scatter for origin in (_origin(graph, part, slots) for part in parts)}
+        scatters = {
+            origin and origin.scatter for origin in (_origin(graph, part, slots, known) for part in parts)
+        }
         return GatherOrigin(only, flattened=True) if len(scatters) == 1 and (only := scatters.pop()) else None
-    if function in ("flatten", "select_all") and (origin := _origin(graph, argument, slots)):
+    if function in ("flatten", "select_all") and (origin := _origin(graph, argument, slots, known)):
         return origin._replace(flattened=True) if function == "flatten" else origin._replace(filtered=True)
     return None
 
@@ -53,20 +73,22 @@ def item_share(
     evaluator: Evaluator,
     slot: Slot,
     gathered: Callable[[Slot], Json],
-    is_on: Callable[[Slot], bool],
+    known: Mapping[Slot, Json],
 ) -> list[Json]:
     """The value of a slot that has an origin, as if its scatter had just one item.
 
-    `gathered` gives that item's part of a slot that the scatter fills, and `is_on` the value of a condition.
-    Raises KeyError where these do, and ShardError.
+    `gathered` gives that item's part of a slot that the scatter fills.
+    Raises KeyError for what is not known, and ShardError.
     """
     step = graph.fillers[slot]
-    if step.guard is not None and not is_on(step.guard):
+    if step.guard is not None and known[step.guard] is not True:
         raise KeyError(slot)
     if not (isinstance(step, Compute) and step.bound):
         return [gathered(slot)]
+    taken = _branch_taken(graph, step.bound, known)
     values = {
-        name: item_share(graph, evaluator, each, gathered, is_on) for name, each in step.bound.slots.items()
+        name: item_share(graph, evaluator, each, gathered, known) if taken in (None, name) else None
+        for name, each in step.bound.slots.items()
     }
     return evaluator.evaluate(step.bound.formula, values, step.name)  # type: ignore[no-any-return]
 

@@ -17,14 +17,18 @@ class OutputsSoFar:
         self, graph: Graph, state: PlanState, evaluator: Evaluator, row_labels: Callable[[], list[str]]
     ) -> None:
         self._graph, self._state, self._evaluator, self._row_labels = graph, state, evaluator, row_labels
-        self._outputs = [
-            (f"{graph.name}.{name}", slot, origin_of(graph, slot)) for name, slot in graph.outputs.items()
-        ]
         self._scatters = [step for step in graph.root.steps if isinstance(step, Scatter)]
         self._gathers = {outer: inner for step in self._scatters for inner, outer in step.gathers.items()}
 
+    def _outputs(self) -> list[tuple[str, Slot, GatherOrigin | None]]:
+        graph, known = self._graph, self._state.root.values
+        return [
+            (f"{graph.name}.{name}", slot, origin_of(graph, slot, known))
+            for name, slot in graph.outputs.items()
+        ]
+
     def by_label(self) -> Iterator[tuple[str, str, Json]]:
-        for name, slot, origin in self._outputs:
+        for name, slot, origin in self._outputs():
             if origin and (labels := self._labels(origin.scatter)):
                 for item, label in enumerate(labels):
                     yield from ((label, name, value) for value in self._item_value(slot, origin, item))
@@ -37,7 +41,7 @@ class OutputsSoFar:
         known = self._state.root.values
         return {
             name: known[slot] if slot in known else self._partial(slot, origin)
-            for name, slot, origin in self._outputs
+            for name, slot, origin in self._outputs()
         }
 
     def finished_labels(self) -> dict[str, bool]:
@@ -52,8 +56,9 @@ class OutputsSoFar:
     def take_newly_finished(self) -> list[tuple[str, tuple[int, ...], dict[str, Json]]]:
         newly_finished, self._state.newly_finished = self._state.newly_finished, {}
         found: list[tuple[str, tuple[int, ...], dict[str, Json]]] = []
+        traced = self._outputs() if newly_finished else []
         for number, scatter in enumerate(self._scatters):
-            own = [(name, slot, at) for name, slot, at in self._outputs if at and at.scatter is scatter]
+            own = [(name, slot, at) for name, slot, at in traced if at and at.scatter is scatter]
             for item in newly_finished.get(scatter.number, ()):
                 outputs = {name: v for name, slot, at in own for v in self._item_value(slot, at, item)}
                 index = (item, number) if len(self._scatters) > 1 else (item,)
@@ -90,6 +95,6 @@ class OutputsSoFar:
             return expansion.live[item].values[inner]
 
         try:
-            return item_share(self._graph, self._evaluator, slot, gathered, lambda guard: root[guard] is True)
+            return item_share(self._graph, self._evaluator, slot, gathered, root)
         except (KeyError, ShardError):  # not known yet; or wrong, which the whole output will report
             return None

@@ -273,7 +273,7 @@ class WorkflowPlan:
     def _item_labels(self, frame: Frame, step: Scatter, items: list[Json]) -> list[str]:
         """Items keep the labels of an earlier scatter that they come from; else they may be or have names."""
         slots = parallel_arrays(step)
-        for origin in filter(None, (origin_of(self._graph, slot) for slot in slots)):
+        for origin in filter(None, (origin_of(self._graph, slot, self._state.root.values) for slot in slots)):
             labels = self._state.labels.get(origin.scatter.number, [])
             if origin.keeps_positions and len(labels) == len(items):
                 return labels

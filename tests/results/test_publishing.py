@@ -111,3 +111,19 @@ def test_a_folder_that_cannot_serve_is_refused_at_once(submission, tmp_path, mon
     with pytest.raises(hpcwdl.BadInput, match=message):
         hpcwdl.submit("w.wdl", {"samples": ["S1"], "gate": ""}, dir="run", executor="local", publish=place)
     assert [path.name for path in tmp_path.iterdir()] == ["w.wdl"]
+
+
+@pytest.mark.parametrize("way", [0, 1, 2])
+def test_outputs_keep_their_labels_through_the_branches_of_an_if(hpcwdl, tmp_path, way):
+    branches = [
+        f'{{ scatter (sample in ["x", "y"]) {{ call t {{ s = sample + "{n}" }} }} }}' for n in range(3)
+    ]
+    (tmp_path / "ways.wdl").write_text(f"""version 1.3
+task t {{ input {{ String s }} command <<< touch ~{{s}} >>> output {{ File f = s }} }}
+workflow w {{ input {{ Int way }}
+  if (way == 0) {branches[0]} else if (way == 1) {branches[1]} else {branches[2]}
+  scatter (f in t.f) {{ call t as next {{ s = "next" }} }}
+  output {{ Array[File] made = t.f  Array[File] later = next.f }} }}""")
+    hpcwdl("submit", "ways.wdl", f"way={way}", "--executor", "local", "--wait", "--publish", "ways")
+    published = {str(path.relative_to(tmp_path / "ways")) for path in tmp_path.glob("ways/*/*")}
+    assert published == {f"x/x{way}", f"y/y{way}", "x/next", "y/next"}
