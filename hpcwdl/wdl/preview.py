@@ -26,6 +26,7 @@ from hpcwdl.wdl.graph import Compute, Graph, Invoke, Scatter, Slot, Step
 from hpcwdl.wdl.language.program import Declaration, Formula, Task
 from hpcwdl.wdl.language.types import Kind, Type, paths_in
 from hpcwdl.wdl.places import PlanPlace
+from hpcwdl.wdl.provided_values import task_before_start
 from hpcwdl.wdl.url_inputs import urls_in
 
 # Leaving one of these out cannot make a request look impossible that is not.
@@ -221,6 +222,8 @@ class Preview:
     def _declared(self, step: Invoke, declarations: list[Declaration]) -> dict[str, Json]:
         """The values of those of a task's declarations that can be told."""
         values = self._values(step.given)
+        if step.task.per_attempt:
+            values["task"] = task_before_start(step.task, self.graph.name + step.call, 0, None)
         for name in step.inputs.keys() & {declaration.name for declaration in declarations}:
             bound = step.inputs[name]
             for value in self._evaluate(bound.formula, self._values(bound.slots)):

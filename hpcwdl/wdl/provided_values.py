@@ -3,7 +3,7 @@
 import os
 
 from hpcwdl.attempt import Attempt
-from hpcwdl.model import EarlierAttempt, Json, Shard
+from hpcwdl.model import EarlierAttempt, Json
 from hpcwdl.wdl.language.program import Task
 from hpcwdl.wdl.language.provided import PREVIOUS
 
@@ -39,7 +39,9 @@ def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, 
             "parameter_meta": task.parameter_meta,
         },
         "task": {
-            **task_before_start(task, shard, shard.details.get("attempt", attempt.number), shard.previous),
+            **task_before_start(
+                task, shard.key, shard.details.get("attempt", attempt.number), shard.previous
+            ),
             "container": container,
             "cpu": float(allocation.cpu),
             "memory": allocation.memory,
@@ -55,7 +57,7 @@ def provide(task: Task, attempt: Attempt, return_code: int | None) -> dict[str, 
     return {name: values[name] for name in task.provided}
 
 
-def task_before_start(task: Task, shard: Shard, number: int, previous: EarlierAttempt | None) -> Json:
+def task_before_start(task: Task, key: str, number: int, previous: EarlierAttempt | None) -> Json:
     """The members of `task` that requirements and hints can use."""
     earlier: dict[str, Json] = dict.fromkeys(PREVIOUS)
     if previous:
@@ -70,7 +72,7 @@ def task_before_start(task: Task, shard: Shard, number: int, previous: EarlierAt
         }
     return {
         "name": task.name,
-        "id": shard.key,
+        "id": key,
         "attempt": number,
         "previous": earlier,
         "meta": task.meta,

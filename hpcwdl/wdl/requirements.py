@@ -64,7 +64,7 @@ class Requirements:
             previous = EarlierAttempt(
                 request.cpu or 1, request.memory or 0, (), image, request.disks, shard.max_retries
             )
-            values = inputs | {"task": task_before_start(task, shard, number, previous)}
+            values = inputs | {"task": task_before_start(task, shard.key, number, previous)}
             try:
                 shard = _asking(shard, self.request(task, values, overrides))
             except NotFetched:
@@ -96,7 +96,7 @@ class Requirements:
         task, overrides = self._task(shard.task), shard.details.get("overrides", {})
         given = shard.inputs | shard.details.get("declared", {})
         values = {d.name: load_value(self._run, given[d.name]) for d in task.for_runtime if d.name in given}
-        values["task"] = task_before_start(task, shard, number, previous)
+        values["task"] = task_before_start(task, shard.key, number, previous)
         revised = _asking(shard, self.request(task, values, overrides))
         runtime, hints = (
             {name: self._value(name, each, values) for name, each in formulas.items() if task.varies(each)}

@@ -88,7 +88,7 @@ class ShardMaker:
         if key not in self._requests:
             values = dict(inputs)
             if task.per_attempt:
-                values["task"] = task_before_start(task, shard, 0, None)
+                values["task"] = task_before_start(task, shard.key, 0, None)
             asked = self._requirements.request(task, values, overrides)
             lasting = (d.name for d in task.for_runtime if d.name not in task.per_attempt)
             declared = {name: values[name] for name in lasting if name not in inputs}

@@ -254,3 +254,8 @@ def test_arrays_are_equal_if_they_name_the_same_files(wdl):
     text = """workflow w { File a = "a"  File link = "link"  File other = "main.wdl"  File? none = None
       output { Array[Boolean] same = [[a, none] == [link, none], [a] == [other], none == a] } }"""
     assert wdl.outputs(text, "1.3") == {"same": [True, False, False]}
+
+
+def test_the_first_attempts_image_is_known_beforehand(wdl):
+    wdl.prepare('task t { command {} requirements { container: "tool:~{task.attempt + 1}" } }', "1.3")
+    assert [each.names for each in wdl.prepared.transfers] == [("tool:1",)]
