@@ -77,7 +77,9 @@ def dry_run(context: Context, foreseen: Sequence[Shard]) -> list[JobScript]:
             )
         if context.info.reuse:
             reused = sum(call.reused for call in state.calls.values())
-            context.notify(f"{reused:,} would be reused and {len(state.open):,} would be ready to run")
+            context.notify(
+                f"of the shards, {reused:,} would be reused and {len(state.open):,} would be ready"
+            )
             for line in read_tail(context.run.reuse_log, 1 << 20).splitlines()[:PROBLEMS_SHOWN]:
                 context.notify(line)
         scripts.extend(engine.jobs.dry_run_scripts)

@@ -123,7 +123,7 @@ def prepare(submission: Submission, run: RunFolder, site: Site, notify: Notify) 
     elif submission.once:
         raise BadInput("--once goes with --rows; without it, the workflow runs a single time anyway")
     else:
-        reader.require(reader.mentioned)
+        reader.require(reader.mentioned, advice="; give {0}=VALUE, or add it to the inputs file")
     reader.problems.raise_any()
     given = {name: _urls_among({name: common[name]}, reader.parameters) for name in common}
     if urls := _localise(common, reader, run):

@@ -93,13 +93,14 @@ class InputReader:
     def _takes_none(self, name: str) -> bool:
         return name in self.parameters.inputs and self.parameters.inputs[name].type.optional
 
-    def require(self, given: Iterable[str], where: str = "") -> None:
+    def require(self, given: Iterable[str], where: str = "", advice: str = "") -> None:
         given = set(given)
         for name in self.parameters.required():
             if name not in given:
                 qualified = f"{self.parameters.target.name}.{name}"
                 self.problems.add(
                     f"{where}the input {qualified} ({self.parameters.inputs[name].type}) is missing"
+                    + advice.format(name)
                 )
 
     def rows(self, given: Rows, labels: RowLabels) -> tuple[Table, list[str], Iterator[Row]]:
@@ -107,7 +108,11 @@ class InputReader:
         names = list(self.parameters.inputs)
         table = read_table(given, names + [f"{self.parameters.target.name}.{name}" for name in names])
         columns = self._match_inputs(table, labels.first_choice(table.columns))
-        self.require([*self.mentioned, *columns.values()], f"{table.source}: there is no column for it, so ")
+        self.require(
+            [*self.mentioned, *columns.values()],
+            f"{table.source}: ",
+            "; add a column {0}, or give {0}=VALUE for all rows",
+        )
         resolver = PathResolver(given if isinstance(given, Path) else None)
         converters = {column: (name, self._converter(name, resolver)) for column, name in columns.items()}
         required = set(self.parameters.required()) - self.mentioned

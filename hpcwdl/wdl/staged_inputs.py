@@ -35,7 +35,7 @@ from hpcwdl.store.folder import RunFolder
 
 FEW_NEIGHBOURS = 16  # the rest of a folder this small is linked unasked
 MOST_NEIGHBOURS = 2000
-_LARGEST_COPIED_TO_ARCHIVE = 256 << 20
+_LARGEST_COPIED_UNASKED = 256 << 20
 _NAME = re.compile(r"""[^\s/'"`;|&<>()]*""")
 
 
@@ -67,6 +67,7 @@ class StagedInputs:
         self._staged_files = StagedFiles(attempt.folder.path, self._on_host, self._mode, self._effect_on)
         self._keys: dict[str, str] = {}  # by staged path
         self._neighbours: list[str] = []
+        self._used_folders: list[str] = []  # the originals of those beside an input that the command uses
         self._root = attempt.folder.inputs
         self._in_place = {
             name
@@ -136,6 +137,7 @@ class StagedInputs:
     def watch_originals(self) -> Originals:
         """For a command on the host."""
         inputs = [path for name in self._in_place for path in self._paths[name]]
+        inputs += self._used_folders
         others: list[str] = []
         for path, original in self._staged_files.files().items():
             is_exposed = path in self._staged_files.exposed
@@ -270,7 +272,7 @@ class StagedInputs:
             return bool(effect & ~Effect.SCRIPTED) or any(
                 outages.isdir(path) and not self._is_small(path) for path in own
             )
-        if effect & Effect.ARCHIVE and sum(map(_size, own)) > _LARGEST_COPIED_TO_ARCHIVE:
+        if effect & Effect.ARCHIVE and sum(map(_size, own)) > _LARGEST_COPIED_UNASKED:
             return True
         return any(self._is_costly_to_link(path, effect) for path in own)
 
@@ -319,7 +321,7 @@ class StagedInputs:
             return
         if effect & CHANGES or (is_companion and outages.isfile(original)):
             self._add(original, place, key)
-        elif self._on_host and not self._mode and outages.isdir(original):
+        elif self._on_host and outages.isdir(original):
             self._add_neighbouring_folder(original, place, key, is_asked=is_companion or bool(effect))
         else:
             self._keys[place] = key
@@ -328,14 +330,23 @@ class StagedInputs:
 
     def _add_neighbouring_folder(self, original: str, place: str, key: str, is_asked: bool) -> None:
         """On the host, where a link to it would let the command empty it."""
-        is_around = self._is_around(os.path.dirname(place)) or self._learnt[key.split("/")[0]] & Effect.AROUND
-        if is_asked or is_around or place in self._script:
-            if _names(original, MOST_NEIGHBOURS) is None:
-                self._keys[place] = key
-                return self._staged_files.link(original, place)
-        elif members(original, FEW_NEIGHBOURS) is None:
-            return None  # a command that misses it gets another try
-        return self._add(original, place, key)
+        is_used = is_asked or place in self._script or self._learnt[key.split("/")[0]] & Effect.AROUND
+        is_wanted = is_used or self._is_around(os.path.dirname(place))
+        if is_used and (self._mode or members(original) is None):  # some of it may be a plain link
+            self._used_folders.append(original)
+        if self._mode == "copy":
+            rebuilds = self._is_cheap_to_copy(original)
+        else:
+            most = MOST_NEIGHBOURS if is_wanted else FEW_NEIGHBOURS
+            rebuilds = (_names(original, most) if is_wanted else members(original, most)) is not None
+        if rebuilds:
+            self._add(original, place, key)
+        elif is_wanted or self._mode:  # else a command that misses it gets another try
+            self._keys[place] = key
+            self._staged_files.link(original, place)
+
+    def _is_cheap_to_copy(self, folder: str) -> bool:
+        return members(folder) is not None and _size(folder) <= _LARGEST_COPIED_UNASKED
 
     def _key_of(self, path: str) -> str:
         above = path

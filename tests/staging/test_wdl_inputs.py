@@ -80,6 +80,22 @@ def test_a_hidden_change_in_a_folder_beside_an_input_spares_the_original(tasks, 
     assert tasks.submit(tasks.task("t", unseen(change)), f"f={tasks.put('a.fa')}") == {"said": "new"}
 
 
+@pytest.mark.parametrize(("others", "inner"), [(300, "deep/"), (2100, "")])
+def test_a_hidden_change_in_a_large_folder_beside_an_input_fails_the_shard(on_host, others, inner):
+    for name in (f"{inner}part", *map(str, range(others))):
+        on_host.put(f"index/{name}", "old")
+    text = on_host.task("t", unseen(f"cd $(dirname $F); mv index/{inner}part index/{inner}moved"))
+    (error,) = on_host.submit(text, f"f={on_host.put('a.fa')}", check=1).values()
+    assert f"index/{inner}part was moved or removed" in error["reason"]
+
+
+def test_a_small_folder_beside_a_copied_input_is_copied_too(on_host):
+    on_host.put("index/part", "old")
+    text = on_host.task("t", unseen("cd $(dirname $F); echo new >> index/part; cat index/part"))
+    site = '[tasks.t]\ninputs = "copy"'
+    assert on_host.submit(text, f"f={on_host.put('a.fa')}", site=site) == {"said": "oldnew"}
+
+
 def test_a_refused_write_to_a_relative_name_gets_another_try(contained):
     contained.put("big.fa")
     contained.put("n.txt", "old")

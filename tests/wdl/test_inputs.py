@@ -103,7 +103,7 @@ def test_every_fault_of_the_inputs_is_named_at_once(wdl):
         "cat.runtime.memory: runtime attribute memory: 'lots' is not a size;"
         " write a number and a unit, like 512M, 8G or 1.5 GiB",
         "cut.runtime.cpu names no call of a task; did you mean 'cat'?",
-        "the input w.size (Int) is missing",
+        "the input w.size (Int) is missing; give size=VALUE, or add it to the inputs file",
         "the input w.cat.file (File) is missing",
     ]
 
@@ -152,7 +152,7 @@ def test_every_bad_row_and_column_is_named_at_once(wdl):
 
 @pytest.mark.parametrize(
     ("table", "message"),
-    [("lanes\n1\n", "no column"), ("file\n", "no rows"), ("file,cat.file\nmain.wdl,main.wdl\n", "file")],
+    [("lanes\n1\n", "add a column file"), ("file\n", "no rows"), ("file,cat.file\nmain.wdl,main.wdl\n", "file")],
 )
 def test_unusable_tables(wdl, table, message):
     assert message in wdl.refusal(CAT, rows=wdl.write("rows.csv", table))
