@@ -152,7 +152,11 @@ def test_every_bad_row_and_column_is_named_at_once(wdl):
 
 @pytest.mark.parametrize(
     ("table", "message"),
-    [("lanes\n1\n", "add a column file"), ("file\n", "no rows"), ("file,cat.file\nmain.wdl,main.wdl\n", "file")],
+    [
+        ("lanes\n1\n", "add a column file"),
+        ("file\n", "no rows"),
+        ("file,cat.file\nmain.wdl,main.wdl\n", "file"),
+    ],
 )
 def test_unusable_tables(wdl, table, message):
     assert message in wdl.refusal(CAT, rows=wdl.write("rows.csv", table))

@@ -94,6 +94,14 @@ def test_an_enum_is_given_by_the_name_of_its_choice(wdl):
     assert "expected one of Row (First, Second), not \"second\"; did you mean 'Second'?" in refusal
 
 
+def test_an_enums_file_lies_beside_its_own_document(wdl):
+    wdl.write("library/small.txt", "7")
+    wdl.write("library/sizes.wdl", 'version 1.3\nenum Size[File] { Small = "small.txt" }')
+    text = """import "library/sizes.wdl"
+        task t { command <<< cat ~{value(Size.Small)} >>> output { Int n = read_int(stdout()) } }"""
+    assert wdl.outputs(text, "1.3") == {"n": 7}
+
+
 def test_each_item_takes_one_branch(wdl):
     text = """
         task shout { input { String word } command {} output { String said = word + "!"  Int n = 1 } }

@@ -36,7 +36,7 @@ def check_document(
     task_prefix: str,
 ) -> CheckedDocument:
     """The result is fit to run only if there are no errors. A task's id is `task_prefix` and its name."""
-    types = TypeNames(node.dialect, errors)
+    types = TypeNames(node.dialect, errors, folder)
     types.is_complete = all(each and each.is_complete for each in imports.values())
     maker = FormulaMaker(node.dialect, errors, types, folder)
     for entry in node.imports:

@@ -1,5 +1,6 @@
 """A document's structs and enums, its own and those that it imports, and the types that it writes."""
 
+import os
 from typing import cast
 
 from msgspec.structs import replace
@@ -24,8 +25,8 @@ _LITERALS = (e.Constant, e.Interpolation, e.ArrayLiteral, e.PairLiteral, e.MapLi
 class TypeNames:
     """Resolves the types of one document. `known` then has its structs and enums."""
 
-    def __init__(self, dialect: Dialect, errors: Diagnostics) -> None:
-        self._dialect, self._errors = dialect, errors
+    def __init__(self, dialect: Dialect, errors: Diagnostics, folder: str) -> None:
+        self._dialect, self._errors, self._folder = dialect, errors, folder
         self.known: dict[str, Type] = {}
         self.is_complete = True  # else an import has failed, which may have had any name
         self._waiting: dict[str, syntax.StructNode | syntax.EnumNode] = {}
@@ -107,12 +108,12 @@ class TypeNames:
         if len(self._errors) > before:
             return ANY
         try:
-            evaluate, no_files = ExpressionEvaluator().evaluate, cast(Files, None)
-            choices = {name: evaluate(v, {}, self._dialect, no_files, False) for name, v in values.items()}
+            evaluate, files = ExpressionEvaluator().evaluate, cast(Files, _BesideDocument(self._folder))
+            choices = {name: evaluate(v, {}, self._dialect, files) for name, v in values.items()}
         except EvaluationError as error:
             self._errors.add(error.expr.at, str(error))
             return ANY
-        return Type(Kind.ENUM, name=node.name, choices=choices, known={"value": _as_written(common)})
+        return Type(Kind.ENUM, name=node.name, choices=choices, known={"value": common})
 
     def resolve(self, node: syntax.TypeNode) -> Type:
         if node.nonempty and node.name != "Array":
@@ -151,10 +152,11 @@ def _are_alike(one: Type, other: Type) -> bool:
     return t.describe(one) == t.describe(other)
 
 
-def _as_written(wdl_type: Type) -> Type:
-    """An enum's paths are text until they are used, since only then is there a place to look for them."""
-    if wdl_type.kind in t.PATHS:
-        return t.STRING.with_optional(wdl_type.optional)
-    parameters = tuple(map(_as_written, wdl_type.parameters))
-    members = dict(zip(wdl_type.members, parameters, strict=False))
-    return replace(wdl_type, parameters=parameters, members=members, holds_paths=False)
+class _BesideDocument:
+    """All that the literals of an enum need of their place."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def declared(self, path: str, wdl_type: Type) -> str:
+        return path if "://" in path else os.path.normpath(os.path.join(self._folder, path))
