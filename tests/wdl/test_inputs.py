@@ -104,7 +104,7 @@ def test_every_fault_of_the_inputs_is_named_at_once(wdl):
         " write a number and a unit, like 512M, 8G or 1.5 GiB",
         "cut.runtime.cpu names no call of a task; did you mean 'cat'?",
         "the input w.size (Int) is missing; give size=VALUE, or add it to the inputs file",
-        "the input w.cat.file (File) is missing",
+        "the input w.cat.file (File) is missing; give cat.file=VALUE, or add it to the inputs file",
     ]
 
 
