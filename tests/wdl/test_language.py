@@ -96,6 +96,11 @@ STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point en
             {"name": "1", "end": {"x": 2, "y": None}},
         ),
         ("1.2", "String v = <<<a ~{1}>>>", "a 1"),
+        ("1.1", """Array[String] v = [nothing + ".bam", "~{nothing + '.bam'}"]""", [".bam", ""]),
+        ("1.0", 'Array[String] v = [sub("a_b_c", "^.*?_", ""), sub("aaa", "^a{1,3}?", "")]', ["b_c", "aa"]),
+        ("1.2", 'String? v = find("<a><b>", "<.+?>")', "<a>"),
+        ("1.1", r'Array[String] v = [sub("ab*", "a|ab[*?]", ""), sub("ab*", "a|ab\\*?", "")]', ["", ""]),
+        ("1.0", "Array[Int] v = range(length([]) - 1)", []),
         ("1.2", "Array[Float] v = [3 ** 2, 4.0 ** -1]", [9.0, 0.25]),
     ],
 )
@@ -115,6 +120,7 @@ def test_values(wdl, version, declaration, expected):
     [
         ("Int v = [1, 2][2]", "index 2 is out of bounds: [1, 2] has length 2"),
         ("Int v = 1 / 0", "division by zero"),
+        ("Array[Int] v = range(-1)", "not -1"),
         ('Int v = read_int(write_lines(["x"]))', 'expected Int, not "x"'),
         ('String v = read_string("absent.txt")', "cannot read absent.txt: No such file or directory"),
         ("Int v = length(range(100000000))", "range takes a length from 0 to 10,000,000"),
@@ -244,6 +250,24 @@ def test_what_cromwell_lets_pass(wdl):
         }"""
     outputs = wdl.outputs(text, "1.0", inputs={"w.same.same.step": 10})
     assert outputs == {"total": 12, "twice": 24, "joined": ["a1", "b2"]}
+
+
+@pytest.mark.parametrize("version", ["draft-2", "1.0"])
+def test_none_and_object_are_names_in_cromwell(wdl, version):
+    text = """
+        workflow w {
+          String? None  Int object = 2
+          output { String? text = None  Object thing = object { n: object } }
+        }"""
+    assert wdl.outputs(text, version) == {"text": None, "thing": {"n": 2}}
+    assert wdl.outputs(text, version, inputs={"None": "a"})["text"] == "a"
+    assert "None is a word of WDL's own" in wdl.refusal(text, "1.1")
+
+
+def test_an_unset_condition_does_not_empty_its_placeholder(wdl):
+    text = "workflow w { Boolean? fast  output { String v = \"~{if fast then '-f' else '-s'}\" } }"
+    assert wdl.outputs(text, "1.0", inputs={"fast": False}) == {"v": "-s"}
+    assert wdl.run(text, "1.0").faults == ["main.wdl:2: v: the condition fast has no value"]
 
 
 def test_an_import_may_have_any_name_in_cromwell(wdl):

@@ -199,7 +199,10 @@ class ExpressionEvaluator:
         return equal(left, right) and (kinds[0] is not Kind.MAP or list(left or ()) == list(right or ()))
 
     def _if_else(self, expr: e.IfElse) -> Json:
-        return self._value(expr.chosen if self._defined(expr.condition) else expr.otherwise)
+        if (condition := self._value(expr.condition)) is None:
+            # Not NoValue: a placeholder would then silently give neither branch.
+            raise ValueError(f"the condition {expr.condition} has no value")
+        return self._value(expr.chosen if condition else expr.otherwise)
 
     def _array(self, expr: e.ArrayLiteral) -> Json:
         return list(map(self._value, expr.items))

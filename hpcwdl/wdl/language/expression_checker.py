@@ -66,6 +66,8 @@ class ExpressionChecker:
             self._errors.add(expr.at, self._dialect.lacks(feature))
 
     def _constant(self, expr: e.Constant) -> e.Expr:
+        if expr.value is None and self._scope.find("None"):
+            return self._name(e.Name("None", at=expr.at))
         expr.type = _CONSTANT_TYPES[type(expr.value)]
         if (type(expr.value) is int and expr.value not in _INT_RANGE) or expr.value in (math.inf, -math.inf):
             return self._fail(expr, f"{str(expr.value)[:30]} is too large for an Int or a Float")
@@ -229,6 +231,8 @@ class ExpressionChecker:
             result = t.BOOLEAN if self._are_ordered(*sides) else None
         elif result := self._arithmetic(expr.operator, *sides):
             expr.left, expr.right = map(self.coercer.as_is, expr.children())
+            if result.kind is Kind.STRING and not result.optional:
+                expr.left, expr.right = map(_empty_for_none, expr.children())
         if result is None:
             advice = "; use select_first on what may be None" * any(side.optional for side in sides)
             return self._fail(expr, f"{expr.operator} cannot take {sides[0]} and {sides[1]}{advice}")
@@ -254,19 +258,22 @@ class ExpressionChecker:
     def _arithmetic(self, operator: str, one: Type, other: Type) -> Type | None:
         sides = one, other
         may_be_none = one.optional or other.optional
+        # Cromwell makes a sum with None into None, and so does a placeholder.
+        passes_none = operator == "+" and (self._lenient or self._in_placeholder)
         if operator == "+" and Kind.STRING in (one.kind, other.kind):
             are_texts = all(t.coerces(side, t.STRING.with_optional(), self._lenient) for side in sides)
-            allowed = self._lenient or self._in_placeholder or not may_be_none
-            return t.STRING.with_optional(may_be_none) if are_texts and allowed else None
+            # Documents written for miniwdl add to a String? anywhere, and count on None being empty.
+            added = other if one.kind is Kind.STRING else one
+            allowed = passes_none or not added.optional
+            return t.STRING.with_optional(may_be_none and passes_none) if are_texts and allowed else None
         result = _number_type(sides)
         if result is not ANY and not all(t.coerces(side, result, self._lenient) for side in sides):
             return None
-        # Cromwell makes a sum with None into None, and so does a placeholder.
-        passes_none = operator == "+" and (self._lenient or self._in_placeholder)
         return result.with_optional(may_be_none and passes_none)
 
     def _if_else(self, expr: e.IfElse) -> e.Expr:
-        expr.condition = self.coercer.coerce(self._check(expr.condition), t.BOOLEAN)
+        condition = self._check(expr.condition)
+        expr.condition = self.coercer.coerce(condition, t.BOOLEAN.with_optional(self._lenient))
         branches = self._check(expr.chosen), self._check(expr.otherwise)
         expr.type, (expr.chosen, expr.otherwise) = self._unified(branches, expr, else_text=False)
         return expr
@@ -347,6 +354,10 @@ _METHODS = {
 
 def _object_of(members: list[tuple[str, e.Expr]], at: e.Position) -> e.ObjectLiteral:
     return e.ObjectLiteral(members, at=at, type=t.object_of({name: value.type for name, value in members}))
+
+
+def _empty_for_none(expr: e.Expr) -> e.Expr:
+    return e.Placeholder(expr, {}, at=expr.at, type=t.STRING) if expr.type.optional else expr
 
 
 def _number_type(types: Iterable[Type]) -> Type:

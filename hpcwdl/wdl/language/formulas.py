@@ -17,6 +17,7 @@ _RESERVED = {
     *("else", "env", "false", "hints", "if", "import", "input", "meta", "object", "output", "requirements"),
     *("parameter_meta", "runtime", "scatter", "struct", "task", "then", "true", "workflow"),
 }
+_FREE_IN_CROMWELL = ("None", "object")
 
 
 class FormulaMaker:
@@ -43,7 +44,11 @@ class FormulaMaker:
         return Declaration(name, wdl_type, formula, is_input, node.is_env, label=node.name)
 
     def refuse_reserved(self, name: str, at: e.Position) -> None:
-        if name in _RESERVED and self.dialect.has(name):
+        if (
+            name in _RESERVED
+            and self.dialect.has(name)
+            and not (self.dialect.lenient and name in _FREE_IN_CROMWELL)
+        ):
             self.errors.add(at, f"{name} is a word of WDL's own; choose another name")
 
     def require(self, feature: str, at: e.Position) -> None:

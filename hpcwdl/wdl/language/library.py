@@ -91,10 +91,11 @@ class Library:
     def _pattern(self, pattern: Json) -> Any:
         import regex  # it has POSIX's classes and longest match, and is slow to import
 
+        text = self._text(pattern)
         try:
-            return regex.compile(self._text(pattern), regex.POSIX)
+            return regex.compile(text, 0 if _is_lazy(text) else regex.POSIX)
         except regex.error as error:
-            raise ValueError(f"{self._text(pattern)!r} is not a regular expression: {error}") from None
+            raise ValueError(f"{text!r} is not a regular expression: {error}") from None
 
     def sub(self, text: Json, pattern: Json, replacement: Json) -> Json:
         template = self._text(replacement)
@@ -157,7 +158,7 @@ class Library:
         return value
 
     def range(self, length: int) -> list[int]:
-        if not 0 <= length <= MAX_ITEMS:
+        if length > MAX_ITEMS or (length < 0 and not self._lenient):
             raise ValueError(f"range takes a length from 0 to {MAX_ITEMS:,}, not {length:,}")
         return list(range(length))
 
@@ -367,6 +368,11 @@ class Library:
         if not self._lenient and _has_other_keys(self._first_type):
             raise ValueError("write_json cannot write a Map whose keys are not strings")
         return self._files.write(json.dumps(value).encode(), ".json")
+
+
+def _is_lazy(pattern: str) -> bool:
+    """Whether it asks for a short match, as .*? does. POSIX's longest match would overrule that."""
+    return any(re.findall(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|([*+?}]\?)", pattern))
 
 
 def _from_java(replacement: str, has_groups: bool) -> str:

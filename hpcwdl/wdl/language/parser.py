@@ -123,7 +123,7 @@ def _sections(items: list[Any]) -> tuple[dict[str, Any], list[Any]]:
     for keyword, content in (item for item in items if isinstance(item, _Part)):
         name = "runtime" if keyword == "requirements" else keyword.value
         if name in found:
-            raise Malformed(_at(keyword), f"there is a {name} section already; join the two")
+            raise Malformed(_at(keyword), f"this is a second {name} section; join the two")
         found[name] = content
     return found, [item for item in items if not isinstance(item, _Part)]
 
