@@ -86,6 +86,12 @@ def test_the_cause_is_named(wdl, text, message):
     assert message in wdl.refusal(text)
 
 
+def test_two_structs_of_one_name_are_told_apart(wdl):
+    wdl.write("a.wdl", "version 1.0\nstruct S { Int a }\ntask t { input { S s } command {} }")
+    text = 'import "a.wdl" struct S { Int b } workflow w { input { S s } call a.t { input: s = s } }'
+    assert "expected S, not S; an import has another type of that name" in wdl.refusal(text, "1.0")
+
+
 def mutated(text, rng):
     words = re.findall(r"\w+|\s+|<<<|>>>|[~$]\{|.", text)
     for _ in range(rng.choice([1, 1, 2, 4])):

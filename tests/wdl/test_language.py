@@ -286,6 +286,13 @@ def test_an_empty_output_section(wdl, version, expected):
     assert wdl.outputs(text, version) == expected
 
 
+def test_output_sections_are_joined(wdl):
+    text = """
+        task t { command {} output { Int a = 1 } output { Int b = 2 } }
+        workflow w { call t  output { t.a } output { t.b } }"""
+    assert wdl.outputs(text, "draft-2") == {"t.a": 1, "t.b": 2}
+
+
 def test_draft_2(wdl):
     text = """
         task t {

@@ -30,6 +30,8 @@ class Coercer:
             advice = ""
             if coerces(expr.type.with_optional(False), target, self._dialect.lenient):
                 advice = "; use select_first, or declare it with ?"
+            elif str(expr.type) == str(target):
+                advice = "; an import has another type of that name, so give both the same members"
             self._errors.add(expr.at, f"expected {target}, not {expr.type}{advice}")
         return _converted(expr, target)
 

@@ -122,6 +122,8 @@ def _sections(items: list[Any]) -> tuple[dict[str, Any], list[Any]]:
     found: dict[str, Any] = {}
     for keyword, content in (item for item in items if isinstance(item, _Part)):
         name = "runtime" if keyword == "requirements" else keyword.value
+        if name == "output":  # Cromwell joins those of draft-2
+            content = found.pop(name, []) + content
         if name in found:
             raise Malformed(_at(keyword), f"this is a second {name} section; join the two")
         found[name] = content
