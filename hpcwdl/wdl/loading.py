@@ -8,7 +8,7 @@ from hpcwdl.wdl.language import syntax
 from hpcwdl.wdl.language.checker import CheckedDocument, check_document
 from hpcwdl.wdl.language.diagnostics import Diagnostics
 from hpcwdl.wdl.language.parser import parse
-from hpcwdl.wdl.language.program import Program
+from hpcwdl.wdl.language.program import Program, tasks_called
 from hpcwdl.wdl.meaning import meaning_of
 from hpcwdl.wdl.sources import Documents, Source
 
@@ -43,6 +43,9 @@ class Loader:
 
     def _program(self) -> Program:
         main = self._document(0)
+        for task in tasks_called(main.workflow) if main and main.workflow else ():
+            for error in task.errors_if_run:
+                self._problems.add(error)
         self._problems.raise_any()
         assert main
         tasks = [task for each in self._checked.values() if each for task in each.tasks.values()]

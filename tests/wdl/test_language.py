@@ -95,6 +95,9 @@ STRUCTS = "struct Point { Int x  Float? y }\nstruct Line { String name  Point en
             'Line v = select_first([{"name": 1, "end": {"x": 2}}])',
             {"name": "1", "end": {"x": 2, "y": None}},
         ),
+        ("1.0", 'Map[String, Int] v = {"a": 1, "a": 2}', {"a": 2}),
+        ("1.0", r'Map[String, Int] v = read_map(write_lines(["a\t1", "a\t2"]))', {"a": 2}),
+        ("1.0", "String v = \"~{['a', 'b']}\"", '["a", "b"]'),
         ("1.2", "String v = <<<a ~{1}>>>", "a 1"),
         ("1.1", """Array[String] v = [nothing + ".bam", "~{nothing + '.bam'}"]""", [".bam", ""]),
         ("1.0", 'Array[String] v = [sub("a_b_c", "^.*?_", ""), sub("aaa", "^a{1,3}?", "")]', ["b_c", "aa"]),
@@ -291,6 +294,18 @@ def test_output_sections_are_joined(wdl):
         task t { command {} output { Int a = 1 } output { Int b = 2 } }
         workflow w { call t  output { t.a } output { t.b } }"""
     assert wdl.outputs(text, "draft-2") == {"t.a": 1, "t.b": 2}
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [("command { ~{[1]} }", "is an array"), ("File f = stdout() command {}", "only for a task's output")],
+)
+def test_what_cromwell_finds_only_by_running_a_task_matters_only_if_it_is_called(wdl, flaw, message):
+    tasks = f"task bad {{ {flaw} }} task good {{ command {{}} }}"
+    assert wdl.outputs(tasks + "workflow w { call good }", "1.0") == {}
+    assert message in wdl.refusal(tasks + "workflow w { call bad }", "1.0")
+    assert message in wdl.refusal(tasks, "1.0", task="bad")
+    assert message in wdl.refusal(tasks + "workflow w { call good }", "1.1")
 
 
 def test_draft_2(wdl):

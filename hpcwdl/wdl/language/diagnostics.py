@@ -20,6 +20,9 @@ class Diagnostics:
     def __len__(self) -> int:
         return len(self._found)
 
+    def empty_copy(self) -> "Diagnostics":
+        return Diagnostics(self.name, self._text)
+
     def add(self, at: Position, message: str) -> None:
         self._found[at, message] = None
 
@@ -29,9 +32,16 @@ class Diagnostics:
         self.add(at, message + near)
 
     def report(self, problems: Problems) -> None:
-        for (line, column), message in sorted(self._found):
-            excerpt = self._excerpt(line, column) if problems.count < PROBLEMS_SHOWN else ""
-            problems.add(f"{self.name}:{line}:{column}: {message[:1000]}{excerpt}")
+        for message in self.messages():
+            problems.add(message)
+
+    def messages(self) -> list[str]:
+        return [
+            f"{self.name}:{line}:{column}: {message[:1000]}{self._excerpt(line, column)}"
+            if number < PROBLEMS_SHOWN
+            else ""  # only counted
+            for number, ((line, column), message) in enumerate(sorted(self._found))
+        ]
 
     @cached_property
     def _lines(self) -> list[str]:

@@ -213,7 +213,7 @@ class ExpressionEvaluator:
     def _map(self, expr: e.MapLiteral) -> Json:
         mapping: dict[str, Json] = {}
         for key, value in expr.entries:
-            if (text := key_text(self._value(key))) in mapping:
+            if (text := key_text(self._value(key))) in mapping and not self._dialect.lenient:
                 raise ValueError(f"the map has the key {text!r} twice")
             mapping[text] = self._value(value)
         return mapping

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hpcwdl.wdl.language import expressions as e
 from hpcwdl.wdl.language import types as t
-from hpcwdl.wdl.language.coercion import Coercer
+from hpcwdl.wdl.language.coercer import Coercer
 from hpcwdl.wdl.language.diagnostics import Diagnostics
 from hpcwdl.wdl.language.operators import ORDERINGS
 from hpcwdl.wdl.language.signatures import OUTPUTS_ONLY, SIGNATURES, Signature, SignatureMatch
@@ -41,6 +41,7 @@ class ExpressionChecker:
         """`types` has the document's structs and enums."""
         self._dialect, self._lenient, self._errors, self._types = dialect, dialect.lenient, errors, types
         self.coercer = Coercer(dialect, errors)
+        self.if_run: Diagnostics | None = None  # while a task is checked
         self._depth = 0
         self._in_placeholder = False
 
@@ -61,6 +62,11 @@ class ExpressionChecker:
             self._errors.add(expr.at, message)
         return e.Constant(None, at=expr.at)
 
+    def _fail_if_run(self, expr: e.Expr, message: str) -> e.Expr:
+        """Cromwell finds these only by running a task, so libraries have them in tasks that nobody calls."""
+        (self.if_run if self._lenient and self.if_run is not None else self._errors).add(expr.at, message)
+        return self._fail(expr)
+
     def _require(self, feature: str, expr: e.Expr) -> None:
         if not self._dialect.has(feature):
             self._errors.add(expr.at, self._dialect.lacks(feature))
@@ -76,8 +82,15 @@ class ExpressionChecker:
     # Strings.
 
     def _interpolation(self, expr: e.Interpolation) -> e.Expr:
-        for placeholder in expr.children():
-            self._check(placeholder)
+        for part in (part for part in expr.parts if isinstance(part, e.Placeholder)):
+            self._check(part)
+            operand = part.operand
+            if operand.type.kind is not Kind.ARRAY or "sep" in part.options:
+                continue
+            if self._lenient and not expr.is_command:  # Cromwell writes it as ["a", "b"]
+                part.operand = e.Conversion(operand, at=operand.at)
+            elif not (self._lenient and operand.type.optional):
+                self._fail_if_run(operand, f'{operand} is an array; put sep=" " in front to join its items')
         expr.type = t.STRING
         return expr
 
@@ -87,9 +100,7 @@ class ExpressionChecker:
         self._in_placeholder = outer
         expr.operand, expr.type = self.coercer.as_is(operand), t.STRING
         given, options = operand.type, expr.options
-        if given.kind is Kind.ARRAY and "sep" not in options and not (self._lenient and given.optional):
-            self._fail(operand, f'{operand} is an array; put sep=" " in front to join its items')
-        elif given.kind is not Kind.ANY and not self._lenient:
+        if given.kind is not Kind.ANY and not self._lenient:
             if "sep" in options and given.kind is not Kind.ARRAY:
                 self._fail(operand, f"sep= takes an array, not {given}")
             if options.keys() & {"true", "false"} and given.kind is not Kind.BOOLEAN:
@@ -173,7 +184,7 @@ class ExpressionChecker:
             return self._fail(expr)
         self._require(f"{name}()", expr)
         if name in OUTPUTS_ONLY and not self._scope.reads_outputs:
-            return self._fail(expr, f"{name}() is only for a task's output section")
+            return self._fail_if_run(expr, f"{name}() is only for a task's output section")
         if name == "read_tsv" and len(arguments) == 2 and getattr(arguments[1], "value", None) is not True:
             if getattr(arguments.pop(), "value", None) is not False:
                 return self._fail(expr, "without a list of names, read_tsv takes a plain true or false")

@@ -54,6 +54,7 @@ class Interpolation(Expr):
     """A string or a command: text, with its escapes decoded, and placeholders."""
 
     parts: list[str | Placeholder]
+    is_command: bool = False
 
     def children(self) -> Sequence[Expr]:
         return [part for part in self.parts if not isinstance(part, str)]

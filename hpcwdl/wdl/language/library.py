@@ -321,7 +321,7 @@ class Library:
         for number, row in enumerate(self.read_tsv(file), 1):
             if len(row) != 2:
                 raise ValueError(f"line {number} has {len(row)} columns, and not 2")
-            if row[0] in mapping:
+            if row[0] in mapping and not self._lenient:
                 raise ValueError(f"line {number} has the key {row[0]!r} a second time")
             mapping[row[0]] = row[1]
         return mapping

@@ -238,7 +238,9 @@ class _TreeBuilder:
         return _nested(items[1:], _at(items[0]))
 
     def command(self, items: list[Any]) -> _Part:
-        return _Part(items[0], _interpolation(items, strings.command_texts))
+        command = _interpolation(items, strings.command_texts)
+        command.is_command = True
+        return _Part(items[0], command)
 
     def meta_section(self, items: list[Any]) -> _Part:
         return _Part(*items)

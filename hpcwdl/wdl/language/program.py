@@ -71,6 +71,7 @@ class Task(Struct, eq=False):
     parameter_meta: Json
     provided: tuple[str, ...]  # which of `wdl` and `task` it uses
     per_attempt: frozenset[str]  # `task`, and the declarations that need it, if requests do
+    errors_if_run: list[str]  # those that do not matter if nothing calls it
     meaning: Meaning = field(default_factory=lambda: Meaning("", {}, frozenset()))
 
     def varies(self, formula: Formula) -> bool:
@@ -127,7 +128,9 @@ class Program(Struct, eq=False):
         if self.workflow and task in (None, self.workflow.name) and task not in self.tasks:
             return self.workflow
         if task in self.tasks or (task is None and len(self.tasks) == 1):
-            return self.tasks[task or next(iter(self.tasks))]
+            if (chosen := self.tasks[task or next(iter(self.tasks))]).errors_if_run:
+                raise BadInput("\n".join(filter(None, chosen.errors_if_run)))
+            return chosen
         if not self.tasks:
             raise BadInput(f"{self.name} has no task{f' named {task}' if task else ' or workflow to run'}")
         choice = f"choose one with --task: {', '.join(self.tasks)}"
@@ -147,6 +150,19 @@ def needed_by(names: Iterable[str], by_name: dict[str, Declaration]) -> set[str]
             found.add(name)
             pending.extend(by_name[name].needs if name in by_name else ())
     return found
+
+
+def tasks_called(workflow: Workflow) -> list[Task]:
+    """With those of its subworkflows, each once."""
+    found: dict[Task | Workflow, None] = {}
+    pending = [workflow]
+    while pending:
+        callees = dict.fromkeys(
+            call.callee for call in calls_in(pending.pop().body) if call.callee not in found
+        )
+        found |= callees
+        pending += (callee for callee in callees if isinstance(callee, Workflow))
+    return [callee for callee in found if isinstance(callee, Task)]
 
 
 def calls_in(body: list[Statement]) -> list[Call]:

@@ -13,6 +13,7 @@ from hpcwdl.wdl.language.versions import EARLY_TASK
 
 def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task:
     dialect = maker.dialect
+    if_run = maker.expressions.if_run = maker.errors.empty_copy()
     # Without an input section, Cromwell takes every declaration for an input.
     inputs = node.declarations if node.inputs is None and dialect.lenient else node.inputs or []
     private = [] if inputs is node.declarations else node.declarations
@@ -34,6 +35,7 @@ def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task
         provided["task"] = task_type(node.meta, node.parameter_meta, dialect, finished=True)
     outputs = _outputs(node.outputs, made, declared, TaskScope(provided | made | declared, True), maker)
 
+    maker.expressions.if_run = None
     attributes = [*runtime.items(), *hints.items()]
     _refuse_provided(attributes, by_name, maker)
     formulas = [command, *(each.formula for each in (*ordered, *outputs) if each.formula)]
@@ -41,7 +43,7 @@ def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task
         name for formula in (*formulas, *runtime.values(), *hints.values()) for name in formula.needs
     }
     runtime_needs = needed_by((name for _, formula in attributes for name in formula.needs), by_name)
-    path_needs = needed_by((each.name for each in ordered if _names_files(each, by_name)), by_name)
+    path_needs = needed_by(_naming_files(ordered), by_name)
     per_attempt = {"task"} & runtime_needs & provided.keys()
     for declaration in ordered if per_attempt else ():
         if not per_attempt.isdisjoint(declaration.needs):
@@ -61,6 +63,7 @@ def check_task(node: syntax.TaskNode, task_id: str, maker: FormulaMaker) -> Task
         parameter_meta=node.parameter_meta,
         provided=tuple(name for name in provided if name in mentioned),
         per_attempt=frozenset(per_attempt),
+        errors_if_run=if_run.messages(),
     )
 
 
@@ -117,16 +120,17 @@ def _outputs(
     return _in_order(outputs, nodes, maker)
 
 
-def _names_files(declaration: Declaration, by_name: dict[str, Declaration]) -> bool:
-    """Whether it gives paths that can be told before the shard starts, without reading or writing a file."""
-    if not declaration.formula or not declaration.type.holds_paths:
-        return False
-    needed = needed_by([declaration.name], by_name)
-    formulas = [by_name[name].formula for name in needed & by_name.keys()]
-    functions = [
-        node.function for f in formulas if f for node in e.descendants(f.expr) if isinstance(node, e.Apply)
-    ]
-    return needed <= by_name.keys() and not any(name.startswith(("read_", "write_")) for name in functions)
+def _naming_files(ordered: list[Declaration]) -> list[str]:
+    """Those whose paths can be told before the shard starts, without reading or writing a file."""
+    early: set[str] = set()
+    for each in ordered:
+        nodes = e.descendants(each.formula.expr) if each.formula else ()
+        functions = (node.function for node in nodes if isinstance(node, e.Apply))
+        if early.issuperset(each.needs) and not any(
+            name.startswith(("read_", "write_")) for name in functions
+        ):
+            early.add(each.name)
+    return [each.name for each in ordered if each.formula and each.type.holds_paths and each.name in early]
 
 
 def _refuse_provided(
