@@ -92,7 +92,9 @@ def test_a_failed_url_fails_only_its_shards_and_resubmit_tries_again(hpcwdl, web
 
 
 def test_a_mistyped_input_is_refused_and_leaves_nothing(hpcwdl, web, write, tmp_path):
-    done = hpcwdl("submit", write(SIZE), f"f={web.url}/typo", "--dir", "run", check=2)
+    done = hpcwdl(
+        "submit", write(SIZE), f"f={web.url}/typo", "--dir", "run", check=2, timing={"URLS_LOOKED_AT": 60}
+    )
     assert f"input f: cannot fetch {web.url}/typo: not found" in done.stderr
     assert not (tmp_path / "run").exists()
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 from support.cluster import SLURM_VARIABLE
@@ -42,14 +43,17 @@ class Command:
         self.env["SLURM_CONF"] = str(cluster.conf)
         return self
 
-    def popen(self, *arguments, env=None, **options):
-        """`env` is added to `self.env`; a value of None removes a variable."""
+    def popen(self, *arguments, env=None, timing=None, **options):
+        """`env` is added to `self.env`; a value of None removes a variable.
+
+        `timing` replaces intervals of hpcwdl.timing that a loaded machine would miss, in this process only.
+        """
+        code = f"import hpcwdl.timing as t; vars(t).update({timing}); import hpcwdl.cli.main as m; m.main()"
+        program = [sys.executable, "-c", code] if timing else [SCRIPTS / "hpcwdl"]
         merged = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"cwd": self.cwd, "text": True, **pipes, **options}
-        self._started.append(
-            subprocess.Popen([SCRIPTS / "hpcwdl", *map(str, arguments)], env=merged, **options)
-        )
+        self._started.append(subprocess.Popen([*program, *map(str, arguments)], env=merged, **options))
         return self._started[-1]
 
     def __call__(self, *arguments, check=True, timeout=120, **options):

@@ -71,7 +71,8 @@ def test_workflows_and_dsub_tables_on_slurm(gcs, slurm, hpcwdl, tmp_path):
       command <<< echo $(cat ~{reads} ~{db}/x ~{ref}) ~{n} >>>
       output { String said = read_string(stdout()) }
     }""")
-    refused = hpcwdl("submit", "w.wdl", "db=gs://refs/db", "reads=gs://refs/three", check=2).stderr
+    mistyped = "db=gs://refs/db", "reads=gs://refs/three"
+    refused = hpcwdl("submit", "w.wdl", *mistyped, check=2, timing={"URLS_LOOKED_AT": 60}).stderr
     assert "input reads: cannot find gs://refs/three: not found" in refused
     done = hpcwdl("submit", "w.wdl", "db=gs://refs/db", "--rows", "rows.csv", "--wait")
     assert json.loads(done.stdout) == {"w.said": ["one db/x ref 4", "two db/x ref 4"]}
