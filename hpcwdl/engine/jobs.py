@@ -312,8 +312,13 @@ class JobControl:
                 mark(self._context.run.job(job.number).trimmed)
             is_name_known = job.number in self._poller.answer.rows or not self.has_just_submitted(job)
             ref = job.ref if is_name_known else JobRef(job.ref.id, "")
-            with log.tolerating(f"cancel job {job.id}", Unreachable):
+            try:
                 self._context.scheduler.cancel(ref, pending_only=pending_only)
+            except Unreachable as error:
+                # After the run's end nobody tries again, and a job that Slurm holds never ends by itself.
+                tell = self._context.notify if self._state.outcome else log.note
+                advice = f"; if squeue still shows it, type `scancel {job.id}`" * bool(self._state.outcome)
+                tell(f"could not cancel job {job.id}: {error}{advice}")
 
     def _is_first_time(self, *action: object) -> bool:
         new = action not in self._done

@@ -32,6 +32,12 @@ def test_no_shard_is_lost_every_cause_is_true_and_every_run_ends(first):
     assert first_broken_promise(range(first, first + A_TEST)) is None
 
 
+def test_the_user_is_told_of_a_held_job_that_could_not_be_cancelled_at_the_end():
+    scenario = Scenario(4919).play()
+    check(scenario)
+    assert b"type `scancel 100`" in scenario.simulation.files.nodes["/sim/run/engine.log"].data
+
+
 def test_a_seed_gives_the_same_run_in_any_process():
     code = (
         "from support.simulator.scenario import Scenario\n"

@@ -12,8 +12,11 @@ def check(scenario):
     run, files = simulation.run, simulation.files
     assert scenario.has_ended, "the run never ended"
     # Once its record is closed, nothing tells that a held job whose whole name was replaced is the run's.
-    unknown = sum(job.live for job in scenario.slurm.jobs.values() if job.is_held and job.ref.name == "job")
-    assert scenario.slurm.in_queue == unknown, "jobs were left in the queue"
+    # And if the controller is away when the run ends, the user is asked to cancel a held job.
+    told = files.nodes[f"{run.path}/engine.log"].data.decode()
+    held = [job for job in scenario.slurm.jobs.values() if job.is_held]
+    excused = sum(job.live for job in held if job.ref.name == "job" or f"`scancel {job.ref.id}`" in told)
+    assert scenario.slurm.in_queue == excused, "jobs were left in the queue"
     files.lag, scenario.world.now = 0, scenario.world.now + 3600
     with simulation.installed():
         state, resumed = RunReader(run, snapshot=False).state, RunReader(run).state
