@@ -105,6 +105,7 @@ def measure(engine, options):
     }
     figures["right"] = is_right((folder / "stdout").read_text(), options.workload, options.n)
     if figures["right"] and not options.keep:
+        time.sleep(2 * (engine == "unattended"))  # the run tidies up after it has written its outputs
         shutil.rmtree(folder)
         return figures
     return figures | {"folder": str(folder)}

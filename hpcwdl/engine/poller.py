@@ -89,8 +89,7 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
         elif row.phase == "pending" and 0 <= number < state.job_count:
             answer.left_behind.append(row.job)
     answer.counted = InQueue(*counts)
-    # A job has no time of submission until sbatch has answered, nor in a ledger of format 1.
-    new = (job for job in state.jobs.values() if job.submitted and now - job.submitted < timing.LISTING_LAG)
+    new = (job for job in state.jobs.values() if _may_be_unlisted(job, now))
     answer.unlisted = {job.number for job in new if context.on_slurm} - answer.rows.keys()
     for job in state.arrays():
         rows, started = answer.rows.get(job.number, []), begun_indexes(job)
@@ -101,6 +100,14 @@ def ask(context: Context, reader: RunReader, now: float) -> Answer:
             coming = sum(row.count for row in rows if row.phase != "ended" and row.index not in started)
             answer.expected[job.number] = len(job.elements) + coming
     return answer
+
+
+def _may_be_unlisted(job: TrackedJob, now: float) -> bool:
+    """Whether a cached squeue may lack the job although it runs."""
+    # It has no time of submission until sbatch has answered, nor in a ledger of format 1. If its submitter
+    # died before the answer, only an element's journal shows that Slurm took it.
+    since = job.since if job.id is None and job.elements else job.submitted
+    return bool(since) and now - since < timing.LISTING_LAG
 
 
 def _numbers_by_ref(context: Context, state: RunState, listed: list[JobState]) -> dict[JobRef, int]:

@@ -38,6 +38,10 @@ def test_the_user_is_told_of_a_held_job_that_could_not_be_cancelled_at_the_end()
     assert b"type `scancel 100`" in scenario.simulation.files.nodes["/sim/run/engine.log"].data
 
 
+def test_a_running_job_whose_id_was_never_recorded_is_not_taken_for_lost_under_a_cached_squeue():
+    assert first_broken_promise([6358]) is None
+
+
 def test_a_seed_gives_the_same_run_in_any_process():
     code = (
         "from support.simulator.scenario import Scenario\n"
