@@ -67,7 +67,7 @@ class Shard(Struct, omit_defaults=True):
     label: str = ""  # the name of the sample that it works on; no part of its identity
     # Lists of the Sources to fetch first; a long one is a reference. Empty once the shard is queued.
     downloads: tuple[Json, ...] = ()
-    remarks: dict[str, str] | None = None  # warnings about its attributes, by subject. No ticket has them
+    remarks: dict[str, str] | None = None  # warnings about its attributes, by subject. None once it is queued
     sees_attempts: bool = False  # its task can compute each attempt's request, and ask for `previous`
     previous: EarlierAttempt | None = None
     retry_images: tuple[tuple[str, ...], ...] = ()  # fetched with `images`, in case its retries name them

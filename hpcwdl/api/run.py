@@ -77,7 +77,7 @@ class Run:
         return view.look(self.folder) if self._is_own else view.RunView(RunReader(self.folder).state, [], [])
 
     def status(self) -> Status:
-        """Progress per call. While the run is going this asks the scheduler, once, why jobs pend."""
+        """Progress per call. While the run has jobs, this asks the scheduler once why they are pending."""
         state, jobs, notes = self.look()
         return summarise(self.folder, self.info, state, jobs, [*notes, *late_remarks(self.folder)])
 

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from hpcwdl import __version__
-from hpcwdl.cli import files, options, running, site, viewing
+from hpcwdl.cli import documents, files, options, running, site, viewing
 from hpcwdl.cli.terminal import say
 from hpcwdl.errors import BadInput, HpcwdlError
 from hpcwdl.report.safe_text import without_secrets
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for _command in (
-    *(running.submit, running.check, running.pull, running.wait, viewing.status, viewing.list_runs),
+    *(running.submit, documents.check, documents.pull, running.wait, viewing.status, viewing.list_runs),
     *(viewing.errors, viewing.logs, files.debug, running.resubmit, running.cancel),
     *(files.outputs, viewing.trace, viewing.report, files.clean),
 ):

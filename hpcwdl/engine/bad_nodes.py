@@ -135,6 +135,6 @@ class NodeEvidence:
             if is_hopeless and any(self.fails_everywhere(name, queue) for queue in own):
                 reason = (
                     f"{name} was paused, since {call.quick_failures:,} attempts failed at once and none"
-                    " succeeded; mend the cause, or resubmit to try every shard"
+                    " succeeded; fix the cause, or resubmit to try every shard"
                 )
                 yield Decision(ledger.Paused(name, reason), reason)

@@ -242,7 +242,7 @@ class Engine:
             queue for queue in state.queues.values() if queue.waiting and queue.number not in served
         ]:
             if not submission.may_be_claimed_elsewhere(state, queue):
-                # A shard that was drawn but never started has lost its element between the two.
+                # An element took such a position from the counter, and died before it started the shard.
                 for position in list(queue.waiting) if queue.halted else self.jobs.drawn_but_waiting(queue):
                     self.enqueuer.conclude(retry.Judgement(queue, position, queue.halted))
             elif queue.halted and not state.stopped:

@@ -163,7 +163,7 @@ class Enqueuer:
         if failed and custom_errors and failed.failure.error_type is not ErrorType.CANCELLED:
             errors = [*custom_errors(spec.shard), *context.site.custom_errors]
             if found := find_custom_error(context.run.shard(spec.folder), errors):
-                failed.label = found[0]
+                failed.custom_type = found[0]
                 failed.failure = Failure(failed.failure.error_type, found[1] or failed.failure.reason)
         again = self._next_spec(spec, judgement)
         outcome = (

@@ -203,7 +203,7 @@ class SubmitPolicy(PassPolicy):
 
 def set_next_helper(engine: Engine) -> bool:
     """Schedule a helper job for when there may be work to do. False if none will come."""
-    # Resources in a quota, or another run's end, is not worth a helper job every few seconds.
+    # Room in a quota, or another run's end, is not worth a helper job every few seconds.
     now, held_up = engine.now(), bool(engine.blocked or engine.jobs.held_up)
     due = now if engine.waits_for_time else math.inf if held_up else engine.due
     start = next_start(
@@ -236,7 +236,7 @@ def save_and_release(engine: Engine, *, may_return: bool = False) -> bool:
 
 def start_in_background(context: Context) -> None:
     """Leave a process running, for a local run or one whose helper job cannot be submitted yet."""
-    with open(context.run.driver_log, "ab") as output:
+    with open(context.run.background_log, "ab") as output:
         subprocess.Popen(
             boot.command("hpcwdl.engine.background", context.run.path, "stay"),
             env=context.environment,

@@ -247,7 +247,7 @@ class TransferTracker:
                 for names in shard.images:
                     self._images.find(names)
             except ShardError as error:
-                context.notify(f"{shard.call} will fail unless this is mended: {error}")
+                context.notify(f"{shard.call} will fail unless this is fixed: {error}")
         if not self._here:
             return
         self._here.open()

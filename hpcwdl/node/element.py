@@ -138,9 +138,8 @@ class Element:
         work = self._reporter.read_work()
         if self._reporter.is_acknowledged:
             self._acknowledged_at = time.monotonic()
-        if (
-            time.monotonic() > self._acknowledged_at + timing.QUICK_SHARD
-        ):  # a sibling may have run long since then
+        # A sibling may have run long since the engine last acted.
+        if time.monotonic() > self._acknowledged_at + timing.QUICK_SHARD:
             return replace(work, queues=[replace(queue, is_quick=False) for queue in work.queues])
         return work
 

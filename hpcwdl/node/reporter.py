@@ -61,7 +61,7 @@ class Reporter:
         self._held: list[journal.AnyRecord] = []
         self._news: WakeOn | None = None  # the most urgent news that no engine is known to have read
         self._has_announced, self._announced_at, self._offset, self._shards = True, -math.inf, 0, 0
-        self._announced_shards = 0  # shards
+        self._announced_shards = 0
         self._began = self._engine_started_at = time.monotonic()
         self.work = WaitingWork()
         self.engine: EngineProcess | None = None

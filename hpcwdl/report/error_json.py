@@ -74,7 +74,7 @@ def error_entry(
         "outputs": mask(finished.outputs, secrets) if finished else {},
         "runtime": _runtime(failed),
         "hints": shard.hints,
-        "errorType": failed.label or failed.failure.error_type.value,
+        "errorType": failed.shown_type,
         "index": list(shard.index),
         "attempt": failed.tries.attempt,
         "stdoutFile": folder.stdout if folder else None,

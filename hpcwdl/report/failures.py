@@ -32,7 +32,7 @@ def group_failures(state: RunState) -> list[FailureGroup]:
     """The failures by cause, the largest group first. Cancellations are a consequence and come last."""
     groups: dict[tuple[str, str, int, str], FailureGroup] = {}
     for failed in failures_in_order(state):
-        kind = failed.label or failed.failure.error_type.value
+        kind = failed.shown_type
         code = failed.finished.return_code if failed.finished else -1
         key = (failed.shard.call, kind, code, _generalised(failed.failure.reason, failed))
         groups.setdefault(key, FailureGroup(failed.shard.call, kind, [])).members.append(failed)

@@ -33,7 +33,7 @@ class CallStatus(Struct, AsDict, rename="camel"):
     reused: int
     retries: int
     mean_seconds: float | None  # of the shards that succeeded
-    waiting_for: list[str]  # why its jobs pend, in plain words
+    waiting_for: list[str]  # why its jobs are pending, in plain words
     running_labels: list[str] = []
     failed_labels: list[str] = []  # without those that were cancelled
 

@@ -167,7 +167,7 @@ def _add_failure(row: TraceRow, failed: Failed) -> TraceRow:
     Unlike the history, that has custom errors' names and failures that no engine has recorded yet.
     """
     row.outcome = "cancelled" if failed.failure.error_type is ErrorType.CANCELLED else "failed"
-    row.error_type = failed.label or failed.failure.error_type.value
+    row.error_type = failed.shown_type
     return row
 
 

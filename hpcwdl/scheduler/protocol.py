@@ -157,8 +157,8 @@ class JobState(Struct, frozen=True, omit_defaults=True):
     index: int | None = None  # None for elements that never started and share a row; 0 if no array
     count: int = 1  # 0 where the scheduler no longer tells how many
     node: str = ""
-    waiting_for: str = ""  # why it pends, in plain words
-    stuck: bool = False  # it will pend for ever
+    waiting_for: str = ""  # why it is pending, in plain words
+    stuck: bool = False  # it will never start
     held: bool = False  # since Slurm failed to launch it; another job may well start
     lacks_nodes: bool = False  # all that it could use are down, drained or reserved
     ending: Ending | None = None

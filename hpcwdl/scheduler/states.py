@@ -169,7 +169,7 @@ def read_ending(log_text: str) -> Ending | None:
 
 @lru_cache(maxsize=256)
 def explain(reason: str, *, several_partitions: bool = False) -> tuple[str, bool]:
-    """The reason in words, with Slurm's name for it, and whether the job will pend for ever."""
+    """The reason in words, with Slurm's name for it, and whether the job will never start."""
     for table in (_NEVER_CLEARS, _NEVER_CLEARS_THERE, _CLEARS):
         for pattern, words in table.items():
             if re.match(pattern, reason):

@@ -378,7 +378,7 @@ class Placer:
         if request.gpus and not any(
             shape.gpus for each in self._partitions.values() for shape in each.shapes
         ):
-            advice = 'Slurm knows of no GPUs; if a partition has some, set gpu_option = "none" in its table'
+            advice = 'Slurm knows of no GPUs; if a partition has some, set gpu_option = "none" for it'
         return f"no partition can hold {asked}: {'; '.join(lines)}. {advice}"
 
 

@@ -51,7 +51,7 @@ class SiteFile(Validator):
         key = show_key(_key_of(path))
         if isinstance(shape, ListOf):
             return f"must be a list; write {f'[[{key}]]' if isinstance(shape.item, RecordOf) else [value]}"
-        return f"must be a table; write [{key}] above its keys"
+        return f"must be a section; write [{key}] above its keys"
 
     def report(self, path: FieldPath, problem: str) -> None:
         key = _key_of(path)
@@ -162,7 +162,7 @@ def _tables_with(name: str) -> Iterator[str]:
     assert isinstance(site, inspect.StructType)
     for table in site.fields:
         if table.name == name not in NOT_IN_FILES:
-            yield "at the top, above every [table]"
+            yield "at the top, above every [section]"
         elif isinstance(table.type, inspect.StructType) and table.name not in NOT_IN_FILES:
             yield from (f"under [{table.name}]" for field in table.type.fields if field.name == name)
 

@@ -144,7 +144,7 @@ def _quota_faults(site: Site, cluster: Cluster) -> Iterator[Finding]:
     elif jobs > (cluster.max_submit_jobs or jobs):
         yield Finding(key, f"Slurm lets you submit only {cluster.max_submit_jobs} jobs", fatal=False)
     if site.helper.enabled and 1 in (jobs, cluster.max_submit_jobs):
-        text = "a quota of one job leaves no place for a helper, so runs need `wait` or cron"
+        text = "a quota of one job leaves no room for a helper job, so runs need `wait` or cron"
         yield Finding(key if jobs == 1 else (), text, fatal=False)
 
 

@@ -37,9 +37,8 @@ class JobFolder:
         self.closed = f"{path}/closed"  # nobody reads its journals any more
         self.failed = f"{path}/failed"  # under NoNewCalls: a shard of it has failed, with no retry left
         self.tally = f"{path}/attendance"  # + for each element that began, and - for each that left
-        self.has_successor = (
-            f"{path}/relieved"  # if this helper job dies without it, its script requeues the job
-        )
+        # If this helper job dies without it, its script requeues the job.
+        self.has_successor = f"{path}/relieved"
 
     def log(self, index: int) -> str:
         return f"{self.path}/{index}.log"
@@ -102,7 +101,7 @@ class RunFolder:
         self.waiting_work = f"{self.state}/waiting.json"
         # Made by the one element that is about to start an engine.
         self.engine_claim = f"{self.state}/turn-taken"
-        self.driver_log = f"{self.state}/background.log"
+        self.background_log = f"{self.state}/background.log"
         self.submission = f"{self.state}/submission.json"
         self.seen = f"{self.state}/seen.jsonl"
         self.cleaned = f"{self.state}/cleaned"

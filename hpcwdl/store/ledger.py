@@ -183,13 +183,18 @@ class Failed(Event, tag="Failed"):
     failure: Failure
     tries: Tries
     folder: str | None = None
-    label: str | None = None  # a custom error's type
+    custom_type: str | None = field(default=None, name="label")  # of the custom error that its logs match
     images: tuple[Image, ...] = ()
     placement: Placement | None = None
     allocation: Allocation | None = None
     element: str | None = None
     finished: Finished | None = None
     duration: float = -1
+
+    @property
+    def shown_type(self) -> str:
+        """The error JSON's `errorType`."""
+        return self.custom_type or self.failure.error_type.value
 
     def as_previous(self) -> EarlierAttempt | None:
         """For the attempt after this one, if its task can ask."""

@@ -214,7 +214,7 @@ def _replace_by_copy(stage: StagedPaths, link: str, copy_out: CopyOut) -> None:
     if not outages.exists(copy):
         raise ShardError(
             ErrorType.OUTPUT,
-            f"{declared} is a link to {os.readlink(link)}, which did not outlast the command; copy the file",
+            f"{declared} is a link to {os.readlink(link)}, which is gone after the command; copy the file",
         )
     os.unlink(link)
     os.rename(copy, link)

@@ -300,7 +300,7 @@ class JobsBuilder:
         except BadInput as error:
             raise BadInput("\n".join(_by_file(line, prefixes) for line in str(error).split("\n"))) from None
         declared = ProgramCopy(self._run, group_folder(group)).program().target(None).outputs
-        outputs = [output.label for output in declared if output.type.holds_paths]
+        outputs = [output.written_name for output in declared if output.type.holds_paths]
         for number in numbers:
             checked = self._descriptions[number]
             self._check_output_names(checked, outputs, f"{prepared.name}.")

@@ -196,10 +196,10 @@ class Graph:
         self._body(workflow.body, scope, supplied, awaited)
         outputs = {}
         for output in workflow.outputs:
-            step = self._compute(output.label, output.formula, scope)
+            step = self._compute(output.written_name, output.formula, scope)
             step.result = None if scope.path else output.type
-            outputs[output.label] = step.fills[0]
-            scope.names.setdefault(output.name, outputs[output.label])
+            outputs[output.written_name] = step.fills[0]
+            scope.names.setdefault(output.name, outputs[output.written_name])
         return outputs
 
     def _body(
@@ -219,7 +219,7 @@ class Graph:
             source = self._given.get(name)
             if name in self.common and name not in self.columns:
                 return self.common[name]
-        step = self._compute(declaration.label, declaration.formula, scope)
+        step = self._compute(declaration.written_name, declaration.formula, scope)
         if source is not None:
             step.source, step.optional = source, declaration.type.optional
             step.needs.append(source)
@@ -251,8 +251,8 @@ class Graph:
             *scope.after,
             *(lambda name=name: self._resolve(name + _ENDED, scope) for name in call.after),
         )
-        key = f"{scope.key}.{call.label}{'[{}]' * scope.scatters}"
-        path = f"{scope.path}{call.label}."
+        key = f"{scope.key}.{call.written_name}{'[{}]' * scope.scatters}"
+        path = f"{scope.path}{call.written_name}."
         first = len(self.steps)
         if isinstance(call.callee, Task):
             step = self._invoke(call.callee, scope, key, path)
@@ -294,7 +294,7 @@ class Graph:
             task=task,
             key=key,
             call=f".{path}".removesuffix("."),
-            outputs=[output.label for output in task.outputs],
+            outputs=[output.written_name for output in task.outputs],
             given={name: slot for name, slot in own.items() if name in task.inputs},
             overrides={name: slot for name, slot in own.items() if name.startswith(("runtime.", "hints."))},
         )

@@ -27,7 +27,7 @@ _WITH_ANY_SHELL = 'export LC_ALL=C; command -v bash >/dev/null && exec bash --no
 
 
 class OutputPlace(WorkPlace):
-    """Takes paths as the command meant them, and gives paths that outlast the shard."""
+    """Takes paths as the command meant them, and gives paths that are still valid after the shard."""
 
     def __init__(
         self, run: RunFolder, attempt: Attempt, volumes: Sequence[Mount], original: Callable[[str], str]

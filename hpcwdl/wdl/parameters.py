@@ -28,7 +28,7 @@ class Parameters:
                 self._offer(path + name, declaration)
         for node in callee.declarations if isinstance(callee, Task) else callee.body:
             if isinstance(node, Declaration) and not node.is_input:
-                self._closed[path + node.label] = f"it is not in the input section of {callee.name}"
+                self._closed[path + node.written_name] = f"it is not in the input section of {callee.name}"
         if isinstance(callee, Task):
             self._calls.add(path)
             return
@@ -39,8 +39,8 @@ class Parameters:
                     reasons[name] = f"the workflow sets it at {call.inputs[name].where}"
                 elif not callee.nested_inputs and not declaration.required:
                     reasons[name] = f"{callee.name} does not allow nested inputs"
-            self._closed |= {f"{path}{call.label}.{name}": reason for name, reason in reasons.items()}
-            self._add(call.callee, f"{path}{call.label}.", reasons)
+            self._closed |= {f"{path}{call.written_name}.{name}": reason for name, reason in reasons.items()}
+            self._add(call.callee, f"{path}{call.written_name}.", reasons)
 
     def _offer(self, name: str, declaration: Declaration) -> None:
         """Where several branches have a call of one name, a value serves each that leaves the input unset."""

@@ -114,7 +114,7 @@ class WorkflowPlan:
         return self._partial.take_newly_finished()
 
     def output_paths(self) -> Iterable[str]:
-        types = {output.label: output.type for output in self._target.outputs}
+        types = {output.written_name: output.type for output in self._target.outputs}
         for name, values in (self.outputs() or {}).items():
             wdl_type = types[name.partition(".")[2]]
             for value in values if self._graph.rows else [values]:

@@ -152,7 +152,7 @@ class Preview:
         return {self.graph.name + step.call: count for step in self._calls if (count := self._count(step))}
 
     def foreseen(self) -> Iterator[Shard]:
-        """Stand-ins for the calls that are sure to run."""
+        """An example shard for each call that is sure to run."""
         for step in self._calls:
             needs, unknown = self._needs(step)
             if needs and self._count(step) and unknown <= _SAFE_TO_OMIT:

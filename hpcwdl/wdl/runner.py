@@ -175,9 +175,11 @@ class WdlRunner:
         values, attempt.output_paths = dict(known), []
         for output in task.outputs:
             assert output.formula
-            value = self._evaluator.evaluate(output.formula, values, f"output {output.label}", is_output=True)
+            value = self._evaluator.evaluate(
+                output.formula, values, f"output {output.written_name}", is_output=True
+            )
             values[output.name] = value
-            value = attempt.outputs[output.label] = own.as_output(value)
+            value = attempt.outputs[output.written_name] = own.as_output(value)
             if output.type.holds_paths:
                 attempt.output_paths += [
                     path for path in paths_in(value, output.type) if path.startswith("/")

@@ -107,7 +107,7 @@ workflow w { input { Array[String] names  Int n = 1 }
   output { Array[File] reports = make.report } }"""
 
 
-def test_a_final_output_outlasts_the_cleaned_folder_that_it_lies_in(runs):
+def test_a_final_output_survives_the_cleaned_folder_that_it_lies_in(runs):
     runs.put("w.wdl", FOLDER)
     runs.submit("a", "w.wdl", "names=A")
     runs.hpcwdl("clean", "a")

@@ -62,7 +62,7 @@ def in_tmp():
         os.unlink(path)
 
 
-def test_shards_share_a_container_but_not_their_litter(contained):
+def test_shards_share_a_container_but_not_their_temporary_files(contained):
     first = contained.container()
     places = '/tmp/x /var/tmp/x "$HOME/.x"'
     with contained.shard():
@@ -167,7 +167,7 @@ def test_an_input_in_the_home_brings_only_its_companions(contained, home, tmp_pa
     ]
 
 
-def test_a_crowd_in_the_home_leaves_its_dot_files_hidden(contained, home):
+def test_many_inputs_in_the_home_leave_its_dot_files_hidden(contained, home):
     reads = [write(home / f"s{n}.fq") for n in range(300)] + [write(home / ".data/f")]
     assert cat(contained, *reads) == "x" * 301
     assert contained(f"cat {home}/.ssh/key {home}/.netrc", reads=reads).out == ""

@@ -89,7 +89,7 @@ def test_a_full_disk_is_named_and_loses_nothing(hpcwdl, slurm, trial, small_disk
     assert trial.starts() == {0: 2, 1: 1, 2: 1}
 
 
-def test_a_helper_job_outlasts_a_full_disk(hpcwdl, slurm, trial, small_disk):
+def test_a_helper_job_survives_a_full_disk(hpcwdl, slurm, trial, small_disk):
     trial.run = small_disk / "run"
     hpcwdl(*trial.write(2, "echo ~{i}; until_released", site="[node]\npack_window = 0\n"))
     until(lambda: "Dependency" in slurm.jobs("%r"), "the helper job to sleep")

@@ -24,7 +24,7 @@ def look_in_every_way(hpcwdl, run):
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_looking_at_a_deserted_run_changes_nothing(hpcwdl, slurm, trial, tmp_path, cancelled):
+def test_looking_at_a_run_with_no_jobs_left_changes_nothing(hpcwdl, slurm, trial, tmp_path, cancelled):
     site = f'notify = ["touch", "{tmp_path}/notified"]\n{NO_HELPER}[node]\nlinger = 0\n'
     hpcwdl(*trial.write(2, WAITS, chained=True, site=site))
     trial.await_starts(2)

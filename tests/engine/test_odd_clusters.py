@@ -1,4 +1,4 @@
-"""Runs that nobody attends, on real Slurm with a bad node, a failing Prolog, plugins or a full disk."""
+"""Runs with no `wait`, on real Slurm with a bad node, a failing Prolog, plugins or a full disk."""
 
 import json
 import os

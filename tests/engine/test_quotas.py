@@ -51,12 +51,16 @@ def test_a_limit_that_cannot_be_read_is_found_by_trying(hpcwdl, make_cluster, tr
 def test_the_sites_limit_counts_helper_jobs_too(hpcwdl, slurm, trial):
     hpcwdl(*trial.write(9, site=f"{NO_PACKING}[limits]\nmax_submitted_jobs = 6\n"))
     counts = []
-    until(lambda: counts.append(len(slurm.jobs())) or (trial.run / "outputs.json").exists(), "the waves", 150)
+    until(
+        lambda: counts.append(len(slurm.jobs())) or (trial.run / "outputs.json").exists(),
+        "the run to end",
+        150,
+    )
     assert trial.said() == numbers(9)
     assert 3 <= max(counts) <= 6
 
 
-def test_a_small_job_table_means_waves(hpcwdl, make_cluster, trial):
+def test_a_small_job_table_means_submitting_in_parts(hpcwdl, make_cluster, trial):
     hpcwdl.on(make_cluster("MaxJobCount=20"))
     hpcwdl(*trial.write(200), "--wait")
     assert trial.said() == numbers(200)
@@ -70,7 +74,7 @@ def test_a_quota_of_two_is_enough(hpcwdl, slurm, trial):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_helper_jobs_never_wedge_a_quota_among_themselves(hpcwdl, strict, tmp_path):
+def test_helper_jobs_never_fill_a_quota_by_themselves(hpcwdl, strict, tmp_path):
     trials = [Trial(hpcwdl, tmp_path, f"run{number}") for number in range(4)]
     for trial in trials:
         hpcwdl(*trial.write(4, "sleep 3; echo ~{i}", chained=True))

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
+import msgspec
 import pytest
 from support.cluster import until
 from support.reruns import files_of
@@ -68,6 +69,14 @@ def test_the_tags_on_disk_stay():
         "Started",
         "Ended",
     }
+
+
+def test_a_custom_errors_type_keeps_its_stored_name():
+    shard = {"key": "t", "call": "t", "name": "t", "kind": "wdl", "task": "t", "label": "S07"}
+    failure = {"error_type": "CommandFailed", "reason": "exited with code 1"}
+    stored = {"type": "Failed", "shard": shard, "failure": failure, "tries": {}, "label": "NoNetwork"}
+    failed = msgspec.convert(stored, ledger.Failed)
+    assert (failed.shown_type, failed.shard.label) == ("NoNetwork", "S07")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,4 +1,4 @@
-"""Runs that nobody attends, where every job waits an hour."""
+"""Runs with no `wait`, where every job waits an hour."""
 
 import json
 

@@ -22,7 +22,7 @@ def test_a_quota_that_only_sbatch_tells_of_is_not_tried_every_minute():
     assert simulation.run.outputs in simulation.files.nodes
 
 
-def test_a_run_that_waits_for_room_in_the_quota_outlasts_a_full_disk():
+def test_a_run_that_waits_for_room_in_the_quota_survives_a_full_disk():
     world = World(0)
     simulation = Simulation(world, Workflow(2, 2, lambda: Command(1), time=HOUR), Site(), lag=0, quota=5)
     simulation.slurm.other_jobs = 5

@@ -6,7 +6,7 @@ from hpcwdl.site import loading
 
 
 @pytest.fixture(autouse=True)
-def _no_standing_settings(monkeypatch, tmp_path):
+def _no_own_settings(monkeypatch, tmp_path):
     monkeypatch.setattr(loading, "SYSTEM_FILE", tmp_path / "etc.toml")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     for name in [name for name in os.environ if name.startswith(("SBATCH_", "HPCWDL_"))]:

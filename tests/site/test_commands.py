@@ -182,8 +182,8 @@ def test_the_manuals_commands_run(hpcwdl, slurm, write, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/site.md").read_text()
     script = "".join(re.findall(r"(?s)```sh\n(.*?)```", manual))
     if os.geteuid() == 0:
-        write('containers.options = ["--userns"]', "standing.toml")
-        hpcwdl.env["HPCWDL_SITE"] = str(tmp_path / "standing.toml")
+        write('containers.options = ["--userns"]', "shared.toml")
+        hpcwdl.env["HPCWDL_SITE"] = str(tmp_path / "shared.toml")
     said = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=hpcwdl.env, text=True)
     assert said.count("ok         the run folder is shared") == 5
     assert "Goes to smt, with 8 CPUs" in said

@@ -125,7 +125,7 @@ def test_paths_resolve_against_their_file(write, tmp_path, monkeypatch):
         ('containers.options = "--userns"', "must be a list; write ['--userns']"),
         ('containers.cache = "$NOT_SET_ANYWHERE/x"', "which is not set"),
         ('containers.binds = ["/a:b"]', "is not a bind"),
-        ('partitions = ["a"]', "must be a table"),
+        ('partitions = ["a"]', "must be a section"),
         ("[instance_types.x]\ncpu = 2", "needs memory"),
         ('[[custom_errors]]\nerror_type = "X"\npattern = "("', "is not a regular expression"),
         ('defaults.account = "a\\n#SBATCH --wait"', "is not a name"),

@@ -57,7 +57,7 @@ def placer(load):
         (Request(partition="gone,short,long", time=2 * HOUR), "long"),
     ],
 )
-def test_with_no_site_file_the_plainest_partition_that_fits(placer, asked, partition):
+def test_with_no_site_file_an_ordinary_partition_that_fits_comes_first(placer, asked, partition):
     assert placer().place(asked).partition == partition
 
 
@@ -106,7 +106,7 @@ def test_the_time_option_is_for_tasks_that_give_none(placer):
         placer(time=2 * HOUR, partition="short").place(Request())
 
 
-def test_site_defaults_steer_a_task_but_never_strand_it(placer):
+def test_site_defaults_apply_but_never_make_a_task_fit_nowhere(placer):
     site = placer('[defaults]\ntime = "2h"\nmemory = "100G"')
     assert site.place(Request()) == Placement("bigmem", 1, 100 * GIB, 2 * HOUR)
     assert site.place(Request(partition="short")) == Placement("short", 1, 64 * GIB, HOUR)

@@ -24,7 +24,7 @@ def strike(event, arguments):
     global countdown
     if event not in EVENTS or not (event == "subprocess.Popen" or f"{run}/" in str(arguments[0])):
         return
-    # Polls are so many that they would draw all the fire.
+    # Polls are so many that nearly every fault would hit one.
     is_read = event == "os.listdir" or (event == "open" and not arguments[2] & os.O_CREAT)
     countdown -= 0.1 if is_read else 1
     if countdown < 0 and len(os.listdir(folder)) < MOST_STRIKES:

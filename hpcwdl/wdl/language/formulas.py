@@ -41,7 +41,7 @@ class FormulaMaker:
         if not (node.value or is_input or node.type.optional):
             self.errors.add(node.at, f"{node.name} needs a value, or a place in the input section")
         formula = self.formula(node.value, wdl_type, scope) if node.value else None
-        return Declaration(name, wdl_type, formula, is_input, node.is_env, label=node.name)
+        return Declaration(name, wdl_type, formula, is_input, node.is_env, written_name=node.name)
 
     def refuse_reserved(self, name: str, at: e.Position) -> None:
         if (

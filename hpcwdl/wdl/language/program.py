@@ -35,7 +35,7 @@ class Declaration(Struct, eq=False):
     formula: Formula | None
     is_input: bool = False
     is_env: bool = False
-    label: str = ""  # its name as it is written; `name` may have a mark that tells it from a namesake
+    written_name: str = ""  # `name` may also have a mark that tells it from a namesake
 
     @property
     def required(self) -> bool:
@@ -86,7 +86,7 @@ class Call(Struct, eq=False):
     """A workflow's call of a task or of another workflow."""
 
     name: str  # with a mark, if the other branch of an if has a call of the same name
-    label: str  # without that mark
+    written_name: str  # without that mark
     callee: "Task | Workflow"
     inputs: dict[str, Formula]
     after: list[str]

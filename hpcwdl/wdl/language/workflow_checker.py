@@ -109,9 +109,11 @@ class WorkflowChecker:
         self._bind(scope, node.name, Binding((name,), None, callee is not None))
         for output in callee.outputs if callee else ():
             self._bind(
-                scope, f"{node.name}.{output.label}", Binding((f"{name}.{output.label}",), output.type)
+                scope,
+                f"{node.name}.{output.written_name}",
+                Binding((f"{name}.{output.written_name}",), output.type),
             )
-            self._call_outputs[f"{node.name}.{output.label}"] = None
+            self._call_outputs[f"{node.name}.{output.written_name}"] = None
         return lambda: self._check_call(node, name, callee, scope)
 
     def _scatter(self, node: syntax.ScatterNode, scope: WorkflowScope, depth: int) -> _Check:
@@ -172,7 +174,7 @@ class WorkflowChecker:
         own = f"{next(self._numbers)}:{name}"
         self._places[own] = at
         formula = self._maker.of_checked(expr, common.with_optional())
-        declarations.append(Declaration(own, common, formula, label=name))
+        declarations.append(Declaration(own, common, formula, written_name=name))
         return Binding((own,), common)
 
     # Checking the expressions.
@@ -273,7 +275,7 @@ class WorkflowChecker:
         for name in names:
             if value := scope.find(name):
                 formula = self._maker.of_checked(e.Name(value[0], at=node.at, type=value[1]), value[1])
-                outputs.append(Declaration(f"output {name}", value[1], formula, label=name))
+                outputs.append(Declaration(f"output {name}", value[1], formula, written_name=name))
             elif missing := scope.why_missing(call, member):
                 self._errors.add_unknown(node.at, *missing)
         return outputs
@@ -301,5 +303,6 @@ def _add_needs(body: list[Statement], around: list[str], needs: dict[str, list[s
             given = [name for formula in statement.inputs.values() for name in formula.needs]
             needs[statement.name] = [*around, *given, *statement.after]
             needs |= {
-                f"{statement.name}.{output.label}": [statement.name] for output in statement.callee.outputs
+                f"{statement.name}.{output.written_name}": [statement.name]
+                for output in statement.callee.outputs
             }
