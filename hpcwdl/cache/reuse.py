@@ -70,6 +70,8 @@ class EarlierRun(RunResults):
             if self.results[shard.key].reused:
                 return 1, "the earlier run had it from hpcwdl 0.1's --reuse, which could confuse samples"
             return 1, "the earlier run did not record what it read"
+        if own and own.spec.shard.label and shard.label not in ("", own.spec.shard.label):
+            own = None  # another sample had this position
         groups = (
             self._by_component.get((shard.call, *component), []) for component in _components(wanted).items()
         )

@@ -125,7 +125,7 @@ def test_after_clean_a_new_sample_runs_with_what_it_needs_and_what_gathers_it(ru
     assert runs.ran == ["align C", "index", "merge", "trim C"]
     assert outputs["all"] == ["C", "index", "A", "index", "B", "index"]
     assert runs.log("b").splitlines() == [
-        "w.trim[0] runs again: changed: input s",
+        "w.trim[0] runs again: no earlier shard of w.trim had the same input s",
         "w.index runs again: its output i is gone, and is needed by w.align[0]",
         "w.align[0] runs again: no earlier shard of w.align had the same input t",
         "w.merge runs again: changed: input bams",
