@@ -58,6 +58,11 @@ class Problems:
             raise BadInput("\n".join(self.shown + [f"and {hidden:,} more"] * bool(hidden)))
 
 
+def install_advice(extra: str) -> str:
+    """How to add an optional part of hpcwdl, as the manual does."""
+    return f"run `scripts/install '.[{extra}]'` in hpcwdl's clone"
+
+
 def did_you_mean(word: str, known: Sequence[str]) -> str:
     """A suffix for a message that suggests the nearest known word, or nothing."""
     from difflib import get_close_matches

@@ -92,7 +92,7 @@ def _kind_of(file: Path, parsed: dict[Path, Json]) -> Kind:
         return "tes"
     raise BadInput(
         f"{file} is not WDL, a TES task (with `executors`), a batch (with `template`) or a Tibanna job "
-        "(with `args`). If it holds inputs, name the document first and give this file with -i"
+        "(with `args`). Name the document first, then give a table with --rows or an inputs file with -i"
     )
 
 

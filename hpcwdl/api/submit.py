@@ -152,7 +152,10 @@ def _new_folder(file: Files, options: Options) -> Iterator[tuple[RunFolder, list
         os.mkdir(run.state, 0o700)
         os.mkdir(run.documents, 0o700)
     except FileExistsError:
-        raise BadInput(f"{path} is not an empty folder; choose another with --dir") from None
+        advice = "choose another with --dir"
+        if os.path.exists(run.info):
+            advice = f"continue the run in it with `hpcwdl resubmit`, or {advice} and --reuse this one"
+        raise BadInput(f"{path} is not an empty folder; {advice}") from None
     except OSError as error:
         raise BadInput(
             f"cannot make the run's folder {path}: {error.strerror}; choose another with --dir"

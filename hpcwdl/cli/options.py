@@ -10,13 +10,20 @@ from typer.core import TyperCommand
 from hpcwdl.cli.terminal import show_log
 from hpcwdl.errors import BadInput
 
-_TAKE_ONE_FILE = ("inputs", "rows", "partials", "site", "workflow_options")
+_TAKE_ONE_FILE = ("inputs", "rows", "partials", "site", "workflow_options")  # a second would replace it
+_SBATCH_RESOURCES = ("--mem", "--memory", "--mem-per-cpu", "-c", "--cpus-per-task", "--gres", "--gpus")
 
 
 class Subcommand(TyperCommand):
-    """A subcommand that refuses a second file for an option, which would silently replace the first."""
+    """A subcommand that explains sbatch's options for resources, and refuses a second file for an option."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        unknown = [name for word in args if (name := word.partition("=")[0]) in _SBATCH_RESOURCES]
+        if unknown and self.name == "submit" and not ctx.resilient_parsing:
+            raise BadInput(
+                f"submit has no {unknown[0]}, since each task asks for its own resources. Edit the task, "
+                'or set them in a --site file, like memory = "8G" and cpu = 4 under [tasks.NAME]'
+            )
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
             if option.name in _TAKE_ONE_FILE and given.count(option) > 1 and not ctx.resilient_parsing:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from hpcwdl.errors import BadInput, Problems, did_you_mean
+from hpcwdl.errors import BadInput, Problems, did_you_mean, install_advice
 from hpcwdl.frontend import Prepared
 from hpcwdl.json_values import map_texts
 from hpcwdl.masking import secrets_among, url_secrets
@@ -179,7 +179,7 @@ class JobsBuilder:
                 self._problems.add(f"{checked.origin}: {field}: {place} does not exist")
         for field, place in places.items():
             if is_url(place) and find_spec("s3fs") is None:
-                advice = "map its bucket under [buckets] in the site file, or pip install 'hpcwdl[s3]'"
+                advice = f"map its bucket under [buckets] in the site file, or {install_advice('s3')}"
                 raise FieldError(field, f"{place} is on S3; {advice}")
 
     def _size_disk(self, checked: CheckedDescription, job: TibannaJob) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from hpcwdl.errors import BadInput
+from hpcwdl.errors import BadInput, install_advice
 from hpcwdl.model import Json
 from hpcwdl.readers.cells import guess
 from hpcwdl.readers.documents import parse_yaml
@@ -45,7 +45,7 @@ class CwlSettings(Struct):
 
 def require_cwltool() -> None:
     if find_spec("cwltool") is None:
-        raise FieldError("args.language", "CWL needs cwltool: pip install 'hpcwdl[cwl]'")
+        raise FieldError("args.language", f"CWL needs cwltool; {install_advice('cwl')}")
 
 
 def read_arguments(args: Args) -> list[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from importlib.util import find_spec
 
-from hpcwdl.errors import ErrorType, ShardError
+from hpcwdl.errors import ErrorType, ShardError, install_advice
 from hpcwdl.store.files import read_record, write_record
 from hpcwdl.store.folder import RunFolder
 from hpcwdl.transfer.urls import BUCKET_SCHEMES, redact, scheme_of
@@ -36,7 +36,7 @@ def why_unsupported(url: str) -> str | None:
     if (scheme := scheme_of(url)) not in unsupported_schemes():
         return None
     return (
-        f"{redact(url)} cannot be fetched without `pip install 'hpcwdl[{scheme}]'`; if the cluster has "
+        f"{redact(url)} cannot be fetched until you {install_advice(scheme)}; if the cluster has "
         f"a copy of the bucket {redact(url).split('/')[2]}, name its folder under [buckets] in the site file"
     )
 

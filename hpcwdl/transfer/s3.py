@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from hpcwdl.errors import install_advice
 from hpcwdl.transfer.remote import (
     CHUNK_BYTES,
     Body,
@@ -55,7 +56,7 @@ class S3Object(BucketObject):
         try:
             from s3fs import S3FileSystem
         except ImportError:
-            raise TransferError(f"{self.url} needs S3 support: pip install 'hpcwdl[s3]'") from None
+            raise TransferError(f"{self.url} needs S3 support; {install_advice('s3')}") from None
         from fsspec.asyn import sync
 
         config = dict.fromkeys(_S3_CHECKSUM_SETTINGS, "when_required")

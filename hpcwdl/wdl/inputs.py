@@ -55,7 +55,9 @@ class InputReader:
         if isinstance(submission.inputs, Path):
             file, given = submission.inputs, read_document(submission.inputs) or {}
         if not isinstance(given, dict):
-            raise BadInput(f'{file}: expected names with their values, like {{"sample": "s1"}}')
+            raise BadInput(
+                f'{file}: expected names with their values, like {{"sample": "s1"}}; give a table with --rows'
+            )
         values = self.named(given, file, f"{file}: " if file else "")
         return values | self.named({name: cells.Cell(text) for name, text in submission.assignments.items()})
 

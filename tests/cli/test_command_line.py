@@ -81,6 +81,8 @@ def test_files_and_assignments_are_told_apart(tmp_path, monkeypatch):
         ("submit x=1", "name the file to run"),
         ("submit missing.wdl", "missing.wdl"),
         ("submit a.wdl --executor cloud", "--executor"),
+        ("submit a.wdl --mem=8G", "under [tasks.NAME]"),
+        ("submit a.wdl -c 4", "submit has no -c"),
         ("status nowhere", "neither a run's folder nor its id"),
         ("resubmit", "you have no run of your own"),
         ("list --since yesterday", "neither a span"),
@@ -94,6 +96,19 @@ def test_bad_input_exits_2_with_a_message(hpcwdl, arguments, message):
     result = hpcwdl(*arguments.split(), check=2)
     assert message in result.stderr
     assert (result.stdout, "Traceback" in result.stderr) == ("", False)
+
+
+@pytest.mark.parametrize("given", ["s.csv", "-i s.csv"])
+def test_a_table_in_the_wrong_place_is_pointed_to_rows(hpcwdl, one_task, tmp_path, given):
+    (tmp_path / "s.csv").write_text("n\n1\n2\n")
+    refused = hpcwdl("submit", one_task("true", "input { Int n }"), *given.split(), check=2)
+    assert "give a table with --rows" in refused.stderr
+
+
+def test_a_folder_that_holds_a_run_is_pointed_to_resubmit_and_reuse(hpcwdl, one_task):
+    hpcwdl("submit", one_task("true"), "--dir", "run", "--wait")
+    assert "`hpcwdl resubmit`" in hpcwdl("submit", "t.wdl", "--dir", "run", check=2).stderr
+    assert "resubmit" not in hpcwdl("submit", "t.wdl", "--dir", "run/calls", check=2).stderr
 
 
 def test_check_goes_through_every_file(hpcwdl, one_task, tmp_path):

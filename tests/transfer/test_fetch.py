@@ -202,5 +202,5 @@ def test_a_public_bucket_needs_no_keys(s3, get, monkeypatch):
 
 def test_s3_without_the_extra(s3, get, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(TransferError, match=r"hpcwdl\[s3\]"):
+    with pytest.raises(TransferError, match=r"scripts/install '\.\[s3\]'"):
         get(f"{s3.url}/f")

@@ -76,7 +76,9 @@ def test_a_file_that_the_folder_lacks_is_refused(submit, url, words):
     ],
 )
 def test_an_unreachable_url_that_is_needed_is_refused(submit, body, inputs):
-    with pytest.raises(api.BadInput, match=r"^gs://far/x cannot be fetched .*hpcwdl\[gs\].*\[buckets\]"):
+    with pytest.raises(
+        api.BadInput, match=r"^gs://far/x cannot be fetched .*install '\.\[gs\]'.*\[buckets\]"
+    ):
         submit(f"workflow w {{ {body} }}", inputs)
 
 
