@@ -33,7 +33,7 @@ def main() -> None:
         time=4 * given.seconds,
     )
     simulation = Simulation(world, workflow, Site(), lag=3, nodes=given.nodes, slots=given.slots)
-    with simulation.installed(real_naps=True):
+    with simulation.installed(real_sleeps=True):
         simulation.submit("login1", wait=given.wait)
         world.run(math.inf, lambda: simulation.run.outputs in simulation.files.nodes)
     if simulation.run.outputs not in simulation.files.nodes:
