@@ -8,7 +8,6 @@ mount or a link.
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 
 from hpcwdl.attempt import UNWRITTEN, Attempt, Mount
@@ -19,15 +18,13 @@ from hpcwdl.staging.effects import CHANGES, Effect, Effects
 from hpcwdl.staging.originals import Originals
 from hpcwdl.staging.staged_files import MOST_STAGED, StagedFiles, copy_file, members, safe_name
 from hpcwdl.store import outages
+from hpcwdl.tes.input_copies import copy_input, is_small
 from hpcwdl.tes.places import declared_path
 from hpcwdl.tes.task import TesExecutor, TesInput, TesOutput, TesTask
-from hpcwdl.transfer.trees import walk
-from hpcwdl.transfer.urls import TransferError
 
 _MOST_MOUNTED_INPUTS = 64  # beyond this they are links, whose targets need only a few binds
 # A folder mounted over one of these would hide the image's programs, so files in them are mounted singly.
 _SYSTEM_FOLDER = re.compile(r"|/(etc|opt|var|dev|proc|sys)|(/usr(/local)?)?(/(s?bin|lib|lib64|share))?")
-_MOST_ENTRIES_COPIED = 1000
 
 
 class StagedPaths:
@@ -398,55 +395,3 @@ def _ordinary_parents(paths: set[str]) -> set[str]:
     """The paths' parent folders, but for system folders such as /usr."""
     parents = {path.rpartition("/")[0] for path in paths}
     return {parent for parent in parents if not _SYSTEM_FOLDER.fullmatch(parent)}
-
-
-def is_small(source: str, limit: int) -> bool:
-    """Whether a file or a tree is quick to copy: of at most `limit` bytes, and with no broken link."""
-    if not os.path.isdir(source):
-        return os.path.getsize(source) <= limit
-    try:
-        for count, (_, entry) in enumerate(walk(source)):
-            limit -= entry.stat().st_size
-            if limit < 0 or count >= _MOST_ENTRIES_COPIED:
-                return False
-    except (OSError, TransferError):
-        return False
-    return True
-
-
-def copy_input(source: str, target: str, unzip: str | None) -> Iterator[str]:
-    """Copy a file or a tree, unpacking what has the suffix `unzip`. Yields the files made."""
-    if not os.path.isdir(source):
-        yield _copy_or_unpack(source, target, unzip)
-        return
-    os.makedirs(target, exist_ok=True)
-    for name, entry in walk(source):
-        if entry.is_dir():
-            os.makedirs(f"{target}/{name}", exist_ok=True)
-        elif unzip and name.endswith(f".{unzip}"):
-            yield _copy_or_unpack(entry.path, f"{target}/{name.removesuffix(f'.{unzip}')}", unzip)
-        else:
-            yield _copy_or_unpack(entry.path, f"{target}/{name}", None)
-
-
-def _copy_or_unpack(source: str, target: str, unzip: str | None) -> str:
-    with suppress(FileNotFoundError):  # an input in an input folder takes the place of the folder's file
-        os.unlink(target)
-    if unzip:
-        _unpack(source, target, unzip)
-    else:
-        copy_file(source, target)
-    return target
-
-
-def _unpack(source: str, target: str, kind: str) -> None:
-    import bz2
-    import gzip
-    import shutil
-    import zlib
-
-    try:
-        with gzip.open(source) if kind == "gz" else bz2.open(source) as packed, open(target, "wb") as plain:
-            shutil.copyfileobj(packed, plain, 1 << 20)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ShardError(ErrorType.INPUT, f"cannot unpack {source} as {kind}: {error}") from None

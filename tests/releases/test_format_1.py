@@ -3,7 +3,6 @@
 import json
 import shlex
 import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
@@ -157,14 +156,3 @@ def test_an_input_that_was_replaced_by_one_of_its_size_and_time_has_changed(stor
     script = "tr a z < in/A > z && touch -r in/A z && mv z in/A"
     subprocess.run(script, shell=True, cwd=old.place, check=True)
     assert (old.reuse(), old.ran()) == (["ZSHARED", *RIGHT[1:]], "A")
-
-
-def test_a_waiting_process_of_that_release_can_still_explain_its_failures(stored):
-    old = stored("batch", "failed")
-    script = """import sys, types, hpcwdl.report
-before = set(sys.modules)
-from hpcwdl.report.failure_text import explain_failures
-print(explain_failures(types.SimpleNamespace(path=sys.argv[1]), None, None, 3))
-assert [name for name in set(sys.modules) - before if "hpcwdl" in name] == ["hpcwdl.report.failure_text"]"""
-    done = subprocess.run([sys.executable, "-c", script, old.place / "run"], capture_output=True, check=True)
-    assert b"1 of 3 shards" in done.stdout

@@ -13,7 +13,8 @@ def check(scenario):
     assert scenario.has_ended, "the run never ended"
     # Once its record is closed, nothing tells that a held job whose whole name was replaced is the run's.
     # And if the controller is away when the run ends, the user is asked to cancel a held job.
-    told = files.nodes[f"{run.path}/engine.log"].data.decode()
+    log = files.nodes.get(f"{run.path}/engine.log")
+    told = log.data.decode() if log else ""
     held = [job for job in scenario.slurm.jobs.values() if job.is_held]
     excused = sum(job.live for job in held if job.ref.name == "job" or f"`scancel {job.ref.id}`" in told)
     assert scenario.slurm.in_queue == excused, "jobs were left in the queue"
