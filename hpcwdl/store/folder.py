@@ -97,7 +97,7 @@ class RunFolder:
         self.local = f"{self.state}/local"
         self.lease = f"{self.state}/lease"
         self.updates = f"{self.state}/bell"  # lists the journals that have been added to
-        self.pending_helper = f"{self.state}/settinger.json"
+        self.pending_helper = f"{self.state}/sleeper.json"
         self.waiting_work = f"{self.state}/waiting.json"
         # Made by the one element that is about to start an engine.
         self.engine_claim = f"{self.state}/turn-taken"

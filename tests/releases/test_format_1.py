@@ -15,6 +15,7 @@ from support.stored_runs import unpacked
 
 from hpcwdl.scheduler import local_job
 from hpcwdl.store import journal, ledger
+from hpcwdl.store.folder import RunFolder
 
 KINDS = {
     "wdl": ["w.wdl", "shared=in/shared", "--rows", "rows.csv"],
@@ -151,6 +152,18 @@ def test_a_repaired_input_is_noticed_by_resubmit_and_an_archived_one_is_no_chang
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_the_files_of_a_run_keep_their_names():
+    run = RunFolder("")
+    names = {path for part in (run, run.job(0)) for path in vars(part).values() if isinstance(path, str)}
+    assert names >= {
+        *(f"/{name}" for name in ("calls", "documents", "downloads", "reused", "written")),
+        *(f"/{name}" for name in ("run.json", "error.json", "outputs.json", "reuse.log")),
+        *(f"/jobs/0/{name}" for name in ("closed", "manifest.json", "script.sbatch", "trimmed")),
+        *(f"/state/{name}" for name in ("bell", "lease", "ledger", "local", "queues", "values")),
+        *(f"/state/{name}.json" for name in ("environment", "settings", "sleeper")),
+    }
+
+
 def test_an_input_that_was_replaced_by_one_of_its_size_and_time_has_changed(stored, kind):
     old = stored(kind, "succeeded")
     script = "tr a z < in/A > z && touch -r in/A z && mv z in/A"

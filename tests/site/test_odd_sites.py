@@ -232,7 +232,7 @@ def test_no_way_in_for_a_helper_job(hpcwdl):
     with with_plugin(picky) as cluster:
         runs = Runs(hpcwdl, cluster)
         assert re.search("could not go on by itself.*Two CPUs at least", runs.refusal("cpus=2"))
-        assert "only `hpcwdl wait` or cron" in runs.submit("cpus=2", "--wait").stderr
+        assert "only with `hpcwdl wait` or cron" in runs.submit("cpus=2", "--wait").stderr
 
 
 @slow
