@@ -151,7 +151,6 @@ def test_a_repaired_input_is_noticed_by_resubmit_and_an_archived_one_is_no_chang
     assert (old.results(), old.ran()) == (["NEW ASHARED", *RIGHT[1:]], "AC")
 
 
-@pytest.mark.parametrize("kind", KINDS)
 def test_the_files_of_a_run_keep_their_names():
     run = RunFolder("")
     names = {path for part in (run, run.job(0)) for path in vars(part).values() if isinstance(path, str)}
@@ -164,6 +163,7 @@ def test_the_files_of_a_run_keep_their_names():
     }
 
 
+@pytest.mark.parametrize("kind", KINDS)
 def test_an_input_that_was_replaced_by_one_of_its_size_and_time_has_changed(stored, kind):
     old = stored(kind, "succeeded")
     script = "tr a z < in/A > z && touch -r in/A z && mv z in/A"
