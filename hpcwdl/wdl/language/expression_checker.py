@@ -11,6 +11,7 @@ from hpcwdl.wdl.language import types as t
 from hpcwdl.wdl.language.coercer import Coercer
 from hpcwdl.wdl.language.diagnostics import Diagnostics
 from hpcwdl.wdl.language.operators import ORDERINGS
+from hpcwdl.wdl.language.scopes import Missing
 from hpcwdl.wdl.language.signatures import OUTPUTS_ONLY, SIGNATURES, Signature, SignatureMatch
 from hpcwdl.wdl.language.syntax import MAX_NESTING, TOO_DEEP
 from hpcwdl.wdl.language.types import ANY, Kind, Type
@@ -28,7 +29,7 @@ class Scope(Protocol):
     def find(self, name: str) -> tuple[str, Type] | None:
         """What the program calls a declaration or `call.output`, and its type as seen from here."""
 
-    def why_missing(self, name: str, member: str) -> tuple[str, str, Iterable[str]] | None:
+    def why_missing(self, name: str, member: str) -> Missing:
         """A message, the unknown word and those that may be meant. None if an earlier error explains it."""
 
 
@@ -67,9 +68,9 @@ class ExpressionChecker:
         (self.if_run if self._lenient and self.if_run is not None else self._errors).add(expr.at, message)
         return self._fail(expr)
 
-    def _require(self, feature: str, expr: e.Expr) -> None:
+    def require(self, feature: str, at: e.Position) -> None:
         if not self._dialect.has(feature):
-            self._errors.add(expr.at, self._dialect.lacks(feature))
+            self._errors.add(at, self._dialect.lacks(feature))
 
     def _constant(self, expr: e.Constant) -> e.Expr:
         if expr.value is None and self._scope.find("None"):
@@ -182,7 +183,7 @@ class ExpressionChecker:
         if name not in SIGNATURES:
             self._errors.add_unknown(expr.at, f"there is no function {name}", name, SIGNATURES)
             return self._fail(expr)
-        self._require(f"{name}()", expr)
+        self.require(f"{name}()", expr.at)
         if name in OUTPUTS_ONLY and not self._scope.reads_outputs:
             return self._fail_if_run(expr, f"{name}() is only for a task's output section")
         if name == "read_tsv" and len(arguments) == 2 and getattr(arguments[1], "value", None) is not True:
@@ -230,7 +231,7 @@ class ExpressionChecker:
         return expr
 
     def _binary(self, expr: e.Binary) -> e.Expr:
-        self._require(expr.operator, expr)
+        self.require(expr.operator, expr.at)
         expr.left, expr.right = self._check(expr.left), self._check(expr.right)
         sides = expr.left.type, expr.right.type
         if expr.operator in ("&&", "||"):
@@ -335,7 +336,7 @@ class ExpressionChecker:
         literal = _object_of(list(members.items()), expr.at)
         if not expr.struct:
             return literal
-        self._require("a struct literal", expr)
+        self.require("a struct literal", expr.at)
         struct = self._types.get(expr.struct)
         if not struct or struct.kind is not Kind.STRUCT:
             self._errors.add_unknown(expr.at, f"there is no struct {expr.struct}", expr.struct, self._types)

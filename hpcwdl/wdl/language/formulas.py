@@ -52,8 +52,7 @@ class FormulaMaker:
             self.errors.add(at, f"{name} is a word of WDL's own; choose another name")
 
     def require(self, feature: str, at: e.Position) -> None:
-        if not self.dialect.has(feature):
-            self.errors.add(at, self.dialect.lacks(feature))
+        self.expressions.require(feature, at)
 
     def in_order(self, needs: Mapping[str, Iterable[str]], places: Mapping[str, e.Position]) -> list[str]:
         """The names as they are, unless one then comes before another that it needs."""
